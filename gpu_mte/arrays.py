@@ -1,0 +1,51 @@
+"""Where an array lives, found without importing any GPU library."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy or CuPy array."""
+
+Values: TypeAlias = Any
+"""Keys without gaps: an `Array`, an Arrow large string or binary array, or a cuDF string Series."""
+
+
+def is_instance(obj: object, module: str, *classes: str) -> bool:
+    """`isinstance` for an optional library: one that was never imported has no instances."""
+    loaded = sys.modules.get(module)
+    return isinstance(obj, tuple(getattr(loaded, name, ()) for name in classes))
+
+
+def is_cupy(obj: object) -> bool:
+    return is_instance(obj, "cupy", "ndarray")
+
+
+def is_cudf(obj: object) -> bool:
+    return is_instance(obj, "cudf", "DataFrame", "Series", "Index")
+
+
+def is_array(obj: object) -> bool:
+    return isinstance(obj, np.ndarray) or is_cupy(obj)
+
+
+def namespace(array: Array) -> Any:
+    """The `cupy` module for a device array, else `numpy`."""
+    return sys.modules["cupy"] if is_cupy(array) else np
+
+
+def to_host(values: Values) -> Any:
+    """A CuPy array as NumPy, a cuDF string Series as Arrow, and anything else as it is."""
+    if is_cupy(values):
+        return values.get()
+    if is_cudf(values):
+        return values.to_arrow().cast("large_string")
+    return values
+
+
+def take(values: Values, positions: Array) -> Values:
+    """`values[positions]`, left where `values` lives."""
+    if is_cupy(values) or is_cudf(values):
+        return values.take(sys.modules["cupy"].asarray(positions))
+    return values.take(to_host(positions))

@@ -1,0 +1,70 @@
+"""Choosing a backend. Only this package imports Numba, CuPy or cuDF, and only when one is chosen."""
+
+import os
+from typing import Literal
+
+import joblib
+
+from gpu_mte.backends.numpy_backend import NumpyBackend
+from gpu_mte.backends.protocol import Backend
+
+BACKENDS = ("numpy", "numba", "cupy", "cudf")
+
+Place = Literal["host", "cupy", "cudf"]
+
+MIN_COMPILED_VALUES = 200_000
+"""Below this many input values, `auto` neither loads compiled code nor starts threads."""
+
+_INSTALL = {
+    "numba": "pip install numba",
+    "cupy": 'pip install "cupy-cuda13x[ctk]" (cupy-cuda12x for CUDA 12)',
+    "cudf": 'pip install "cudf-cu13==26.10.*" (cudf-cu12 for CUDA 12)',
+}
+
+
+class BackendUnavailableError(RuntimeError):
+    """The backend that was asked for cannot run on this machine."""
+
+
+def select_backend(name: str, place: Place, n_values: int, n_jobs: int | None = None) -> Backend:
+    """The backend called `name`, or for "auto" the one that suits `n_values` values living in `place`."""
+    source = "backend"
+    if name == "auto":
+        name, source = os.environ.get("GPU_MTE_BACKEND") or "auto", "GPU_MTE_BACKEND"
+    if name not in ("auto", *BACKENDS):
+        raise ValueError(f"{source} must be 'auto' or one of {BACKENDS}, got {name!r}.")
+    is_small = n_values < MIN_COMPILED_VALUES
+    if name == "auto":
+        name = place if place != "host" else "numpy" if is_small else "numba"
+    n_threads = 1 if is_small else _count_threads(n_jobs)
+    if name == "numpy":
+        return NumpyBackend(n_threads)
+    try:
+        return _load(name, n_threads)
+    except (ImportError, RuntimeError) as error:
+        needs = "" if name == "numba" else "It needs an NVIDIA GPU and driver. "
+        raise BackendUnavailableError(
+            f"The {name} backend cannot run here: {error}. {needs}Install it with: {_INSTALL[name]}. "
+            "Or use backend='numpy'."
+        ) from error
+
+
+def _load(name: str, n_threads: int) -> Backend:
+    if name == "numba":
+        from gpu_mte.backends.numba_backend import NumbaBackend
+
+        return NumbaBackend(n_threads)
+    if name == "cupy":
+        from gpu_mte.backends.cupy_backend import CupyBackend
+
+        return CupyBackend()
+    from gpu_mte.backends.cudf_backend import CudfBackend
+
+    return CudfBackend()
+
+
+def _count_threads(n_jobs: int | None) -> int:
+    if n_jobs is not None and n_jobs > 0:
+        return n_jobs
+    n_cores: int = joblib.cpu_count()
+    return max(1, n_cores + 1 + (n_jobs or -1))

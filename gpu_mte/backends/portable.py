@@ -1,0 +1,187 @@
+"""The numeric primitives in plain array operations, for NumPy and CuPy alike."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.dealing import deal
+from gpu_mte.backends.protocol import (
+    SIZE_BIN_SHIFT,
+    SIZE_BIN_ZERO,
+    SIZE_BINS,
+    Decay,
+    Item,
+    Response,
+    Result,
+)
+
+
+class PortableBackend:
+    """See `Backend` for each method's contract. A subclass sets `xp` and adds the handling of keys."""
+
+    xp: Any
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        return [function(item) for item in items]
+
+    def take(self, table: Array, codes: Array) -> Array:
+        return table.take(codes)
+
+    def assign_folds(
+        self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int
+    ) -> Array:
+        xp = self.xp
+        positions = xp.arange(n_rows, dtype="int64")
+        if strata is None:
+            return deal(positions, 0, n_rows, n_folds, seed).astype("uint8")
+        order = self._stable_order(strata, n_strata)
+        sizes = xp.bincount(strata, minlength=n_strata)
+        ordered = strata[order]
+        starts = (sizes.cumsum() - sizes)[ordered]
+        folds = xp.empty(n_rows, dtype="uint8")
+        folds[order] = deal(positions - starts, starts, sizes[ordered], n_folds, seed).astype("uint8")
+        return folds
+
+    def group_sums(
+        self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
+    ) -> Array:
+        xp = self.xp
+        values, weights, width = response.values, response.weights, response.width
+        cells = self._cells(codes, folds, n_folds, len(values))
+        n_cells = size * n_folds
+        sums = xp.empty((n_cells, 1 + width))
+        sums[:, 0] = xp.bincount(cells, weights, n_cells)
+        if response.n_classes:
+            sums[:, 1:] = xp.bincount(cells * width + values, weights, n_cells * width).reshape(-1, width)
+        else:
+            sums[:, 1] = xp.bincount(cells, values if weights is None else values * weights, n_cells)
+        return sums.reshape(size, n_folds, 1 + width)
+
+    def group_squares(
+        self, codes: Array | None, folds: Array | None, response: Response, centres: Array
+    ) -> Array:
+        cells = self._cells(codes, folds, centres.shape[1], len(response.values))
+        squares = (response.values - centres.reshape(-1).take(cells)) ** 2
+        if response.weights is not None:
+            squares *= response.weights
+        return self.xp.bincount(cells, squares, centres.size).reshape(centres.shape)
+
+    def sum_other_folds(self, sums: Array) -> Array:
+        size, n_folds, n_channels = sums.shape
+        totals = self.xp.empty((size, n_channels))
+        # Small blocks stay in cache, and with the fold axis first each addition is contiguous.
+        for start in range(0, size, 4096):
+            block = sums[start : start + 4096].transpose(1, 0, 2)
+            own = block.copy()
+            others = self.xp.zeros_like(own)
+            for fold in range(1, n_folds):
+                others[fold] = others[fold - 1] + own[fold - 1]
+            for fold in range(n_folds - 2, -1, -1):
+                others[fold] += own[fold + 1]
+                own[fold] += own[fold + 1]
+            totals[start : start + 4096] = own[0]
+            for channel in range(n_channels):
+                block[..., channel] = others[..., channel]
+        return totals
+
+    def size_profile(self, sums: Array, centre: Array) -> Array:
+        xp = self.xp
+        n_folds, width = centre.shape
+        n = xp.ascontiguousarray(sums[..., 0])
+        bins = ((n.view("int64") + (1 << SIZE_BIN_SHIFT - 1)) >> SIZE_BIN_SHIFT) - SIZE_BIN_ZERO
+        bins = (bins.clip(0, SIZE_BINS - 1) + xp.arange(n_folds) * SIZE_BINS).reshape(-1)
+        divisor = xp.where(n > 0, n, 1.0)
+        terms = [n / divisor, n]
+        terms += [(sums[..., 1 + k] - n * centre[:, k]) ** 2 / divisor for k in range(width)]
+        profile = [xp.bincount(bins, term.reshape(-1), n_folds * SIZE_BINS) for term in terms]
+        return to_host(xp.stack(profile, axis=-1)).reshape(n_folds, SIZE_BINS, 2 + width)
+
+    def smoothed_means(
+        self,
+        sums: Array,
+        cells: Array | None,
+        folds: Array | None,
+        prior: Array,
+        prior_by_row: bool,
+        strength: Array,
+        out: Array,
+    ) -> None:
+        size, n_folds, n_channels = sums.shape
+        n_rows = out.shape[1]
+        if cells is not None:
+            cells = self._cells(cells, folds if n_folds > 1 else None, n_folds, n_rows)
+        if cells is not None and not prior_by_row and len(strength) == n_folds and size * n_folds < n_rows:
+            table = self._smooth(sums, prior, strength).reshape(size * n_folds, -1)
+            out[...] = table.take(cells, axis=0).T
+            return
+        rows = sums.reshape(-1, n_channels)
+        if cells is not None:
+            rows = rows.take(cells, axis=0)
+        if folds is not None:
+            strength = strength.take(folds, axis=0)
+            prior = prior if prior_by_row else prior.take(folds, axis=0)
+        out[...] = self._smooth(rows, prior, strength).T
+
+    def running_sums(
+        self, codes: Array | None, size: int, response: Response, usable: Array | None, decay: Decay | None
+    ) -> Array:
+        xp = self.xp
+        n_rows = len(response.values)
+        positions = xp.arange(n_rows, dtype="int64")
+        order = positions if codes is None else self._stable_order(codes, size)
+        groups = xp.zeros(n_rows, dtype="int64") if codes is None else codes[order].astype("int64")
+
+        carried = xp.zeros(n_rows)
+        carried[1:] = groups[1:] == groups[:-1]
+        if decay is not None:
+            added = decay.added[order]
+            carried[1:] *= xp.exp2(-xp.abs(added[1:] - added[:-1]))
+        inclusive = self._scan(carried[:, None], self._row_sums(response.take(order)))
+
+        last = positions - 1
+        if usable is not None:
+            last = xp.searchsorted((groups << 32) + order, (groups << 32) + usable[order]) - 1
+        found = (last >= 0) & (groups[last] == groups)
+        scale = found.astype("float64")
+        if decay is not None:
+            scale *= xp.exp2(-xp.abs(decay.read[order] - added[last]))
+        sums = xp.empty_like(inclusive)
+        sums[order] = inclusive.take(last, axis=0) * scale[:, None]
+        return sums
+
+    def _scan(self, carried: Array, terms: Array) -> Array:
+        """Solve `s[i] = carried[i] * s[i - 1] + terms[i]` by halving. Groups never mix, even in rounding."""
+        if len(terms) < 2:
+            return terms
+        odd, before_odd = slice(1, None, 2), slice(0, -1, 2)
+        result = terms.copy()
+        result[odd] = self._scan(
+            carried[odd] * carried[before_odd], carried[odd] * terms[before_odd] + terms[odd]
+        )
+        result[2::2] += carried[2::2] * result[1:-1:2]
+        return result
+
+    def _row_sums(self, response: Response) -> Array:
+        xp = self.xp
+        sums = xp.ones((len(response.values), 1 + response.width))
+        values = response.values[:, None]
+        sums[:, 1:] = values == xp.arange(response.n_classes) if response.n_classes else values
+        return sums if response.weights is None else sums * response.weights[:, None]
+
+    def _smooth(self, sums: Array, prior: Array, strength: Array) -> Array:
+        n = sums[..., :1]
+        return self.xp.where(n > 0, (sums[..., 1:] + strength * prior) / (n + strength + (n == 0)), prior)
+
+    def _cells(self, codes: Array | None, folds: Array | None, n_folds: int, n_rows: int) -> Array:
+        cells = self.xp.zeros(n_rows, dtype="int64") if codes is None else codes.astype("int64")
+        if folds is not None:
+            cells *= n_folds
+            cells += folds
+        return cells
+
+    def _stable_order(self, codes: Array, size: int) -> Array:
+        if size <= 2**16:  # NumPy sorts narrow integers by radix.
+            return self.xp.argsort(codes.astype("uint8" if size <= 2**8 else "uint16"), kind="stable")
+        tagged = (codes.astype("int64") << 32) + self.xp.arange(len(codes), dtype="int64")
+        tagged.sort()
+        return tagged & 0xFFFFFFFF

@@ -1,0 +1,145 @@
+"""The row-sized primitives that a backend supplies. Every formula is written on top of these.
+
+Arrays passed in live where the backend computes (see `Backend.asarray`). They may be read-only or
+strided, and are never changed unless a method says so. Codes are int32 and folds are uint8.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from gpu_mte.arrays import Array, Values
+
+UNKNOWN = 0
+"""The code of a key that is not in the vocabulary."""
+MISSING = 1
+"""The code of a missing key."""
+FIRST = 2
+"""The code of a vocabulary's first value."""
+
+MAX_FOLDS = 64
+"""The longest fold axis of a table of sums."""
+
+# A category's size bin is the exponent and top five mantissa bits of its float64 weight, rounded:
+# whole sizes up to 64 have a bin each, and the others share one with sizes within 3%.
+SIZE_BINS = 2048
+SIZE_BIN_SHIFT = 47
+SIZE_BIN_ZERO = (1023 - 16) << 5
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Response(NamedTuple):
+    """What is summed: finite float64 numbers, or int32 class numbers that stand for one-hot rows."""
+
+    values: Array
+    weights: Array | None = None
+    """float64; None means ones."""
+    n_classes: int = 0
+    """0 for numbers."""
+
+    @property
+    def width(self) -> int:
+        return max(self.n_classes, 1)
+
+    def take(self, rows: Array | slice) -> "Response":
+        weights = None if self.weights is None else self.weights[rows]
+        return Response(self.values[rows], weights, self.n_classes)
+
+
+class Decay(NamedTuple):
+    """Times in half-lives, as float64."""
+
+    added: Array
+    """When each row joins its group's sums; non-decreasing."""
+    read: Array
+    """When each row reads them; no earlier than any row that it may use."""
+
+
+class KeyIndex(Protocol):
+    def find(self, values: Values) -> Array:
+        """A new array of codes: `FIRST` plus each value's position, or `UNKNOWN`. Thread-safe."""
+
+
+class Backend(Protocol):
+    name: str
+    on_device: bool
+    xp: Any
+    """The array namespace: `numpy` or `cupy`."""
+
+    def asarray(self, array: Array) -> Array:
+        """A NumPy or CuPy array, moved to where this backend computes."""
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Apply `function` to independent items, several at once where that helps."""
+
+    def factorize(self, values: Values) -> tuple[Array, Values]:
+        """A new array of codes from `FIRST`, and the distinct values in code order (any order).
+
+        `values` is not empty and may live anywhere. It holds signed or unsigned integers of any
+        width except uint64, whose distinct values come back as int64, or strings. The distinct values
+        share no memory that the caller can change.
+        """
+
+    def index(self, distinct: Values) -> KeyIndex:
+        """A lookup structure over distinct values (at least one), which may live anywhere."""
+
+    def take(self, table: Array, codes: Array) -> Array:
+        """`table[codes]` for a 1-D table."""
+
+    def assign_folds(
+        self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int
+    ) -> Array:
+        """The uint8 fold that `dealing.deal` gives each row. `strata` is int32; None is one stratum."""
+
+    def group_sums(
+        self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
+    ) -> Array:
+        """Shape (size, n_folds, 1 + width): each cell's weight, then its weighted sums.
+
+        None for `codes` or `folds` means zeros.
+        """
+
+    def group_squares(
+        self, codes: Array | None, folds: Array | None, response: Response, centres: Array
+    ) -> Array:
+        """Each cell's weighted squared distance of numbers from its centre. Both are (size, n_folds)."""
+
+    def sum_other_folds(self, sums: Array) -> Array:
+        """Replace each fold's sums, in place, by those of the others. Returns the totals, (size, 1 + width).
+
+        The others are added up, never subtracted from the total, so that not even a rounding error
+        depends on the fold's own targets.
+        """
+
+    def size_profile(self, sums: Array, centre: Array) -> Array:
+        """Summarise the cells of positive weight n by size bin, on the host: (n_folds, SIZE_BINS, 2 + width).
+
+        Per bin: the number of cells, the total of n, and the totals of `(sum - n * centre)**2 / n`.
+        `centre` is (n_folds, width).
+        """
+
+    def smoothed_means(
+        self,
+        sums: Array,
+        cells: Array | None,
+        folds: Array | None,
+        prior: Array,
+        prior_by_row: bool,
+        strength: Array,
+        out: Array,
+    ) -> None:
+        """Write `(sum + strength * prior) / (n + strength)`, or the prior where n is 0, to `out`.
+
+        Row i of fold f reads `sums[cells[i], f]`, `strength[f]`, and `prior[f]` or `prior[i]`. None for
+        `cells` means i, and for `folds` 0. A fold axis of length 1 in `sums` serves every fold. `prior`
+        and `strength` have `width` columns. `out` is contiguous, (width, rows), float32 or float64.
+        """
+
+    def running_sums(
+        self, codes: Array | None, size: int, response: Response, usable: Array | None, decay: Decay | None
+    ) -> Array:
+        """Shape (rows, 1 + width): row i's sums over those of the first `usable[i]` rows that share its code.
+
+        `usable` is int64, non-decreasing and at most i; None means i.
+        """

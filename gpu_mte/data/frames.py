@@ -1,0 +1,189 @@
+"""Tables of any library: their columns going in, and the same kind of container coming out."""
+
+import sys
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pyarrow as pa
+from scipy.sparse import issparse
+
+from gpu_mte.arrays import Array, is_cudf, is_cupy, is_instance, to_host
+from gpu_mte.backends import Place
+from gpu_mte.data.column import Column
+from gpu_mte.data.read import place_of, read_column, unwrap
+from gpu_mte.limits import require_rows
+
+
+class Frame:
+    """A table whose columns are read on demand. Columns without names are called 0, 1, 2 and so on."""
+
+    names: list[Hashable]
+    n_rows: int
+    place: Place = "host"
+    has_names = True
+
+    def native_column(self, position: int) -> Any:
+        raise NotImplementedError
+
+    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
+        """A container like this one: the rows of `block` as columns `names`, then the input columns `kept`."""
+        raise NotImplementedError
+
+    def position(self, name: Hashable) -> int:
+        if name not in self._positions:
+            shown = ", ".join(map(repr, self.names[:20])) + (", ..." if len(self.names) > 20 else "")
+            raise ValueError(f"X has no column {name!r}. Its columns are: {shown}.")
+        if self._repeats[name] > 1:
+            raise ValueError(f"X has duplicate columns named {name!r}. Rename or drop all but one.")
+        return self._positions[name]
+
+    def column(self, name: Hashable) -> Column:
+        return read_column(self.native_column(self.position(name)), name)
+
+    def __contains__(self, name: Hashable) -> bool:
+        return name in self._positions
+
+    def _describe(self, names: Sequence[Hashable], n_rows: int) -> None:
+        require_rows(n_rows)
+        self.names, self.n_rows = list(names), n_rows
+        self._positions = {name: position for position, name in enumerate(self.names)}
+        self._repeats = Counter(self.names)
+
+
+def read_frame(data: Any) -> Frame:
+    """Any supported table, or a single column as a table of one."""
+    real = unwrap(data)
+    if is_instance(data, "pandas", "DataFrame", "Series", "Index") or is_cudf(real):
+        return _IndexedFrame(data)
+    if is_instance(data, "polars", "DataFrame", "LazyFrame", "Series"):
+        return _PolarsFrame(data)
+    if isinstance(data, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
+        return _ArrowFrame(data)
+    if isinstance(data, nw.DataFrame | nw.LazyFrame | nw.Series):
+        return read_frame(data.to_native())
+    if issparse(data):
+        raise TypeError("Sparse input is not supported: pass the categories as a dense array or a frame.")
+    if isinstance(data, Mapping):
+        raise TypeError("A dict is not a table. Make a DataFrame of it, or pass one row to transform_one.")
+    return _ArrayFrame(real)
+
+
+class _IndexedFrame(Frame):
+    """pandas, cuDF, and the `cudf.pandas` proxies of either."""
+
+    def __init__(self, data: Any) -> None:
+        self.place = place_of(data)
+        self._library = sys.modules["cudf" if is_cudf(data) else "pandas"]
+        self._keeps_device = is_cudf(data)
+        if data.ndim == 1:
+            self.has_names = data.name is not None
+            data = data if hasattr(data, "iloc") else self._library.Series(data)
+            data = data.to_frame(name=data.name if self.has_names else 0)
+        self._data = data
+        self._describe(list(data.columns), len(data))
+
+    def native_column(self, position: int) -> Any:
+        return self._data.iloc[:, position]
+
+    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
+        if self._keeps_device:
+            from gpu_mte.backends.cudf_columns import build_cudf
+
+            return build_cudf(block, names, self._data, kept)
+        frame = self._library.DataFrame(to_host(block).T, columns=list(names), copy=False)
+        if kept:
+            frame = self._library.concat(
+                [frame, self._data.iloc[:, list(kept)].reset_index(drop=True)], axis=1
+            )
+        frame.index = self._data.index
+        return frame
+
+
+class _PolarsFrame(Frame):
+    def __init__(self, data: Any) -> None:
+        self._is_lazy = is_instance(data, "polars", "LazyFrame")
+        if is_instance(data, "polars", "Series"):
+            self.has_names = bool(data.name)
+            data = data.to_frame()
+        self._data = data.collect() if self._is_lazy else data
+        self._describe(self._data.columns if self.has_names else [0], self._data.height)
+
+    def native_column(self, position: int) -> Any:
+        return self._data.to_series(position)
+
+    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
+        polars = sys.modules["polars"]
+        columns = [polars.Series(str(name), row) for name, row in zip(names, to_host(block), strict=True)]
+        frame = polars.DataFrame(columns + [self.native_column(position) for position in kept])
+        return frame.lazy() if self._is_lazy else frame
+
+
+class _ArrowFrame(Frame):
+    def __init__(self, data: Any) -> None:
+        self.has_names = isinstance(data, pa.Table | pa.RecordBatch)
+        self._data = data if self.has_names else pa.table([data], names=["x0"])
+        self._describe(self._data.schema.names if self.has_names else [0], len(data))
+
+    def native_column(self, position: int) -> Any:
+        return self._data.column(position)
+
+    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
+        columns = [pa.array(row) for row in to_host(block)] + [
+            self.native_column(position) for position in kept
+        ]
+        all_names = [str(name) for name in names] + [self._data.schema.names[position] for position in kept]
+        return type(self._data).from_arrays(columns, names=all_names)
+
+
+class _ArrayFrame(Frame):
+    """NumPy and CuPy arrays, and lists of values or of rows."""
+
+    has_names = False
+
+    def __init__(self, data: Any) -> None:
+        self.place = place_of(data)
+        if isinstance(data, list | tuple):
+            if len({len(row) if isinstance(row, list | tuple | np.ndarray) else None for row in data}) > 1:
+                raise ValueError("The rows of the list differ in length. Give each one value per column.")
+            data = np.array(data, dtype=object)
+        elif not is_cupy(data) and not isinstance(data, np.ma.MaskedArray):
+            name = type(data).__name__
+            data = np.asarray(data, dtype=object if hasattr(data, "isna") else None)
+            if data.ndim == 0:
+                raise TypeError(f"Expected a frame, a Series, an array or a list, got {name}.")
+        self._fields = data.dtype.names if data.ndim == 1 else None
+        if self._fields:
+            self.has_names, self._data = True, data
+            self._describe(self._fields, len(data))
+            return
+        if data.ndim > 2:
+            raise ValueError(f"Expected one or two dimensions, got shape {data.shape}. Reshape the array.")
+        self._data = data[:, None] if data.ndim == 1 else data
+        self._describe(range(self._data.shape[1]), len(data))
+
+    def native_column(self, position: int) -> Any:
+        return self._data[self._fields[position]] if self._fields else self._data[:, position]
+
+    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
+        xp = sys.modules["cupy"] if self.place == "cupy" else np
+        encoded = (xp.asarray(block) if self.place == "cupy" else to_host(block)).T
+        if not kept:
+            return encoded
+        columns = [self.native_column(position) for position in kept]
+        if not all(map(_survives_as_float, columns)):
+            if self.place == "cupy":
+                raise ValueError(
+                    "remainder='passthrough' would round integers past 2**53, since a CuPy array has one "
+                    "dtype. Pass a cuDF frame, or use remainder='drop'."
+                )
+            encoded, columns = encoded.astype(object), [column.astype(object) for column in columns]
+        return xp.concatenate([encoded, xp.stack(columns, axis=1)], axis=1)
+
+
+def _survives_as_float(column: Array) -> bool:
+    if column.dtype.kind in "iu" and len(column):
+        return int(column.min()) >= -(2**53) and int(column.max()) <= 2**53
+    return column.dtype.kind in "biuf"

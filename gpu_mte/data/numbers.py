@@ -1,0 +1,41 @@
+"""Columns that hold quantities rather than keys: targets and weights."""
+
+import math
+from typing import Any
+
+from gpu_mte.arrays import Array
+from gpu_mte.backends.protocol import Backend
+from gpu_mte.data.column import DECIMAL, EMPTY, Column
+from gpu_mte.data.read import read_column
+
+
+def as_floats(column: Column, backend: Backend) -> Array:
+    """One float64 per row, where the backend computes."""
+    if column.type.kind != "number" and column.type != EMPTY:
+        raise TypeError(f"{column.name!r} must hold numbers, but holds {column.type}. Convert it first.")
+    values = column.decoded().values
+    if column.type == DECIMAL:
+        values = values.cast("float64").to_numpy()
+    return backend.asarray(values).astype("float64", copy=False)
+
+
+def require_length(column: Column, n_rows: int, other: str = "X") -> Column:
+    if len(column) != n_rows:
+        raise ValueError(
+            f"Found inconsistent numbers of samples: {column.name!r} has {len(column):,} rows and {other} has "
+            f"{n_rows:,}. Rows pair by position, so pass one value for each."
+        )
+    return column
+
+
+def read_weights(data: Any, n_rows: int, backend: Backend, other: str = "X") -> Array:
+    """Finite, non-negative float64 weights, one for each row of `other`."""
+    column = data if isinstance(data, Column) else read_column(data, "sample_weight")
+    weights = as_floats(require_length(column, n_rows, other), backend)
+    if column.missing is not None:
+        raise ValueError("sample_weight has missing values (NaN). Use 0 to leave a row out.")
+    if n_rows and float(weights.min()) < 0:
+        raise ValueError("sample_weight has negative values. A weight is a count of rows; use 0 or more.")
+    if n_rows and math.isinf(float(weights.max())):
+        raise ValueError("sample_weight has infinite values. Replace them with finite weights.")
+    return weights

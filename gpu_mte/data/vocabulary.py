@@ -1,0 +1,157 @@
+"""The distinct values of a column, and the codes that stand for them."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpu_mte.arrays import Array, Values, is_array, take, to_host
+from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Backend, KeyIndex
+from gpu_mte.data.column import DECIMAL, EMPTY, Column, ValueType, require_same_kind, to_numpy
+from gpu_mte.data.convert import common_types, convert
+from gpu_mte.limits import MAX_ROWS
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """`values[i]` has the code `FIRST + i`. The order is whatever the backend found fastest."""
+
+    type: ValueType
+    values: Values
+    has_missing: bool = False
+    _indexes: dict[str, KeyIndex] = field(default_factory=dict, init=False, repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Vocabulary, (self.type, to_host(self.values), self.has_missing)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def size(self) -> int:
+        """The length of a table with an entry for every code."""
+        return FIRST + len(self)
+
+    @classmethod
+    def learn(cls, column: Column, backend: Backend) -> tuple["Vocabulary", Array]:
+        """The vocabulary of a column, and the code of each row."""
+        has_missing = column.missing is not None
+        if column.type == EMPTY:
+            codes = backend.xp.full(len(column), MISSING, dtype="int32")
+            return cls(EMPTY, np.empty(0, dtype=np.int64), has_missing), codes
+        if column.indices is None:
+            codes, words = backend.factorize(_to_words(column.values))
+        else:
+            codes, used = backend.factorize(column.indices)
+            merged, words = backend.factorize(_to_words(take(column.values, used)))
+            codes = recode(codes, merged, backend)
+        return cls(column.type, _from_words(words, column.type), has_missing), _mark(codes, column, backend)
+
+    def find(self, column: Column, backend: Backend) -> Array:
+        """The code of each row: `UNKNOWN` for a new value, and `MISSING` for none."""
+        require_same_kind(column.name, self.type, column.type)
+        if not len(self) or column.type == EMPTY:
+            return _mark(backend.xp.full(len(column), UNKNOWN, dtype="int32"), column, backend)
+        if column.type == self.type and column.indices is None:
+            return _mark(self._index(backend).find(_to_words(column.values)), column, backend)
+        theirs, codes = Vocabulary.learn(column, backend)
+        if theirs.type == self.type:
+            return recode(codes, self._index(backend).find(_to_words(theirs.values)), backend)
+        converted, exact = convert(to_host(theirs.values), theirs.type, self.type)
+        found = self._index(backend).find(_to_words(converted))
+        found[backend.asarray(~exact)] = UNKNOWN
+        return recode(codes, found, backend)
+
+    def union(
+        self, other: "Vocabulary", name: Hashable, backend: Backend
+    ) -> tuple["Vocabulary", Array, Array]:
+        """The vocabulary of both, and for each of the two a table from its codes to the new ones."""
+        require_same_kind(name, self.type, other.type)
+        has_missing = self.has_missing or other.has_missing
+        if not len(self) or not len(other):
+            kept = self if len(self) else other
+            own, others = (backend.xp.arange(part.size, dtype="int32") for part in (self, other))
+            return Vocabulary(kept.type, kept.values, has_missing), own, others
+        type, joined = self._joined_values(other, name, backend)
+        codes, words = backend.factorize(_to_words(joined))
+        if len(words) > MAX_ROWS:
+            raise ValueError(
+                f"Column {name!r} has over {MAX_ROWS:,} categories. Group or hash its rare values."
+            )
+        own, others = _code_table(codes[: len(self)], backend), _code_table(codes[len(self) :], backend)
+        return Vocabulary(type, _from_words(words, type), has_missing), own, others
+
+    def sorted_positions(self) -> Array:
+        """On the host: the positions of the values, smallest value first."""
+        values = to_host(self.values)
+        if self.type == DECIMAL:
+            return np.argsort(np.array([Decimal(text) for text in values.to_pylist()]))
+        if isinstance(values, np.ndarray):
+            return values.argsort()
+        return pc.sort_indices(values).to_numpy().astype(np.int64)
+
+    def sorted(self) -> tuple["Vocabulary", Array]:
+        """This vocabulary in sorted order, and the new position of each old one. Both are on the host."""
+        order = self.sorted_positions()
+        ranks = np.empty(len(self), dtype=np.int32)
+        ranks[order] = np.arange(len(self))
+        return Vocabulary(self.type, to_host(self.values).take(order), self.has_missing), ranks
+
+    def to_numpy(self) -> Array:
+        return to_numpy(self.type, self.values)
+
+    def _index(self, backend: Backend) -> KeyIndex:
+        # Threads that race here build equal indexes, and either may win.
+        if backend.name not in self._indexes:
+            self._indexes[backend.name] = backend.index(_to_words(self.values))
+        return self._indexes[backend.name]
+
+    def _joined_values(
+        self, other: "Vocabulary", name: Hashable, backend: Backend
+    ) -> tuple[ValueType, Values]:
+        if self.type == other.type and is_array(self.values):
+            return self.type, backend.xp.concatenate([backend.asarray(part.values) for part in (self, other)])
+        for type in common_types(self.type, other.type):
+            parts = [convert(to_host(part.values), part.type, type) for part in (self, other)]
+            if all(exact.all() for _, exact in parts):
+                arrays = [values for values, _ in parts]
+                return type, np.concatenate(arrays) if is_array(arrays[0]) else pa.concat_arrays(arrays)
+        raise ValueError(
+            f"No time unit holds all values of column {name!r}. Convert every batch to one unit."
+        )
+
+
+def recode(codes: Array, new_codes: Array, backend: Backend) -> Array:
+    """Replace the code of value i by `new_codes[i]`. The reserved codes stay."""
+    return backend.take(_code_table(new_codes, backend), codes)
+
+
+def _code_table(new_codes: Array, backend: Backend) -> Array:
+    return backend.xp.concatenate([backend.xp.arange(FIRST, dtype="int32"), new_codes])
+
+
+def _mark(codes: Array, column: Column, backend: Backend) -> Array:
+    if column.missing is not None:
+        backend.xp.copyto(codes, backend.xp.int32(MISSING), where=backend.asarray(column.missing))
+    return codes
+
+
+def _to_words(values: Values) -> Values:
+    """Integers or strings that are equal exactly when the values are."""
+    if not is_array(values):
+        return values
+    if values.dtype.kind == "f":
+        return (values.astype("float64", copy=False) + 0.0).view("int64")  # Adding zero turns -0.0 into 0.0.
+    if values.dtype.kind == "b":
+        return values.astype("int8")
+    return values.view("int64") if values.dtype == "uint64" else values
+
+
+def _from_words(words: Values, type: ValueType) -> Values:
+    if type.name == "bool":
+        return words.astype(bool)
+    return words.view(type.name) if type.name in ("float64", "uint64") else words
