@@ -29,7 +29,7 @@ class Frame:
         raise NotImplementedError
 
     def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
-        """A container like this one: the rows of `block` as columns `names`, then the input columns `kept`."""
+        """A container like this: the rows of `block` as columns `names`, then the input columns `kept`."""
         raise NotImplementedError
 
     def position(self, name: Hashable) -> int:

@@ -22,8 +22,8 @@ def as_floats(column: Column, backend: Backend) -> Array:
 def require_length(column: Column, n_rows: int, other: str = "X") -> Column:
     if len(column) != n_rows:
         raise ValueError(
-            f"Found inconsistent numbers of samples: {column.name!r} has {len(column):,} rows and {other} has "
-            f"{n_rows:,}. Rows pair by position, so pass one value for each."
+            f"Found inconsistent numbers of samples: {column.name!r} has {len(column):,} rows and {other} "
+            f"has {n_rows:,}. Rows pair by position, so pass one value for each."
         )
     return column
 

@@ -1,0 +1,1 @@
+"""Speed, memory and model quality beside other libraries. See docs/performance.md."""

@@ -1,0 +1,9 @@
+from contextlib import contextmanager
+
+import pytest
+
+
+@contextmanager
+def gpu_libraries(name):
+    pytest.skip("the GPU doubles are not written yet")
+    yield
