@@ -1,0 +1,86 @@
+// Just enough CUDA to run the kernels as host C++: each CUDA thread is a real thread, all blocks run at
+// once, and the atomics are real and, like a GPU's, order nothing.
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define __global__
+#define __device__
+
+struct Dimension {
+    unsigned x;
+};
+
+struct Block {
+    pthread_barrier_t barrier;
+    pthread_mutex_t lock;
+    void* shared;
+};
+
+static thread_local Dimension threadIdx, blockIdx, blockDim, gridDim;
+static thread_local Block* own_block;
+
+inline void __syncthreads() { pthread_barrier_wait(&own_block->barrier); }
+
+// Stands for a kernel's one __shared__ array. It starts as garbage, and a sanitizer knows its bounds.
+inline void* shared_memory(size_t n_bytes) {
+    pthread_mutex_lock(&own_block->lock);
+    if (!own_block->shared) own_block->shared = memset(malloc(n_bytes), 0x71, n_bytes);
+    pthread_mutex_unlock(&own_block->lock);
+    return own_block->shared;
+}
+
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+
+inline long long __double_as_longlong(double number) { return __builtin_bit_cast(long long, number); }
+
+template <typename T, typename Change>
+T atomically(T* word, Change change) {
+    T old, updated;
+    __atomic_load(word, &old, __ATOMIC_RELAXED);
+    do updated = change(old);
+    while (!__atomic_compare_exchange(word, &old, &updated, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+    return old;
+}
+
+template <typename T> T atomicAdd(T* word, T value) { return atomically(word, [=](T old) { return old + value; }); }
+template <typename T> T atomicOr(T* word, T value) { return atomically(word, [=](T old) { return old | value; }); }
+template <typename T> T atomicMin(T* word, T value) { return atomically(word, [=](T old) { return old < value ? old : value; }); }
+template <typename T> T atomicMax(T* word, T value) { return atomically(word, [=](T old) { return old > value ? old : value; }); }
+template <typename T> T atomicCAS(T* word, T expected, T value) { return atomically(word, [=](T old) { return old == expected ? value : old; }); }
+
+struct Thread {
+    pthread_t handle;
+    void (*kernel)(long long*);
+    long long* arguments;
+    Block* block;
+    unsigned number, n_blocks, n_threads;
+};
+
+extern "C" void run_grid(void (*kernel)(long long*), long long* arguments, unsigned n_blocks, unsigned n_threads) {
+    Block blocks[n_blocks];
+    Thread threads[n_blocks * n_threads];
+    for (Block& block : blocks) {
+        block = {{}, PTHREAD_MUTEX_INITIALIZER, nullptr};
+        pthread_barrier_init(&block.barrier, nullptr, n_threads);
+    }
+    auto run = [](void* start) -> void* {
+        Thread& thread = *(Thread*)start;
+        threadIdx = {thread.number % thread.n_threads};
+        blockIdx = {thread.number / thread.n_threads};
+        blockDim = {thread.n_threads};
+        gridDim = {thread.n_blocks};
+        own_block = thread.block;
+        thread.kernel(thread.arguments);
+        return nullptr;
+    };
+    for (unsigned number = 0; number < n_blocks * n_threads; ++number) {
+        threads[number] = {{}, kernel, arguments, blocks + number / n_threads, number, n_blocks, n_threads};
+        if (pthread_create(&threads[number].handle, nullptr, run, threads + number)) abort();
+    }
+    for (Thread& thread : threads) pthread_join(thread.handle, nullptr);
+    for (Block& block : blocks) {
+        pthread_barrier_destroy(&block.barrier);
+        free(block.shared);
+    }
+}
