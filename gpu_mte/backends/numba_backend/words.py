@@ -1,0 +1,294 @@
+"""Learning and finding integer keys: by position where ids are dense, else in a hash table.
+
+A hash table is a flat int64 array of (key, code) pairs with linear probing; code `UNKNOWN` marks a free slot.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from gpu_mte.arrays import Array, Values, to_host
+from gpu_mte.backends.numba_backend.jit import AHEAD, frozen, inline, kernel, prefetch
+from gpu_mte.backends.numpy_keys import is_dense
+from gpu_mte.backends.protocol import FIRST, UNKNOWN
+from gpu_mte.backends.threads import Threads, split
+
+_SAMPLE = 2**14
+_ROWS_PER_PARTITION = 2**15
+
+
+def factorize(keys: Array, threads: Threads) -> tuple[Array, Array]:
+    keys = _widened(keys)
+    codes = np.empty(len(keys), dtype=np.int32)
+    sample = frozen(keys[:: max(1, len(keys) // _SAMPLE)])
+    if is_dense(*_bounds(sample), len(keys)):
+        lows, highs = zip(*threads.each_range(lambda a, b: _bounds(keys[a:b]), len(keys)), strict=True)
+        if is_dense(min(lows), max(highs), len(keys)):
+            return codes, _factorize_dense(keys, min(lows), max(highs), codes, threads)
+    if len(keys) < 8 * _SAMPLE:
+        return codes, _learn_all(keys, codes)
+    if len(_learn_all(sample, codes[: len(sample)])) > 0.8 * len(sample):
+        return codes, _factorize_many(keys, codes, threads)
+    return codes, _factorize_few(keys, codes, threads)
+
+
+class WordIndex:
+    def __init__(self, distinct: Array) -> None:
+        distinct = frozen(distinct.astype(np.int64, copy=False))
+        self._low, high = _bounds(distinct)
+        self._is_dense = is_dense(self._low, high, 4 * len(distinct))
+        if self._is_dense:
+            table = np.full(high - self._low + 1, UNKNOWN, dtype=np.int32)
+            table[distinct - self._low] = np.arange(FIRST, FIRST + len(distinct), dtype=np.int32)
+        else:
+            table = np.zeros(2 * _capacity(len(distinct)), dtype=np.int64)
+            _fill(table, distinct)
+        self._table = frozen(table)
+
+    def find(self, values: Values, threads: Threads) -> Array:
+        keys = _widened(to_host(values))
+        codes = np.empty(len(keys), dtype=np.int32)
+        if self._is_dense:
+            threads.each_range(
+                lambda a, b: _find_dense(self._table, self._low, keys[a:b], codes[a:b]), len(keys)
+            )
+        else:
+            threads.each_range(lambda a, b: _find(self._table, keys[a:b], codes[a:b]), len(keys))
+        return codes
+
+
+def take(table: Array, codes: Array, threads: Threads) -> Array:
+    result = np.empty(len(codes), dtype=table.dtype)
+    table, codes = frozen(table), frozen(codes)
+    threads.each_range(lambda a, b: _take(table, codes[a:b], result[a:b]), len(codes))
+    return result
+
+
+def _widened(keys: Array) -> Array:
+    """Two integer types rather than seven keep compilation short."""
+    return frozen(keys.astype(np.int32 if np.can_cast(keys.dtype, np.int32) else np.int64, copy=False))
+
+
+def _factorize_dense(keys: Array, low: int, high: int, codes: Array, threads: Threads) -> Array:
+    seen = np.zeros(high - low + 1, dtype=np.uint8)
+    threads.each_range(lambda a, b: _mark_seen(seen, low, keys[a:b]), len(keys))
+    table = np.empty(len(seen), dtype=np.int32)
+    distinct = np.empty(np.count_nonzero(seen), dtype=np.int64)
+    _number_seen(seen, low, table, distinct)
+    table = frozen(table)
+    threads.each_range(lambda a, b: _find_dense(table, low, keys[a:b], codes[a:b]), len(keys))
+    return distinct
+
+
+def _factorize_few(keys: Array, codes: Array, threads: Threads) -> Array:
+    """Each thread learns its own rows, and the small vocabularies are then joined."""
+    parts = split(len(keys), min(threads.n_threads, len(keys) // (4 * _SAMPLE)))
+    local = threads.map(lambda part: _learn_all(keys[slice(*part)], codes[slice(*part)]), parts)
+    if len(local) == 1:
+        return local[0]
+    joined = frozen(np.concatenate(local))
+    merged = np.empty(len(joined), dtype=np.int32)
+    distinct = _learn_all(joined, merged)
+    starts = np.cumsum([len(part) for part in local])
+
+    def renumber(part: int) -> None:
+        rows = codes[slice(*parts[part])]
+        _take(
+            frozen(np.append(np.zeros(FIRST, np.int32), merged[starts[part - 1] : starts[part]])),
+            frozen(rows),
+            rows,
+        )
+
+    threads.map(renumber, range(1, len(parts)))  # The first part's codes already stand.
+    return distinct
+
+
+def _factorize_many(keys: Array, codes: Array, threads: Threads) -> Array:
+    """Keys are dealt by hash into partitions, whose tables fit in cache and need no locks."""
+    n_partitions = min(256, 1 << (len(keys) // _ROWS_PER_PARTITION).bit_length())
+    parts = [slice(*part) for part in split(len(keys), 2 * threads.n_threads)]
+    counts = np.array(threads.map(lambda rows: _count_partitions(keys[rows], n_partitions), parts))
+    edges = np.append(0, counts.sum(axis=0).cumsum())
+    cursors = edges[:-1] + counts.cumsum(axis=0) - counts
+
+    dealt = np.empty(len(keys), dtype=np.int64)
+    threads.map(lambda part: _deal(keys[parts[part]], cursors[part].copy(), dealt), range(len(parts)))
+    local_codes = np.empty(len(keys), dtype=np.int32)
+
+    def learn(partition: int) -> Array:
+        rows = slice(edges[partition], edges[partition + 1])
+        return dealt[rows][: _learn(frozen(dealt[rows]), local_codes[rows], dealt[rows], 2**13)]
+
+    local = threads.map(learn, range(n_partitions))
+    sizes = np.array([len(part) for part in local])
+    bases = sizes.cumsum() - sizes
+    threads.map(
+        lambda part: _collect(
+            keys[parts[part]], cursors[part].copy(), local_codes, bases, codes[parts[part]]
+        ),
+        range(len(parts)),
+    )
+    return np.concatenate(local)
+
+
+def _learn_all(keys: Array, codes: Array) -> Array:
+    distinct = np.empty(len(keys), dtype=np.int64)  # Pages that are never written cost nothing.
+    return distinct[: _learn(keys, codes, distinct, 2**10)].copy()
+
+
+@kernel
+def _capacity(n_keys: int) -> int:
+    """A small table is kept nearly empty, since there a collision costs more than the memory does."""
+    capacity = 1024
+    while capacity < n_keys * (8 if capacity < 2**15 else 2):
+        capacity *= 2
+    return capacity
+
+
+@inline
+def _hash(key: Any) -> Any:
+    """Every bit of the key reaches every bit of the hash, so patterned ids spread like random ones."""
+    word = np.uint64(np.int64(key))
+    word = (word ^ (word >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+    word = (word ^ (word >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+    return word ^ (word >> np.uint64(32))
+
+
+@inline
+def _partition(key: Any, n_partitions: int) -> Any:
+    return (_hash(key) >> np.uint64(56)) & np.uint64(n_partitions - 1)
+
+
+@inline
+def _home(table: Array, key: Any) -> Any:
+    return _hash(key) & np.uint64(len(table) - 2)
+
+
+@inline
+def _probe(table: Array, key: Any) -> Any:
+    """The position of the key's code, or of the free slot where that belongs."""
+    slot = _home(table, key)
+    while table[slot] != key and table[slot + np.uint64(1)] != UNKNOWN:
+        slot = (slot + np.uint64(2)) & np.uint64(len(table) - 2)
+    return slot + np.uint64(1)
+
+
+@kernel
+def _fill(table: Array, distinct: Array) -> None:
+    for i in range(len(distinct)):
+        if i + AHEAD < len(distinct):
+            prefetch(table, _home(table, distinct[i + AHEAD]))
+        slot = _probe(table, distinct[i])
+        table[slot - np.uint64(1)] = distinct[i]
+        table[slot] = FIRST + i
+
+
+@kernel
+def _learn(keys: Array, codes: Array, distinct: Array, room: int) -> int:
+    """Code keys by first appearance and return their number. `distinct` may be the memory of `keys`."""
+    row = count = 0
+    while row < len(keys):
+        table = np.zeros(2 * _capacity(min(room, len(keys))), dtype=np.int64)
+        _fill(table, distinct[:count])
+        row, count = _learn_until_full(table, keys, codes, distinct, row, count, room)
+        room *= 4
+    return count
+
+
+@kernel
+def _learn_until_full(
+    table: Array, keys: Array, codes: Array, distinct: Array, start: int, count: int, room: int
+) -> tuple[int, int]:
+    is_large = len(table) > 2**16
+    for row in range(np.uint64(start), np.uint64(len(keys))):
+        if is_large and row + AHEAD < len(keys):
+            prefetch(table, _home(table, keys[row + np.uint64(AHEAD)]))
+        key = keys[row]
+        slot = _probe(table, key)
+        code = table[slot]
+        if code == UNKNOWN:
+            if count == room:
+                return np.int64(row), count  # type: ignore[return-value]
+            code = FIRST + count
+            table[slot - np.uint64(1)] = distinct[count] = key
+            table[slot] = code
+            count += 1
+        codes[row] = code
+    return len(keys), count
+
+
+@kernel
+def _find(table: Array, keys: Array, codes: Array) -> None:
+    is_large = len(table) > 2**16
+    for row in range(len(keys)):
+        if is_large and row + AHEAD < len(keys):
+            prefetch(table, _home(table, keys[row + AHEAD]))
+        codes[row] = table[_probe(table, keys[row])]
+
+
+@kernel
+def _count_partitions(keys: Array, n_partitions: int) -> Array:
+    counts = np.zeros(n_partitions, dtype=np.int64)
+    for row in range(len(keys)):
+        counts[_partition(keys[row], n_partitions)] += 1
+    return counts
+
+
+@kernel
+def _deal(keys: Array, cursors: Array, dealt: Array) -> None:
+    for row in range(len(keys)):
+        partition = _partition(keys[row], len(cursors))
+        position = cursors[partition]
+        cursors[partition] = position + 1
+        prefetch(dealt, position + 16)
+        dealt[np.uint64(position)] = keys[row]
+
+
+@kernel
+def _collect(keys: Array, cursors: Array, local_codes: Array, bases: Array, codes: Array) -> None:
+    for row in range(len(keys)):
+        partition = _partition(keys[row], len(cursors))
+        position = cursors[partition]
+        cursors[partition] = position + 1
+        prefetch(local_codes, position + 32)
+        codes[row] = local_codes[np.uint64(position)] + bases[partition]
+
+
+@kernel
+def _bounds(keys: Array) -> tuple[int, int]:
+    low = high = keys[0]
+    for row in range(len(keys)):
+        low, high = min(low, keys[row]), max(high, keys[row])
+    return low, high
+
+
+@kernel
+def _mark_seen(seen: Array, low: int, keys: Array) -> None:
+    # Threads share `seen`. Writing a small one only where needed keeps its lines in every core's cache.
+    is_small = len(seen) < 2**17
+    for row in range(len(keys)):
+        offset = np.uint64(keys[row] - low)
+        if not (is_small and seen[offset]):
+            seen[offset] = 1
+
+
+@kernel
+def _number_seen(seen: Array, low: int, table: Array, distinct: Array) -> None:
+    count = 0
+    for offset in range(len(seen)):  # The last id is always seen, so `count` stays in range.
+        table[offset] = FIRST + count
+        distinct[count] = low + offset
+        count += seen[offset]
+
+
+@kernel
+def _find_dense(table: Array, low: int, keys: Array, codes: Array) -> None:
+    for row in range(len(keys)):
+        offset = np.uint64(np.int64(keys[row])) - np.uint64(low)
+        codes[row] = table[offset] if offset < np.uint64(len(table)) else UNKNOWN
+
+
+@kernel
+def _take(table: Array, codes: Array, out: Array) -> None:
+    for row in range(len(codes)):
+        out[row] = table[np.uint32(codes[row])]
