@@ -108,6 +108,8 @@ class PortableBackend:
     ) -> None:
         size, n_folds, n_channels = sums.shape
         n_rows = out.shape[1]
+        if cells is None and n_folds > 1:
+            cells = self.xp.arange(n_rows)
         if cells is not None:
             cells = self._cells(cells, folds if n_folds > 1 else None, n_folds, n_rows)
         if cells is not None and not prior_by_row and len(strength) == n_folds and size * n_folds < n_rows:
@@ -174,8 +176,9 @@ class PortableBackend:
 
     def _cells(self, codes: Array | None, folds: Array | None, n_folds: int, n_rows: int) -> Array:
         cells = self.xp.zeros(n_rows, dtype="int64") if codes is None else codes.astype("int64")
-        if folds is not None:
+        if n_folds > 1:
             cells *= n_folds
+        if folds is not None:
             cells += folds
         return cells
 
