@@ -17,7 +17,7 @@ import numpy as np
 
 from tests.doubles import ledger
 from tests.doubles.device_array import ndarray
-from tests.doubles.signatures import like, like_class
+from tests.doubles.signatures import DECLARED, like, like_class
 
 COMPILER = shutil.which("g++")
 SANITIZERS = os.environ.get("GPU_MTE_TEST_SANITIZERS", "")
@@ -75,7 +75,7 @@ class RawModule:
         return launch.__get__(self)
 
 
-like("cupy.RawKernel.__call__")
+DECLARED.add("cupy.RawKernel.__call__")
 
 
 def _word(kernel, value, dtype, is_pointer):

@@ -1,0 +1,84 @@
+"""The GPU backend that also keeps strings on the device, and sums targets by cuDF group-by."""
+
+from typing import Any
+
+import cudf
+import cupy
+import pyarrow as pa
+
+from gpu_mte.arrays import Array, Values, is_cudf
+from gpu_mte.backends.cudf_columns import as_array, hand_over, positions_in
+from gpu_mte.backends.cupy_backend import CupyBackend
+from gpu_mte.backends.protocol import FIRST, UNKNOWN, KeyIndex, Response
+
+
+class CudfBackend(CupyBackend):
+    """cuDF has no type for bytes, so those are coded on the host, as the cupy backend does."""
+
+    name = "cudf"
+
+    def factorize(self, values: Values) -> tuple[Array, Values]:
+        if not _is_text(values):
+            return super().factorize(values)
+        values = _on_device(values)
+        distinct = values.drop_duplicates(ignore_index=True)  # `Series.factorize` would sort the rows.
+        return TextIndex(distinct).find(values), distinct
+
+    def index(self, distinct: Values) -> KeyIndex:
+        return TextIndex(_on_device(distinct)) if _is_text(distinct) else super().index(distinct)
+
+    def group_sums(
+        self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
+    ) -> Array:
+        values, weights, n_channels = response.values, response.weights, 1 + response.width
+        if codes is None or not len(codes):
+            return super().group_sums(codes, size, folds, n_folds, response)
+        sums = cupy.zeros((size, n_folds, n_channels))
+        # One integer names a group: its cell, and for classes its channel too.
+        groups = codes.astype("int32" if sums.size < 2**31 else "int64")
+        groups *= n_folds
+        if folds is not None:
+            groups += folds
+        if response.n_classes:
+            groups *= n_channels
+            groups += values
+            found, (n,) = _sum_by(groups, weights)
+            sums.reshape(-1)[found + 1] = n
+            sums[..., 0] = sums[..., 1:].sum(axis=-1)
+        else:
+            found, totals = _sum_by(groups, weights, values if weights is None else values * weights)
+            sums.reshape(-1, 2)[found] = cupy.stack(totals, axis=1)
+        return sums
+
+
+class TextIndex:
+    def __init__(self, distinct: Any) -> None:
+        self._distinct = cudf.Index(distinct)
+
+    def find(self, values: Values) -> Array:
+        if not len(values):
+            return cupy.empty(0, dtype="int32")
+        positions = positions_in(self._distinct, _on_device(values)).astype("int32")
+        return cupy.where(positions < 0, cupy.int32(UNKNOWN), positions + FIRST)
+
+
+def _sum_by(groups: Array, weights: Array | None, terms: Array | None = None) -> tuple[Array, list[Array]]:
+    """The groups that occur, in any order; then each one's weight and, if given, its sum of `terms`."""
+    columns = {"group": groups, "n": groups if weights is None else cupy.ascontiguousarray(weights)}
+    statistics = {"n": "count" if weights is None else "sum"}
+    if terms is not None:
+        columns["total"], statistics["total"] = cupy.ascontiguousarray(terms), "sum"
+    hand_over()
+    # `sort` is left alone: under cudf.pandas, turning it off costs another pass over the rows.
+    result = cudf.DataFrame(columns, nan_as_null=False).groupby("group").agg(statistics)
+    return as_array(result.index), [
+        as_array(result[name]).astype("float64", copy=False) for name in statistics
+    ]
+
+
+def _is_text(values: Values) -> bool:
+    return is_cudf(values) or (isinstance(values, pa.Array) and values.type == pa.large_string())
+
+
+def _on_device(text: Values) -> Any:
+    return text if is_cudf(text) else cudf.Series.from_arrow(text)

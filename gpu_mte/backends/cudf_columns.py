@@ -1,0 +1,101 @@
+"""cuDF containers in and out, with their rows left on the device."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import cudf
+import cupy
+import numpy as np
+import pyarrow as pa
+
+from gpu_mte.arrays import Array
+from gpu_mte.data.column import TEXT, Column, ValueType, array_column, categorical_column, empty_column
+from gpu_mte.data.read import read_array, read_arrow
+
+
+def hand_over() -> None:
+    """Call where memory passes between CuPy and cuDF, which ignores CuPy's current stream."""
+    if cupy.cuda.get_current_stream().ptr:
+        cupy.cuda.Device().synchronize()
+
+
+def as_array(column: Any) -> Array:
+    """A CuPy view of a numeric cuDF Series or Index that has rows and no nulls."""
+    hand_over()
+    return column.values
+
+
+def positions_in(distinct: Any, values: Any) -> Array:
+    """Each value's int64 position in the cuDF Index `distinct`, or -1. One hash join, and no sort."""
+    if values.dtype != distinct.dtype:  # Left to `get_indexer`, a failed cast would silently match nothing.
+        values = values.astype(distinct.dtype)
+    positions = distinct.get_indexer(values)
+    hand_over()
+    return positions
+
+
+def read_cudf(data: Any, name: Hashable) -> Column:
+    """Read a cuDF Series or Index. Numbers without nulls are not copied."""
+    series = cudf.Series(data).reset_index(drop=True)
+    dtype = series.dtype
+    if series.null_count == len(series):
+        return empty_column(name, len(series), cupy)
+    if isinstance(dtype, cudf.CategoricalDtype):
+        codes, missing = _filled(series.cat.codes)
+        gaps = cupy.zeros(len(codes), dtype=bool) if missing is None else missing
+        return categorical_column(read_cudf(series.cat.categories, name), codes, gaps)
+    if dtype.kind in "biuf":
+        values, missing = _filled(series)
+        return read_array(values, name, missing)
+    if (type := _time_type(dtype)) is not None:
+        return array_column(name, type, *_filled(series.astype("int64")))
+    missing = _missing(series)
+    first = 0 if missing is None else int(missing.argmin())
+    if cudf.api.types.is_string_dtype(dtype):
+        return Column(name, TEXT, series if missing is None else series.fillna(series.iloc[first]), missing)
+    read_arrow(series.iloc[first : first + 1].to_arrow(), name)  # Refuses lists and structs by name.
+    return _read_through_distinct(series, name)
+
+
+def build_cudf(block: Array, names: Sequence[Hashable], frame: Any, kept: Sequence[int]) -> Any:
+    """The rows of `block` as columns `names`, then the columns of `frame` at `kept`, with its index."""
+    columns = dict(zip(names, cupy.asarray(block), strict=True))
+    for position in kept:
+        columns[frame.columns[position]] = frame.iloc[:, position].reset_index(drop=True).copy()
+    if len(columns) < len(names) + len(kept):
+        raise ValueError("The output would repeat a column name, which cuDF cannot hold. Rename that column.")
+    hand_over()
+    built = cudf.DataFrame(columns, nan_as_null=False)
+    built.index = frame.index
+    return built
+
+
+def _missing(series: Any) -> Array | None:
+    return as_array(series.isna()) if series.null_count else None
+
+
+def _filled(series: Any) -> tuple[Array, Array | None]:
+    """Numbers with zeros for nulls, and where those are. cuDF itself would turn integers into floats."""
+    missing = _missing(series)  # In floats, this and `fillna` both take in NaN too.
+    if missing is not None:
+        series = series.fillna(False if series.dtype.kind == "b" else 0)
+    return as_array(series), missing
+
+
+def _time_type(dtype: Any) -> ValueType | None:
+    """The type of a column that is stored as int64 counts of a unit, else None."""
+    if dtype.kind not in "Mm":
+        return None
+    source = getattr(dtype, "pyarrow_dtype", dtype)
+    unit = np.datetime_data(source)[0] if isinstance(source, np.dtype) else getattr(source, "unit", None)
+    if unit is None:
+        return None
+    zone = pa.timestamp(unit, getattr(source, "tz", None)).tz
+    return ValueType("datetime" if dtype.kind == "M" else "duration", unit, zone or "")
+
+
+def _read_through_distinct(series: Any, name: Hashable) -> Column:
+    """For types that only the host can spell, such as decimals and intervals."""
+    distinct = series.drop_duplicates(ignore_index=True).dropna()
+    positions = positions_in(cudf.Index(distinct), series)
+    return categorical_column(read_arrow(distinct.to_arrow(), name), positions, positions < 0)
