@@ -7,7 +7,7 @@ import cupy
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, Values, is_cudf
-from gpu_mte.backends.cudf_columns import as_array, hand_over, positions_in
+from gpu_mte.backends.cudf_columns import positions_in, require_blocking_stream
 from gpu_mte.backends.cupy_backend import CupyBackend
 from gpu_mte.backends.protocol import FIRST, UNKNOWN, KeyIndex, Response
 
@@ -16,6 +16,10 @@ class CudfBackend(CupyBackend):
     """cuDF has no type for bytes, so those are coded on the host, as the cupy backend does."""
 
     name = "cudf"
+
+    def __init__(self) -> None:
+        super().__init__()
+        require_blocking_stream()
 
     def factorize(self, values: Values) -> tuple[Array, Values]:
         if not _is_text(values):
@@ -68,12 +72,9 @@ def _sum_by(groups: Array, weights: Array | None, terms: Array | None = None) ->
     statistics = {"n": "count" if weights is None else "sum"}
     if terms is not None:
         columns["total"], statistics["total"] = cupy.ascontiguousarray(terms), "sum"
-    hand_over()
     # `sort` is left alone: under cudf.pandas, turning it off costs another pass over the rows.
     result = cudf.DataFrame(columns, nan_as_null=False).groupby("group").agg(statistics)
-    return as_array(result.index), [
-        as_array(result[name]).astype("float64", copy=False) for name in statistics
-    ]
+    return result.index.values, [result[name].values.astype("float64", copy=False) for name in statistics]
 
 
 def _is_text(values: Values) -> bool:

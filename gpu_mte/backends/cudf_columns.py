@@ -13,29 +13,26 @@ from gpu_mte.data.column import TEXT, Column, ValueType, array_column, categoric
 from gpu_mte.data.read import read_array, read_arrow
 
 
-def hand_over() -> None:
-    """Call where memory passes between CuPy and cuDF, which ignores CuPy's current stream."""
-    if cupy.cuda.get_current_stream().ptr:
-        cupy.cuda.Device().synchronize()
-
-
-def as_array(column: Any) -> Array:
-    """A CuPy view of a numeric cuDF Series or Index that has rows and no nulls."""
-    hand_over()
-    return column.values
+def require_blocking_stream() -> None:
+    """cuDF ignores CuPy's current stream, so only the default stream's implicit waits order the two."""
+    stream = cupy.cuda.get_current_stream()
+    if stream.ptr and stream.is_non_blocking:
+        raise ValueError(
+            "cuDF does not wait for a non-blocking CuPy stream, so results could be wrong. Leave that "
+            "stream for this call, or pass CuPy arrays to backend='cupy'."
+        )
 
 
 def positions_in(distinct: Any, values: Any) -> Array:
     """Each value's int64 position in the cuDF Index `distinct`, or -1. One hash join, and no sort."""
     if values.dtype != distinct.dtype:  # Left to `get_indexer`, a failed cast would silently match nothing.
         values = values.astype(distinct.dtype)
-    positions = distinct.get_indexer(values)
-    hand_over()
-    return positions
+    return distinct.get_indexer(values)
 
 
 def read_cudf(data: Any, name: Hashable) -> Column:
     """Read a cuDF Series or Index. Numbers without nulls are not copied."""
+    require_blocking_stream()
     series = cudf.Series(data).reset_index(drop=True)
     dtype = series.dtype
     if series.null_count == len(series):
@@ -59,19 +56,19 @@ def read_cudf(data: Any, name: Hashable) -> Column:
 
 def build_cudf(block: Array, names: Sequence[Hashable], frame: Any, kept: Sequence[int]) -> Any:
     """The rows of `block` as columns `names`, then the columns of `frame` at `kept`, with its index."""
+    require_blocking_stream()
     columns = dict(zip(names, cupy.asarray(block), strict=True))
     for position in kept:
         columns[frame.columns[position]] = frame.iloc[:, position].reset_index(drop=True).copy()
     if len(columns) < len(names) + len(kept):
         raise ValueError("The output would repeat a column name, which cuDF cannot hold. Rename that column.")
-    hand_over()
     built = cudf.DataFrame(columns, nan_as_null=False)
     built.index = frame.index
     return built
 
 
 def _missing(series: Any) -> Array | None:
-    return as_array(series.isna()) if series.null_count else None
+    return series.isna().values if series.null_count else None
 
 
 def _filled(series: Any) -> tuple[Array, Array | None]:
@@ -79,7 +76,7 @@ def _filled(series: Any) -> tuple[Array, Array | None]:
     missing = _missing(series)  # In floats, this and `fillna` both take in NaN too.
     if missing is not None:
         series = series.fillna(False if series.dtype.kind == "b" else 0)
-    return as_array(series), missing
+    return series.values, missing
 
 
 def _time_type(dtype: Any) -> ValueType | None:

@@ -14,8 +14,8 @@ import pytest
 
 from tests.doubles import ledger
 
-_LIBRARIES = ("cupy", "cupyx", "cudf", "cuml")
-_OUR_GPU_MODULES = ("gpu_mte.backends.cupy_", "gpu_mte.backends.cudf_", "benchmarks.gpu")
+_LIBRARIES = ("cupy", "cupyx", "cudf", "cuml", "rmm")
+_OUR_GPU_MODULES = ("gpu_mte.backends.cupy_", "gpu_mte.backends.cudf_")
 _built_on_doubles = {}
 
 
@@ -44,7 +44,7 @@ def gpu_libraries(name):
         yield
         return
     real = _remove_gpu_modules()
-    sys.modules.update(_built_on_doubles, cupy=cupy, cudf=cudf, cupyx=None, cuml=None)
+    sys.modules.update(_built_on_doubles, cupy=cupy, cudf=cudf, cupyx=None, cuml=None, rmm=None)
     try:
         yield
     finally:
@@ -65,6 +65,6 @@ def _remove_gpu_modules():
     names = [
         name
         for name in list(sys.modules)
-        if name.startswith(_OUR_GPU_MODULES) or (name[:2] == "cu" and name.partition(".")[0] in _LIBRARIES)
+        if name.startswith(_OUR_GPU_MODULES) or name.partition(".")[0] in _LIBRARIES
     ]
     return {name: sys.modules.pop(name) for name in names}

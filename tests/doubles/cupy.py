@@ -12,20 +12,26 @@ from tests.doubles.signatures import like, like_class
 
 __version__ = "14.2.0"
 
-_SHARED = """bool_ dtype e finfo float16 float32 float64 floating iinfo inf int8 int16 int32 int64 integer intp
-issubdtype nan newaxis number pi promote_types uint8 uint16 uint32 uint64"""
-_UFUNCS = """abs absolute add bitwise_and bitwise_or bitwise_xor ceil copysign cos divide divmod equal exp exp2
-expm1 floor floor_divide fmax fmin greater greater_equal hypot invert isfinite isinf isnan left_shift less
+_SHARED = """
+bool_ dtype e finfo float16 float32 float64 floating iinfo inf int8 int16 int32 int64 integer intp
+issubdtype nan newaxis number pi promote_types uint8 uint16 uint32 uint64
+"""
+_UFUNCS = """
+abs absolute add bitwise_and bitwise_or bitwise_xor ceil copysign cos divide divmod equal exp exp2 expm1
+floor floor_divide fmax fmin greater greater_equal hypot invert isfinite isinf isnan left_shift less
 less_equal log log10 log1p log2 logical_and logical_not logical_or logical_xor maximum minimum mod multiply
-negative not_equal power reciprocal remainder right_shift rint sign sin sqrt square subtract tanh true_divide
-trunc"""
-_FUNCTIONS = """all allclose any append arange argmax argmin argsort argwhere array_equal ascontiguousarray
-atleast_1d atleast_2d average broadcast_to clip column_stack concatenate copy copyto count_nonzero cumprod
-cumsum diag diagonal diff dot empty_like expand_dims eye fill_diagonal flatnonzero flip full full_like hstack
-interp intersect1d isclose isin lexsort linspace max mean median min moveaxis nan_to_num nanmax nanmean nanmin
-nansum nonzero ones ones_like outer prod quantile ravel repeat reshape roll round searchsorted setdiff1d sort
-squeeze stack std sum swapaxes take take_along_axis tile trace transpose union1d unique var vstack where zeros
-zeros_like"""
+negative not_equal power reciprocal remainder right_shift rint sign sin sqrt square subtract tanh
+true_divide trunc
+"""
+_FUNCTIONS = """
+all allclose any append arange argmax argmin argsort argwhere array_equal ascontiguousarray atleast_1d
+atleast_2d average broadcast_to clip column_stack concatenate copy copyto count_nonzero cumprod cumsum diag
+diagonal diff dot empty_like expand_dims eye fill_diagonal flatnonzero flip full full_like hstack interp
+intersect1d isclose isin lexsort linspace max mean median min moveaxis nan_to_num nanmax nanmean nanmin
+nansum nonzero ones ones_like outer prod quantile ravel repeat reshape roll round searchsorted setdiff1d
+sort squeeze stack std sum swapaxes take take_along_axis tile trace transpose union1d unique var vstack
+where zeros zeros_like
+"""
 
 globals().update({name: getattr(np, name) for name in _SHARED.split()})
 globals().update(
@@ -101,7 +107,18 @@ class _Device:
 
 @like_class("cupy.cuda.Stream")
 class _Stream:
-    ptr = 0
+    def __init__(self, non_blocking=False):
+        self.ptr, self._non_blocking = id(self), non_blocking
+
+    def __enter__(self):
+        _streams.append(self)
+
+    def __exit__(self, *error):
+        _streams.pop()
+
+    @property
+    def is_non_blocking(self):
+        return self._non_blocking
 
     def synchronize(self):
         ledger.note_wait()
@@ -116,10 +133,21 @@ class _Event:
         ledger.note_wait()
 
 
+@like_class("cupy.cuda.MemoryPool")
+class _MemoryPool:
+    def free_all_blocks(self):
+        """NumPy keeps no pool."""
+
+
+get_default_memory_pool = like("cupy.get_default_memory_pool")(lambda: _MemoryPool())
+
+_streams = [_Stream()]
+
 cuda = SimpleNamespace(
     Device=_Device,
     Event=_Event,
-    get_current_stream=like("cupy.cuda.get_current_stream")(lambda: _Stream()),
+    Stream=_Stream,
+    get_current_stream=like("cupy.cuda.get_current_stream")(lambda: _streams[-1]),
     get_elapsed_time=like("cupy.cuda.get_elapsed_time")(lambda start, end: 1e3 * (end._time - start._time)),
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(
@@ -127,6 +155,5 @@ cuda = SimpleNamespace(
         getDeviceProperties=like("cupy.cuda.runtime.getDeviceProperties")(
             lambda device: {"name": b"a double"}
         ),
-        memGetInfo=like("cupy.cuda.runtime.memGetInfo")(lambda: (2**33, 2**33)),
     ),
 )

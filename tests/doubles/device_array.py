@@ -9,9 +9,10 @@ import numpy as np
 from tests.doubles import ledger
 from tests.doubles.signatures import DECLARED, bind, like
 
-METHODS = """all any argmax argmin argsort astype clip copy cumprod cumsum diagonal dot fill flatten max mean min
-nonzero prod ravel repeat reshape round searchsorted sort squeeze std sum swapaxes take trace transpose var
-view""".split()  # noqa: SIM905
+METHODS = """
+all any argmax argmin argsort astype clip copy cumprod cumsum diagonal dot fill flatten max mean min nonzero
+prod ravel repeat reshape round searchsorted sort squeeze std sum swapaxes take trace transpose var view
+""".split()  # noqa: SIM905
 
 # How often each function waits for the device, mostly to learn the size of its result.
 WAITS = dict.fromkeys(("argwhere", "array_equal", "flatnonzero", "nonzero", "setdiff1d", "union1d"), 1)

@@ -6,6 +6,7 @@
 
 #define __global__
 #define __device__
+#define __launch_bounds__(n_threads)
 
 struct Dimension {
     unsigned x;

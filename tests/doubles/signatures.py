@@ -3,10 +3,12 @@
 `python -m tests.doubles.signatures` rewrites the snapshot. It needs CuPy and cuDF, but no GPU.
 """
 
+import argparse
 import functools
 import inspect
 import pkgutil
 import re
+import sys
 from pathlib import Path
 
 from tests.doubles import ledger
@@ -20,15 +22,15 @@ DECLARED = set()
 
 
 @functools.cache
-def signature(name):
-    return inspect.signature(eval(f"lambda {PARAMETERS[name]}: None"))
+def _parse(parameters):
+    return inspect.signature(eval(f"lambda {parameters}: None"))
 
 
 def bind(name, args, kwargs):
     """The call's arguments by their real names. Raises `TypeError` where the real library would."""
     ledger.note_call(name)
     try:
-        return signature(name).bind(*args, **kwargs).arguments
+        return _parse(PARAMETERS[name]).bind(*args, **kwargs).arguments
     except TypeError as error:
         raise TypeError(f"{name}({PARAMETERS[name]}): {error}") from None
 
@@ -61,6 +63,7 @@ def like_class(name):
             elif inspect.isfunction(member):
                 setattr(cls, attribute, like(full_name)(inspect.unwrap(member)))
             elif isinstance(member, property):
+                assert not PARAMETERS.get(full_name), f"{full_name} is a method"
                 DECLARED.add(full_name)
         return cls
 
@@ -71,7 +74,7 @@ def read_real(name):
     """The installed library's parameter list for `name`, with each default as `...`; empty for a property."""
     real = pkgutil.resolve_name(name)
     if name.endswith(".__init__") and not inspect.isfunction(real):
-        return "self, " + _from_docstring(pkgutil.resolve_name(name.removesuffix(".__init__")))
+        return "self, " + read_real(name.removesuffix(".__init__"))
     if not callable(real):
         return ""
     try:
@@ -95,11 +98,28 @@ def _from_docstring(real):
     return ", ".join(names)
 
 
-def main():
-    from tests.doubles import cudf, cupy  # noqa: F401
-    from tests.doubles.signatures import DECLARED
+def still_accepts(recorded, installed):
+    """Whether every call that fits the parameter list `recorded` means the same to `installed`."""
+    old, new = (list(_parse(text).parameters.values()) for text in (recorded, installed))
+    in_order = [p for p in old if p.kind != p.KEYWORD_ONLY]
+    added = [p for p in new if p not in old]
+    return (
+        new[: len(in_order)] == in_order
+        and all(p in new for p in old)
+        and all(p.default is not p.empty for p in added)
+    )
 
-    SNAPSHOT.write_text("".join(f"{name}({read_real(name)})\n" for name in sorted(DECLARED)))
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", choices=["cupy", "cudf"], help="compare with this library instead")
+    if library := parser.parse_args().check:
+        real = {name: read_real(name) for name in PARAMETERS if name.startswith(library)}
+        changed = [f"{name}({now})" for name, now in real.items() if not still_accepts(PARAMETERS[name], now)]
+        sys.exit("Changed in the installed library:\n" + "\n".join(changed) if changed else 0)
+    from tests.doubles import cudf, cupy, signatures  # noqa: F401
+
+    SNAPSHOT.write_text("".join(f"{name}({read_real(name)})\n" for name in sorted(signatures.DECLARED)))
 
 
 if __name__ == "__main__":

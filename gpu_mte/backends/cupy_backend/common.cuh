@@ -6,7 +6,7 @@ typedef unsigned long long uint64;
 typedef unsigned int uint32;
 typedef unsigned char uint8;
 
-#define KERNEL extern "C" __global__ void
+#define KERNEL extern "C" __global__ __launch_bounds__(BLOCK_THREADS) void
 
 // The counter is 64 bits wide, because the last stride over 2^31 rows would overflow an int.
 #define GRID_STRIDE(i, n) \
@@ -14,10 +14,11 @@ typedef unsigned char uint8;
 
 #define BLOCK_STRIDE(i, n) for (int i = threadIdx.x; i < (n); i += blockDim.x)
 
-// Reads a word that other threads may be changing. A stale value only costs the caller an atomic.
+// Reads a word that other threads may be changing, where a stale value only costs the caller an atomic.
+// It is not volatile, since that would send every read of a hot key past the L1 cache to one L2 slice.
 template <typename T>
 __device__ inline T peek(const T* word) {
-    return *(const volatile T*)word;
+    return *word;
 }
 
 // MurmurHash3's finaliser: each input bit reaches each output bit, so patterned ids spread evenly.

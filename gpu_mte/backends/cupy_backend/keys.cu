@@ -35,7 +35,7 @@ KERNEL collect_distinct(const Item* keys, int64 n_rows, int64 vacant, int64* slo
         uint64 start = mix(key);
         for (int64 probe = 0;; ++probe) {
             // Threads in flight can fill the table past `room`, so a long search checks for that.
-            if (probe % 64 == 63 && peek(count) > (uint64)room) return;
+            if (probe % 64 == 63 && atomicAdd(count, 0ULL) > (uint64)room) return;
             int64* slot = slots + ((start + probe) & (capacity - 1));
             int64 held = peek(slot);
             if (held == vacant) held = atomicCAS((uint64*)slot, (uint64)vacant, (uint64)key);

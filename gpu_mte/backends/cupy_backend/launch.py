@@ -32,7 +32,8 @@ _CONSTANTS = ("UNKNOWN", "FIRST", "MAX_FOLDS", "SIZE_BINS", "SIZE_BIN_SHIFT", "S
 
 def source(file: str, item: str) -> str:
     """The whole translation unit of a kernel file, with `Item` standing for the dtype named `item`."""
-    constants = {name: getattr(protocol, name) for name in _CONSTANTS} | {"STAGED_WORDS": STAGED_WORDS}
+    constants = {name: getattr(protocol, name) for name in _CONSTANTS}
+    constants |= {"BLOCK_THREADS": BLOCK_THREADS, "STAGED_WORDS": STAGED_WORDS}
     lines = [f"#define {name} {value}" for name, value in constants.items()]
     lines.append(f"typedef {C_TYPES[item]} Item;")
     lines += [files(__package__).joinpath(name).read_text("utf-8") for name in ("common.cuh", file)]
@@ -54,7 +55,7 @@ def launch(file: str, kernel: str, n_items: int, *arguments: Array | int | None,
 
 
 def packed(array: Array | None, dtype: Any = None) -> Array:
-    """The array on the current device, contiguous and of `dtype`, copied only if it is not. None stays None."""
+    """The array on the current device, contiguous and of `dtype`, copied only if need be; or None."""
     return None if array is None else cupy.asarray(array, dtype=dtype, order="C")
 
 

@@ -1,0 +1,109 @@
+"""The kernels as NVIDIA's compiler sees them, and the paths that only the GPU backends have."""
+
+import ctypes
+import importlib.util
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from gpu_mte.backends import select_backend
+from gpu_mte.backends.protocol import FIRST, MAX_FOLDS
+from tests.doubles import recording
+
+KEY_TYPES = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"]
+BUILDS = [("keys.cu", item) for item in KEY_TYPES]
+BUILDS += [
+    ("folds.cu", "int64"),
+    ("sums.cu", "int64"),
+    ("smoothing.cu", "float32"),
+    ("smoothing.cu", "float64"),
+]
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    wheels = importlib.util.find_spec("nvidia")
+    folders = wheels.submodule_search_locations if wheels else []
+    paths = [path for folder in folders for path in Path(folder).glob("*/lib/libnvrtc.so.*")]
+    if not paths:
+        pytest.skip("the nvidia-cuda-nvrtc wheel is not installed")
+    for builtins in paths[0].parent.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(str(builtins))
+    return ctypes.CDLL(str(paths[0]))
+
+
+def compile_for_gpu(nvrtc, source, architecture):
+    """The compiler's status and log, and the machine code."""
+
+    def read(what):
+        size = ctypes.c_size_t()
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer := ctypes.create_string_buffer(size.value))
+        return buffer.raw
+
+    program = ctypes.c_void_p()
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None) == 0
+    options = [f"-arch={architecture}".encode(), b"-ftz=true", b"--std=c++17"]  # As CuPy passes them.
+    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+    result = status, read("ProgramLog").rstrip(b"\0").decode(), read("CUBIN")
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    return result
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
+@pytest.mark.parametrize(("file", "item"), BUILDS)
+def test_kernels_compile_without_a_warning(nvrtc, cupy, file, item, architecture):
+    from gpu_mte.backends.cupy_backend.launch import source
+
+    status, log, machine_code = compile_for_gpu(nvrtc, source(file, item), architecture)
+    assert (status, log) == (0, "")
+    kernels = re.findall(r"^KERNEL (\w+)", source(file, item), re.MULTILINE)
+    assert kernels
+    assert all(f".text.{kernel}\0".encode() in machine_code for kernel in kernels)
+
+
+def test_every_kernel_file_is_compiled():
+    package = Path(importlib.util.find_spec("gpu_mte").origin).parent
+    assert {path.name for path in package.rglob("*.cu")} == {file for file, _ in BUILDS}
+
+
+def test_nvrtc_refuses_what_only_the_host_build_accepts(nvrtc):
+    source = "__global__ void add(long long* total) { atomicAdd(total, 1LL); }"
+    status, log, _ = compile_for_gpu(nvrtc, source, "sm_90")
+    assert status != 0
+    assert "atomicAdd" in log
+
+
+@pytest.mark.parametrize("room", [1, 2, 64, 998, 999, 1000])
+def test_hash_table_grows_until_every_key_fits(cupy, monkeypatch, room):
+    from gpu_mte.backends.cupy_backend import keys
+
+    monkeypatch.setattr(keys, "FIRST_ROOM", room)
+    ids = np.random.default_rng(room).permutation(np.arange(5000) % 1000) << 32
+    codes, distinct = keys.factorize(cupy.asarray(ids))
+    assert_array_equal(distinct.get(), np.arange(1000) << 32)
+    assert_array_equal(codes.get(), FIRST + (ids >> 32))
+
+
+@pytest.mark.parametrize("step", [2**8, 2**16, 2**32, 2**48, 10**9, 0x9E3779B9])
+def test_patterned_ids_make_no_long_probe_sequences(cupy, step):
+    from gpu_mte.backends.cupy_backend.keys import HashedIndex
+
+    is_vacant = HashedIndex(cupy.arange(2**14) * step)._table.get()[:, 1] == 0
+    assert np.diff(np.flatnonzero(is_vacant)).max() < 80  # Random keys give about 35 at this load.
+
+
+def test_sparse_ids_take_little_memory(cupy):
+    with recording(largest_allocation=1000):
+        engine = select_backend("cupy", "cupy", 3)
+        codes, distinct = engine.factorize(cupy.asarray([0, 30_000_000, -5]))
+        assert engine.index(distinct).find(distinct).tolist() == [2, 3, 4]
+    assert codes.tolist() == [3, 4, 2]
+
+
+def test_more_folds_than_a_thread_has_room_for_are_refused(cupy):
+    with pytest.raises(ValueError, match="at most 64 folds"):
+        select_backend("cupy", "cupy", 1).sum_other_folds(cupy.zeros((1, MAX_FOLDS + 1, 2)))
