@@ -1,0 +1,94 @@
+"""Counting labels in one compiled pass, without looking at their range first."""
+
+from typing import Any
+
+import numpy as np
+
+from gpu_mte.arrays import Array
+from gpu_mte.backends.counting import PortableCounter
+from gpu_mte.backends.numba_backend.jit import frozen, kernel
+from gpu_mte.backends.threads import split
+
+_FIRST_SIDE = 32
+_ROWS_PER_THREAD = 2**18
+
+
+class CompiledCounter(PortableCounter):
+    """See `LabelCounter`. Each thread fills a table of its own."""
+
+    def __init__(self, backend: Any) -> None:
+        super().__init__(backend)
+        self._threads = backend.threads
+
+    def matrix(self, true: Array, predicted: Array, weights: Array | None, most: int) -> Array | None:
+        def count(part: slice) -> Array | None:
+            return _growing_matrix(true[part], predicted[part], _slice(weights, part), most)
+
+        parts = self._threads.map(count, self._parts(len(true), 0))
+        if any(part is None for part in parts):
+            return None
+        total, *others = sorted(parts, key=len, reverse=True)
+        for other in others:
+            total[: len(other), : len(other)] += other
+        return total
+
+    def margins(self, true: Array, predicted: Array, weights: Array | None, size: int) -> Array:
+        def count(part: slice) -> Array:
+            table = np.zeros((size, 3), dtype=np.int64 if weights is None else np.float64)
+            _add_margins(frozen(true[part]), frozen(predicted[part]), _slice(weights, part), table)
+            return table
+
+        total, *others = self._threads.map(count, self._parts(len(true), 4 * size))
+        for other in others:
+            total += other
+        return total.T
+
+    def _parts(self, n_rows: int, fewest_rows: int) -> list[slice]:
+        n_parts = min(self._threads.n_threads, n_rows // max(_ROWS_PER_THREAD, fewest_rows))
+        return [slice(*part) for part in split(n_rows, n_parts)]
+
+
+def _slice(weights: Array | None, part: slice) -> Array | None:
+    return None if weights is None else frozen(weights[part])
+
+
+def _growing_matrix(true: Array, predicted: Array, weights: Array | None, most: int) -> Array | None:
+    """Count until a label falls outside the matrix, enlarge it, and carry on from that row."""
+    true, predicted = frozen(true), frozen(predicted)
+    side = min(_FIRST_SIDE, most)
+    matrix = np.zeros((side, side), dtype=np.int64 if weights is None else np.float64)
+    row = 0
+    while (row := _add_pairs(true, predicted, weights, row, matrix)) < len(true):
+        labels = int(true[row]), int(predicted[row])
+        if min(labels) < 0 or max(labels) >= most:
+            return None
+        side = 1 << max(labels).bit_length()
+        smaller, matrix = matrix, np.zeros((side, side), dtype=matrix.dtype)
+        matrix[: len(smaller), : len(smaller)] = smaller
+    return matrix
+
+
+@kernel
+def _add_pairs(true: Array, predicted: Array, weights: Array, start: int, matrix: Array) -> int:
+    """The first row that does not fit the matrix, whose side is a power of two; else the row count."""
+    side = np.uint64(len(matrix))
+    for row in range(np.uint64(start), np.uint64(len(true))):
+        # As unsigned numbers, negative labels are too large, and no index is checked for wrapping.
+        i, j = np.uint64(true[row]), np.uint64(predicted[row])
+        if (i | j) >= side:
+            return np.int64(row)  # type: ignore[return-value]
+        if weights is None:
+            matrix[i, j] += 1
+        else:
+            matrix[i, j] += weights[row]
+    return len(true)
+
+
+@kernel
+def _add_margins(true: Array, predicted: Array, weights: Array, table: Array) -> None:
+    for row in range(len(true)):
+        i, j = np.uint64(true[row]), np.uint64(predicted[row])
+        weight = 1 if weights is None else weights[row]
+        table[i, 0] += weight * (i == j)
+        table[i, 1] += weight
+        table[j, 2] += weight

@@ -1,0 +1,233 @@
+"""A confusion matrix that is filled batch by batch."""
+
+import threading
+from dataclasses import replace
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.sparse import coo_array, csr_array
+
+from gpu_mte.arrays import Array
+from gpu_mte.backends import BACKENDS
+from gpu_mte.data.column import to_numpy
+from gpu_mte.metrics import display, formulas
+from gpu_mte.metrics.averaging import Averaging
+from gpu_mte.metrics.batch import ScoreColumns
+from gpu_mte.metrics.checks import require_option, require_weight
+from gpu_mte.metrics.counts import ClassCounts
+from gpu_mte.metrics.labels import NO_LABELS, read_labels, require_comparable, require_distinct
+from gpu_mte.metrics.matrices import NORMALIZATIONS
+from gpu_mte.metrics.partitions import summarise_any
+from gpu_mte.metrics.report import build_report, lists_every_label
+from gpu_mte.metrics.resampling import Metric, Model, Sampling, resample
+from gpu_mte.metrics.tally import Tally, count_pairs, to_dense
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_NO_ROWS = Tally(NO_LABELS, np.zeros((0, 0), dtype=np.int64))
+
+
+class ConfusionMatrix:
+    """Counts of true against predicted labels, which can be updated, added and scored.
+
+    Parameters
+    ----------
+    labels : shape (n_classes,), optional
+        The classes and their order. By default they are those seen so far, sorted. It acts as `labels`
+        does in the functions: a row with another label is not in the matrix, and still counts in the scores.
+    backend : "auto", "numpy", "numba", "cupy" or "cudf"
+        What counts each batch.
+
+    Examples
+    --------
+    >>> cm = ConfusionMatrix().update(["cat", "dog"], ["cat", "cat"]).update(["ant"], ["ant"])
+    >>> cm.labels.tolist(), cm.recall(average=None).tolist()
+    (['ant', 'cat', 'dog'], [1.0, 1.0, 0.0])
+    """
+
+    def __init__(self, labels: Any = None, *, backend: str = "auto") -> None:
+        require_option("backend", backend, ("auto", *BACKENDS))
+        self.backend = backend
+        self._listed = read_labels(labels)
+        require_distinct(self._listed)
+        # Each part is under half the size of the one before, so a small batch never rewrites a large history.
+        self._parts: tuple[Tally, ...] = ()
+        self._lock = threading.Lock()
+
+    def update(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> "ConfusionMatrix":
+        """Add rows, and return this matrix. A batch that is refused changes nothing.
+
+        `y_pred` holds labels of shape (n_rows,), or scores of shape (n_rows, n_classes) whose highest wins.
+        The columns of scores are the `labels` given to the constructor, or else 0, 1, 2 and so on.
+        """
+        targets = {"y_true": y_true, "y_pred": y_pred}
+        tally = summarise_any(count_pairs, targets, sample_weight, self.backend, ScoreColumns(self._listed))
+        if tally is not None:
+            self._add(tally)
+        return self
+
+    def __add__(self, other: "ConfusionMatrix") -> "ConfusionMatrix":
+        """A new matrix with the rows of both. Labels given to either are kept, and must not conflict."""
+        if not isinstance(other, ConfusionMatrix):
+            return NotImplemented
+        both_listed = self._listed is not None and other._listed is not None
+        if both_listed and self.labels.tolist() != other.labels.tolist():
+            raise ValueError("The matrices were given different labels. Give both the same list, or neither.")
+        total = ConfusionMatrix(backend=self.backend)
+        total._listed = other._listed if self._listed is None else self._listed
+        for tally in self._parts + other._parts:
+            total._add(tally)
+        return total
+
+    def __radd__(self, other: Any) -> "ConfusionMatrix":
+        """Lets `sum(matrices)` start from 0."""
+        return self + ConfusionMatrix() if isinstance(other, int) and other == 0 else NotImplemented
+
+    @property
+    def labels(self) -> Array:
+        """The classes in the order of the matrix, as a NumPy array of shape (n_classes,)."""
+        labels = self._tally().labels if self._listed is None else self._listed
+        return to_numpy(labels.type, labels.values).copy()
+
+    def to_array(self, normalize: str | None = None) -> Array:
+        """Shape (n_classes, n_classes), as `confusion_matrix` gives it; on the GPU if any batch was."""
+        require_option("normalize", normalize, NORMALIZATIONS)
+        tally = self._tally()
+        return to_dense(tally.select(self._listed), normalize, tally.on_device)
+
+    def to_sparse(self) -> Any:
+        """The matrix as a SciPy CSR array, for any number of classes."""
+        matrix = csr_array(self._tally().select(self._listed), copy=True)
+        matrix.eliminate_zeros()
+        return matrix
+
+    def accuracy(self) -> float:
+        """The share of all rows that were predicted right."""
+        return float(formulas.accuracy(self._counts().margins))
+
+    def precision(
+        self, average: str | None = "macro", *, pos_label: Any = 1, zero_division: Any = "warn"
+    ) -> Any:
+        """As `precision_score`: a float, or shape (n_classes,) if `average` is None."""
+        return self._score("precision", average, pos_label, zero_division)
+
+    def recall(
+        self, average: str | None = "macro", *, pos_label: Any = 1, zero_division: Any = "warn"
+    ) -> Any:
+        """As `recall_score`: a float, or shape (n_classes,) if `average` is None."""
+        return self._score("recall", average, pos_label, zero_division)
+
+    def f1(self, average: str | None = "macro", *, pos_label: Any = 1, zero_division: Any = "warn") -> Any:
+        """As `f1_score`: a float, or shape (n_classes,) if `average` is None."""
+        return self._score("f-score", average, pos_label, zero_division)
+
+    def report(
+        self,
+        *,
+        target_names: Any = None,
+        digits: int = 2,
+        output_dict: bool = False,
+        zero_division: Any = "warn",
+    ) -> Any:
+        """As `classification_report`: text, or a dict."""
+        return build_report(self._counts(), self._listed, target_names, digits, output_dict, zero_division)
+
+    def macro_gap(self) -> Array:
+        """Shape (n_classes,): each class's share of accuracy less macro F1.
+
+        A term is positive for a class that is large and scores well, or small and scores badly.
+        """
+        counts = self._counts()
+        if not lists_every_label(counts, self._listed):
+            raise ValueError("Some rows have a class outside labels, so the gap has no split. List them all.")
+        return counts.deliver(formulas.macro_gap(counts.select(self._listed)))
+
+    def interval(
+        self,
+        metric: str = "f1",
+        average: str | None = "macro",
+        level: float = 0.95,
+        random_state: Any = 0,
+        *,
+        pos_label: Any = 1,
+        beta: float = 1.0,
+        n_resamples: int | None = None,
+    ) -> tuple[Any, Any]:
+        """A confidence interval `(low, high)` for the score on the population that the rows came from.
+
+        `metric` is "precision", "recall", "f1", "fbeta" or "jaccard", which take `average` (None gives two
+        arrays of shape (n_classes,)), or "accuracy", "balanced_accuracy", "matthews_corrcoef" or
+        "cohen_kappa", which use all rows. Rows are taken as independent, and a weight of w as w rows.
+        `n_resamples` is by default 4,000, falling to 200 as the occupied cells pass 100,000.
+        """
+        scorer = Metric(metric, Averaging(average, self._listed, pos_label, 0, beta))
+        sampling = Sampling(level, n_resamples, random_state)
+        tally = self._tally()
+        counts = self._counts(tally)
+        cells, n_classes = coo_array(tally.matrix), len(tally.labels)
+        kept = slice(None) if cells.data.all() else cells.data > 0
+        weights = cells.data[kept].astype(np.float64)
+        model = Model(cells.row[kept], cells.col[kept], weights, n_classes)
+        classes = scorer.classes(tally.labels, np.arange(n_classes))
+        ((estimate, draws),) = resample(scorer, [model], [classes], weights, sampling)
+        low, high = sampling.bounds(draws, estimate)
+        return (
+            (counts.deliver(low), counts.deliver(high)) if scorer.is_per_class else (float(low), float(high))
+        )
+
+    def plot(
+        self, ax: "Axes | None" = None, *, normalize: str | None = "true", cmap: Any = "Blues"
+    ) -> "Axes":
+        """Draw the matrix with Matplotlib, and return the Axes.
+
+        `normalize` sets what the colours show: by default the share of each true class. Up to 20 classes the
+        cells show their counts. Past 400, neighbouring classes are pooled.
+        """
+        require_option("normalize", normalize, NORMALIZATIONS)
+        self._counts()
+        return display.plot(self._tally().select(self._listed), self.labels, ax, normalize, cmap)
+
+    def __repr__(self) -> str:
+        rows = display.amount(self._tally().total)
+        return f"<ConfusionMatrix of {len(self.labels):,} classes and {rows} rows>"
+
+    def _repr_html_(self) -> str:
+        return display.html(self._tally().select(self._listed), self.labels)
+
+    def __getstate__(self) -> dict[str, Any]:
+        parts = tuple(replace(part, on_device=False) for part in self._parts)  # It must open without a GPU.
+        return {"backend": self.backend, "_listed": self._listed, "_parts": parts}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _lock=threading.Lock())
+
+    def _add(self, tally: Tally) -> None:
+        if self._listed is not None:
+            require_comparable(self._listed, tally.labels, "labels", "the new rows")
+        with self._lock:
+            parts = list(self._parts)
+            # Labels of another type are joined at once, since that can fail.
+            while parts and (parts[-1].size <= 2 * tally.size or parts[-1].labels.type != tally.labels.type):
+                require_comparable(parts[-1].labels, tally.labels, "the earlier rows", "the new ones")
+                tally = parts.pop().merge(tally)
+            self._parts = (*parts, tally)
+
+    def _tally(self) -> Tally:
+        with self._lock:
+            if len(self._parts) > 1:
+                self._parts = (reduce(Tally.merge, reversed(self._parts)),)
+            return self._parts[0] if self._parts else _NO_ROWS
+
+    def _counts(self, tally: Tally | None = None) -> ClassCounts:
+        if not self._parts:
+            raise ValueError("This ConfusionMatrix is empty. Call update with some rows first.")
+        counts = ClassCounts.of(tally or self._tally())
+        require_weight(counts.total)
+        return counts
+
+    def _score(self, name: str, average: str | None, pos_label: Any, zero_division: Any) -> Any:
+        return Averaging(average, self._listed, pos_label, zero_division).scores(
+            [name], self._counts(), [name]
+        )[0]

@@ -1,0 +1,111 @@
+"""Scores by class and their averages, with scikit-learn's options and warnings."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import UndefinedMetricWarning
+
+from gpu_mte.arrays import Array
+from gpu_mte.data.column import Column
+from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.metrics.checks import require_beta, require_option, undefined_value, warn
+from gpu_mte.metrics.counts import ClassCounts
+from gpu_mte.metrics.formulas import Margins, divide, fraction, mean
+from gpu_mte.metrics.labels import ABSENT, positions_of, read_labels
+
+AVERAGES = (None, "binary", "micro", "macro", "weighted", "samples")
+
+_LACKING = {
+    "precision": "predicted",
+    "recall": "true",
+    "f-score": "true nor predicted",
+    "jaccard": "true or predicted",
+}
+
+
+@dataclass(frozen=True)
+class Averaging:
+    """The options that all scores by class share. Making one checks them, before any row is read."""
+
+    average: str | None
+    listed: Column | None = None
+    pos_label: Any = 1
+    zero_division: Any = "warn"
+    beta: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_option("average", self.average, AVERAGES)
+        require_beta(self.beta)
+        undefined_value(self.zero_division)
+        if self.average != "binary" and self.pos_label not in (None, 1):
+            warn(
+                f"Note that pos_label (set to {self.pos_label!r}) is ignored when average != 'binary' (got "
+                f"{self.average!r}). You may use labels=[pos_label] to specify a single positive class."
+            )
+
+    def scores(self, names: Collection[str], counts: ClassCounts, warn_for: Collection[str]) -> list[Any]:
+        """For each name a float, or without an average an array on the labels' device."""
+        if self.average == "samples":
+            rows = counts.require_rows()
+            margins, row_weights = rows.margins, rows.weights
+        else:
+            margins, row_weights = self.margins(counts), None
+        results = []
+        for name in names:
+            if self.zero_division == "warn" and name in warn_for:
+                self._warn_if_undefined(name, margins)
+            score = self.apply(name, margins, row_weights)
+            results.append(counts.deliver(score) if self.average is None else float(score))
+        return results
+
+    def apply(self, name: str, margins: Margins, row_weights: Array | None = None) -> Array:
+        """The score of classes that are already chosen. Leading axes are kept."""
+        scores = divide(*self._fraction(name, margins), undefined_value(self.zero_division))
+        if self.average is None:
+            return scores
+        return mean(scores, margins.true if self.average == "weighted" else row_weights)
+
+    def margins(self, counts: ClassCounts) -> Margins:
+        if self.average != "binary":
+            return counts.select(self.listed)
+        positive = self.positive_class(counts.labels, counts.is_multilabel)
+        return Margins(*(part[positive] * (positive != ABSENT) for part in counts.margins))
+
+    def positive_class(self, labels: Vocabulary, is_multilabel: bool = False) -> Array:
+        """The position of `pos_label`, as an array of one."""
+        if is_multilabel or len(labels) > 2:
+            options = [name for name in AVERAGES if name != "binary" and (is_multilabel or name != "samples")]
+            kind = "multilabel-indicator" if is_multilabel else "multiclass"
+            raise ValueError(
+                f"Target is {kind} but average='binary'. Please choose another average, one of {options}."
+            )
+        positive = None if self.pos_label is None else read_labels([self.pos_label], "pos_label")
+        position = np.array([ABSENT])
+        if positive is not None and positive.type.kind == labels.type.kind:
+            position = positions_of(positive, labels)
+        if position[0] == ABSENT and len(labels) == 2:
+            raise ValueError(
+                f"pos_label={self.pos_label!r} is not a valid label. It should be one of "
+                f"{labels.to_numpy().tolist()}."
+            )
+        return position
+
+    def _fraction(self, name: str, margins: Margins) -> tuple[Array, Array]:
+        return fraction(name, margins.pooled() if self.average == "micro" else margins, self.beta)
+
+    def _warn_if_undefined(self, name: str, margins: Margins) -> None:
+        if name == "f-score" and self.beta in (0, math.inf):  # It is precision or recall, which warn alone.
+            return
+        denominator = self._fraction(name, margins)[1]
+        if denominator.all():
+            return
+        scored, lacking = ("samples", "labels") if self.average == "samples" else ("labels", "samples")
+        where = "due to" if len(denominator) == 1 else f"in {scored} with"
+        warn(
+            f"{name.capitalize()} is ill-defined and being set to 0.0 {where} no {_LACKING[name]} {lacking}. "
+            "Use `zero_division` parameter to control this behavior.",
+            UndefinedMetricWarning,
+        )

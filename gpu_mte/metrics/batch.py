@@ -1,0 +1,166 @@
+"""One call's labels and weights, checked and ready to count."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array, issparse
+
+from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_instance, namespace
+from gpu_mte.backends import select_backend
+from gpu_mte.backends.protocol import Backend
+from gpu_mte.data.column import INTEGER, Column
+from gpu_mte.data.frames import read_frame
+from gpu_mte.data.numbers import as_floats, read_weights, require_length
+from gpu_mte.data.read import place_of, read_column, unwrap
+from gpu_mte.limits import require_rows
+from gpu_mte.metrics.labels import HOST, require_comparable, require_complete
+
+IN_BATCHES = "Add the rows in batches with ConfusionMatrix.update, or pass Dask collections."
+
+_THREADED_ROWS = 2**18
+"""Below this, even asking how many cores there are costs more than they save."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Either `columns` of labels or boolean `indicators` of shape (rows, labels); the truth comes first."""
+
+    columns: list[Column]
+    indicators: list[Any]
+    n_rows: int
+    weights: Array | None
+    has_whole_weights: bool
+    backend: Backend
+    on_device: bool
+    """Whether the caller holds the labels on a GPU, and so expects arrays there."""
+
+    @property
+    def total(self) -> float:
+        return self.n_rows if self.weights is None else float(self.weights.sum())
+
+    def require_single_label(self) -> None:
+        if self.indicators:
+            raise ValueError(
+                "multilabel-indicator is not supported by this metric. Pass one label per row (the argmax "
+                "of one-hot rows), or use multilabel_confusion_matrix."
+            )
+
+
+@dataclass(frozen=True)
+class ScoreColumns:
+    """Asks for a matrix of predictions to be read as class scores, for these labels or for 0, 1, 2..."""
+
+    labels: Column | None
+
+
+def read_batch(
+    targets: Mapping[str, Any], sample_weight: Any, backend_name: str, scores: ScoreColumns | None = None
+) -> Batch:
+    """`targets` maps argument names to labels in any container."""
+    names, given = list(targets), list(targets.values())
+    read = [_read_target(data, name) for name, data in targets.items()]
+    n_rows = _n_rows(read[0])
+    require_rows(n_rows, IN_BATCHES)
+    n_jobs = 1 if n_rows < _THREADED_ROWS else None
+    backend = select_backend(backend_name, place_of(*given), n_rows * len(read), n_jobs)
+    if scores is not None and not isinstance(read[1], Column) and isinstance(read[0], Column):
+        read[1] = _best_labels(read[1], read[0], scores.labels)
+
+    columns = [require_complete(target) for target in read if isinstance(target, Column)]
+    if 0 < len(columns) < len(read):
+        raise ValueError(
+            f"Classification metrics can't handle a mix of labels and matrices in {' and '.join(names)}. "
+            "Take the argmax of scores or one-hot rows first, or pass scores to ConfusionMatrix.update."
+        )
+    for column in columns[1:]:
+        require_comparable(columns[0], require_length(column, n_rows, names[0]), names[0], column.name)
+    indicators = [] if columns else _read_indicators(read, names, backend)
+
+    weights, is_whole = None, True
+    if sample_weight is not None:
+        column = read_column(sample_weight, "sample_weight")
+        weights = read_weights(column, n_rows, backend, names[0])
+        is_whole = not n_rows or column.type.name in ("bool", "int64", "uint64")
+    on_device = any(is_cupy(data) or is_cudf(data) for data in given)
+    return Batch(columns, indicators, n_rows, weights, is_whole, backend, on_device)
+
+
+def _n_rows(target: Any) -> int:
+    return len(target) if isinstance(target, Column) else int(target.shape[0])
+
+
+def _read_target(data: Any, name: str) -> Any:
+    """A `Column`, or a numeric matrix with several columns."""
+    data = unwrap(data)
+    if issparse(data):
+        if data.ndim < 2 or data.shape[1] < 2:
+            raise TypeError(f"{name} is sparse, which only multilabel input may be. Pass a dense column.")
+        return data
+    if is_instance(data, "polars", "LazyFrame"):
+        data = data.collect()
+    is_nested = isinstance(data, list | tuple) and data and np.ndim(data[0]) > 0
+    if not is_nested and len(getattr(data, "shape", ())) != 2:
+        return read_column(data, name)
+    if is_array(data) and data.shape[1] > 1 and data.dtype.kind in "biuf" and not hasattr(data, "mask"):
+        return data if is_cupy(data) else np.asarray(data)
+    frame = read_frame(data)
+    columns = [read_column(frame.native_column(position), name) for position in range(len(frame.names))]
+    if len(columns) == 1:
+        return columns[0]
+    if not columns or any(column.type.kind not in ("number", "empty") for column in columns):
+        raise ValueError(
+            f"{name} has {len(columns)} columns, so it must hold numbers: multiclass-multioutput is not "
+            "supported. Score one column at a time, or use scikit-learn's MultiLabelBinarizer."
+        )
+    backend = HOST if frame.place == "host" else select_backend("cupy", frame.place, frame.n_rows)
+    return backend.xp.stack([as_floats(require_complete(column), backend) for column in columns], axis=1)
+
+
+def _best_labels(scores: Any, true: Column, listed: Column | None) -> Column:
+    """The label with the highest score in each row; the first, where several tie."""
+    if issparse(scores):
+        raise TypeError("Class scores must be dense. Pass y_pred.toarray(), or the predicted labels.")
+    n_columns = scores.shape[1]
+    if listed is not None and len(listed) != n_columns:
+        raise ValueError(f"y_pred has {n_columns} columns of scores for {len(listed)} labels. Give one each.")
+    if listed is None and len(true) and not _are_column_numbers(require_complete(true), n_columns):
+        raise ValueError(
+            f"y_true has labels other than 0 to {n_columns - 1}, so the columns of scores cannot be told "
+            "apart. Name them with ConfusionMatrix(labels=model.classes_)."
+        )
+    if scores.dtype.kind == "f" and len(scores) and namespace(scores).isnan(scores.max()):
+        raise ValueError("y_pred has missing scores (NaN). Drop those rows or fill the scores in.")
+    best = Column("y_pred", INTEGER, scores.argmax(axis=1))
+    return best if listed is None else replace(listed, name="y_pred", indices=best.values)
+
+
+def _are_column_numbers(true: Column, n_columns: int) -> bool:
+    if true.type.kind != "number" or not is_array(true.values):
+        return False
+    values = true.decoded().values
+    return bool((values.min() >= 0) & (values.max() < n_columns))
+
+
+def _read_indicators(matrices: list[Any], names: list[str], backend: Backend) -> list[Any]:
+    if len({matrix.shape for matrix in matrices}) > 1:
+        shapes = " and ".join(
+            f"{name} is {matrix.shape}" for name, matrix in zip(names, matrices, strict=True)
+        )
+        raise ValueError(f"Found inconsistent numbers of samples or labels: {shapes}. Give them one shape.")
+    is_sparse = any(map(issparse, matrices))
+    indicators = []
+    for name, matrix in zip(names, matrices, strict=True):
+        if is_sparse:
+            matrix = csr_array(matrix if issparse(matrix) else HOST.asarray(matrix), copy=True)
+            matrix.sum_duplicates()
+        values = matrix.data if is_sparse else matrix
+        if values.dtype != bool and ((values != 0) & (values != 1)).any():
+            raise ValueError(
+                f"{name} is a matrix, so it must hold only 0 and 1: continuous-multioutput and "
+                "multiclass-multioutput are not supported. Threshold the scores, or take their argmax."
+            )
+        matrix = matrix.astype(bool, copy=False)
+        indicators.append(matrix if is_sparse else backend.asarray(matrix))
+    return indicators

@@ -1,0 +1,46 @@
+"""Checks of parameters, and warnings that point at the caller's line."""
+
+import inspect
+import math
+import warnings
+from numbers import Real
+from typing import Any
+
+
+def require_option(name: str, value: Any, options: tuple[Any, ...]) -> None:
+    if not isinstance(value, str | None) or value not in options:
+        raise ValueError(f"{name} must be one of {options}, got {value!r}.")
+
+
+def require_beta(beta: Any) -> None:
+    if not isinstance(beta, Real) or not float(beta) >= 0:
+        raise ValueError(f"beta must be a number of at least 0, got {beta!r}.")
+
+
+def require_weight(total: float) -> None:
+    if not total:
+        raise ValueError("sample_weight is zero for every row. It must contain at least one non-zero number.")
+
+
+def undefined_value(zero_division: Any) -> float:
+    """The score that stands for 0/0."""
+    if isinstance(zero_division, str) and zero_division == "warn":
+        return 0.0
+    if isinstance(zero_division, Real) and (zero_division in (0, 1) or math.isnan(zero_division)):
+        return float(zero_division)
+    raise ValueError(f"zero_division must be 'warn', 0, 1 or numpy.nan, got {zero_division!r}.")
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def warn_of_single_label(n_labels: int) -> None:
+    if n_labels == 1:
+        warn(
+            "A single label was found in 'y_true' and 'y_pred'. For the confusion matrix to have the "
+            "correct shape, use the 'labels' parameter to pass all known labels."
+        )

@@ -1,0 +1,151 @@
+"""Summarising labels, whether they are in memory or in Dask partitions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from itertools import accumulate, pairwise
+from typing import Any, Protocol, Self, TypeVar
+
+from gpu_mte.arrays import is_instance
+from gpu_mte.data.read import place_of
+from gpu_mte.limits import explain_memory_errors
+from gpu_mte.metrics.batch import IN_BATCHES, Batch, ScoreColumns, read_batch
+from gpu_mte.metrics.checks import require_weight
+
+_FAN_IN = 8
+
+
+class Mergeable(Protocol):
+    @property
+    def total(self) -> float: ...
+
+    def merge(self, other: Self) -> Self: ...
+
+
+Summary = TypeVar("Summary", bound=Mergeable)
+
+
+class _MisalignedError(Exception):
+    """Partitions with the same number hold different numbers of rows."""
+
+
+def summarise(
+    count: Callable[[Batch], Summary], targets: Mapping[str, Any], sample_weight: Any, backend: str
+) -> Summary:
+    """`count` of all rows, of which some must have weight."""
+    summary = summarise_any(count, targets, sample_weight, backend)
+    if summary is None:
+        raise ValueError("Found empty input: a score needs at least 1 row of labels.")
+    require_weight(summary.total)
+    return summary
+
+
+def summarise_any(
+    count: Callable[[Batch], Summary],
+    targets: Mapping[str, Any],
+    sample_weight: Any,
+    backend: str,
+    scores: ScoreColumns | None = None,
+) -> Summary | None:
+    """`count` of all rows, or None if there is none."""
+    inputs = dict(targets) if sample_weight is None else {**targets, "sample_weight": sample_weight}
+    count_rows = partial(_count_rows, count, list(inputs), backend, scores)
+    if not any(map(_is_dask, inputs.values())):
+        return count_rows(*inputs.values())
+    summary: Summary | None = _reduce_partitions(count_rows, inputs)
+    return summary
+
+
+def _count_rows(
+    count: Callable[[Batch], Summary], names: list[str], backend: str, scores: ScoreColumns | None, *data: Any
+) -> Summary | None:
+    targets = dict(zip(names, data, strict=True))
+    sample_weight = targets.pop("sample_weight", None)
+    with explain_memory_errors(backend in ("cupy", "cudf") or place_of(*data) != "host", IN_BATCHES):
+        batch = read_batch(targets, sample_weight, backend, scores)
+        return count(batch) if batch.n_rows else None
+
+
+def _is_dask(data: Any) -> bool:
+    return hasattr(type(data), "__dask_graph__")
+
+
+def _reduce_partitions(count_rows: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
+    """Rows pair by position. Lengths cost a pass of their own, so they are found only when needed."""
+    from dask import compute, delayed
+
+    partitions = {name: _partitions(data, name) for name, data in inputs.items() if _is_dask(data)}
+    if len(partitions) == len(inputs) and len(set(map(len, partitions.values()))) == 1:
+        count_aligned = delayed(partial(_count_aligned, count_rows))
+        try:
+            return _reduce([count_aligned(*parts) for parts in zip(*partitions.values(), strict=True)])
+        except _MisalignedError:
+            pass
+
+    (lengths,) = compute(
+        {name: [delayed(_length)(part) for part in parts] for name, parts in partitions.items()}
+    )
+    ends = {name: list(accumulate(lengths.get(name) or [_length(data)])) for name, data in inputs.items()}
+    if len({positions[-1] for positions in ends.values()}) > 1:
+        sizes = ", ".join(f"{name} has {positions[-1]:,}" for name, positions in ends.items())
+        raise ValueError(f"Found inconsistent numbers of samples: {sizes}. Rows pair by position.")
+    cuts = sorted({0}.union(*ends.values()))
+    pieces = [
+        _cut_partitions(partitions[name], ends[name], cuts)
+        if name in partitions
+        else [delayed(_rows(data, start, stop), traverse=False) for start, stop in pairwise(cuts)]
+        for name, data in inputs.items()
+    ]
+    count_piece = delayed(count_rows)
+    return _reduce([count_piece(*parts) for parts in zip(*pieces, strict=True)])
+
+
+def _partitions(collection: Any, name: str) -> list[Any]:
+    # Optimising each collection alone would run a shared shuffle once for each, and the orders could differ.
+    if is_instance(collection, "dask.array", "Array"):
+        if collection.ndim not in (1, 2):
+            raise ValueError(f"{name} must have one or two dimensions, got shape {collection.shape}.")
+        if collection.ndim == 2:
+            collection = collection.rechunk({1: -1})
+        return list(collection.to_delayed(optimize_graph=False).ravel())
+    if not is_instance(collection, "dask.dataframe", "Series", "DataFrame"):
+        raise TypeError(f"{name} is a Dask {type(collection).__name__}. Pass a Dask Series or array.")
+    return list(collection.to_delayed(optimize_graph=False))
+
+
+def _count_aligned(count_rows: Callable[..., Any], *parts: Any) -> Any:
+    if len(set(map(_length, parts))) > 1:
+        raise _MisalignedError
+    return count_rows(*parts)
+
+
+def _cut_partitions(partitions: Sequence[Any], ends: Sequence[int], cuts: Sequence[int]) -> list[Any]:
+    from dask import delayed
+
+    starts, number, pieces = [0, *ends], 0, []
+    for start, stop in pairwise(cuts):
+        while ends[number] < stop:
+            number += 1
+        pieces.append(delayed(_rows)(partitions[number], start - starts[number], stop - starts[number]))
+    return pieces
+
+
+def _length(data: Any) -> int:
+    return int(data.shape[0]) if hasattr(data, "shape") else len(data)
+
+
+def _rows(data: Any, start: int, stop: int) -> Any:
+    return getattr(data, "iloc", data)[start:stop]
+
+
+def _reduce(summaries: list[Any]) -> Any:
+    from dask import delayed
+
+    while len(summaries) > 1:
+        starts = range(0, len(summaries), _FAN_IN)
+        summaries = [delayed(_merge)(*summaries[start : start + _FAN_IN]) for start in starts]
+    return summaries[0].compute() if summaries else None
+
+
+def _merge(*summaries: Summary | None) -> Summary | None:
+    present = [summary for summary in summaries if summary is not None]
+    return reduce(lambda a, b: a.merge(b), present) if present else None

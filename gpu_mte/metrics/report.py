@@ -1,0 +1,117 @@
+"""The table of precision, recall and F1 by class, laid out as scikit-learn's is."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from gpu_mte.data.column import Column, to_numpy
+from gpu_mte.metrics.averaging import Averaging
+from gpu_mte.metrics.checks import undefined_value, warn
+from gpu_mte.metrics.counts import ClassCounts, count_classes
+from gpu_mte.metrics.labels import positions_of, read_labels
+from gpu_mte.metrics.partitions import summarise
+
+_SCORES = ("precision", "recall", "f-score")
+_HEADINGS = ("precision", "recall", "f1-score", "support")
+
+Line = tuple[str, Any, Any, Any, Any]
+
+
+def classification_report(
+    y_true: Any,
+    y_pred: Any,
+    *,
+    labels: Any = None,
+    target_names: Sequence[str] | None = None,
+    sample_weight: Any = None,
+    digits: int = 2,
+    output_dict: bool = False,
+    zero_division: str | float = "warn",
+    backend: str = "auto",
+) -> Any:
+    """Precision, recall, F1 and support by class, and their averages, as text or as a dict.
+
+    `target_names`, of shape (n_classes,), replaces the labels' own names. See
+    `precision_recall_fscore_support` for the other parameters.
+
+    >>> classification_report(["no", "no", "yes"], ["no", "yes", "yes"], output_dict=True)["yes"]["recall"]
+    1.0
+    """
+    undefined_value(zero_division)
+    listed = read_labels(labels)
+    count = partial(count_classes, by_row=True, listed=listed)
+    counts = summarise(count, {"y_true": y_true, "y_pred": y_pred}, sample_weight, backend)
+    return build_report(counts, listed, target_names, digits, output_dict, zero_division)
+
+
+def build_report(
+    counts: ClassCounts,
+    listed: Column | None,
+    target_names: Sequence[str] | None,
+    digits: int,
+    output_dict: bool,
+    zero_division: str | float,
+) -> Any:
+    if not isinstance(digits, Integral) or digits < 0:
+        raise ValueError(f"digits must be a whole number of at least 0, got {digits!r}.")
+    counts = replace(counts, on_device=False)
+
+    def scores(average: str | None) -> list[Any]:
+        return Averaging(average, listed, zero_division=zero_division).scores(_SCORES, counts, _SCORES)
+
+    support = counts.select(listed).true
+    if not counts.is_multilabel and not counts.margins.hits.any():
+        support = support.astype(float)  # scikit-learn prints "3.0" when nothing was predicted right.
+    names = _names(counts, listed, target_names)
+    classes = list(zip(names, *(part.tolist() for part in [*scores(None), support]), strict=False))
+    averages = ["micro", "macro", "weighted"] + ["samples"] * counts.is_multilabel
+    totals: list[Any] = [(f"{average} avg", *scores(average), support.sum().item()) for average in averages]
+    if not counts.is_multilabel and lists_every_label(counts, listed):
+        totals[0] = ("accuracy", None, None, *totals[0][3:])
+    return _as_dict(classes + totals) if output_dict else _as_text(classes, totals, digits)
+
+
+def lists_every_label(counts: ClassCounts, listed: Column | None) -> bool:
+    return listed is None or bool(
+        np.isin(np.arange(len(counts.labels)), positions_of(listed, counts.labels)).all()
+    )
+
+
+def _names(counts: ClassCounts, listed: Column | None, target_names: Sequence[str] | None) -> list[str]:
+    labels = counts.labels if listed is None else listed
+    if target_names is None:
+        return [str(label) for label in to_numpy(labels.type, labels.values)]
+    if len(target_names) != len(labels):
+        if listed is None:
+            raise ValueError(
+                f"Number of classes, {len(labels)}, does not match size of target_names, "
+                f"{len(target_names)}. Try specifying the labels parameter."
+            )
+        warn(f"labels size, {len(labels)}, does not match size of target_names, {len(target_names)}")
+    return list(target_names)
+
+
+def _as_dict(lines: list[Line]) -> dict[str, Any]:
+    return {
+        name: values[2] if values[0] is None else dict(zip(_HEADINGS, map(float, values), strict=True))
+        for name, *values in lines
+    }
+
+
+def _as_text(classes: list[Line], totals: list[Line], digits: int) -> str:
+    width = max(digits, *(len(str(line[0])) for line in classes + totals))
+
+    def lay_out(name: Any, cells: Sequence[Any]) -> str:
+        return f"{name!s:>{width}} " + "".join(f" {cell:>9}" for cell in cells) + "\n"
+
+    def block(lines: list[Line]) -> str:
+        return "".join(
+            lay_out(name, [*("" if score is None else f"{score:.{digits}f}" for score in scores), support])
+            for name, *scores, support in lines
+        )
+
+    return "\n".join([lay_out("", _HEADINGS), block(classes), block(totals)])
