@@ -26,6 +26,10 @@ def is_cudf(obj: object) -> bool:
     return is_instance(obj, "cudf", "DataFrame", "Series", "Index")
 
 
+def is_dask(obj: object) -> bool:
+    return hasattr(type(obj), "__dask_graph__")
+
+
 def is_array(obj: object) -> bool:
     return isinstance(obj, np.ndarray) or is_cupy(obj)
 

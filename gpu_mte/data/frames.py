@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import narwhals as nw
@@ -24,6 +25,7 @@ class Frame:
     n_rows: int
     place: Place = "host"
     has_names = True
+    library = "pandas"
 
     def native_column(self, position: int) -> Any:
         raise NotImplementedError
@@ -71,13 +73,28 @@ def read_frame(data: Any) -> Frame:
     return _ArrayFrame(real)
 
 
+def table_in(library: str, table: pa.Table) -> Any:
+    """An Arrow table as a Polars frame if that is the `library`, else as pandas. It stays Arrow without either."""
+    if library == "polars" and find_spec("polars"):
+        return nw.from_native(table).to_polars()
+    if library == "pyarrow" or not find_spec("pandas"):
+        return table
+    import pandas as pd
+
+    # NumPy's floats would round large ids beside a missing one.
+    exact = {
+        column.type for column in table.columns if column.null_count and pa.types.is_integer(column.type)
+    }
+    return table.to_pandas(types_mapper=lambda type: pd.ArrowDtype(type) if type in exact else None)
+
+
 class _IndexedFrame(Frame):
     """pandas, cuDF, and the `cudf.pandas` proxies of either."""
 
     def __init__(self, data: Any) -> None:
         self.place = place_of(data)
-        self._library = sys.modules["cudf" if is_cudf(data) else "pandas"]
-        self._keeps_device = is_cudf(data)
+        self.library = "cudf" if is_cudf(data) else "pandas"
+        self._library = sys.modules[self.library]
         if data.ndim == 1:
             self.has_names = data.name is not None
             data = data if hasattr(data, "iloc") else self._library.Series(data)
@@ -89,7 +106,7 @@ class _IndexedFrame(Frame):
         return self._data.iloc[:, position]
 
     def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
-        if self._keeps_device:
+        if self.library == "cudf":
             from gpu_mte.backends.cudf_columns import build_cudf
 
             return build_cudf(block, names, self._data, kept)
@@ -103,6 +120,8 @@ class _IndexedFrame(Frame):
 
 
 class _PolarsFrame(Frame):
+    library = "polars"
+
     def __init__(self, data: Any) -> None:
         self._is_lazy = is_instance(data, "polars", "LazyFrame")
         if is_instance(data, "polars", "Series"):
@@ -122,6 +141,8 @@ class _PolarsFrame(Frame):
 
 
 class _ArrowFrame(Frame):
+    library = "pyarrow"
+
     def __init__(self, data: Any) -> None:
         self.has_names = isinstance(data, pa.Table | pa.RecordBatch)
         self._data = data if self.has_names else pa.table([data], names=["x0"])

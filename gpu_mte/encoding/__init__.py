@@ -1,0 +1,1 @@
+"""Target encoding. docs/architecture.md shows how the modules fit together."""

@@ -1,0 +1,198 @@
+"""The schemes in which every row has sums of its own: expanding, leave-one-out, and very many folds."""
+
+from dataclasses import replace
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.protocol import FIRST, Decay, Response
+from gpu_mte.encoding.crossfit import CrossFit, FoldFit, checked_baseline
+from gpu_mte.encoding.folds import Folds
+from gpu_mte.encoding.quantiles import running_quantiles
+from gpu_mte.encoding.statistics import Baseline, Evidence
+from gpu_mte.encoding.summary import Summary, spread_gain, summarise
+from gpu_mte.encoding.targets import Target
+from gpu_mte.encoding.timeline import Timeline, first_of_run
+
+CHECKPOINT_WEIGHTS = [4.0**power for power in range(2, 32)]
+"""In time order, the "bayes" strength is estimated afresh when the past reaches each of these weights."""
+STRENGTH_WITHOUT_PAST = 1.0
+
+_STRENGTH_FOLDS = 5
+
+
+class RunningFit(CrossFit):
+    """Subclasses set `baseline` and `phases`, each row's row in the table of strengths."""
+
+    baseline: Baseline
+    phases: Array | None = None
+    is_noisy = False
+    """Noise is scaled by the spread of each row's baseline, which is otherwise not worth its cost."""
+
+    def follow(self, timeline: Timeline) -> None:
+        self.timeline = timeline
+        self.ordered = self.response if timeline.order is None else self.response.take(timeline.order)
+
+    def cross_fit(self, codes: Array, size: int, first_used: int) -> tuple[Evidence, Summary]:
+        total = self.total(codes, size)
+        ordered_codes = self.timeline.arrange(codes)
+        table = self.usable(ordered_codes, size)
+        if int(codes.min()) < first_used:
+            table.clear(ordered_codes < first_used)
+        strength = self.key_strength(codes, ordered_codes, size, total)
+        table = table.map(lambda part: part[:, None])
+        return Evidence(table, self.timeline.positions, self.phases, self.baseline, strength), total
+
+    def key_strength(self, codes: Array, ordered_codes: Array, size: int, total: Summary) -> Array | None:
+        raise NotImplementedError
+
+    def usable(self, codes: Array | None, size: int) -> Summary:
+        """For each row in order, the summary of the rows that it may use."""
+        summary = self.running(codes, size, self.ordered, self.timeline.before, self.timeline.decay)
+        return self.add_running_quantiles(summary, codes, None)
+
+    def running(
+        self, codes: Array | None, size: int, response: Response, before: Array | None, decay: Decay | None
+    ) -> Summary:
+        backend = self.backend
+        sums = backend.running_sums(codes, size, response, before, decay)
+        if self.spec.type != "continuous" or not (
+            self.settings.needs_spread or (codes is None and self.is_noisy)
+        ):
+            return Summary(sums)
+        # A row adds to the spread what it gains on joining those before it, and gains are simply summed.
+        joining = None if decay is None else Decay(decay.added, decay.added)
+        earlier = (
+            sums
+            if before is None and decay is None
+            else backend.running_sums(codes, size, response, None, joining)
+        )
+        weights = backend.xp.ones(len(sums)) if response.weights is None else response.weights
+        own = Summary(backend.xp.stack([weights, weights * response.values], axis=1))
+        gains = Response(spread_gain(Summary(earlier), own)[:, 0])
+        return Summary(sums, backend.running_sums(codes, size, gains, before, decay)[:, 1:])
+
+    def add_running_quantiles(self, summary: Summary, codes: Array | None, after: Array | None) -> Summary:
+        if not (levels := self.settings.quantiles):
+            return summary
+        return replace(
+            summary, quantiles=running_quantiles(codes, self.ordered, self.before(), after, levels)
+        )
+
+    def before(self) -> Array:
+        before = self.timeline.before
+        return self.backend.xp.arange(len(self.ordered.values), dtype="int64") if before is None else before
+
+
+class ShuffledFit(RunningFit):
+    """Earlier rows in a random order, with the prior and strength of all rows."""
+
+    def use(self, timeline: Timeline) -> "ShuffledFit":
+        self.follow(timeline)
+        self.baseline = Baseline(self.overall.map(lambda part: part[0]), False, self.fixed_prior)
+        return self
+
+    def key_strength(self, codes: Array, ordered_codes: Array, size: int, total: Summary) -> Array | None:
+        return self.strength([(total, self.overall)], 1)
+
+
+class PastFit(RunningFit):
+    """Strictly earlier rows, for the prior and the strength too."""
+
+    def use(self, timeline: Timeline) -> "PastFit":
+        self.follow(timeline)
+        overall = self.usable(None, 1)
+        self.baseline = Baseline(overall.map(timeline.restore), True, self.fixed_prior)
+        self.checkpoints = self.find_checkpoints() if self.settings.smooth == "bayes" else []
+        self._overalls = [self.summarise_past(None, 1, stop) for stop, _ in self.checkpoints]
+        if self.checkpoints:
+            phases = self.backend.xp.zeros(len(overall.sums), dtype="uint8")
+            for phase, (_, first_row) in enumerate(self.checkpoints, 1):
+                phases[first_row:] = phase
+            self.phases = timeline.restore(phases)
+        return self
+
+    def usable(self, codes: Array | None, size: int) -> Summary:
+        decay = self.timeline.decay
+        if codes is not None or decay is None:
+            return super().usable(codes, size)
+        # The overall mean is a ratio, which fading further would not change, but could round to 0/0.
+        weights, xp = self.ordered.weights, self.backend.xp
+        counted = xp.arange(len(decay.added)) if weights is None else xp.flatnonzero(weights > 0)
+        if len(counted):
+            latest = counted[xp.maximum(xp.searchsorted(counted, self.before()) - 1, 0)]
+            # Rows of no weight are moved to the last that had some, so that they do not age the sums either.
+            moved = counted[xp.maximum(xp.searchsorted(counted, xp.arange(len(latest)), side="right") - 1, 0)]
+            decay = Decay(decay.added[moved], decay.added[latest])
+        return self.running(None, 1, self.ordered, self.timeline.before, decay)
+
+    def find_checkpoints(self, weight_so_far: float = 0.0) -> list[tuple[int, int]]:
+        """Pairs of how many rows a strength is estimated from, and the first row that may use all of them."""
+        xp, before, weights = self.backend.xp, self.timeline.before, self.ordered.weights
+        n_rows = len(self.ordered.values)
+        goals = xp.asarray(
+            [weight - weight_so_far for weight in CHECKPOINT_WEIGHTS if weight > weight_so_far]
+        )
+        if weights is None:
+            needed = xp.ceil(goals.clip(0, n_rows)).astype("int64")
+        else:
+            needed = xp.searchsorted(weights.cumsum(), goals - 1e-6) + 1
+        first_rows = needed if before is None else xp.searchsorted(before, needed)
+        rows = sorted({row for row in to_host(first_rows).tolist() if row < n_rows})
+        return [(row if before is None else int(before[row]), row) for row in rows]
+
+    def summarise_past(self, codes: Array | None, size: int, stop: int) -> Summary:
+        past, decay = self.ordered.take(slice(stop)), self.timeline.decay
+        if decay is not None:
+            kept = self.backend.xp.exp2(decay.added[:stop] - decay.added[stop - 1])
+            past = past._replace(weights=kept if past.weights is None else kept * past.weights)
+        if codes is not None:
+            codes = codes[:stop]
+            if 4 * stop < size:
+                codes, distinct = self.backend.factorize(codes)
+                size = FIRST + len(distinct)
+        return summarise(codes, size, None, 1, past, codes is None and self.with_spread(None), self.backend)
+
+    def key_strength(self, codes: Array, ordered_codes: Array, size: int, total: Summary) -> Array | None:
+        if self.settings.smooth != "bayes":
+            return self.strength([], 1)
+        first = self.backend.xp.full((1, self.spec.width), STRENGTH_WITHOUT_PAST)
+        if not self.checkpoints:
+            return first
+        pasts = (self.summarise_past(ordered_codes, size, stop) for stop, _ in self.checkpoints)
+        return self.backend.xp.concatenate([first, self.strength(zip(pasts, self._overalls, strict=True), 0)])
+
+
+class ManyFoldFit(RunningFit):
+    """With rows in order of fold, the other folds are those before a row's own and those after it."""
+
+    def use(self, folds: Folds) -> "ManyFoldFit":
+        xp = self.backend.xp
+        order = xp.argsort(folds.ids, kind="stable")
+        ordered_ids = folds.ids[order]
+        self.follow(Timeline(order, first_of_run(ordered_ids)))
+        self._from_end = first_of_run(ordered_ids[::-1])
+        self.baseline = checked_baseline(self, self.usable(None, 1).map(self.timeline.restore), by_row=True)
+        self._coarse = None
+        if self.settings.smooth == "bayes":
+            # A strength for each fold would cost a fit each. One fifth of the folds share one, from the rest.
+            self.phases = (folds.ids % _STRENGTH_FOLDS).astype("uint8")
+            settings = replace(self.settings, stats=("mean",))
+            coarse = FoldFit(
+                Target(self.spec, self.response), xp.zeros((1, self.spec.width)), settings, self.backend
+            )
+            self._coarse = coarse.use(Folds(self.phases, _STRENGTH_FOLDS))
+        return self
+
+    def usable(self, codes: Array | None, size: int) -> Summary:
+        backwards = slice(None, None, -1)
+        earlier = self.running(codes, size, self.ordered, self.timeline.before, None)
+        reversed_codes = None if codes is None else codes[backwards]
+        later = self.running(reversed_codes, size, self.ordered.take(backwards), self._from_end, None)
+        n_rows = len(earlier.sums)
+        from_end = self.backend.xp.arange(n_rows, dtype="int64") if self._from_end is None else self._from_end
+        summary = earlier + later.map(lambda part: part[backwards])
+        return self.add_running_quantiles(summary, codes, n_rows - from_end[backwards])
+
+    def key_strength(self, codes: Array, ordered_codes: Array, size: int, total: Summary) -> Array | None:
+        if self._coarse is None:
+            return self.strength([], 1)
+        return self._coarse.cross_fit(codes, size, 0)[0].strength

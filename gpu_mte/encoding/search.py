@@ -1,0 +1,2 @@
+def search_crosses(codes, targets, seed, backend):
+    raise NotImplementedError

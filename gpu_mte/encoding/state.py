@@ -1,0 +1,53 @@
+"""The fitted state: a vocabulary and mergeable sums for each key."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.protocol import Backend
+from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.encoding.crosses import Cross
+from gpu_mte.encoding.schema import Key, Schema
+from gpu_mte.encoding.settings import Settings
+from gpu_mte.encoding.summary import Summary
+from gpu_mte.encoding.targets import TargetSpec
+from gpu_mte.encoding.timeline import Clock
+
+
+@dataclass(frozen=True)
+class KeySums:
+    counts: Array
+    """The weight of each code's rows, with a target or not, never decayed."""
+    summaries: tuple[Summary, ...]
+    """(codes, 1) for each target. While a Dask job cross-fits, the second axis holds each fold's own rows."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeySums, (to_host(self.counts), self.summaries)
+
+    def on(self, backend: Backend) -> "KeySums":
+        return KeySums(
+            backend.asarray(self.counts), tuple(summary.map(backend.asarray) for summary in self.summaries)
+        )
+
+
+@dataclass(frozen=True)
+class State:
+    """Never changed once made, so that it can be shared between encoders and threads."""
+
+    settings: Settings
+    schema: Schema
+    targets: tuple[TargetSpec, ...]
+    vocabularies: Mapping[Hashable, Vocabulary]
+    crosses: Mapping[Key, Cross]
+    sums: Mapping[Key, KeySums]
+    """For `ALL_ROWS`, for each column that is read, and for each cross."""
+    clock: Clock | None
+    """Set when there is a half-life."""
+
+    @property
+    def n_codes(self) -> int:
+        return sum(len(sums.counts) for sums in self.sums.values())
+
+    def on(self, backend: Backend) -> "State":
+        return replace(self, sums={key: sums.on(backend) for key, sums in self.sums.items()})

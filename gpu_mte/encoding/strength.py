@@ -1,0 +1,79 @@
+"""`smooth="bayes"`: the strength m that maximises the likelihood of the random-intercept model.
+
+With targets `mean + effect(category) + error` and m = Var(error) / Var(effect), minus twice the log
+likelihood is, up to a constant,
+
+    N * log(W + sum(B * m / (n + m))) + sum(log(1 + n / m))
+
+over categories of weight n, where B = n * (category mean - mean)**2, W is the sum of squares within
+categories and N the total weight. Categories of one size share their terms, so the search runs over a few
+hundred size bins however many categories there are.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.protocol import Backend
+from gpu_mte.encoding.summary import Summary
+
+WEAKEST, STRONGEST = 1e-3, 1e6
+
+_GRID = np.linspace(np.log(WEAKEST), np.log(STRONGEST), 43)
+
+
+def choose_strength(
+    smooth: float | str,
+    summaries: Iterable[tuple[Summary, Summary]],
+    shape: tuple[int, int],
+    backend: Backend,
+) -> Array | None:
+    """The strength for each fold and target column, or None for "auto", where each category has its own.
+
+    `summaries` is read only for "bayes". It gives, for one or more folds at a time, the (codes, folds) summary
+    of the categories and the (1, folds) summary of the same rows taken together.
+    """
+    if smooth != "bayes":
+        return None if smooth == "auto" else backend.xp.full(shape, smooth)
+    profiles, squares = [], []
+    for categories, overall in summaries:
+        profiles.append(backend.size_profile(categories.sums, overall.mean[0]))
+        squares.append(to_host(overall.squares[0]))
+    return backend.asarray(_maximise(np.concatenate(profiles), np.concatenate(squares)))
+
+
+def _maximise(profile: Array, total_squares: Array) -> Array:
+    profile = profile[:, profile[..., 0].any(axis=0)]
+    count = profile[:, None, :, 0]  # Axes: fold, target column, bin.
+    n = profile[:, None, :, 1] / np.maximum(count, 1) + (count == 0)
+    total_weight = profile[..., 1].sum(axis=1, keepdims=True)
+    is_constant = total_squares <= 0
+    total_weight += total_weight == 0
+    between = profile[..., 2:].transpose(0, 2, 1) / (total_squares + is_constant)[..., None]
+    within = np.maximum(1 - between.sum(axis=-1), 0) + 1e-300
+
+    candidates = np.exp(_GRID)
+    residual = within[..., None] + between @ (candidates / (n[:, 0, :, None] + candidates))
+    loss = total_weight[..., None] * np.log(residual) + count @ np.log1p(n[:, 0, :, None] / candidates)
+    # Where the data cannot tell, as when every category has one row, the strongest smoothing wins.
+    is_best = loss <= loss.min(axis=-1, keepdims=True) + 1e-9 * total_weight[..., None]
+    best = len(_GRID) - 1 - is_best[..., ::-1].argmax(axis=-1)
+
+    log_m, low, high = (
+        _GRID[best],
+        _GRID[np.maximum(best - 1, 0)],
+        _GRID[np.minimum(best + 1, len(_GRID) - 1)],
+    )
+    for _ in range(5):  # Newton's method in log m.
+        own = n / (n + np.exp(log_m)[..., None])
+        change = own * (1 - own)
+        residual = within + (between * (1 - own)).sum(axis=-1)
+        first = (between * change).sum(axis=-1) / residual
+        second = (between * change * (2 * own - 1)).sum(axis=-1) / residual
+        slope = total_weight * first - (count * own).sum(axis=-1)
+        curvature = total_weight * (second - first**2) + (count * change).sum(axis=-1)
+        log_m = np.clip(log_m - slope / np.where(curvature > 0, curvature, np.inf), low, high)
+    # Rounding makes the result the same whatever order the bins were added up in.
+    strength = np.exp(log_m).astype(np.float32).astype(np.float64)
+    return np.where(is_constant | (best == len(_GRID) - 1), STRONGEST, strength)
