@@ -1,6 +1,7 @@
 """cuDF containers in and out, with their rows left on the device."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import cudf
@@ -95,4 +96,7 @@ def _read_through_distinct(series: Any, name: Hashable) -> Column:
     """For types that only the host can spell, such as decimals and intervals."""
     distinct = series.drop_duplicates(ignore_index=True).dropna()
     positions = positions_in(cudf.Index(distinct), series)
-    return categorical_column(read_arrow(distinct.to_arrow(), name), positions, positions < 0)
+    column = categorical_column(read_arrow(distinct.to_arrow(), name), positions, positions < 0)
+    upload = cudf.Series.from_arrow if isinstance(column.values, pa.Array) else cupy.asarray
+    # Left as a categorical, a decimal target would be taken for classes.
+    return replace(column, values=upload(column.values)).decoded()

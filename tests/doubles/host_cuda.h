@@ -31,6 +31,9 @@ inline void* shared_memory(size_t n_bytes) {
     return own_block->shared;
 }
 
+// The one read that races by design; see common.cuh.
+template <typename T> __attribute__((no_sanitize_thread)) inline T peek(const T* word);
+
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 
 inline long long __double_as_longlong(double number) { return __builtin_bit_cast(long long, number); }

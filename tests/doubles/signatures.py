@@ -101,8 +101,8 @@ def _from_docstring(real):
 def still_accepts(recorded, installed):
     """Whether every call that fits the parameter list `recorded` means the same to `installed`."""
     old, new = (list(_parse(text).parameters.values()) for text in (recorded, installed))
-    in_order = [p for p in old if p.kind != p.KEYWORD_ONLY]
-    added = [p for p in new if p not in old]
+    in_order = [p for p in old if p.kind < p.KEYWORD_ONLY]
+    added = [p for p in new if p not in old and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return (
         new[: len(in_order)] == in_order
         and all(p in new for p in old)

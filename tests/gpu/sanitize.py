@@ -10,8 +10,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 SANITIZERS = {"address": ("address,undefined", "libasan.so"), "thread": ("thread", "libtsan.so")}
 DEFAULT_TESTS = ["tests/backends/test_primitives.py", "-k", "cupy"]
@@ -32,28 +30,23 @@ def runtime(name):
 
 def main(kind="address", *tests):
     flags, library = SANITIZERS[kind]
-    with tempfile.TemporaryDirectory() as scratch:
-        suppressions = Path(scratch, "suppressions")
-        suppressions.write_text("race:peek\n")  # The one read that races by design; see common.cuh.
-        environment = os.environ | {
-            "GPU_MTE_TEST_SANITIZERS": flags,
-            "CUDA_VISIBLE_DEVICES": "",
-            "LD_PRELOAD": f"{runtime(library)} {runtime('libstdc++.so')}",
-            "ASAN_OPTIONS": "detect_leaks=0",
-            "TSAN_OPTIONS": f"suppressions={suppressions} halt_on_error=1 ignore_noninstrumented_modules=1",
-            "OPENBLAS_NUM_THREADS": "1",
-        }
+    environment = os.environ | {
+        "GPU_MTE_TEST_SANITIZERS": flags,
+        "CUDA_VISIBLE_DEVICES": "",
+        "LD_PRELOAD": f"{runtime(library)} {runtime('libstdc++.so')}",
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "TSAN_OPTIONS": "halt_on_error=1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
 
-        def run(*arguments):
-            return subprocess.run(
-                [sys.executable, *arguments], env=environment, capture_output=True, text=True
-            )
+    def run(*arguments):
+        return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
 
-        control = run("-c", FAULTY_KERNEL.replace("{in_bounds}", str(kind == "thread")))
-        if not re.search("heap-buffer-overflow|data race", control.stderr):
-            sys.exit(f"The sanitizer missed a planted fault:\n{control.stderr}")
-        options = ["-q", "--capture=sys", "--hypothesis-profile=long", "--hypothesis-show-statistics"]
-        result = run("-m", "pytest", *options, *(tests or DEFAULT_TESTS))
+    control = run("-c", FAULTY_KERNEL.replace("{in_bounds}", str(kind == "thread")))
+    if not re.search("heap-buffer-overflow|data race", control.stderr):
+        sys.exit(f"The sanitizer missed a planted fault:\n{control.stderr}")
+    options = ["-q", "--capture=sys", "--hypothesis-profile=long", "--hypothesis-show-statistics"]
+    result = run("-m", "pytest", *options, *(tests or DEFAULT_TESTS))
     if result.returncode:
         sys.exit(result.stdout + result.stderr)
     n_inputs = sum(map(int, re.findall(r"(\d+) passing", result.stdout)))

@@ -1,0 +1,99 @@
+"""Rows stay on the device, and the number of calls and waits does not grow with the job."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from gpu_mte import Expanding, TargetEncoder, metrics
+from tests.doubles import recording
+
+LEVELS = 40
+
+
+def make_frame(cudf, n_rows):
+    rng = np.random.default_rng(0)
+    ids = np.arange(n_rows) % LEVELS
+    columns = {
+        "dense": ids.astype("int32"),
+        "sparse": np.where(ids, ids * 1e12, np.nan),
+        "text": pd.Series(ids).astype(str).where(ids > 0),
+        "category": pd.Categorical(ids),
+        "amount": np.where(rng.random(n_rows) < 0.1, np.nan, rng.random(n_rows)),
+        "label": rng.integers(3, size=n_rows),
+        "weight": rng.random(n_rows),
+        "group": rng.integers(7, size=n_rows),
+        "time": rng.integers(10**6, size=n_rows),
+    }
+    return cudf.from_pandas(pd.DataFrame(columns))
+
+
+def assert_copies_do_not_grow(cudf, job):
+    copied = []
+    for n_rows in (1000, 3000):
+        frame = make_frame(cudf, n_rows)
+        with recording() as ledger:
+            job(frame)
+        copied.append(sum(ledger.copies))
+    assert 0 < copied[1] < copied[0] + 100
+
+
+@pytest.mark.parametrize("target", ["amount", "label"])
+@pytest.mark.parametrize(
+    ("settings", "arguments"),
+    [
+        ({}, {}),
+        ({"smooth": "auto", "shuffle": False, "noise": 0.1}, {"sample_weight": "weight"}),
+        ({"stats": ["mean", "count", "std"], "crosses": [("dense", "text")]}, {"groups": "group"}),
+        ({"handle_unknown": "error", "handle_missing": "nan"}, {"fold_ids": "group"}),
+        ({"cv": 100, "smooth": 3}, {}),
+        ({"cv": Expanding()}, {}),
+        ({"cv": Expanding(delay=5, half_life=10**5), "smooth": 3}, {"time": "time"}),
+    ],
+)
+def test_the_encoder_copies_no_rows_to_the_host(cudf, target, settings, arguments):
+    def job(frame):
+        encoder = TargetEncoder(["dense", "sparse", "text", "category"], **settings)
+        encoder.fit_transform(frame, target, **arguments)
+        encoder.transform(frame)
+
+    assert_copies_do_not_grow(cudf, job)
+
+
+@pytest.mark.parametrize("labels", ["label", "category", "time"])
+def test_the_metrics_copy_no_rows_to_the_host(cudf, labels):
+    def job(frame):
+        true = frame[labels] if labels != "time" else frame[labels].values % 5 * 10**12
+        metrics.f1_score(true, true, average="macro")
+        metrics.confusion_matrix(true, true, sample_weight=frame["weight"])
+        metrics.classification_report(true, true)
+
+    assert_copies_do_not_grow(cudf, job)
+
+
+def test_the_check_for_copies_can_fail(cudf):
+    with pytest.raises(AssertionError):
+        assert_copies_do_not_grow(
+            cudf, lambda frame: TargetEncoder(["text"], backend="cupy").fit(frame, "label")
+        )
+
+
+def encode(backend, n_levels, n_classes, n_folds):
+    import cupy
+
+    keys, labels = (cupy.arange(20_000, dtype="int32") % count for count in (n_levels, n_classes))
+    with recording() as ledger:
+        TargetEncoder(cv=n_folds, backend=backend).fit_transform(keys, labels)
+    return ledger
+
+
+def test_no_loop_over_categories_classes_or_folds(gpu_backend):
+    encode(gpu_backend, 7, 3, 2)  # This one loads the kernels.
+    small, large = encode(gpu_backend, 7, 3, 2), encode(gpu_backend, 9001, 20, 50)
+    assert large.calls == small.calls
+    assert large.synchronisations == small.synchronisations <= 16
+
+
+def test_one_group_by_for_all_folds_and_no_sort(cudf):
+    calls = encode("cudf", 500, 3, 5).calls
+    assert calls.count("cudf.DataFrame.groupby") == 1
+    assert not [name for name in calls if "sort" in name or "merge" in name]
