@@ -42,6 +42,9 @@ class Response(NamedTuple):
     def width(self) -> int:
         return max(self.n_classes, 1)
 
+    def scaled(self, factors: Array) -> "Response":
+        return self._replace(weights=factors if self.weights is None else factors * self.weights)
+
     def take(self, rows: Array | slice) -> "Response":
         weights = None if self.weights is None else self.weights[rows]
         return Response(self.values[rows], weights, self.n_classes)

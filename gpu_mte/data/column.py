@@ -14,6 +14,10 @@ NUMBERS = ("bool", "int64", "uint64", "float64", "decimal")
 NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
+class ColumnTypeError(TypeError, ValueError):
+    """A column holds the wrong kind of values. Other libraries raise either base class for this."""
+
+
 @dataclass(frozen=True)
 class ValueType:
     """What a column's stored values mean.
@@ -107,7 +111,7 @@ def categorical_column(categories: Column, indices: Array, missing: Array) -> Co
 
 def require_same_kind(name: Hashable, before: ValueType, now: ValueType) -> None:
     if before.kind != now.kind and EMPTY not in (before, now):
-        raise TypeError(
+        raise ColumnTypeError(
             f"Column {name!r} held {before} before and holds {now} now, and these never match. "
             "Convert it so that both are of one kind."
         )

@@ -5,14 +5,14 @@ from typing import Any
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import Backend
-from gpu_mte.data.column import DECIMAL, EMPTY, Column
+from gpu_mte.data.column import DECIMAL, EMPTY, Column, ColumnTypeError
 from gpu_mte.data.read import read_column
 
 
 def as_floats(column: Column, backend: Backend) -> Array:
     """One float64 per row, where the backend computes."""
     if column.type.kind != "number" and column.type != EMPTY:
-        raise TypeError(f"{column.name!r} must hold numbers, but holds {column.type}. Convert it first.")
+        raise ColumnTypeError(f"{column.name!r} must hold numbers, but holds {column.type}. Convert it first.")
     values = column.decoded().values
     if column.type == DECIMAL:
         values = values.cast("float64").to_numpy()

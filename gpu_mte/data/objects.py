@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array
-from gpu_mte.data.column import DECIMAL, ValueType
+from gpu_mte.data.column import DECIMAL, ColumnTypeError, ValueType
 
 _KINDS: tuple[tuple[tuple[type, ...], str], ...] = (
     ((str,), "text"),
@@ -26,8 +26,8 @@ _KINDS: tuple[tuple[tuple[type, ...], str], ...] = (
 )
 
 
-def unsupported(name: Hashable, what: str) -> TypeError:
-    return TypeError(
+def unsupported(name: Hashable, what: str) -> ColumnTypeError:
+    return ColumnTypeError(
         f"Column {name!r} holds {what} values, which cannot be used: each argument must be a string, "
         "a number, a boolean, bytes, a date or a time. Convert or drop the column."
     )
@@ -93,8 +93,8 @@ def _kind_of(cls: type) -> str:
     return next((kind for classes, kind in _KINDS if issubclass(cls, classes)), cls.__name__)
 
 
-def _mixed(name: Hashable, what: str) -> TypeError:
-    return TypeError(f"Column {name!r} mixes {what} values. Convert it to one kind, for example to text.")
+def _mixed(name: Hashable, what: str) -> ColumnTypeError:
+    return ColumnTypeError(f"Column {name!r} mixes {what} values. Convert it to one kind, for example to text.")
 
 
 def _numbers(values: list[Any]) -> tuple[pa.Array, ValueType | None]:

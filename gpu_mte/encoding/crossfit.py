@@ -5,26 +5,28 @@ from dataclasses import replace
 from functools import cached_property
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import Backend, Response
+from gpu_mte.backends.protocol import Response
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.folds import Folds
 from gpu_mte.encoding.quantiles import group_quantiles
-from gpu_mte.encoding.settings import Settings
+from gpu_mte.encoding.schema import Key
 from gpu_mte.encoding.statistics import Baseline, Evidence
 from gpu_mte.encoding.strength import choose_strength
 from gpu_mte.encoding.summary import Summary, leave_folds_out, summarise
-from gpu_mte.encoding.targets import Target
+from gpu_mte.encoding.targets import TargetSpec, fixed_priors
 
 
 class TargetFit:
     """One target over all rows. Wherever `codes` is None, all rows form one category."""
 
-    def __init__(
-        self, target: Target, fixed_prior: Array | None, settings: Settings, backend: Backend
-    ) -> None:
-        self.spec, self.response = target.spec, target.response
-        self.fixed_prior, self.settings, self.backend = fixed_prior, settings, backend
-        self.total_response = target.response
-        """Differs from `response` once its weights are decayed to the last time seen."""
+    n_folds = 1
+
+    def __init__(self, batch: Batch, number: int) -> None:
+        target, self.settings, self.backend = batch.targets[number], batch.settings, batch.backend
+        self.spec, self.response, self._kept = target.spec, target.response, target.kept
+        prior = fixed_priors(batch.settings, batch.specs)[number]
+        self.fixed_prior = None if prior is None else batch.backend.asarray(prior)
+        self.levels = batch.settings.quantiles
 
     @cached_property
     def overall(self) -> Summary:
@@ -32,7 +34,8 @@ class TargetFit:
 
     def total(self, codes: Array | None, size: int) -> Summary:
         """(size, 1): what `transform` uses."""
-        return self.summarise_rows(codes, size, self.total_response)
+        response = self.response if self._kept is None else self.response.scaled(self._kept)
+        return self.summarise_rows(codes, size, response)
 
     def summarise_rows(self, codes: Array | None, size: int, response: Response) -> Summary:
         summary = summarise(codes, size, None, 1, response, self.with_spread(codes), self.backend)
@@ -44,10 +47,10 @@ class TargetFit:
     def add_quantiles(
         self, summary: Summary, codes: Array | None, values: Array, weightings: Iterable[Array | None]
     ) -> Summary:
-        if not (levels := self.settings.quantiles):
+        if not self.levels:
             return summary
         return replace(
-            summary, quantiles=group_quantiles(codes, len(summary.sums), values, weightings, levels)
+            summary, quantiles=group_quantiles(codes, len(summary.sums), values, weightings, self.levels)
         )
 
     def strength(self, summaries: Iterable[tuple[Summary, Summary]], n_folds: int) -> Array | None:
@@ -55,34 +58,31 @@ class TargetFit:
 
 
 class CrossFit(TargetFit):
-    def cross_fit(self, codes: Array, size: int, first_used: int) -> tuple[Evidence, Summary]:
-        """What each training row may know through this key, and the key's `total`.
-
-        Rows with a code below `first_used` learn nothing from each other.
-        """
+    def cross_fit(self, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
+        """What each training row may know through this key, and the key's `total`."""
         raise NotImplementedError
 
 
 class FoldFit(CrossFit):
     """One pass over the rows fills a table of sums per (code, fold), which then serves every fold."""
 
-    def use(self, folds: Folds) -> "FoldFit":
-        self.folds = folds
+    def __init__(self, batch: Batch, number: int, folds: Folds) -> None:
+        super().__init__(batch, number)
+        self.folds, self.n_folds = folds, folds.count
         self.others, self.overall = self.other_folds(None, 1)
-        self.baseline = checked_baseline(self, self.others.map(lambda part: part[0]), by_row=False)
-        return self
+        self.baseline = checked_baseline(self.spec, self.fixed_prior, self.others.map(lambda part: part[0]), by_row=False)
 
-    def cross_fit(self, codes: Array, size: int, first_used: int) -> tuple[Evidence, Summary]:
+    def cross_fit(self, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
         table, total = self.other_folds(codes, size)
         strength = self.strength([(table, self.others)], self.folds.count)
-        table.clear(slice(first_used))
+        table.clear(slice(self.settings.first_used_code(len(key))))
         return Evidence(table, codes, self.folds.ids, self.baseline, strength), total
 
     def other_folds(self, codes: Array | None, size: int) -> tuple[Summary, Summary]:
         ids, count, (values, weights, _) = self.folds.ids, self.folds.count, self.response
         own = summarise(codes, size, ids, count, self.response, self.with_spread(codes), self.backend)
         others, total = leave_folds_out(own, self.backend)
-        if not self.settings.quantiles:
+        if not self.levels:
             return others, total
         weightings = ((ids != fold) * (1.0 if weights is None else weights) for fold in range(count + 1))
         quantiles = self.add_quantiles(others, codes, values, weightings).quantiles
@@ -95,20 +95,20 @@ class FoldFit(CrossFit):
 class SplitFit(CrossFit):
     """A separate fit for each split, whose training rows need not be all the others."""
 
-    def use(self, folds: Folds) -> "SplitFit":
+    def __init__(self, batch: Batch, number: int, folds: Folds) -> None:
+        super().__init__(batch, number)
         self.folds = folds
         self._overalls = list(self._each_split(None, 1))
         self.baseline = checked_baseline(
             self, Summary.join(self._overalls).map(lambda part: part[:, 0]), by_row=False
         )
-        return self
 
-    def cross_fit(self, codes: Array, size: int, first_used: int) -> tuple[Evidence, Summary]:
+    def cross_fit(self, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
         xp, ids = self.backend.xp, self.folds.ids
         strengths, pieces, tested = [], [], []
         for fold, table in enumerate(self._each_split(codes, size)):
             strengths.append(self.strength([(table, self._overalls[fold])], 1))
-            table.clear(slice(first_used))
+            table.clear(slice(self.settings.first_used_code(len(key))))
             tested.append(xp.flatnonzero(ids == fold))
             pieces.append(table.take(codes[tested[-1]]))
         cells = xp.empty(len(codes), dtype="int32")
@@ -123,10 +123,10 @@ class SplitFit(CrossFit):
             yield self.summarise_rows(None if codes is None else codes[rows], size, self.response.take(rows))
 
 
-def checked_baseline(fit: TargetFit, summary: Summary, by_row: bool) -> Baseline:
-    if fit.fixed_prior is None and not bool((summary.n > 0).all()):
+def checked_baseline(spec: TargetSpec, fixed_prior: Array | None, summary: Summary, by_row: bool) -> Baseline:
+    if fixed_prior is None and not bool((summary.n > 0).all()):
         raise ValueError(
-            f"Some rows cannot be encoded: outside their fold, target {fit.spec.name!r} is always missing or has "
+            f"Some rows cannot be encoded: outside their fold, target {spec.name!r} is always missing or has "
             "zero weight. Pass more rows with a target, choose other folds, or set prior."
         )
-    return Baseline(summary, by_row, fit.fixed_prior)
+    return Baseline(summary, by_row, fixed_prior)

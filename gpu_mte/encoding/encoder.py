@@ -11,13 +11,14 @@ from gpu_mte.arrays import is_dask
 from gpu_mte.backends import select_backend
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import Frame, read_frame, table_in
+from gpu_mte.encoding import training
 from gpu_mte.encoding.attributes import FittedAttributes
+from gpu_mte.encoding.batch import Batch, Job
 from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.inputs import Inputs, read_inputs, warn_if_target_is_encoded
+from gpu_mte.encoding.inputs import read_inputs
 from gpu_mte.encoding.merging import merge_states, require_mergeable
-from gpu_mte.encoding.schema import build_schema, resolve_columns, resolve_crosses, wants_search
+from gpu_mte.encoding.schema import resolve_columns, resolve_crosses, wants_search
 from gpu_mte.encoding.settings import check_parameters
-from gpu_mte.encoding.training import Trainer
 from gpu_mte.limits import explain_memory_errors
 
 
@@ -137,7 +138,8 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
         inputs = read_inputs(X, y, **extras)
         backend = self._backend_for(inputs.frame)
         with explain_memory_errors(backend.on_device):
-            self._learned = Fitted([self._start_training(inputs, backend).fit()], backend.name)
+            batch = Batch.first(self.get_params(deep=False), inputs, backend)
+            self._learned = Fitted([training.fit(batch, self.verbose)], backend.name)
         return self
 
     def fit_transform(
@@ -181,11 +183,10 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
         inputs = read_inputs(X, y, **extras)
         backend = self._backend_for(inputs.frame)
         with explain_memory_errors(backend.on_device):
-            state, block = self._start_training(inputs, backend).fit_transform()
+            batch = Batch.first(self.get_params(deep=False), inputs, backend)
+            state, sheet = training.fit_transform(batch, self.verbose)
             fitted = Fitted([state], backend.name)
-            encoded = inputs.frame.build(
-                block, fitted.names, [inputs.frame.position(name) for name in state.schema.kept]
-            )
+            encoded = state.schema.build(inputs.frame, sheet.block, fitted.names)
         self._learned = fitted
         return encoded
 
@@ -199,11 +200,11 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
         frame = read_frame(X)
         backend = self._backend_for(frame)
         with explain_memory_errors(backend.on_device):
-            return fitted.model(backend).transform(frame, backend)
+            return fitted.schema.build(frame, fitted.model(backend).encode(frame, backend).block, fitted.names)
 
     def partial_fit(self, X: Any, y: Any = None, *, sample_weight: Any = None, time: Any = None) -> Self:
         """Add a batch of rows. The result equals one `fit` on all batches so far."""
-        settings, training = check_parameters(self.get_params(deep=False))
+        settings, options = check_parameters(self.get_params(deep=False))
         if not self.__sklearn_is_fitted__():
             require_mergeable(settings, settings)
             if wants_search(self.crosses):
@@ -227,10 +228,8 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
         if inputs.frame.n_rows:
             backend = self._backend_for(inputs.frame)
             with explain_memory_errors(backend.on_device):
-                trainer = Trainer(
-                    inputs, fitted.schema, settings, training, self.categories, backend, fitted.targets
-                )
-                self._learned = fitted.extended(trainer.fit(), backend)
+                job = Job(fitted.schema, settings, options, self.categories, fitted.targets)
+                self._learned = fitted.extended(training.fit(Batch(job, inputs, backend)), backend)
         return self
 
     def merge(self, other: "TargetEncoder") -> Self:
@@ -263,22 +262,6 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
 
     def _backend_for(self, frame: Frame) -> Backend:
         return select_backend(self.backend, frame.place, frame.n_rows * len(frame.names), self.n_jobs)
-
-    def _start_training(self, inputs: Inputs, backend: Backend) -> Trainer:
-        settings, training = check_parameters(self.get_params(deep=False))
-        if not inputs.frame.n_rows:
-            raise ValueError(
-                "X is empty (0 samples), and fitting needs at least one row. Pass some training rows."
-            )
-        schema = build_schema(
-            inputs.frame, self.columns, self.crosses, settings.remainder, inputs.side_columns
-        )
-        warn_if_target_is_encoded(inputs, schema.columns)
-        trainer = Trainer(inputs, schema, settings, training, self.categories, backend, verbose=self.verbose)
-        trainer.require_targets()
-        if wants_search(self.crosses):
-            trainer.choose_crosses()
-        return trainer
 
     def _require_same_keys(self) -> None:
         """Refuses a batch if `columns` or `crosses` were changed since the first."""

@@ -10,6 +10,7 @@ from gpu_mte.arrays import Array, is_instance, to_host
 from gpu_mte.backends.protocol import FIRST, MAX_FOLDS, Backend
 from gpu_mte.data.column import Column, to_numpy
 from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.inputs import Inputs
 from gpu_mte.encoding.settings import Training
 from gpu_mte.encoding.targets import Target
@@ -37,9 +38,9 @@ def is_leave_one_out(cv: Any) -> bool:
     return is_instance(cv, "sklearn.model_selection", "LeaveOneOut")
 
 
-def make_folds(inputs: Inputs, target: Target, training: Training, backend: Backend) -> Folds:
-    """`target` is the one to stratify by."""
-    cv, n_rows = training.cv, inputs.frame.n_rows
+def make_folds(batch: Batch) -> Folds:
+    inputs, training, backend = batch.inputs, batch.training, batch.backend
+    cv, n_rows, target = training.cv, batch.n_rows, stratifying_target(batch)
     is_count = isinstance(cv, int | np.integer)
     if inputs.fold_ids is not None:
         vocabulary, codes = learn_labels(inputs.fold_ids, backend)
@@ -52,7 +53,9 @@ def make_folds(inputs: Inputs, target: Target, training: Training, backend: Back
         )
     if is_count:
         require_enough(n_rows, int(cv), "rows")
-        return deal_folds(n_rows, int(cv), target, training, backend)
+        if not training.shuffle:
+            return block_folds(0, n_rows, n_rows, int(cv), backend)
+        return deal_folds(n_rows, int(cv), target, training.seed, backend)
     if inputs.groups is not None and (is_leave_one_out(cv) or not hasattr(cv, "split")):
         raise ValueError(
             "This cv cannot keep groups together. Use a fold count or a group splitter, or drop groups."
@@ -68,18 +71,26 @@ def make_folds(inputs: Inputs, target: Target, training: Training, backend: Back
     return _from_pairs(_split(cv, inputs, target) if hasattr(cv, "split") else cv, n_rows, backend)
 
 
-def deal_folds(n_rows: int, count: int, target: Target, training: Training, backend: Backend) -> Folds:
+def stratifying_target(batch: Batch) -> Target:
+    return next((target for target in batch.targets if target.strata is not None), batch.targets[0])
+
+
+def block_folds(first_row: int, n_rows: int, n_all_rows: int, count: int, backend: Backend) -> Folds:
+    """Contiguous folds over `n_all_rows`, of which these are `n_rows` from `first_row` on."""
+    size, n_longer = divmod(n_all_rows, count)
+    starts = np.array([fold * size + min(fold, n_longer) - first_row for fold in range(1, count)])
+    steps = backend.xp.zeros(n_rows, dtype=fold_dtype(count))
+    steps[backend.asarray(starts[(starts > 0) & (starts < n_rows)])] = 1
+    steps[0] = int((starts <= 0).sum())
+    return Folds(steps.cumsum(dtype=fold_dtype(count)), count)
+
+
+def deal_folds(n_rows: int, count: int, target: Target, seed: int, backend: Backend) -> Folds:
     xp = backend.xp
-    if not training.shuffle:
-        size, n_longer = divmod(n_rows, count)
-        starts = [fold * size + min(fold, n_longer) for fold in range(1, count)]
-        steps = xp.zeros(n_rows, dtype=fold_dtype(count))
-        steps[xp.asarray(starts)] = 1
-        return Folds(steps.cumsum(dtype=fold_dtype(count)), count)
     n_strata = len(target.spec.classes or ()) + 1
     if count <= MAX_FOLDS:
-        return Folds(backend.assign_folds(target.strata, n_strata, n_rows, count, training.seed), count)
-    order = random_order(n_rows, training.seed, backend)
+        return Folds(backend.assign_folds(target.strata, n_strata, n_rows, count, seed), count)
+    order = random_order(n_rows, seed, backend)
     if target.strata is not None:
         order = order[xp.argsort(target.strata[order], kind="stable")]
     ids = xp.empty(n_rows, dtype="int32")

@@ -1,13 +1,12 @@
 """Encoding rows from a fitted state."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import Frame
 from gpu_mte.encoding.keys import find_column, rows_to_blank
-from gpu_mte.encoding.output import Layout, Sheet, output_names
+from gpu_mte.encoding.output import Layout, Sheet
 from gpu_mte.encoding.schema import ALL_ROWS, Key
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.statistics import Baseline, Evidence
@@ -21,7 +20,6 @@ class Model:
 
     def __init__(self, state: State, backend: Backend) -> None:
         self.state = state = state.on(backend)
-        self.names = output_names(state.schema, state.settings, state.targets)
         priors = fixed_priors(state.settings, state.targets)
         overalls = [_usable(summary, backend) for summary in state.sums[ALL_ROWS].summaries]
         baselines = [
@@ -49,15 +47,6 @@ class Model:
 
         keys = [key for key in state.sums if key != ALL_ROWS]
         self.evidence = dict(zip(keys, backend.map(prepare, keys), strict=True))
-
-    def transform(self, frame: Frame, backend: Backend) -> Any:
-        return self.build(frame, self.encode(frame, backend))
-
-    def build(self, frame: Frame, sheet: Sheet) -> Any:
-        """The sheet as the frame's kind of container, followed by the columns that pass through."""
-        schema = self.state.schema
-        names = schema.match(frame) if schema.kept else {}
-        return frame.build(sheet.block, self.names, [frame.position(names[name]) for name in schema.kept])
 
     def encode(self, frame: Frame, backend: Backend, folds: Array | None = None) -> Sheet:
         """`folds` is for a state that has them."""

@@ -6,7 +6,6 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.dealing import scramble
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.encoding.output import Sheet
-from gpu_mte.encoding.schema import Key
 from gpu_mte.encoding.statistics import Evidence
 from gpu_mte.encoding.summary import divide
 
@@ -16,12 +15,11 @@ def target_std(evidence: Evidence) -> Array:
     return (evidence.baseline_rows(evidence.baseline.variance) ** 0.5).T
 
 
-def add_noise(
-    sheet: Sheet, keys: list[Key], stds: list[Array], amount: float, seed: int, backend: Backend
-) -> None:
+def add_noise(sheet: Sheet, stds: list[Array], amount: float, seed: int) -> None:
     """`stds` holds the `target_std` of each target."""
+    backend = sheet.backend
     rows = scramble(backend.xp.arange(sheet.block.shape[1], dtype="int64"))
-    for key in keys:
+    for key in sheet.layout.keys:
         for target, std in enumerate(stds):
             for stat, part in sheet.target_parts(key, target):
                 # Around the prior, a step of one standard deviation moves the logit by its inverse.

@@ -87,7 +87,7 @@ class Sheet:
         dtype: str,
         backend: Backend,
     ) -> None:
-        self._layout, self._settings, self._n_rows, self._backend = layout, settings, n_rows, backend
+        self.layout, self._settings, self._n_rows, self.backend = layout, settings, n_rows, backend
         self._parents = {(name,) for name in parents}
         n_columns = len(layout.keys) * layout.key_width
         if not backend.on_device:
@@ -99,13 +99,13 @@ class Sheet:
 
     def part(self, key: Key, stat: str, target: int) -> Array | None:
         """The (width, rows) piece of the output, if it has one for these."""
-        part = self._layout.parts.get((stat, target))
+        part = self.layout.parts.get((stat, target))
         if part is None or key not in self._starts:
             return None
         return self.block[self._starts[key] :][part]
 
     def target_parts(self, key: Key, target: int) -> Iterator[tuple[str, Array]]:
-        for stat in self._layout.stats:
+        for stat in self.layout.stats:
             if stat not in COUNTING_STATS and (part := self.part(key, stat, target)) is not None:
                 yield stat, part
 
@@ -113,11 +113,11 @@ class Sheet:
         """`counts[0]`, which belongs to unknown keys, is 0."""
         for stat in COUNTING_STATS:
             if (part := self.part(key, stat, 0)) is not None:
-                rows = self._backend.take(counts, codes)
+                rows = self.backend.take(counts, codes)
                 part[0] = rows if stat == "count" else rows / total
 
     def write(self, key: Key, target: int, evidence: Evidence) -> None:
-        spec, stats = self._layout.targets[target], self._layout.stats
+        spec, stats = self.layout.targets[target], self.layout.stats
         for stat in dict.fromkeys(
             "mean" if stat == "logit" else stat for stat in stats if stat not in COUNTING_STATS
         ):
@@ -125,9 +125,9 @@ class Sheet:
             shift = 0.0 if stat == "std" else spec.shift
             needs_logit = stat == "mean" and "logit" in stats and key in self._starts
             if out is None or shift or (out.dtype != "float64" and (needs_logit or key in self._parents)):
-                out = self._backend.xp.empty((spec.width, self._n_rows))
+                out = self.backend.xp.empty((spec.width, self._n_rows))
             write_statistic(
-                stat, evidence, self._toward(key, stat, target), self._settings, self._backend, out
+                stat, evidence, self._toward(key, stat, target), self._settings, self.backend, out
             )
             if key in self._parents:
                 self._inherited[key, stat, target] = out
@@ -140,9 +140,9 @@ class Sheet:
         """Write NaN for the flagged rows of these columns, in their crosses too."""
         for key in self._starts:
             for rows in (flags[name] for name in key if name in flags):
-                for target in range(len(self._layout.targets)):
+                for target in range(len(self.layout.targets)):
                     for _, part in self.target_parts(key, target):
-                        part[...] = self._backend.xp.where(rows, float("nan"), part)
+                        part[...] = self.backend.xp.where(rows, float("nan"), part)
 
     def _toward(self, key: Key, stat: str, target: int) -> Array | None:
         """A cross shrinks toward the average of its columns' encodings for the same row."""

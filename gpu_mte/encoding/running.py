@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.protocol import FIRST, Decay, Response
-from gpu_mte.encoding.crossfit import CrossFit, FoldFit, checked_baseline
+from gpu_mte.encoding.batch import Batch
+from gpu_mte.encoding.crossfit import CrossFit, checked_baseline
 from gpu_mte.encoding.folds import Folds
 from gpu_mte.encoding.quantiles import running_quantiles
+from gpu_mte.encoding.schema import ALL_ROWS, Key
 from gpu_mte.encoding.statistics import Baseline, Evidence
-from gpu_mte.encoding.summary import Summary, spread_gain, summarise
-from gpu_mte.encoding.targets import Target
+from gpu_mte.encoding.summary import Summary, leave_folds_out, spread_gain, summarise
 from gpu_mte.encoding.timeline import Timeline, first_of_run
 
 CHECKPOINT_WEIGHTS = [4.0**power for power in range(2, 32)]
@@ -24,27 +25,29 @@ class RunningFit(CrossFit):
 
     baseline: Baseline
     phases: Array | None = None
-    is_noisy = False
-    """Noise is scaled by the spread of each row's baseline, which is otherwise not worth its cost."""
 
-    def follow(self, timeline: Timeline) -> None:
+    def __init__(self, batch: Batch, number: int, timeline: Timeline) -> None:
+        super().__init__(batch, number)
         self.timeline = timeline
         self.ordered = self.response if timeline.order is None else self.response.take(timeline.order)
+        # Noise is scaled by the spread of each row's baseline, which is otherwise not worth its cost.
+        self.is_noisy = batch.training.noise > 0
 
-    def cross_fit(self, codes: Array, size: int, first_used: int) -> tuple[Evidence, Summary]:
+    def cross_fit(self, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
         total = self.total(codes, size)
         ordered_codes = self.timeline.arrange(codes)
-        table = self.usable(ordered_codes, size)
+        table = self.usable(key, ordered_codes, size)
+        first_used = self.settings.first_used_code(len(key))
         if int(codes.min()) < first_used:
             table.clear(ordered_codes < first_used)
-        strength = self.key_strength(codes, ordered_codes, size, total)
+        strength = self.key_strength(key, ordered_codes, total)
         table = table.map(lambda part: part[:, None])
         return Evidence(table, self.timeline.positions, self.phases, self.baseline, strength), total
 
-    def key_strength(self, codes: Array, ordered_codes: Array, size: int, total: Summary) -> Array | None:
+    def key_strength(self, key: Key, ordered_codes: Array, total: Summary) -> Array | None:
         raise NotImplementedError
 
-    def usable(self, codes: Array | None, size: int) -> Summary:
+    def usable(self, key: Key, codes: Array | None, size: int) -> Summary:
         """For each row in order, the summary of the rows that it may use."""
         summary = self.running(codes, size, self.ordered, self.timeline.before, self.timeline.decay)
         return self.add_running_quantiles(summary, codes, None)
@@ -71,10 +74,10 @@ class RunningFit(CrossFit):
         return Summary(sums, backend.running_sums(codes, size, gains, before, decay)[:, 1:])
 
     def add_running_quantiles(self, summary: Summary, codes: Array | None, after: Array | None) -> Summary:
-        if not (levels := self.settings.quantiles):
+        if not self.levels:
             return summary
         return replace(
-            summary, quantiles=running_quantiles(codes, self.ordered, self.before(), after, levels)
+            summary, quantiles=running_quantiles(codes, self.ordered, self.before(), after, self.levels)
         )
 
     def before(self) -> Array:
@@ -85,21 +88,20 @@ class RunningFit(CrossFit):
 class ShuffledFit(RunningFit):
     """Earlier rows in a random order, with the prior and strength of all rows."""
 
-    def use(self, timeline: Timeline) -> "ShuffledFit":
-        self.follow(timeline)
+    def __init__(self, batch: Batch, number: int, timeline: Timeline) -> None:
+        super().__init__(batch, number, timeline)
         self.baseline = Baseline(self.overall.map(lambda part: part[0]), False, self.fixed_prior)
-        return self
 
-    def key_strength(self, codes: Array, ordered_codes: Array, size: int, total: Summary) -> Array | None:
+    def key_strength(self, key: Key, ordered_codes: Array, total: Summary) -> Array | None:
         return self.strength([(total, self.overall)], 1)
 
 
 class PastFit(RunningFit):
     """Strictly earlier rows, for the prior and the strength too."""
 
-    def use(self, timeline: Timeline) -> "PastFit":
-        self.follow(timeline)
-        overall = self.usable(None, 1)
+    def __init__(self, batch: Batch, number: int, timeline: Timeline) -> None:
+        super().__init__(batch, number, timeline)
+        overall = self.usable(ALL_ROWS, None, 1)
         self.baseline = Baseline(overall.map(timeline.restore), True, self.fixed_prior)
         self.checkpoints = self.find_checkpoints() if self.settings.smooth == "bayes" else []
         self._overalls = [self.summarise_past(None, 1, stop) for stop, _ in self.checkpoints]
@@ -108,20 +110,19 @@ class PastFit(RunningFit):
             for phase, (_, first_row) in enumerate(self.checkpoints, 1):
                 phases[first_row:] = phase
             self.phases = timeline.restore(phases)
-        return self
 
-    def usable(self, codes: Array | None, size: int) -> Summary:
+    def usable(self, key: Key, codes: Array | None, size: int) -> Summary:
         decay = self.timeline.decay
         if codes is not None or decay is None:
-            return super().usable(codes, size)
-        # The overall mean is a ratio, which fading further would not change, but could round to 0/0.
+            return super().usable(key, codes, size)
+        # After a long gap the sums would round to 0/0. Their ratio stays the same, so they stop fading.
         weights, xp = self.ordered.weights, self.backend.xp
         counted = xp.arange(len(decay.added)) if weights is None else xp.flatnonzero(weights > 0)
         if len(counted):
             latest = counted[xp.maximum(xp.searchsorted(counted, self.before()) - 1, 0)]
             # Rows of no weight are moved to the last that had some, so that they do not age the sums either.
             moved = counted[xp.maximum(xp.searchsorted(counted, xp.arange(len(latest)), side="right") - 1, 0)]
-            decay = Decay(decay.added[moved], decay.added[latest])
+            decay = Decay(decay.added[moved], xp.minimum(decay.read, decay.added[latest] + 100))
         return self.running(None, 1, self.ordered, self.timeline.before, decay)
 
     def find_checkpoints(self, weight_so_far: float = 0.0) -> list[tuple[int, int]]:
@@ -143,7 +144,7 @@ class PastFit(RunningFit):
         past, decay = self.ordered.take(slice(stop)), self.timeline.decay
         if decay is not None:
             kept = self.backend.xp.exp2(decay.added[:stop] - decay.added[stop - 1])
-            past = past._replace(weights=kept if past.weights is None else kept * past.weights)
+            past = past.scaled(kept)
         if codes is not None:
             codes = codes[:stop]
             if 4 * stop < size:
@@ -151,38 +152,33 @@ class PastFit(RunningFit):
                 size = FIRST + len(distinct)
         return summarise(codes, size, None, 1, past, codes is None and self.with_spread(None), self.backend)
 
-    def key_strength(self, codes: Array, ordered_codes: Array, size: int, total: Summary) -> Array | None:
+    def key_strength(self, key: Key, ordered_codes: Array, total: Summary) -> Array | None:
         if self.settings.smooth != "bayes":
             return self.strength([], 1)
         first = self.backend.xp.full((1, self.spec.width), STRENGTH_WITHOUT_PAST)
         if not self.checkpoints:
             return first
-        pasts = (self.summarise_past(ordered_codes, size, stop) for stop, _ in self.checkpoints)
+        pasts = (self.summarise_past(ordered_codes, len(total.sums), stop) for stop, _ in self.checkpoints)
         return self.backend.xp.concatenate([first, self.strength(zip(pasts, self._overalls, strict=True), 0)])
 
 
 class ManyFoldFit(RunningFit):
     """With rows in order of fold, the other folds are those before a row's own and those after it."""
 
-    def use(self, folds: Folds) -> "ManyFoldFit":
-        xp = self.backend.xp
-        order = xp.argsort(folds.ids, kind="stable")
+    def __init__(self, batch: Batch, number: int, folds: Folds) -> None:
+        order = batch.backend.xp.argsort(folds.ids, kind="stable")
         ordered_ids = folds.ids[order]
-        self.follow(Timeline(order, first_of_run(ordered_ids)))
+        super().__init__(batch, number, Timeline(order, first_of_run(ordered_ids)))
         self._from_end = first_of_run(ordered_ids[::-1])
-        self.baseline = checked_baseline(self, self.usable(None, 1).map(self.timeline.restore), by_row=True)
-        self._coarse = None
+        overall = self.usable(ALL_ROWS, None, 1).map(self.timeline.restore)
+        self.baseline = checked_baseline(self.spec, self.fixed_prior, overall, by_row=True)
         if self.settings.smooth == "bayes":
             # A strength for each fold would cost a fit each. One fifth of the folds share one, from the rest.
             self.phases = (folds.ids % _STRENGTH_FOLDS).astype("uint8")
-            settings = replace(self.settings, stats=("mean",))
-            coarse = FoldFit(
-                Target(self.spec, self.response), xp.zeros((1, self.spec.width)), settings, self.backend
-            )
-            self._coarse = coarse.use(Folds(self.phases, _STRENGTH_FOLDS))
-        return self
+            self._ordered_phases = self.timeline.arrange(self.phases)
+            self._coarse_overall = self._coarse(None, 1)
 
-    def usable(self, codes: Array | None, size: int) -> Summary:
+    def usable(self, key: Key, codes: Array | None, size: int) -> Summary:
         backwards = slice(None, None, -1)
         earlier = self.running(codes, size, self.ordered, self.timeline.before, None)
         reversed_codes = None if codes is None else codes[backwards]
@@ -192,7 +188,12 @@ class ManyFoldFit(RunningFit):
         summary = earlier + later.map(lambda part: part[backwards])
         return self.add_running_quantiles(summary, codes, n_rows - from_end[backwards])
 
-    def key_strength(self, codes: Array, ordered_codes: Array, size: int, total: Summary) -> Array | None:
-        if self._coarse is None:
+    def key_strength(self, key: Key, ordered_codes: Array, total: Summary) -> Array | None:
+        if self.settings.smooth != "bayes":
             return self.strength([], 1)
-        return self._coarse.cross_fit(codes, size, 0)[0].strength
+        return self.strength([(self._coarse(ordered_codes, len(total.sums)), self._coarse_overall)], _STRENGTH_FOLDS)
+
+    def _coarse(self, codes: Array | None, size: int) -> Summary:
+        with_spread = codes is None and self.with_spread(None)
+        own = summarise(codes, size, self._ordered_phases, _STRENGTH_FOLDS, self.ordered, with_spread, self.backend)
+        return leave_folds_out(own, self.backend)[0]

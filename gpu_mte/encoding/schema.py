@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gpu_mte.arrays import Array
 from gpu_mte.data.frames import Frame
 
 Key: TypeAlias = tuple[Hashable, ...]
@@ -75,6 +76,11 @@ class Schema:
                 stacklevel=2,
             )
         return dict(zip(own, theirs, strict=True))
+
+    def build(self, frame: Frame, block: Array, names: Sequence[str]) -> Any:
+        """The encoded block in the frame's kind of container, followed by the columns that pass through."""
+        own = self.match(frame) if self.kept else {}
+        return frame.build(block, names, [frame.position(own[name]) for name in self.kept])
 
     def resolve(self, key: Any) -> Key:
         """The output key that a user means by a column name, a position, or several of them."""

@@ -35,8 +35,7 @@ class Baseline:
 
     @cached_property
     def std(self) -> Array:
-        n = self.summary.n
-        return self._or_nan((self.summary.squares / namespace(n).where(n > 1, n - 1, n + (n == 0))) ** 0.5)
+        return self._or_nan(_sample_variance(self.summary) ** 0.5)
 
     def quantile(self, position: int) -> Array:
         assert self.summary.quantiles is not None
@@ -117,7 +116,10 @@ def write_statistic(
         strength = backend.xp.minimum(strength, STRONGEST_FOR_SHAPE)
     if stat == "std":
         freedom = backend.xp.maximum(rows.n - 1, 0.0)
-        out[...] = (_shrink(rows.squares, freedom, or_baseline(baseline.std) ** 2, strength) ** 0.5).T
+        variance = _shrink(
+            freedom * _sample_variance(rows), freedom, or_baseline(baseline.std) ** 2, strength
+        )
+        out[...] = (variance**0.5).T
         return
     assert rows.quantiles is not None
     position = settings.quantiles.index(quantile_level(stat))
@@ -128,6 +130,11 @@ def write_statistic(
 def logit(mean: Array) -> Array:
     clipped = mean.astype("float64").clip(LOGIT_CLIP, 1 - LOGIT_CLIP)
     return namespace(mean).log(clipped / (1 - clipped))
+
+
+def _sample_variance(summary: Summary) -> Array:
+    """The divisor is n - 1, but at least n / 2: fractional weights can bring n - 1 as near to 0 as they like."""
+    return divide(summary.squares, namespace(summary.n).maximum(summary.n - 1, summary.n / 2))
 
 
 def _shrink(total: Array, n: Array, toward: Array, strength: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.protocol import FIRST, Backend, Response
-from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, Column
+from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, Column, ColumnTypeError
 from gpu_mte.data.numbers import as_floats
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.settings import Settings
@@ -52,6 +52,8 @@ class Target:
     """A row without a target has weight 0."""
     strata: Array | None = None
     """Each row's class number, or the number of classes for a row without one."""
+    kept: Array | None = None
+    """With a half-life: the share of each row's weight that is left at the last time seen."""
 
 
 def read_targets(
@@ -132,7 +134,7 @@ def _is_continuous(column: Column, type: str, earlier: TargetSpec | None) -> boo
     if type != "auto":
         return type == "continuous"
     if column.indices is None and column.type.unit:
-        raise TypeError(
+        raise ColumnTypeError(
             f"Target {column.name!r} holds {column.type} values. Convert it to numbers or labels."
         )
     return column.indices is None and column.type in (FLOAT, DECIMAL, EMPTY)

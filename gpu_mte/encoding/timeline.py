@@ -7,7 +7,7 @@ from functools import cached_property
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.dealing import scramble
 from gpu_mte.backends.protocol import Backend, Decay
-from gpu_mte.data.column import DECIMAL, NANOSECONDS, Column
+from gpu_mte.data.column import DECIMAL, NANOSECONDS, Column, ColumnTypeError
 from gpu_mte.data.numbers import as_floats
 from gpu_mte.encoding.settings import Span
 
@@ -67,7 +67,7 @@ class Times:
                 f"{column.name!r} has missing values. Every row needs a time: fill or drop those rows."
             )
         if column.type.kind != "number" and not column.type.unit:
-            raise TypeError(
+            raise ColumnTypeError(
                 f"{column.name!r} must hold numbers or datetimes, but holds {column.type}. Parse it first."
             )
         if column.type == DECIMAL or column.type.name == "float64":
@@ -112,7 +112,9 @@ class Times:
         is_duration = self.kind not in ("number", "row order")
         if span.is_duration != is_duration and span.length:
             expected = "a duration, such as timedelta(days=7)" if is_duration else "a plain number"
-            raise TypeError(f"{name} must be {expected}, because the time is of the kind '{self.kind}'.")
+            raise ColumnTypeError(
+                f"{name} must be {expected}, because the time is of the kind '{self.kind}'."
+            )
         return span.length
 
 

@@ -1,0 +1,173 @@
+"""Held-out loss of models trained on each encoder's features: `python -m benchmarks.quality`."""
+
+import argparse
+import json
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn import preprocessing
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import log_loss, mean_squared_error
+from sklearn.model_selection import KFold, StratifiedKFold
+from sklearn.pipeline import make_pipeline
+
+from benchmarks import tables
+from gpu_mte import TargetEncoder
+
+MOST_ROWS = 30_000
+SMALL = 15_000
+BASELINE = "scikit-learn"
+
+Features = Callable[[pd.DataFrame, pd.Series, pd.DataFrame, int], tuple]
+
+
+def ours(**params) -> Features:
+    def features(train, y, test, seed):
+        encoder = TargetEncoder(random_state=seed, **params)
+        return encoder.fit_transform(train, y), encoder.transform(test)
+
+    return features
+
+
+def scikit_learn(train, y, test, seed):
+    np.random.seed(seed)  # noqa: NPY002  Its default folds draw from the global generator.
+    encoder = preprocessing.TargetEncoder(target_type="continuous" if y.dtype.kind == "f" else "auto")
+    return encoder.fit_transform(_as_text(train), y), encoder.transform(_as_text(test))
+
+
+def category_encoders(train, y, test, seed):
+    """Its `TargetEncoder` at its defaults, once for each class."""
+    from category_encoders import TargetEncoder
+
+    targets = [y] if y.dtype.kind == "f" else [(y == label).astype(int) for label in np.unique(y)[1:]]
+    encoders = [TargetEncoder(cols=list(train)).fit(_as_text(train), target) for target in targets]
+    return tuple(np.hstack([encoder.transform(_as_text(rows)) for encoder in encoders]) for rows in (train, test))
+
+
+def as_categories(train, y, test, seed):
+    dtypes = {name: pd.CategoricalDtype(column.unique()) for name, column in _as_text(train).items()}
+    known = _as_text(test).apply(lambda column: column.where(column.isin(dtypes[column.name].categories)))
+    return _as_text(train).astype(dtypes), known.astype(dtypes)
+
+
+def as_text(train, y, test, seed):
+    return _as_text(train), _as_text(test)
+
+
+BOTH = ("LightGBM", "linear")
+METHODS: dict[str, tuple[Features, Sequence[str]]] = {
+    BASELINE: (scikit_learn, BOTH),
+    "defaults": (ours(), BOTH),
+    "auto crosses": (ours(crosses="auto", stats=["mean", "count"]), BOTH),
+    "category_encoders": (category_encoders, BOTH),
+    "native categories": (as_categories, ["LightGBM"]),
+    "CatBoost": (as_text, ["CatBoost"]),
+}
+
+
+def make_learner(name: str, is_regression: bool, n_rows: int, categorical: list[str], seed: int):
+    if name == "linear":
+        model = Ridge() if is_regression else LogisticRegression(max_iter=300)
+        return make_pipeline(SimpleImputer(strategy="median"), preprocessing.StandardScaler(), model)
+    if name == "CatBoost":
+        from catboost import CatBoostClassifier, CatBoostRegressor
+
+        options = {"cat_features": categorical, "verbose": False, "allow_writing_files": False}
+        return (CatBoostRegressor if is_regression else CatBoostClassifier)(300, random_seed=seed, **options)
+    from lightgbm import LGBMClassifier, LGBMRegressor
+
+    return (LGBMRegressor if is_regression else LGBMClassifier)(
+        n_estimators=120,
+        learning_rate=0.05,
+        num_leaves=15 if n_rows < SMALL else 31,
+        colsample_bytree=0.7,
+        random_state=seed,
+        verbose=-1,
+    )
+
+
+def losses(table: tables.Table, features: Features, learners: Sequence[str], most_rows: int, n_seeds: int) -> dict[str, float]:
+    """Each learner's mean held-out loss over three folds, repeated with `n_seeds` seeds on a small table."""
+    results: dict[str, list[float]] = {learner: [] for learner in learners}
+    is_regression = table.task == "regression"
+    for seed, X, y, train, test in _splits(table, most_rows, n_seeds):
+        encoded = features(X.iloc[train][table.categorical], y.iloc[train], X.iloc[test][table.categorical], seed)
+        X_train, X_test = (_beside(part, X.iloc[rows][table.numeric]) for part, rows in zip(encoded, (train, test), strict=True))
+        categorical = [name for name in X_train if X_train[name].dtype == object]
+        for learner in learners:
+            model = make_learner(learner, is_regression, len(X), categorical, seed).fit(X_train, y.iloc[train])
+            if is_regression:
+                results[learner].append(mean_squared_error(y.iloc[test], model.predict(X_test)))
+            else:
+                results[learner].append(log_loss(y.iloc[test], model.predict_proba(X_test), labels=model.classes_))
+    return {learner: float(np.mean(values)) for learner, values in results.items()}
+
+
+def report(results: dict[str, dict[str, dict[str, float]]]) -> str:
+    """For each learner, a Markdown table of losses as ratios to scikit-learn's."""
+    sections = []
+    for learner in BOTH:
+        frame = pd.DataFrame(
+            {
+                name: {
+                    method: loss
+                    for method, by_learner in by_method.items()
+                    for used, loss in by_learner.items()
+                    if (used == "linear") == (learner == "linear")
+                }
+                for name, by_method in results.items()
+            }
+        ).T
+        ratios = frame.drop(columns=BASELINE).div(frame[BASELINE], axis=0)
+        ratios.loc["geometric mean"] = np.exp(np.log(ratios).mean())
+        lines = [[learner, f"{BASELINE} loss", *ratios.columns], ["---"] * (2 + ratios.shape[1])]
+        for name, row in ratios.iterrows():
+            loss = f"{frame[BASELINE][name]:.4g}" if name in frame.index else ""
+            lines.append([name, loss, *(f"{ratio:.3f}" for ratio in row)])
+        sections.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+    return "\n\n".join(sections)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables.available(), default=tables.available())
+    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
+    parser.add_argument("--rows", type=int, default=MOST_ROWS, help="the most rows to take from a table")
+    parser.add_argument("--seeds", type=int, default=3, help=f"repeats on tables of under {SMALL:,} rows")
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
+    args = parser.parse_args(argv)
+    results = {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in args.tables:
+            table = tables.load(name)
+            methods = dict.fromkeys([BASELINE, *args.methods])
+            results[name] = {method: losses(table, *METHODS[method], args.rows, args.seeds) for method in methods}
+            print(name, results[name], flush=True)
+    args.out.mkdir(parents=True, exist_ok=True)
+    (args.out / "quality.json").write_text(json.dumps(results, indent=1))
+    print(f"\n{report(results)}")
+
+
+def _splits(table: tables.Table, most_rows: int, n_seeds: int) -> Iterator[tuple]:
+    for seed in range(n_seeds if len(table.frame) < SMALL else 1):
+        X, y = table.sample(most_rows, seed)
+        for train, test in (KFold if table.task == "regression" else StratifiedKFold)(3).split(X, y):
+            yield seed, X, y, train, test
+
+
+def _as_text(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.astype(object).fillna("(missing)").astype(str).astype(object)
+
+
+def _beside(encoded, numeric: pd.DataFrame) -> pd.DataFrame:
+    frame = pd.concat([pd.DataFrame(encoded).reset_index(drop=True), numeric.reset_index(drop=True)], axis=1)
+    return frame.set_axis([f"f{position}" for position in range(frame.shape[1])], axis=1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,173 @@
+"""Generated jobs on every backend and container, against the row-by-row oracle."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from sklearn.base import clone
+from sklearn.model_selection import LeaveOneOut
+
+from gpu_mte import Expanding, TargetEncoder
+from tests import oracle
+from tests.containers import CONTAINERS, values
+
+POOLS = [
+    ["", "a", "b", "é", "seven77", "eight888", "a long shared prefix 1", "a long shared prefix 2"],
+    [0, 1, 2, 3, -1],
+    [-(2**40), 2**32, 2**33, 7, 2**52],
+    [0.5, -1.25, 1e300, 3.0],
+    [True, False],
+]
+
+
+@dataclass
+class Job:
+    rows: list
+    new_rows: list
+    y: list
+    indicators: list
+    weights: list | None
+    params: dict
+    container: str
+
+    def X(self, rows):
+        return CONTAINERS[self.container]({f"c{i}": list(part) for i, part in enumerate(zip(*rows, strict=True))})
+
+    def expect(self, rows, usable):
+        keys = [(column,) for column in self.params["columns"]] + self.params["crosses"]
+        shared = {name: self.params[name] for name in ("stats", "smooth", "prior")}
+        skip_missing = self.params["handle_missing"] == "prior"
+        return oracle.encode(
+            self.rows, self.indicators, rows, usable, weights=self.weights, keys=keys, skip_missing=skip_missing, **shared
+        )
+
+    def counted(self, rows):
+        return any(self.y[j] is not None and (self.weights is None or self.weights[j]) for j in rows)
+
+
+@st.composite
+def jobs(draw, quantiles=True):
+    n_rows = draw(st.integers(4, 24))
+
+    def per_row(elements):
+        return draw(st.lists(elements, min_size=n_rows, max_size=n_rows))
+
+    pools = [st.sampled_from([*draw(st.sampled_from(POOLS)), None]) for _ in range(3)]
+    rows = per_row(st.tuples(*pools))
+    new_rows = draw(st.lists(st.tuples(*pools), min_size=1, max_size=6)) + rows[:2]
+    kind = draw(st.sampled_from(["continuous", "binary", "multiclass"]))
+    labels = {"continuous": [-3.5, 0.0, 0.1, 1.0, 2.0, 40.0], "binary": ["no", "yes"], "multiclass": list("pqrs")}[kind]
+    y = per_row(st.sampled_from(labels + [None] * draw(st.booleans())))
+    classes = sorted(set(y) - {None})
+    assume(len(classes) > 1)
+    if kind == "continuous":
+        indicators = [[math.nan if label is None else label for label in y]]
+    else:
+        encoded = classes if kind == "multiclass" else classes[1:]
+        indicators = [[math.nan if label is None else float(label == one) for label in y] for one in encoded]
+    weights = per_row(st.sampled_from([0, 1, 1, 2, 3] if quantiles else [0, 0.25, 1, 2.5])) if draw(st.booleans()) else None
+    stats = ["mean", "count", "frequency", "std"] + ["logit"] * (kind != "continuous")
+    stats += ["median", "q0.9"] * (quantiles and kind != "multiclass")
+    params = {
+        "columns": draw(st.sampled_from([[0], [2, 0], [0, 1, 2]])),
+        "crosses": draw(st.sampled_from([[], [(0, 1)], [(1, 2), (2, 0, 1)]])),
+        "stats": draw(st.lists(st.sampled_from(stats), min_size=1, max_size=3, unique=True)),
+        "smooth": draw(st.sampled_from([0, 0.5, 10, "auto"])),
+        "prior": draw(st.sampled_from([None, None, 0.25])),
+        "handle_missing": draw(st.sampled_from(["category", "prior"])),
+        "target_type": kind,
+    }
+    job = Job(rows, new_rows, y, indicators, weights, params, draw(st.sampled_from(sorted(CONTAINERS))))
+    assume(job.counted(range(n_rows)))
+    return job
+
+
+def check(actual, expected):
+    assert_allclose(values(actual), expected, rtol=1e-7, atol=1e-7)
+
+
+def per_row(data, job, elements):
+    return data.draw(st.lists(elements, min_size=len(job.rows), max_size=len(job.rows)))
+
+
+@given(job=jobs())
+def test_transform(backend, job):
+    encoder = TargetEncoder(backend=backend, **job.params).fit(job.X(job.rows), job.y, sample_weight=job.weights)
+    expected = job.expect(job.new_rows, oracle.all_rows(len(job.rows)))
+    check(encoder.transform(job.X(job.new_rows)), expected)
+    names = getattr(encoder, "feature_names_in_", range(3))
+    served = [encoder.transform_one(dict(zip(names, row, strict=True))) for row in job.new_rows]
+    assert list(served[0]) == list(encoder.get_feature_names_out())
+    check(np.array([list(row.values()) for row in served]), expected)
+
+
+@pytest.mark.filterwarnings("ignore:Leave-one-out")
+@given(job=jobs(), data=st.data(), scheme=st.sampled_from(["fold_ids", "pairs", "leave one out"]))
+def test_cross_fitting(backend, job, data, scheme):
+    n_rows = len(job.rows)
+    folds = list(range(n_rows)) if scheme == "leave one out" else per_row(data, job, st.sampled_from("abc"))
+    usable, cv, extras = oracle.other_folds(folds), LeaveOneOut(), {}
+    if scheme == "fold_ids":
+        cv, extras = 5, {"fold_ids": folds}
+    elif scheme == "pairs":
+        train = {fold: [j for j in usable(folds.index(fold)) if j % 4] for fold in sorted(set(folds))}
+        cv = [(rows, [i for i in range(n_rows) if folds[i] == fold]) for fold, rows in train.items()]
+        usable = lambda i: dict.fromkeys(train[folds[i]], 1)  # noqa: E731
+    assume(all(job.counted(usable(i)) for i in range(n_rows)))
+    encoder = TargetEncoder(cv=cv, backend=backend, **job.params)
+    check(encoder.fit_transform(job.X(job.rows), job.y, sample_weight=job.weights, **extras), job.expect(job.rows, usable))
+    check(encoder.transform(job.X(job.new_rows)), job.expect(job.new_rows, oracle.all_rows(n_rows)))
+
+
+@given(job=jobs(), data=st.data(), delay=st.sampled_from([0, 1, 2.5]), by_row=st.booleans())
+def test_expanding(backend, job, data, delay, by_row):
+    times = list(range(len(job.rows))) if by_row else per_row(data, job, st.integers(-3, 8))
+    encoder = TargetEncoder(cv=Expanding(delay=delay), shuffle=False, backend=backend, **job.params)
+    encoded = encoder.fit_transform(job.X(job.rows), job.y, sample_weight=job.weights, time=None if by_row else times)
+    check(encoded, job.expect(job.rows, oracle.the_past(times, delay)))
+
+
+@given(job=jobs(quantiles=False), data=st.data(), delay=st.sampled_from([0, 2]), half_life=st.sampled_from([1.5, 20]))
+def test_half_life(backend, job, data, delay, half_life):
+    times = per_row(data, job, st.integers(0, 12))
+    encoder = TargetEncoder(cv=Expanding(delay, half_life), backend=backend, **job.params)
+    encoded = encoder.fit_transform(job.X(job.rows), job.y, sample_weight=job.weights, time=times)
+    check(encoded, job.expect(job.rows, oracle.the_past(times, delay, half_life)))
+    as_of_last = {j: 0.5 ** ((max(times) - time) / half_life) for j, time in enumerate(times)}
+    check(encoder.transform(job.X(job.new_rows)), job.expect(job.new_rows, lambda i: as_of_last))
+
+
+@given(job=jobs(quantiles=False), data=st.data(), half_life=st.sampled_from([None, 3]))
+def test_batches_and_merges(backend, job, data, half_life):
+    n_rows = len(job.rows)
+    edges = [0, *sorted(data.draw(st.sets(st.integers(1, n_rows - 1), min_size=1, max_size=4))), n_rows]
+    assume(job.counted(range(edges[1])))
+    blank = TargetEncoder(cv=Expanding(half_life=half_life), shuffle=False, backend=backend, **job.params)
+    ages = {j: 0.5 ** ((n_rows - 1 - j) / (half_life or math.inf)) for j in range(n_rows)}
+    expected = job.expect(job.new_rows, lambda i: ages)
+
+    def feed(encoder, start, stop):
+        weights = job.weights and job.weights[start:stop]
+        return encoder.partial_fit(job.X(job.rows[start:stop]), job.y[start:stop], sample_weight=weights)
+
+    batched = clone(blank)
+    for start, stop in pairwise(edges):
+        feed(batched, start, stop)
+    check(batched.transform(job.X(job.new_rows)), expected)
+    if job.counted(range(edges[1], n_rows)):
+        merged = feed(clone(blank), 0, edges[1]).merge(feed(clone(blank), edges[1], n_rows))
+        check(merged.transform(job.X(job.new_rows)), expected)
+
+
+@pytest.mark.parametrize("smooth", [2, "auto"])
+def test_more_folds_than_a_table_holds(backend, smooth):
+    rng = np.random.default_rng(0)
+    keys, y, folds = rng.integers(0, 6, 200), rng.normal(size=200), rng.integers(0, 90, 200)
+    stats, rows = ["mean", "std", "median"], [(key,) for key in keys]
+    encoded = TargetEncoder(stats=stats, smooth=smooth, backend=backend).fit_transform(keys, y, fold_ids=folds)
+    check(encoded, oracle.encode(rows, [y], rows, oracle.other_folds(folds), stats=stats, smooth=smooth))

@@ -1,0 +1,112 @@
+"""Target encoding one row at a time, from the definitions. It shares no code with the package."""
+
+import math
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+
+
+def statistic(stat, own, everyone, smooth, prior=None, toward=None):
+    """One encoding. `own` and `everyone` are lists of (target, weight); `toward` is a cross's parent value."""
+    own, everyone = ([(y, w) for y, w in rows if y == y and w > 0] for rows in (own, everyone))
+    n, total = (sum(w for _, w in rows) for rows in (own, everyone))
+    if smooth == "auto":
+        variance = _squares(everyone) / total if everyone else 0
+        smooth = _squares(own) / n / variance if own and variance > 1e-20 else 0
+    fallback = math.nan if prior is None else prior
+    if stat == "std":
+        if toward is None:
+            toward = math.sqrt(_squares(everyone) / max(total - 1, total / 2)) if everyone else math.nan
+        freedom = max(n - 1, 0)
+        if freedom < 1e-9:
+            return toward
+        return math.sqrt((freedom * _squares(own) / max(n - 1, n / 2) + smooth * toward**2) / (freedom + smooth))
+    measure = _mean if stat == "mean" else lambda rows: _quantile(rows, 0.5 if stat == "median" else float(stat[1:]))
+    if toward is None:
+        toward = measure(everyone) if everyone and (prior is None or stat != "mean") else fallback
+    return (n * measure(own) + smooth * toward) / (n + smooth) if own else toward
+
+
+def encode(
+    train, targets, rows, usable, *, weights=None, keys=None, stats=("mean",), smooth=0, prior=None, skip_missing=False
+):
+    """Encode `rows` (tuples of key values, None for missing) from `train` and its numeric `targets` columns.
+
+    `usable(i)` gives, for row i, a dict from each training row that it may use to a factor on its weight.
+    """
+    weights = [1] * len(train) if weights is None else weights
+    keys = [(column,) for column in range(len(train[0]))] if keys is None else keys
+
+    def matches(key, row):
+        if skip_missing and any(row[column] is None for column in key):
+            return set()
+        return {j for j, other in enumerate(train) if all(other[column] == row[column] for column in key)}
+
+    def value(stat, key, row, y, allowed):
+        if stat == "logit":
+            mean = np.clip(value("mean", key, row, y, allowed), 1e-6, 1 - 1e-6)
+            return math.log(mean / (1 - mean))
+        toward = np.mean([value(stat, (column,), row, y, allowed) for column in key]) if len(key) > 1 else None
+        same = matches(key, row)
+        everyone = {j: (y[j], weights[j] * factor) for j, factor in allowed.items()}
+        own = [pair for j, pair in everyone.items() if j in same]
+        return statistic(stat, own, list(everyone.values()), smooth, prior, toward)
+
+    def count(key, row):
+        if len(key) == 1:
+            return sum(weight for other, weight in zip(train, weights, strict=True) if other[key[0]] == row[key[0]])
+        return sum(weights[j] for j in matches(key, row))
+
+    result = []
+    for i, row in enumerate(rows):
+        allowed, line = usable(i), []
+        for key in keys:
+            for stat in stats:
+                if stat in ("count", "frequency"):
+                    line.append(count(key, row) / (1 if stat == "count" else sum(weights)))
+                else:
+                    line += [value(stat, key, row, y, allowed) for y in targets]
+        result.append(line)
+    return np.array(result)
+
+
+def all_rows(n_rows):
+    return lambda i: dict.fromkeys(range(n_rows), 1)
+
+
+def other_folds(folds):
+    return lambda i: {j: 1 for j, fold in enumerate(folds) if fold != folds[i]}
+
+
+def the_past(times, delay=0, half_life=math.inf):
+    return lambda i: {
+        j: 0.5 ** ((times[i] - time) / half_life)
+        for j, time in enumerate(times)
+        if time < times[i] and time <= times[i] - delay
+    }
+
+
+def bayes_strength(keys, y):
+    """Maximises the likelihood of the random-intercept model, written with its full covariance matrices."""
+    keys, centred = np.asarray(keys), np.asarray(y) - np.mean(y)
+    groups = [centred[keys == key] for key in np.unique(keys)]
+
+    def loss(log_m):
+        matrices = [np.eye(len(group)) + math.exp(-log_m) for group in groups]
+        squares = sum(group @ np.linalg.solve(matrix, group) for group, matrix in zip(groups, matrices, strict=True))
+        return len(y) * math.log(squares) + sum(np.linalg.slogdet(matrix)[1] for matrix in matrices)
+
+    return math.exp(minimize_scalar(loss, bounds=(-6, 12), method="bounded", options={"xatol": 1e-9}).x)
+
+
+def _mean(rows):
+    return math.fsum(y * w for y, w in rows) / math.fsum(w for _, w in rows)
+
+
+def _squares(rows):
+    mean = _mean(rows) if rows else 0
+    return math.fsum(w * (y - mean) ** 2 for y, w in rows)
+
+
+def _quantile(rows, level):
+    return np.quantile([y for y, w in rows for _ in range(int(w))], level)
