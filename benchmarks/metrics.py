@@ -123,13 +123,14 @@ def stream_many_classes(true: np.ndarray, predicted: np.ndarray) -> float:
     matrix = metrics.ConfusionMatrix()
     for batch in zip(np.array_split(true, 100), np.array_split(predicted, 100), strict=True):
         matrix.update(*batch)
+    matrix.to_sparse()
     return matrix.f1(zero_division=0)
 
 
 MEMORY_JOBS: dict[str, Callable[..., float]] = {
     "f1_score": functools.partial(metrics.f1_score, average="macro", zero_division=0),
     "ConfusionMatrix, one batch": lambda *rows: metrics.ConfusionMatrix().update(*rows).f1(zero_division=0),
-    "ConfusionMatrix, 100 batches": stream_many_classes,
+    "ConfusionMatrix, 100 batches and to_sparse": stream_many_classes,
 }
 
 

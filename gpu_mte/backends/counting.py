@@ -18,6 +18,9 @@ class LabelCounter(Protocol):
         It may end in empty rows and columns. None if a label is negative or reaches `most`, a power of two.
         """
 
+    def add_pairs(self, matrix: Array, true: Array, predicted: Array) -> bool:
+        """Add rows in place to an int64 `matrix` whose side is a power of two, if they all fit; else none."""
+
     def margins(self, true: Array, predicted: Array, weights: Array | None, size: int) -> Array:
         """Shape (3, size): the diagonal, row totals and column totals for int32 codes below `size`."""
 
@@ -43,6 +46,12 @@ class PortableCounter:
         if side > most or (side > 128 and "int8" in (true.dtype.name, predicted.dtype.name)):
             return None
         return self._table([true, predicted], weights, side).reshape(side, side)
+
+    def add_pairs(self, matrix: Array, true: Array, predicted: Array) -> bool:
+        added = self.matrix(true, predicted, None, len(matrix))
+        if added is not None:
+            matrix[: len(added), : len(added)] += added
+        return added is not None
 
     def margins(self, true: Array, predicted: Array, weights: Array | None, size: int) -> Array:
         # Hits and misses get a bin each, which spares a row-sized selection.

@@ -1,8 +1,5 @@
 """A confusion matrix that is filled batch by batch."""
 
-import threading
-from dataclasses import replace
-from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,20 +10,19 @@ from gpu_mte.backends import BACKENDS
 from gpu_mte.data.column import to_numpy
 from gpu_mte.metrics import display, formulas
 from gpu_mte.metrics.averaging import Averaging
-from gpu_mte.metrics.batch import ScoreColumns
+from gpu_mte.metrics.batch import Batch, ScoreColumns
 from gpu_mte.metrics.checks import require_option, require_weight
 from gpu_mte.metrics.counts import ClassCounts
-from gpu_mte.metrics.labels import NO_LABELS, read_labels, require_comparable, require_distinct
+from gpu_mte.metrics.history import History
+from gpu_mte.metrics.labels import read_labels, require_comparable, require_distinct
 from gpu_mte.metrics.matrices import NORMALIZATIONS
-from gpu_mte.metrics.partitions import summarise_any
+from gpu_mte.metrics.partitions import is_dask, summarise_any
 from gpu_mte.metrics.report import build_report, lists_every_label
 from gpu_mte.metrics.resampling import Metric, Model, Sampling, resample
 from gpu_mte.metrics.tally import Tally, count_pairs, to_dense
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_NO_ROWS = Tally(NO_LABELS, np.zeros((0, 0), dtype=np.int64))
 
 
 class ConfusionMatrix:
@@ -52,9 +48,7 @@ class ConfusionMatrix:
         self.backend = backend
         self._listed = read_labels(labels)
         require_distinct(self._listed)
-        # Each part is under half the size of the one before, so a small batch never rewrites a large history.
-        self._parts: tuple[Tally, ...] = ()
-        self._lock = threading.Lock()
+        self._history = History()
 
     def update(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> "ConfusionMatrix":
         """Add rows, and return this matrix. A batch that is refused changes nothing.
@@ -63,7 +57,8 @@ class ConfusionMatrix:
         The columns of scores are the `labels` given to the constructor, or else 0, 1, 2 and so on.
         """
         targets = {"y_true": y_true, "y_pred": y_pred}
-        tally = summarise_any(count_pairs, targets, sample_weight, self.backend, ScoreColumns(self._listed))
+        count = count_pairs if any(map(is_dask, (y_true, y_pred, sample_weight))) else self._absorb_or_count
+        tally = summarise_any(count, targets, sample_weight, self.backend, ScoreColumns(self._listed))
         if tally is not None:
             self._add(tally)
         return self
@@ -77,29 +72,29 @@ class ConfusionMatrix:
             raise ValueError("The matrices were given different labels. Give both the same list, or neither.")
         total = ConfusionMatrix(backend=self.backend)
         total._listed = other._listed if self._listed is None else self._listed
-        for tally in self._parts + other._parts:
+        for tally in (self._history.tally(), other._history.tally()):
             total._add(tally)
         return total
 
     def __radd__(self, other: Any) -> "ConfusionMatrix":
         """Lets `sum(matrices)` start from 0."""
-        return self + ConfusionMatrix() if isinstance(other, int) and other == 0 else NotImplemented
+        return self.__copy__() if isinstance(other, int) and other == 0 else NotImplemented
 
     @property
     def labels(self) -> Array:
         """The classes in the order of the matrix, as a NumPy array of shape (n_classes,)."""
-        labels = self._tally().labels if self._listed is None else self._listed
+        labels = self._history.counts().labels if self._listed is None else self._listed
         return to_numpy(labels.type, labels.values).copy()
 
     def to_array(self, normalize: str | None = None) -> Array:
         """Shape (n_classes, n_classes), as `confusion_matrix` gives it; on the GPU if any batch was."""
         require_option("normalize", normalize, NORMALIZATIONS)
-        tally = self._tally()
+        tally = self._history.tally()
         return to_dense(tally.select(self._listed), normalize, tally.on_device)
 
     def to_sparse(self) -> Any:
         """The matrix as a SciPy CSR array, for any number of classes."""
-        matrix = csr_array(self._tally().select(self._listed), copy=True)
+        matrix = csr_array(self._history.tally().select(self._listed), copy=True)
         matrix.eliminate_zeros()
         return matrix
 
@@ -164,8 +159,8 @@ class ConfusionMatrix:
         """
         scorer = Metric(metric, Averaging(average, self._listed, pos_label, 0, beta))
         sampling = Sampling(level, n_resamples, random_state)
-        tally = self._tally()
-        counts = self._counts(tally)
+        tally = self._history.tally()
+        counts = self._counts()
         cells, n_classes = coo_array(tally.matrix), len(tally.labels)
         kept = slice(None) if cells.data.all() else cells.data > 0
         weights = cells.data[kept].astype(np.float64)
@@ -187,43 +182,33 @@ class ConfusionMatrix:
         """
         require_option("normalize", normalize, NORMALIZATIONS)
         self._counts()
-        return display.plot(self._tally().select(self._listed), self.labels, ax, normalize, cmap)
+        matrix = self._history.tally().select(self._listed)
+        axes: Axes = display.plot(matrix, self.labels, ax, normalize, cmap)
+        return axes
 
     def __repr__(self) -> str:
-        rows = display.amount(self._tally().total)
+        rows = display.amount(self._history.counts().total)
         return f"<ConfusionMatrix of {len(self.labels):,} classes and {rows} rows>"
 
     def _repr_html_(self) -> str:
-        return display.html(self._tally().select(self._listed), self.labels)
+        return display.html(self._history.tally().select(self._listed), self.labels)
 
-    def __getstate__(self) -> dict[str, Any]:
-        parts = tuple(replace(part, on_device=False) for part in self._parts)  # It must open without a GPU.
-        return {"backend": self.backend, "_listed": self._listed, "_parts": parts}
+    def __copy__(self) -> "ConfusionMatrix":
+        return self + ConfusionMatrix()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _lock=threading.Lock())
+    def _absorb_or_count(self, batch: Batch) -> Tally | None:
+        takes_integers = self._listed is None or self._listed.type.kind == "number"
+        return None if takes_integers and self._history.absorb(batch) else count_pairs(batch)
 
     def _add(self, tally: Tally) -> None:
         if self._listed is not None:
             require_comparable(self._listed, tally.labels, "labels", "the new rows")
-        with self._lock:
-            parts = list(self._parts)
-            # Labels of another type are joined at once, since that can fail.
-            while parts and (parts[-1].size <= 2 * tally.size or parts[-1].labels.type != tally.labels.type):
-                require_comparable(parts[-1].labels, tally.labels, "the earlier rows", "the new ones")
-                tally = parts.pop().merge(tally)
-            self._parts = (*parts, tally)
+        self._history.add(tally)
 
-    def _tally(self) -> Tally:
-        with self._lock:
-            if len(self._parts) > 1:
-                self._parts = (reduce(Tally.merge, reversed(self._parts)),)
-            return self._parts[0] if self._parts else _NO_ROWS
-
-    def _counts(self, tally: Tally | None = None) -> ClassCounts:
-        if not self._parts:
+    def _counts(self) -> ClassCounts:
+        counts = self._history.counts()
+        if not len(counts.labels):
             raise ValueError("This ConfusionMatrix is empty. Call update with some rows first.")
-        counts = ClassCounts.of(tally or self._tally())
         require_weight(counts.total)
         return counts
 

@@ -14,9 +14,9 @@ from gpu_mte.metrics.checks import require_option, warn, warn_of_single_label
 from gpu_mte.metrics.counts import ClassCounts, count_classes
 from gpu_mte.metrics.formulas import Margins
 from gpu_mte.metrics.labels import read_labels
-from gpu_mte.metrics.matrices import select_matrix
+from gpu_mte.metrics.matrices import count_matrix
 from gpu_mte.metrics.partitions import summarise
-from gpu_mte.metrics.tally import count_pairs, margins_of
+from gpu_mte.metrics.tally import margins_of
 
 
 def accuracy_score(
@@ -85,8 +85,7 @@ def cohen_kappa_score(
     if listed is None and weights is None:
         score = float(formulas.kappa(_margins(targets, sample_weight, backend)))
     else:
-        tally = summarise(count_pairs, targets, sample_weight, backend)
-        score = _kappa_of_matrix(select_matrix(tally, listed, sample_weight is not None, "y1"), weights)
+        score = _kappa_of_matrix(count_matrix(targets, listed, sample_weight, backend)[0], weights)
     if not math.isnan(score):
         return score
     warn(

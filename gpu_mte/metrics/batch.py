@@ -8,12 +8,12 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_instance, namespace
-from gpu_mte.backends import select_backend
+from gpu_mte.backends import Place, select_backend
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.numbers import as_floats, read_weights, require_length
-from gpu_mte.data.read import place_of, read_column, unwrap
+from gpu_mte.data.read import read_array, read_column, unwrap
 from gpu_mte.limits import require_rows
 from gpu_mte.metrics.labels import HOST, require_comparable, require_complete
 
@@ -40,6 +40,10 @@ class Batch:
     def total(self) -> float:
         return self.n_rows if self.weights is None else float(self.weights.sum())
 
+    @property
+    def holds_plain_integers(self) -> bool:
+        return not self.indicators and all(c.indices is None and c.type == INTEGER for c in self.columns)
+
     def require_single_label(self) -> None:
         if self.indicators:
             raise ValueError(
@@ -56,15 +60,19 @@ class ScoreColumns:
 
 
 def read_batch(
-    targets: Mapping[str, Any], sample_weight: Any, backend_name: str, scores: ScoreColumns | None = None
+    targets: Mapping[str, Any],
+    sample_weight: Any,
+    backend_name: str,
+    place: Place,
+    scores: ScoreColumns | None,
 ) -> Batch:
     """`targets` maps argument names to labels in any container."""
-    names, given = list(targets), list(targets.values())
+    names = list(targets)
     read = [_read_target(data, name) for name, data in targets.items()]
     n_rows = _n_rows(read[0])
     require_rows(n_rows, IN_BATCHES)
     n_jobs = 1 if n_rows < _THREADED_ROWS else None
-    backend = select_backend(backend_name, place_of(*given), n_rows * len(read), n_jobs)
+    backend = select_backend(backend_name, place, n_rows * len(read), n_jobs)
     if scores is not None and not isinstance(read[1], Column) and isinstance(read[0], Column):
         read[1] = _best_labels(read[1], read[0], scores.labels)
 
@@ -83,7 +91,8 @@ def read_batch(
         column = read_column(sample_weight, "sample_weight")
         weights = read_weights(column, n_rows, backend, names[0])
         is_whole = not n_rows or column.type.name in ("bool", "int64", "uint64")
-    on_device = any(is_cupy(data) or is_cudf(data) for data in given)
+    # A cudf.pandas proxy may live on the GPU, but its user expects NumPy arrays.
+    on_device = place != "host" and any(is_cupy(data) or is_cudf(data) for data in targets.values())
     return Batch(columns, indicators, n_rows, weights, is_whole, backend, on_device)
 
 
@@ -94,6 +103,8 @@ def _n_rows(target: Any) -> int:
 def _read_target(data: Any, name: str) -> Any:
     """A `Column`, or a numeric matrix with several columns."""
     data = unwrap(data)
+    if type(data) is np.ndarray and data.ndim == 1:  # A stream of small batches notices the tests below.
+        return read_array(data, name)
     if issparse(data):
         if data.ndim < 2 or data.shape[1] < 2:
             raise TypeError(f"{name} is sparse, which only multilabel input may be. Pass a dense column.")

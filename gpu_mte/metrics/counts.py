@@ -1,7 +1,7 @@
 """What the scores need to know of each class, in memory proportional to the number of classes."""
 
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -52,9 +52,10 @@ class ClassCounts:
         table = np.zeros((3, len(labels)), dtype=np.result_type(self.margins.true, other.margins.true))
         for part, move in zip((self, other), moves, strict=True):
             table[:, move] += np.stack(part.margins)
+        on_device = self.on_device or other.on_device
         rows = None if self.rows is None or other.rows is None else self.rows.merge(other.rows)
-        return replace(
-            self, labels=labels, margins=Margins(*table), total=self.total + other.total, rows=rows
+        return ClassCounts(
+            labels, Margins(*table), self.total + other.total, on_device, self.is_multilabel, rows
         )
 
     def select(self, listed: Column | None) -> Margins:

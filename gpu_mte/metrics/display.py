@@ -72,11 +72,20 @@ def _name_ticks(ax: Any, labels: Array) -> None:
 def _annotate(ax: Any, counts: Array, colours: Array) -> None:
     is_dark = colours[..., :3] @ [0.3, 0.6, 0.1] < 0.5
     width = ax.get_position().width * ax.figure.get_figwidth() * 72 / len(counts)
-    size = min(11, 1.5 * width / max(len(amount(count)) for count in counts.flat))
+    spell = amount if len(amount(counts.max())) * 8 < 1.5 * width else _brief
+    size = min(11, 1.5 * width / max(len(spell(count)) for count in counts.flat))
     for (row, column), count in np.ndenumerate(counts):
         if count or len(counts) <= 10:
             colour = "white" if is_dark[row, column] else "black"
-            ax.text(column, row, amount(count), ha="center", va="center", color=colour, fontsize=size)
+            ax.text(column, row, spell(count), ha="center", va="center", color=colour, fontsize=size)
+
+
+def _brief(count: float) -> str:
+    """About four characters: 1.2k, 134k, 7M."""
+    for unit, suffix in ((10**9, "G"), (10**6, "M"), (10**3, "k")):
+        if count >= 0.9995 * unit:
+            return f"{count / unit:.{2 if count < 99.5 * unit else 3}g}{suffix}"
+    return amount(count)
 
 
 def _shorten(name: str) -> str:

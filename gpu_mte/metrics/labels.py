@@ -82,6 +82,8 @@ def code_columns(columns: Sequence[Column], backend: Backend) -> tuple[Vocabular
 
 def join_labels(parts: Sequence[Vocabulary], backend: Backend = HOST) -> tuple[Vocabulary, list[Array]]:
     """The sorted union, and for each part the new positions of its values, on the host."""
+    if all(part.type == parts[0].type and is_array(part.values) for part in parts):
+        return _join_arrays(parts)
     union, tables = parts[0], [backend.xp.arange(parts[0].size, dtype="int32")]
     for part in parts[1:]:
         require_comparable(union, part, "some rows", "others")
@@ -93,6 +95,18 @@ def join_labels(parts: Sequence[Vocabulary], backend: Backend = HOST) -> tuple[V
         floats, exact = convert(labels.values, INTEGER, FLOAT)
         labels = Vocabulary(FLOAT, floats) if exact.all() else labels
     return labels, [ranks.take(to_host(table)[FIRST:] - FIRST) for table in tables]
+
+
+def _join_arrays(parts: Sequence[Vocabulary]) -> tuple[Vocabulary, list[Array]]:
+    """The stable sort merges parts that are sorted already in linear time, as a stream needs."""
+    values = np.concatenate([to_host(part.values) for part in parts])
+    order = values.argsort(kind="stable")
+    values = values[order]
+    is_first = np.append(True, values[1:] != values[:-1])
+    moves = np.empty(len(values), dtype=np.int32)
+    moves[order] = is_first.cumsum(dtype=np.int32) - 1
+    ends = np.cumsum([len(part) for part in parts[:-1]], dtype=np.int64)
+    return Vocabulary(parts[0].type, values[is_first]), np.split(moves, ends)
 
 
 def are_same(a: Vocabulary, b: Vocabulary) -> bool:

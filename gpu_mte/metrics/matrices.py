@@ -6,10 +6,10 @@ from typing import Any
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.data.column import Column
 from gpu_mte.metrics.checks import require_option, warn_of_single_label
-from gpu_mte.metrics.counts import count_classes
-from gpu_mte.metrics.labels import pick, positions_of, read_labels, require_distinct
+from gpu_mte.metrics.counts import ClassCounts, count_classes
+from gpu_mte.metrics.labels import read_labels, require_distinct
 from gpu_mte.metrics.partitions import summarise
-from gpu_mte.metrics.tally import Tally, count_pairs, require_dense, to_dense
+from gpu_mte.metrics.tally import count_pairs, require_dense, to_dense
 
 NORMALIZATIONS = (None, "true", "pred", "all")
 
@@ -37,22 +37,24 @@ def confusion_matrix(
     listed = read_labels(labels)
     if listed is not None:
         require_dense(len(listed), on_device=True)  # The fixed limit needs no rows.
-    tally = summarise(count_pairs, {"y_true": y_true, "y_pred": y_pred}, sample_weight, backend)
-    return to_dense(select_matrix(tally, listed, sample_weight is not None), normalize, tally.on_device)
+    matrix, on_device = count_matrix({"y_true": y_true, "y_pred": y_pred}, listed, sample_weight, backend)
+    return to_dense(matrix, normalize, on_device)
 
 
-def select_matrix(tally: Tally, listed: Column | None, is_weighted: bool, true_name: str = "y_true") -> Any:
-    """`Tally.select`, with scikit-learn's checks."""
-    if listed is not None:
-        require_distinct(listed)
-        positions = positions_of(listed, tally.labels)
-        # With weights, a label may be among the true ones and still count for nothing.
-        found = positions >= 0 if is_weighted else pick(tally.margins().true, positions)
-        if not found.any():
-            raise ValueError(f"At least one label specified must be in {true_name}.")
+def count_matrix(
+    targets: dict[str, Any], listed: Column | None, sample_weight: Any, backend: str
+) -> tuple[Any, bool]:
+    """The dense or sparse matrix of the listed labels, and whether the rows were on a device."""
+    require_distinct(listed)
+    tally = summarise(count_pairs, targets, sample_weight, backend)
+    if listed is not None and not ClassCounts.of(tally).select(listed).true.any():
+        # A label may be among the true ones and still have no weight.
+        unweighted = tally if sample_weight is None else summarise(count_pairs, targets, None, backend)
+        if not ClassCounts.of(unweighted).select(listed).true.any():
+            raise ValueError(f"At least one label specified must be in {next(iter(targets))}.")
     matrix = tally.select(listed)
     warn_of_single_label(matrix.shape[0])
-    return matrix
+    return matrix, tally.on_device
 
 
 def multilabel_confusion_matrix(

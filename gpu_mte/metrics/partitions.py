@@ -40,7 +40,7 @@ def summarise(
 
 
 def summarise_any(
-    count: Callable[[Batch], Summary],
+    count: Callable[[Batch], Summary | None],
     targets: Mapping[str, Any],
     sample_weight: Any,
     backend: str,
@@ -49,23 +49,28 @@ def summarise_any(
     """`count` of all rows, or None if there is none."""
     inputs = dict(targets) if sample_weight is None else {**targets, "sample_weight": sample_weight}
     count_rows = partial(_count_rows, count, list(inputs), backend, scores)
-    if not any(map(_is_dask, inputs.values())):
+    if not any(map(is_dask, inputs.values())):
         return count_rows(*inputs.values())
     summary: Summary | None = _reduce_partitions(count_rows, inputs)
     return summary
 
 
 def _count_rows(
-    count: Callable[[Batch], Summary], names: list[str], backend: str, scores: ScoreColumns | None, *data: Any
+    count: Callable[[Batch], Summary | None],
+    names: list[str],
+    backend: str,
+    scores: ScoreColumns | None,
+    *data: Any,
 ) -> Summary | None:
     targets = dict(zip(names, data, strict=True))
     sample_weight = targets.pop("sample_weight", None)
-    with explain_memory_errors(backend in ("cupy", "cudf") or place_of(*data) != "host", IN_BATCHES):
-        batch = read_batch(targets, sample_weight, backend, scores)
+    place = place_of(*targets.values())
+    with explain_memory_errors(backend in ("cupy", "cudf") or place != "host", IN_BATCHES):
+        batch = read_batch(targets, sample_weight, backend, place, scores)
         return count(batch) if batch.n_rows else None
 
 
-def _is_dask(data: Any) -> bool:
+def is_dask(data: Any) -> bool:
     return hasattr(type(data), "__dask_graph__")
 
 
@@ -73,7 +78,7 @@ def _reduce_partitions(count_rows: Callable[..., Any], inputs: Mapping[str, Any]
     """Rows pair by position. Lengths cost a pass of their own, so they are found only when needed."""
     from dask import compute, delayed
 
-    partitions = {name: _partitions(data, name) for name, data in inputs.items() if _is_dask(data)}
+    partitions = {name: _partitions(data, name) for name, data in inputs.items() if is_dask(data)}
     if len(partitions) == len(inputs) and len(set(map(len, partitions.values()))) == 1:
         count_aligned = delayed(partial(_count_aligned, count_rows))
         try:

@@ -89,23 +89,26 @@ def count_small_integers(batch: Batch) -> Tally | None:
     if not all(column.indices is not None or _is_integer(column) for column in batch.columns):
         return None
     true, predicted = (batch.backend.asarray(labels) for labels in numbers)
-    counter, most = label_counter(batch.backend), _longest_side(batch.n_rows)
+    counter, most = label_counter(batch.backend), longest_side(batch.n_rows)
     matrix = occupied = to_host(counter.matrix(true, predicted, batch.weights, most))
     if matrix is None:
         return None
     if batch.weights is not None and batch.weights.min() == 0:  # A row without weight still names a class.
         occupied = to_host(counter.matrix(true, predicted, None, most))
-    used = occupied.any(axis=1), occupied.any(axis=0)
-
-    if all(column.indices is None and column.type == INTEGER for column in batch.columns):
-        values = (used[0] | used[1]).nonzero()[0]
-        labels, matrix = Vocabulary(INTEGER, values), matrix.take(values, axis=0).take(values, axis=1)
-    else:
-        rows, columns = (flags.nonzero()[0] for flags in used)
-        labels, codes = code_columns(list(map(_entries, batch.columns, (rows, columns))), HOST)
-        cells, matrix = matrix[np.ix_(rows, columns)], np.zeros((len(labels),) * 2, dtype=matrix.dtype)
-        np.add.at(matrix, np.ix_(*codes), cells)  # A dictionary may hold one value twice.
+    if batch.holds_plain_integers:
+        return tally_integers(matrix, occupied, batch.on_device)
+    rows, columns = (occupied.any(axis=axis).nonzero()[0] for axis in (1, 0))
+    labels, codes = code_columns(list(map(_entries, batch.columns, (rows, columns))), HOST)
+    cells, matrix = matrix[np.ix_(rows, columns)], np.zeros((len(labels),) * 2, dtype=matrix.dtype)
+    np.add.at(matrix, np.ix_(*codes), cells)  # A dictionary may hold one value twice.
     return Tally(labels, _compact(matrix), batch.on_device)
+
+
+def tally_integers(matrix: Array, occupied: Array, on_device: bool) -> Tally:
+    """From a matrix whose line numbers are the labels. Those with an `occupied` cell are kept."""
+    values = (occupied.any(axis=0) | occupied.any(axis=1)).nonzero()[0]
+    kept = matrix.take(values, axis=0).take(values, axis=1)
+    return Tally(Vocabulary(INTEGER, values), _compact(kept), on_device)
 
 
 def to_dense(matrix: Any, normalize: str | None = None, on_device: bool = False) -> Array:
@@ -146,7 +149,7 @@ def _is_integer(column: Column) -> bool:
     return column.type.name in ("int64", "uint64", "bool")
 
 
-def _longest_side(n_rows: int) -> int:
+def longest_side(n_rows: int) -> int:
     """A power of two, such that the matrix costs no more than the rows do."""
     return min(max(_ALWAYS_DENSE, 1 << math.isqrt(n_rows).bit_length()), 2048)
 
@@ -159,7 +162,7 @@ def _entries(column: Column, numbers: Array) -> Column:
 
 
 def _count_codes(codes: list[Array], size: int, batch: Batch) -> Any:
-    counter, most = label_counter(batch.backend), _longest_side(batch.n_rows)
+    counter, most = label_counter(batch.backend), longest_side(batch.n_rows)
     if size <= most:
         matrix = to_host(counter.matrix(codes[0], codes[1], batch.weights, most))
         return _compact(matrix[:size, :size].copy())

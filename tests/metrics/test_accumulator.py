@@ -161,3 +161,30 @@ def test_macro_gap_splits_accuracy_less_macro_f1(backend, labels):
 def test_macro_gap_needs_every_class():
     with pytest.raises(ValueError, match="outside labels"):
         ConfusionMatrix([0, 1]).update([0, 1], [0, 2]).macro_gap()
+
+
+def test_batches_of_every_sort_in_one_stream(backend):
+    batches = [
+        ([0, 1], [1, 1]),
+        ([1, 0, 40], [1, 0, 0]),  # Outgrows the open table after two rows.
+        ([1, 1, -3], [0, 1, 2]),  # Fits no table, again after two rows.
+        ([0, 2], [2, 2], [2, 3]),
+        ([1, 40], [1, 1]),
+        ([True], [False]),
+        ([2.0], [7.0]),
+        ([0], [0]),
+    ]
+    matrix, true, predicted, weights = ConfusionMatrix(backend=backend), [], [], []
+    for batch in batches:
+        matrix.update(*(placed(np.array(column), backend) for column in batch))
+        true, predicted = true + batch[0], predicted + batch[1]
+        weights += batch[2] if len(batch) > 2 else [1] * len(batch[0])
+    assert_same(matrix.f1(None), reference.f1_score(true, predicted, sample_weight=weights, average=None))
+    assert_same(matrix.to_array(), reference.confusion_matrix(true, predicted, sample_weight=weights))
+
+
+@pytest.mark.parametrize("matrix", [ConfusionMatrix(["a"]), ConfusionMatrix().update(["a"], ["a"])])
+def test_integers_cannot_join_text(matrix):
+    with pytest.raises(ValueError, match="Mix of label input types"):
+        matrix.update([0], [0])
+    assert matrix.labels.tolist() == ["a"]

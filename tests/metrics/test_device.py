@@ -91,3 +91,12 @@ def test_running_out_of_device_memory_gives_the_remedy(backend):
     rows = placed(TRUE, backend), placed(PREDICTED, backend)
     with recording(largest_allocation=1000), pytest.raises(MemoryLimitError, match=r"GPU memory.*batches"):
         metrics.accuracy_score(*rows)
+
+
+def test_a_stream_of_small_integers_is_added_up_on_the_device(backend):
+    rows = placed(TRUE, backend), placed(PREDICTED, backend)
+    matrix = metrics.ConfusionMatrix().update(*rows)
+    with recording() as ledger:
+        matrix.update(*rows)
+    assert max(ledger.copies) <= 2
+    assert_same(matrix.update(TRUE, PREDICTED).to_array(), 3 * reference.confusion_matrix(TRUE, PREDICTED))

@@ -38,6 +38,12 @@ def test_a_large_plot_keeps_every_row_and_its_ticks_apart(pyplot, n_classes):
         assert all(box.count_overlaps(boxes) == 1 for box in boxes)
 
 
+def test_crowded_cells_show_short_counts(pyplot):
+    weights = [999_999, 134_400, 1240, *[12] * 17]
+    ax = ConfusionMatrix().update(range(20), range(20), weights).plot()
+    assert [text.get_text() for text in ax.texts[:4]] == ["1M", "134k", "1.2k", "12"]
+
+
 def cells(matrix):
     table = ElementTree.fromstring(matrix._repr_html_())
     return table.find("caption").text, [[cell.text for cell in row] for row in table.iter("tr")]

@@ -65,12 +65,6 @@ def test_labels_match_scikit_learn(backend, name, data):
     picks = arrays(np.int64, (2, n_rows), elements=st.integers(0, len(alphabet) - 1), fill=st.nothing())
     true, predicted = alphabet[data.draw(picks)]
     options = draw_options(data.draw, name, alphabet.tolist(), n_rows)
-    if (
-        options.get("labels")
-        and options["sample_weight"] is not None
-        and name in ("confusion_matrix", "cohen_kappa_score")
-    ):
-        options["labels"] = list(dict.fromkeys([*options["labels"], true.tolist()[0]]))
     check(name, true, predicted, backend, **options)
 
 

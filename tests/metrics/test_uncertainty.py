@@ -44,9 +44,7 @@ def test_proportions_get_the_mid_p_interval(hits, rows):
     options = {"level": 0.9, "n_resamples": 40_000}
     same, mixed = [1] * rows + [0] * 50, [1] * hits + [0] * (rows - hits + 50)
     found = [
-        ConfusionMatrix()
-        .update(same[:rows] + [0], mixed[:rows] + [0], [1] * rows + [0])
-        .interval("accuracy", **options),
+        ConfusionMatrix().update(same, mixed, same).interval("accuracy", **options),
         ConfusionMatrix().update(same, mixed).interval("recall", "binary", **options),
         [ends[1] for ends in ConfusionMatrix().update(mixed, same).interval("precision", None, **options)],
     ]

@@ -32,6 +32,9 @@ class CompiledCounter(PortableCounter):
             total[: len(other), : len(other)] += other
         return total
 
+    def add_pairs(self, matrix: Array, true: Array, predicted: Array) -> bool:
+        return bool(_add_all_or_none(frozen(true), frozen(predicted), matrix))
+
     def margins(self, true: Array, predicted: Array, weights: Array | None, size: int) -> Array:
         def count(part: slice) -> Array:
             table = np.zeros((size, 3), dtype=np.int64 if weights is None else np.float64)
@@ -82,6 +85,16 @@ def _add_pairs(true: Array, predicted: Array, weights: Array, start: int, matrix
         else:
             matrix[i, j] += weights[row]
     return len(true)
+
+
+@kernel
+def _add_all_or_none(true: Array, predicted: Array, matrix: Array) -> bool:
+    n_added = _add_pairs(true, predicted, None, 0, matrix)
+    if n_added == len(true):
+        return True
+    for row in range(n_added):
+        matrix[np.uint64(true[row]), np.uint64(predicted[row])] -= 1
+    return False
 
 
 @kernel
