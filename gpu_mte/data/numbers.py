@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from gpu_mte.arrays import Array
+from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.column import DECIMAL, EMPTY, Column, ColumnTypeError
 from gpu_mte.data.read import read_column
@@ -15,7 +15,7 @@ def as_floats(column: Column, backend: Backend) -> Array:
         raise ColumnTypeError(f"{column.name!r} must hold numbers, but holds {column.type}. Convert it first.")
     values = column.decoded().values
     if column.type == DECIMAL:
-        values = values.cast("float64").to_numpy()
+        values = to_host(values).cast("float64").to_numpy()
     return backend.asarray(values).astype("float64", copy=False)
 
 
