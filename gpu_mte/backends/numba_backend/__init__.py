@@ -46,7 +46,7 @@ class NumbaBackend(NumpyBackend):
             return table
 
         n_copies = self._count_copies(n_entries, n_rows)
-        if codes is None or 2 * n_copies > self.threads.n_threads:
+        if codes is None or not n_rows or 2 * n_copies > self.threads.n_threads:
             return _total(self.threads.map(add_part, split(n_rows, n_copies))).reshape(shape)
         shared = np.zeros(n_entries)
         owners = _balanced_ranges(codes, size, self.threads.n_threads)
