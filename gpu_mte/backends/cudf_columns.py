@@ -61,8 +61,6 @@ def build_cudf(block: Array, names: Sequence[Hashable], frame: Any, kept: Sequen
     columns = dict(zip(names, cupy.asarray(block), strict=True))
     for position in kept:
         columns[frame.columns[position]] = frame.iloc[:, position].reset_index(drop=True).copy()
-    if len(columns) < len(names) + len(kept):
-        raise ValueError("The output would repeat a column name, which cuDF cannot hold. Rename that column.")
     built = cudf.DataFrame(columns, nan_as_null=False)
     built.index = frame.index
     return built
@@ -95,6 +93,8 @@ def _time_type(dtype: Any) -> ValueType | None:
 def _read_through_distinct(series: Any, name: Hashable) -> Column:
     """For types that only the host can spell, such as decimals and intervals."""
     distinct = series.drop_duplicates(ignore_index=True).dropna()
+    if len(distinct) == len(series):  # As the categories of a categorical always are.
+        return read_arrow(series.to_arrow(), name)
     positions = positions_in(cudf.Index(distinct), series)
     column = categorical_column(read_arrow(distinct.to_arrow(), name), positions, positions < 0)
     upload = cudf.Series.from_arrow if isinstance(column.values, pa.Array) else cupy.asarray

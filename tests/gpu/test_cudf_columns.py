@@ -30,6 +30,8 @@ DISTINCT = {
     "categorical text": pd.Series(["b", "a"], dtype=pd.CategoricalDtype(["unused", "a", "b"])),
     "categorical ids": pd.Series([2**53 + 1, 2**53], dtype="category"),
     "categorical dates": pd.Series(DAYS).astype("category"),
+    "bins": pd.Series(pd.cut([1, 7], [0, 5, 10, 15])),
+    "intervals": pd.Series(pd.interval_range(0, 3)).astype("interval[float64, right]"),
     "seconds": pd.Series(DAYS.as_unit("s")),
     "nanoseconds": pd.Series(DAYS.as_unit("ns") + pd.Timedelta(1, "ns")),
     "zoned": pd.Series(DAYS.tz_localize("Europe/Paris")),

@@ -65,10 +65,10 @@ class CupyBackend(PortableBackend):
         self, codes: Array | None, folds: Array | None, response: Response, centres: Array
     ) -> Array:
         n_rows, squares = len(response.values), cupy.zeros(centres.shape)
-        rows = (packed(codes, "int32"), packed(folds, "uint8"))
-        rows += (packed(response.values, "float64"), packed(response.weights, "float64"))
+        cells = (packed(codes, "int32"), packed(folds, "uint8"))
+        targets = (packed(response.values, "float64"), packed(response.weights, "float64"))
         tables = (*centres.shape, packed(centres, "float64"), squares)
-        launch("sums.cu", "group_squares", n_rows, *rows, n_rows, *tables)
+        launch("sums.cu", "group_squares", n_rows, *cells, *targets, n_rows, *tables)
         return squares
 
     def sum_other_folds(self, sums: Array) -> Array:
