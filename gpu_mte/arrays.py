@@ -15,7 +15,7 @@ Values: TypeAlias = Any
 def is_instance(obj: object, module: str, *classes: str) -> bool:
     """`isinstance` for an optional library: one that was never imported has no instances."""
     loaded = sys.modules.get(module)
-    return isinstance(obj, tuple(getattr(loaded, name, ()) for name in classes))
+    return loaded is not None and isinstance(obj, tuple(getattr(loaded, name, ()) for name in classes))
 
 
 def is_cupy(obj: object) -> bool:
