@@ -1,7 +1,7 @@
 """The metrics beside scikit-learn, PyCM and TorchMetrics, and the memory that a million classes take.
 
 Run `python -m benchmarks.metrics`. Peers that are not installed are left out. Every result is checked
-against scikit-learn's, and each time is the best of several runs after a first that is not counted.
+against scikit-learn's, and each time is the best of up to ten runs after a first that is not counted.
 """
 
 import argparse
@@ -90,7 +90,7 @@ def race(job: str, contenders: dict[str, Callable[[], Any]], n_calls: int = 1) -
         expected = outcome if expected is None else expected
         np.testing.assert_allclose(outcome, expected, rtol=1e-12, err_msg=f"{library} disagrees on {job}")
         times: list[float] = []
-        while len(times) < 2 or (len(times) < 10 and sum(times) < 3):
+        while len(times) < 10 and sum(times) < 3:
             start = time.perf_counter()
             contender()
             times.append(time.perf_counter() - start)
