@@ -45,7 +45,9 @@ def category_encoders(train, y, test, seed):
 
     targets = [y] if y.dtype.kind == "f" else [(y == label).astype(int) for label in np.unique(y)[1:]]
     encoders = [TargetEncoder(cols=list(train)).fit(_as_text(train), target) for target in targets]
-    return tuple(np.hstack([encoder.transform(_as_text(rows)) for encoder in encoders]) for rows in (train, test))
+    return tuple(
+        np.hstack([encoder.transform(_as_text(rows)) for encoder in encoders]) for rows in (train, test)
+    )
 
 
 def as_categories(train, y, test, seed):
@@ -90,20 +92,31 @@ def make_learner(name: str, is_regression: bool, n_rows: int, categorical: list[
     )
 
 
-def losses(table: tables.Table, features: Features, learners: Sequence[str], most_rows: int, n_seeds: int) -> dict[str, float]:
+def losses(
+    table: tables.Table, features: Features, learners: Sequence[str], most_rows: int, n_seeds: int
+) -> dict[str, float]:
     """Each learner's mean held-out loss over three folds, repeated with `n_seeds` seeds on a small table."""
     results: dict[str, list[float]] = {learner: [] for learner in learners}
     is_regression = table.task == "regression"
     for seed, X, y, train, test in _splits(table, most_rows, n_seeds):
-        encoded = features(X.iloc[train][table.categorical], y.iloc[train], X.iloc[test][table.categorical], seed)
-        X_train, X_test = (_beside(part, X.iloc[rows][table.numeric]) for part, rows in zip(encoded, (train, test), strict=True))
+        encoded = features(
+            X.iloc[train][table.categorical], y.iloc[train], X.iloc[test][table.categorical], seed
+        )
+        X_train, X_test = (
+            _beside(part, X.iloc[rows][table.numeric])
+            for part, rows in zip(encoded, (train, test), strict=True)
+        )
         categorical = [name for name in X_train if X_train[name].dtype == object]
         for learner in learners:
-            model = make_learner(learner, is_regression, len(X), categorical, seed).fit(X_train, y.iloc[train])
+            model = make_learner(learner, is_regression, len(X), categorical, seed).fit(
+                X_train, y.iloc[train]
+            )
             if is_regression:
                 results[learner].append(mean_squared_error(y.iloc[test], model.predict(X_test)))
             else:
-                results[learner].append(log_loss(y.iloc[test], model.predict_proba(X_test), labels=model.classes_))
+                results[learner].append(
+                    log_loss(y.iloc[test], model.predict_proba(X_test), labels=model.classes_)
+                )
     return {learner: float(np.mean(values)) for learner, values in results.items()}
 
 
@@ -146,7 +159,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name in args.tables:
             table = tables.load(name)
             methods = dict.fromkeys([BASELINE, *args.methods])
-            results[name] = {method: losses(table, *METHODS[method], args.rows, args.seeds) for method in methods}
+            results[name] = {
+                method: losses(table, *METHODS[method], args.rows, args.seeds) for method in methods
+            }
             print(name, results[name], flush=True)
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "quality.json").write_text(json.dumps(results, indent=1))

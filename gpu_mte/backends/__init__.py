@@ -1,6 +1,7 @@
 """Choosing a backend. Only this package imports Numba, CuPy or cuDF, and only when one is chosen."""
 
 import os
+from numbers import Integral
 from typing import Literal
 
 import joblib
@@ -36,7 +37,7 @@ def select_backend(name: str, place: Place, n_values: int, n_jobs: int | None = 
     is_small = n_values < MIN_COMPILED_VALUES
     if name == "auto":
         name = place if place != "host" else "numpy" if is_small else "numba"
-    n_threads = 1 if is_small else _count_threads(n_jobs)
+    n_threads = _count_threads(n_jobs, is_small)
     if name == "numpy":
         return NumpyBackend(n_threads)
     try:
@@ -63,7 +64,11 @@ def _load(name: str, n_threads: int) -> Backend:
     return CudfBackend()
 
 
-def _count_threads(n_jobs: int | None) -> int:
+def _count_threads(n_jobs: int | None, is_small: bool) -> int:
+    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
+        raise ValueError(f"n_jobs must be None or a non-zero integer, got {n_jobs!r}.")
+    if is_small:
+        return 1
     if n_jobs is not None and n_jobs > 0:
         return n_jobs
     n_cores: int = joblib.cpu_count()

@@ -1,6 +1,7 @@
 """The portable CPU backend and the reference for the others."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from gpu_mte.backends.threads import Threads
 class NumpyBackend(PortableBackend):
     name = "numpy"
     on_device = False
-    xp = np
+    xp: Any = np
 
     def __init__(self, n_threads: int = 1) -> None:
         self.threads = Threads(n_threads)

@@ -94,7 +94,9 @@ def _kind_of(cls: type) -> str:
 
 
 def _mixed(name: Hashable, what: str) -> ColumnTypeError:
-    return ColumnTypeError(f"Column {name!r} mixes {what} values. Convert it to one kind, for example to text.")
+    return ColumnTypeError(
+        f"Column {name!r} mixes {what} values. Convert it to one kind, for example to text."
+    )
 
 
 def _numbers(values: list[Any]) -> tuple[pa.Array, ValueType | None]:

@@ -70,7 +70,9 @@ class FoldFit(CrossFit):
         super().__init__(batch, number)
         self.folds, self.n_folds = folds, folds.count
         self.others, self.overall = self.other_folds(None, 1)
-        self.baseline = checked_baseline(self.spec, self.fixed_prior, self.others.map(lambda part: part[0]), by_row=False)
+        self.baseline = checked_baseline(
+            self.spec, self.fixed_prior, self.others.map(lambda part: part[0]), by_row=False
+        )
 
     def cross_fit(self, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
         table, total = self.other_folds(codes, size)
@@ -100,7 +102,10 @@ class SplitFit(CrossFit):
         self.folds = folds
         self._overalls = list(self._each_split(None, 1))
         self.baseline = checked_baseline(
-            self, Summary.join(self._overalls).map(lambda part: part[:, 0]), by_row=False
+            self.spec,
+            self.fixed_prior,
+            Summary.join(self._overalls).map(lambda part: part[:, 0]),
+            by_row=False,
         )
 
     def cross_fit(self, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
@@ -118,8 +123,6 @@ class SplitFit(CrossFit):
 
     def _each_split(self, codes: Array | None, size: int) -> Iterator[Summary]:
         for rows in self.folds.train_rows or ():
-            if not len(rows):
-                raise ValueError("A split of cv has no training rows. Give each some, or use Expanding().")
             yield self.summarise_rows(None if codes is None else codes[rows], size, self.response.take(rows))
 
 

@@ -2,13 +2,14 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from sklearn.base import BaseEstimator, TransformerMixin
 
 from gpu_mte.arrays import is_dask
-from gpu_mte.backends import select_backend
+from gpu_mte.backends import BackendUnavailableError, select_backend
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import Frame, read_frame, table_in
 from gpu_mte.encoding import training
@@ -20,6 +21,7 @@ from gpu_mte.encoding.merging import merge_states, require_mergeable
 from gpu_mte.encoding.schema import resolve_columns, resolve_crosses, wants_search
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.limits import explain_memory_errors
+from gpu_mte.storage import read_encoder, write_encoder
 
 
 class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
@@ -133,7 +135,7 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
         if is_dask(X):
             from gpu_mte.distributed import fit_partitions
 
-            self._learned = fit_partitions(self, X, y, extras)
+            self._learned = fit_partitions(self.get_params(deep=False), X, {"y": y, **extras})
             return self
         inputs = read_inputs(X, y, **extras)
         backend = self._backend_for(inputs.frame)
@@ -178,7 +180,7 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
         if is_dask(X):
             from gpu_mte.distributed import cross_fit_partitions
 
-            self._learned, encoded = cross_fit_partitions(self, X, y, extras)
+            self._learned, encoded = cross_fit_partitions(self.get_params(deep=False), X, {"y": y, **extras})
             return encoded
         inputs = read_inputs(X, y, **extras)
         backend = self._backend_for(inputs.frame)
@@ -196,11 +198,9 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
         if is_dask(X):
             from gpu_mte.distributed import transform_partitions
 
-            return transform_partitions(self, fitted, X)
+            return transform_partitions(fitted, X, self.backend)
         frame = read_frame(X)
-        backend = self._backend_for(frame)
-        with explain_memory_errors(backend.on_device):
-            return fitted.schema.build(frame, fitted.model(backend).encode(frame, backend).block, fitted.names)
+        return fitted.transform(frame, self._backend_for(frame))
 
     def partial_fit(self, X: Any, y: Any = None, *, sample_weight: Any = None, time: Any = None) -> Self:
         """Add a batch of rows. The result equals one `fit` on all batches so far."""
@@ -256,9 +256,9 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the encoder to one file that `gpu_mte.load` opens on any machine."""
-        from gpu_mte.storage import save
-
-        save(self, path)
+        write_encoder(
+            path, self.get_params(deep=False), self._fitted, getattr(self, "_sklearn_output_config", {})
+        )
 
     def _backend_for(self, frame: Frame) -> Backend:
         return select_backend(self.backend, frame.place, frame.n_rows * len(frame.names), self.n_jobs)
@@ -275,9 +275,29 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
                 "columns or crosses differ from those of the earlier batches. Restore them, or fit again."
             )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.backend in ("cupy", "cudf") and self.__sklearn_is_fitted__():
+            try:
+                select_backend(self.backend, "host", 0)
+            except BackendUnavailableError:
+                warnings.warn(
+                    f"The {self.backend} backend cannot run here, so this encoder now has backend='auto'.",
+                    stacklevel=2,
+                )
+                self.backend = "auto"
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = tags.target_tags.multi_output = True
         tags.input_tags.categorical = tags.input_tags.string = tags.input_tags.allow_nan = True
         tags.transformer_tags.preserves_dtype = ["float64"] if self.dtype == "float64" else []
         return tags
+
+
+def load(path: str | os.PathLike[str]) -> TargetEncoder:
+    """Open a file written by `TargetEncoder.save`. Nothing in it is run, and no GPU is needed."""
+    params, fitted, output = read_encoder(path)
+    encoder = TargetEncoder(**params)
+    encoder._learned = fitted
+    return encoder.set_output(**output)  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
 """All that an encoder has learned, and what is derived from that on first use."""
 
+import sys
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.column import EMPTY, require_same_kind
-from gpu_mte.encoding.merging import merge_states, unite_clocks
+from gpu_mte.data.frames import Frame
+from gpu_mte.encoding.merging import merge_states, unite_clocks, unite_columns
 from gpu_mte.encoding.model import Model
 from gpu_mte.encoding.output import output_names
 from gpu_mte.encoding.serving import RowEncoder
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.tables import Tables
 from gpu_mte.encoding.targets import fixed_priors
+from gpu_mte.limits import explain_memory_errors
 
 
 class Fitted:
@@ -34,6 +37,9 @@ class Fitted:
     def __reduce__(self) -> tuple[Any, ...]:
         return Fitted, ([self.state], self.backend_name)
 
+    def __sizeof__(self) -> int:
+        return sum(map(sys.getsizeof, self._pieces))
+
     @property
     def state(self) -> State:
         pieces = self._pieces
@@ -47,10 +53,18 @@ class Fitted:
     def extended(self, batch: State, backend: Backend) -> "Fitted":
         pieces = list(self._pieces)
         unite_clocks(pieces[-1].clock, batch.clock, self.settings)
-        must_merge = any(self._changes_unit(name, batch) for name in batch.vocabularies)
+        changes = [self._changes_unit(name, batch) for name in batch.vocabularies]
+        must_merge = any(changes)
+        if self.settings.fixed_categories:
+            for name, vocabulary in batch.vocabularies.items():
+                unite_columns(name, pieces[-1].vocabularies[name], vocabulary, self.settings, backend)
         while pieces and (must_merge or pieces[-1].n_codes <= 2 * batch.n_codes):
             batch = merge_states(pieces.pop(), batch, backend)
         return Fitted([*pieces, batch], backend.name)
+
+    def transform(self, frame: Frame, backend: Backend) -> Any:
+        with explain_memory_errors(backend.on_device):
+            return self.schema.build(frame, self.model(backend).encode(frame, backend).block, self.names)
 
     def model(self, backend: Backend) -> Model:
         if backend.on_device not in self._models:

@@ -169,6 +169,8 @@ def _from_pairs(pairs: Iterable[Any], n_rows: int, backend: Backend) -> Folds:
             raise ValueError(
                 f"Split {count} of cv has rows in both its training and test set, which leaks. Part them."
             )
+        if not len(train):
+            raise ValueError(f"Split {count} of cv has no training rows. Give each some, or use Expanding().")
         if not len(train) == np.count_nonzero(in_train) == n_rows - len(test):
             partial[count] = train
         ids[test] = count

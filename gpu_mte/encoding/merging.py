@@ -49,7 +49,7 @@ def merge_states(a: State, b: State, backend: Backend) -> State:
     moves: dict[Key, Sequence[Array]] = {ALL_ROWS: [backend.xp.zeros(1, dtype="int32")] * 2}
     sizes, vocabularies, crosses = {ALL_ROWS: 1}, {}, {}
     for name, vocabulary in a.vocabularies.items():
-        vocabularies[name], *moves[name,] = _unite_columns(
+        vocabularies[name], *moves[name,] = unite_columns(
             name, vocabulary, b.vocabularies[name], a.settings, backend
         )
         sizes[name,] = vocabularies[name].size
@@ -117,7 +117,7 @@ def restate(summary: Summary, old: TargetSpec, new: TargetSpec, fade: float, bac
     return summary if fade == 1 else summary.map(lambda part: part * fade)
 
 
-def _unite_columns(
+def unite_columns(
     name: Hashable, a: Vocabulary, b: Vocabulary, settings: Settings, backend: Backend
 ) -> tuple[Vocabulary, Array, Array]:
     united, ours, theirs = a.union(b, name, backend)

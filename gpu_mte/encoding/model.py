@@ -74,6 +74,17 @@ class Model:
         sheet.blank(blanks)
         return sheet
 
+    def codes(self, frame: Frame, backend: Backend) -> dict[Key, Array]:
+        """Each row's code for every key."""
+        state, names = self.state, self.state.schema.match(frame)
+        codes: dict[Key, Array] = {
+            (name,): find_column(vocabulary, frame.column(names[name]), state.settings, backend)
+            for name, vocabulary in state.vocabularies.items()
+        }
+        for key, cross in state.crosses.items():
+            codes[key] = cross.find([codes[name,] for name in key], backend)
+        return codes
+
     def table(self, key: Key, stats: Sequence[str], backend: Backend) -> Array:
         """On the host, (output columns, codes) in float64: the encodings of each code, before any "nan" policy."""
         size = len(self.state.sums[key].counts)

@@ -1,9 +1,12 @@
 """The schemes in which every row has sums of its own: expanding, leave-one-out, and very many folds."""
 
 from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.protocol import FIRST, Decay, Response
+from gpu_mte.backends.protocol import FIRST, Backend, Decay, Response
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.crossfit import CrossFit, checked_baseline
 from gpu_mte.encoding.folds import Folds
@@ -103,13 +106,19 @@ class PastFit(RunningFit):
         super().__init__(batch, number, timeline)
         overall = self.usable(ALL_ROWS, None, 1)
         self.baseline = Baseline(overall.map(timeline.restore), True, self.fixed_prior)
-        self.checkpoints = self.find_checkpoints() if self.settings.smooth == "bayes" else []
-        self._overalls = [self.summarise_past(None, 1, stop) for stop, _ in self.checkpoints]
-        if self.checkpoints:
+        if starts := self.phase_starts():
             phases = self.backend.xp.zeros(len(overall.sums), dtype="uint8")
-            for phase, (_, first_row) in enumerate(self.checkpoints, 1):
-                phases[first_row:] = phase
+            for phase, (start, stop) in enumerate(pairwise([*starts, len(phases)]), 1):
+                phases[start:stop] = phase
             self.phases = timeline.restore(phases)
+
+    def phase_starts(self) -> list[int]:
+        """The rows, in order, from which on a new strength is used."""
+        if self.settings.smooth != "bayes":
+            return []
+        found = find_checkpoints(self.timeline, self.ordered.weights, len(self.ordered.values), self.backend)
+        self._checkpoints = [(stop, self.summarise_past(None, 1, stop)) for stop, _ in found]
+        return [first_row for _, first_row in found]
 
     def usable(self, key: Key, codes: Array | None, size: int) -> Summary:
         decay = self.timeline.decay
@@ -124,21 +133,6 @@ class PastFit(RunningFit):
             moved = counted[xp.maximum(xp.searchsorted(counted, xp.arange(len(latest)), side="right") - 1, 0)]
             decay = Decay(decay.added[moved], xp.minimum(decay.read, decay.added[latest] + 100))
         return self.running(None, 1, self.ordered, self.timeline.before, decay)
-
-    def find_checkpoints(self, weight_so_far: float = 0.0) -> list[tuple[int, int]]:
-        """Pairs of how many rows a strength is estimated from, and the first row that may use all of them."""
-        xp, before, weights = self.backend.xp, self.timeline.before, self.ordered.weights
-        n_rows = len(self.ordered.values)
-        goals = xp.asarray(
-            [weight - weight_so_far for weight in CHECKPOINT_WEIGHTS if weight > weight_so_far]
-        )
-        if weights is None:
-            needed = xp.ceil(goals.clip(0, n_rows)).astype("int64")
-        else:
-            needed = xp.searchsorted(weights.cumsum(), goals - 1e-6) + 1
-        first_rows = needed if before is None else xp.searchsorted(before, needed)
-        rows = sorted({row for row in to_host(first_rows).tolist() if row < n_rows})
-        return [(row if before is None else int(before[row]), row) for row in rows]
 
     def summarise_past(self, codes: Array | None, size: int, stop: int) -> Summary:
         past, decay = self.ordered.take(slice(stop)), self.timeline.decay
@@ -156,10 +150,29 @@ class PastFit(RunningFit):
         if self.settings.smooth != "bayes":
             return self.strength([], 1)
         first = self.backend.xp.full((1, self.spec.width), STRENGTH_WITHOUT_PAST)
-        if not self.checkpoints:
+        if not self._checkpoints:
             return first
-        pasts = (self.summarise_past(ordered_codes, len(total.sums), stop) for stop, _ in self.checkpoints)
-        return self.backend.xp.concatenate([first, self.strength(zip(pasts, self._overalls, strict=True), 0)])
+        pasts = (
+            (self.summarise_past(ordered_codes, len(total.sums), stop), overall)
+            for stop, overall in self._checkpoints
+        )
+        return self.backend.xp.concatenate([first, self.strength(pasts, len(self._checkpoints))])
+
+
+def find_checkpoints(
+    timeline: Timeline, weights: Array | None, n_rows: int, backend: Backend, weight_so_far: float = 0.0
+) -> list[tuple[int, int]]:
+    """Pairs of how many rows a strength is estimated from, and the first row that may use all of them."""
+    xp, before = backend.xp, timeline.before
+    goals = np.array(CHECKPOINT_WEIGHTS) - weight_so_far - 1e-6
+    goals = backend.asarray(goals[goals > 0])
+    if weights is None:
+        needed = xp.ceil(goals.clip(0, n_rows)).astype("int64")
+    else:
+        needed = xp.searchsorted(weights.cumsum(), goals) + 1
+    first_rows = needed if before is None else xp.searchsorted(before, needed)
+    rows = sorted({row for row in to_host(first_rows).tolist() if row < n_rows})
+    return [(row if before is None else int(before[row]), row) for row in rows]
 
 
 class ManyFoldFit(RunningFit):
@@ -191,9 +204,13 @@ class ManyFoldFit(RunningFit):
     def key_strength(self, key: Key, ordered_codes: Array, total: Summary) -> Array | None:
         if self.settings.smooth != "bayes":
             return self.strength([], 1)
-        return self.strength([(self._coarse(ordered_codes, len(total.sums)), self._coarse_overall)], _STRENGTH_FOLDS)
+        return self.strength(
+            [(self._coarse(ordered_codes, len(total.sums)), self._coarse_overall)], _STRENGTH_FOLDS
+        )
 
     def _coarse(self, codes: Array | None, size: int) -> Summary:
         with_spread = codes is None and self.with_spread(None)
-        own = summarise(codes, size, self._ordered_phases, _STRENGTH_FOLDS, self.ordered, with_spread, self.backend)
+        own = summarise(
+            codes, size, self._ordered_phases, _STRENGTH_FOLDS, self.ordered, with_spread, self.backend
+        )
         return leave_folds_out(own, self.backend)[0]

@@ -30,7 +30,9 @@ MIN_GAIN = 2e-4
 _STRENGTH = 3.0
 
 
-def search_crosses(codes: Mapping[Hashable, Array], targets: Sequence[Target], seed: int, backend: Backend) -> tuple[Key, ...]:
+def search_crosses(
+    codes: Mapping[Hashable, Array], targets: Sequence[Target], seed: int, backend: Backend
+) -> tuple[Key, ...]:
     """The chosen crosses, best first."""
     n_rows = len(targets[0].response.values)
     rows = np.arange(n_rows)
@@ -67,7 +69,9 @@ def search_crosses(codes: Mapping[Hashable, Array], targets: Sequence[Target], s
             break
         key = tuple(names[position] for position in positions)
         fresh = entry(key)
-        if -fresh[0] < MIN_GAIN or (queue and fresh > queue[0]):  # Gains mostly fall, so few need a second look.
+        if -fresh[0] < MIN_GAIN or (
+            queue and fresh > queue[0]
+        ):  # Gains mostly fall, so few need a second look.
             heapq.heappush(queue, fresh)
             continue
         chosen.append(key)
@@ -90,7 +94,9 @@ def _sample_targets(targets: Sequence[Target], rows: Array) -> tuple[Array, Arra
         counted |= weights > 0
         columns = values[None]
         if n_classes:
-            columns = values == np.argsort(-np.bincount(values, weights), kind="stable")[:MAX_TARGET_COLUMNS, None]
+            columns = (
+                values == np.argsort(-np.bincount(values, weights), kind="stable")[:MAX_TARGET_COLUMNS, None]
+            )
         centred = (columns - np.average(columns, axis=1, weights=weights)[:, None]) * np.sqrt(weights)
         parts.append(centred / (np.linalg.norm(centred) or 1.0))
     return np.concatenate(parts or [np.zeros((1, len(rows)))])[:, counted], counted
@@ -117,7 +123,9 @@ def _remove_main_effects(columns: Sequence[Array], residuals: Array) -> None:
             effect += step
             residuals -= step.take(cells, axis=1)
 
+
 _MAIN = 10.0
+
 
 def _remove_effect(cells: Array, residuals: Array) -> None:
     sums, n = _cell_sums(cells, residuals), np.bincount(cells)
@@ -125,7 +133,9 @@ def _remove_effect(cells: Array, residuals: Array) -> None:
     slope = min((predicted * residuals).sum() / (predicted**2).sum(), 1.0)
     residuals -= _RATE * slope * (sums / (n + _STRENGTH)).take(cells, axis=1)
 
+
 _RATE = 1.0
+
 
 def _gain(cells: Array, residuals: Array, level: float) -> float:
     """The share of variance that each row's cell mates explain, or 0 if chance would at this `level`."""

@@ -102,10 +102,6 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, Training]:
     """Settings from `get_params()`, or an error that names the bad parameter."""
     cv, smooth, categories = params["cv"], params["smooth"], params["categories"]
     _choose(params, "backend", "auto", *BACKENDS)
-    n_jobs = params["n_jobs"]
-    _require(
-        n_jobs is None or (_is_whole(n_jobs) and n_jobs != 0), "n_jobs", "None or a non-zero integer", n_jobs
-    )
     _require(isinstance(params["shuffle"], bool | np.bool_), "shuffle", "True or False", params["shuffle"])
     _require(_is_amount(params["noise"]), "noise", "a finite number >= 0", params["noise"])
     is_rule = isinstance(smooth, str) and smooth in ("auto", "bayes")
@@ -141,7 +137,7 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, Training]:
         handle_missing=_choose(params, "handle_missing", "category", "prior", "nan", "error"),
         remainder=_choose(params, "remainder", "drop", "passthrough"),
         dtype=_check_dtype(params["dtype"]),
-        half_life=_check_span(expanding.half_life, "half_life"),
+        half_life=check_span(expanding.half_life, "half_life"),
     )
     if settings.half_life is not None:
         _require(settings.half_life.length > 0, "half_life", "above zero", expanding.half_life)
@@ -149,7 +145,7 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, Training]:
             raise ValueError(
                 "Medians and quantiles cannot be weighed by half_life. Use a second encoder for them."
             )
-    delay = _check_span(expanding.delay, "delay")
+    delay = check_span(expanding.delay, "delay")
     return settings, Training(
         cv, bool(params["shuffle"]), _seed(params["random_state"]), float(params["noise"]), delay
     )
@@ -212,7 +208,7 @@ def _check_dtype(dtype: Any) -> str:
     return name
 
 
-def _check_span(value: Any, name: str) -> Span | None:
+def check_span(value: Any, name: str) -> Span | None:
     if value is None:
         return None
     if _is_amount(value):

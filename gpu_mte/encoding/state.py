@@ -45,6 +45,13 @@ class State:
     clock: Clock | None
     """Set when there is a half-life."""
 
+    def __sizeof__(self) -> int:
+        """Dask places and spills results by this."""
+        return (
+            sum(summary.sums.nbytes for sums in self.sums.values() for summary in sums.summaries)
+            + 24 * self.n_codes
+        )
+
     @property
     def n_codes(self) -> int:
         return sum(len(sums.counts) for sums in self.sums.values())

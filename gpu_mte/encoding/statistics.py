@@ -60,7 +60,7 @@ class Evidence:
     strength: Array | None
     """(folds, width), or None for `smooth="auto"`."""
 
-    def at(self, cells: Array, folds: Array | None = None) -> "Evidence":
+    def at(self, cells: Array | None, folds: Array | None = None) -> "Evidence":
         """The same tables, read by other rows."""
         return replace(self, cells=cells, folds=folds)
 

@@ -74,6 +74,11 @@ def _maximise(profile: Array, total_squares: Array) -> Array:
         slope = total_weight * first - (count * own).sum(axis=-1)
         curvature = total_weight * (second - first**2) + (count * change).sum(axis=-1)
         log_m = np.clip(log_m - slope / np.where(curvature > 0, curvature, np.inf), low, high)
+    ceiling = np.maximum(_C * total_weight, 100)
     # Rounding makes the result the same whatever order the bins were added up in.
-    strength = np.exp(log_m).astype(np.float32).astype(np.float64)
-    return np.where(is_constant | (best == len(_GRID) - 1), STRONGEST, strength)
+    strength = np.where(is_constant, ceiling, np.clip(np.exp(log_m), _F, ceiling))
+    return strength.astype(np.float32).astype(np.float64)
+
+
+_C = 0.05
+_F = 1e-3

@@ -33,7 +33,7 @@ class Timeline:
         return positions
 
     def arrange(self, rows: Array | None) -> Array:
-        return rows if self.order is None or rows is None else rows.take(self.order)
+        return rows if self.order is None or rows is None else rows.take(self.order, axis=0)
 
     def restore(self, rows: Array) -> Array:
         return rows if self.positions is None else rows.take(self.positions, axis=0)

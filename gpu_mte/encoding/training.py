@@ -65,7 +65,9 @@ def fit_transform(batch: Batch, verbose: bool = False, fits: Sequence[CrossFit] 
 
 def refuse_folds_with_expanding(groups: object, fold_ids: object) -> None:
     if groups is not None or fold_ids is not None:
-        raise ValueError("Expanding() has no folds, so it cannot honour groups or fold_ids. Use a fold count.")
+        raise ValueError(
+            "Expanding() has no folds, so it cannot honour groups or fold_ids. Use a fold count."
+        )
 
 
 def _cross_fits(batch: Batch) -> list[CrossFit]:
@@ -102,7 +104,9 @@ def _fit_keys(
             codes, size = batch.code(key)
             if not backend.on_device:
                 what = f"The sums for the {size:,} categories of {' x '.join(map(repr, key))}"
-                require_host_memory(size * cell_bytes, what, "Group the rare categories or classes, or use fewer folds.")
+                require_host_memory(
+                    size * cell_bytes, what, "Group the rare categories or classes, or use fewer folds."
+                )
             key_sums = summarise(key, codes, size)
             if progress is not None:
                 progress.update()

@@ -5,7 +5,8 @@ from functools import partial, reduce
 from itertools import accumulate, pairwise
 from typing import Any, Protocol, Self, TypeVar
 
-from gpu_mte.arrays import is_instance
+from gpu_mte.arrays import is_dask
+from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree, slice_rows
 from gpu_mte.data.read import place_of
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.metrics.batch import IN_BATCHES, Batch, ScoreColumns, read_batch
@@ -70,15 +71,11 @@ def _count_rows(
         return count(batch) if batch.n_rows else None
 
 
-def is_dask(data: Any) -> bool:
-    return hasattr(type(data), "__dask_graph__")
-
-
 def _reduce_partitions(count_rows: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
     """Rows pair by position. Lengths cost a pass of their own, so they are found only when needed."""
     from dask import compute, delayed
 
-    partitions = {name: _partitions(data, name) for name, data in inputs.items() if is_dask(data)}
+    partitions = {name: partitions_of(data, name) for name, data in inputs.items() if is_dask(data)}
     if len(partitions) == len(inputs) and len(set(map(len, partitions.values()))) == 1:
         count_aligned = delayed(partial(_count_aligned, count_rows))
         try:
@@ -87,9 +84,9 @@ def _reduce_partitions(count_rows: Callable[..., Any], inputs: Mapping[str, Any]
             pass
 
     (lengths,) = compute(
-        {name: [delayed(_length)(part) for part in parts] for name, parts in partitions.items()}
+        {name: [delayed(length_of)(part) for part in parts] for name, parts in partitions.items()}
     )
-    ends = {name: list(accumulate(lengths.get(name) or [_length(data)])) for name, data in inputs.items()}
+    ends = {name: list(accumulate(lengths.get(name) or [length_of(data)])) for name, data in inputs.items()}
     if len({positions[-1] for positions in ends.values()}) > 1:
         sizes = ", ".join(f"{name} has {positions[-1]:,}" for name, positions in ends.items())
         raise ValueError(f"Found inconsistent numbers of samples: {sizes}. Rows pair by position.")
@@ -97,28 +94,15 @@ def _reduce_partitions(count_rows: Callable[..., Any], inputs: Mapping[str, Any]
     pieces = [
         _cut_partitions(partitions[name], ends[name], cuts)
         if name in partitions
-        else [delayed(_rows(data, start, stop), traverse=False) for start, stop in pairwise(cuts)]
+        else cut_in_memory(data, cuts)
         for name, data in inputs.items()
     ]
     count_piece = delayed(count_rows)
     return _reduce([count_piece(*parts) for parts in zip(*pieces, strict=True)])
 
 
-def _partitions(collection: Any, name: str) -> list[Any]:
-    # Optimising each collection alone would run a shared shuffle once for each, and the orders could differ.
-    if is_instance(collection, "dask.array", "Array"):
-        if collection.ndim not in (1, 2):
-            raise ValueError(f"{name} must have one or two dimensions, got shape {collection.shape}.")
-        if collection.ndim == 2:
-            collection = collection.rechunk({1: -1})
-        return list(collection.to_delayed(optimize_graph=False).ravel())
-    if not is_instance(collection, "dask.dataframe", "Series", "DataFrame"):
-        raise TypeError(f"{name} is a Dask {type(collection).__name__}. Pass a Dask Series or array.")
-    return list(collection.to_delayed(optimize_graph=False))
-
-
 def _count_aligned(count_rows: Callable[..., Any], *parts: Any) -> Any:
-    if len(set(map(_length, parts))) > 1:
+    if len(set(map(length_of, parts))) > 1:
         raise _MisalignedError
     return count_rows(*parts)
 
@@ -130,25 +114,12 @@ def _cut_partitions(partitions: Sequence[Any], ends: Sequence[int], cuts: Sequen
     for start, stop in pairwise(cuts):
         while ends[number] < stop:
             number += 1
-        pieces.append(delayed(_rows)(partitions[number], start - starts[number], stop - starts[number]))
+        pieces.append(delayed(slice_rows)(partitions[number], start - starts[number], stop - starts[number]))
     return pieces
 
 
-def _length(data: Any) -> int:
-    return int(data.shape[0]) if hasattr(data, "shape") else len(data)
-
-
-def _rows(data: Any, start: int, stop: int) -> Any:
-    return getattr(data, "iloc", data)[start:stop]
-
-
 def _reduce(summaries: list[Any]) -> Any:
-    from dask import delayed
-
-    while len(summaries) > 1:
-        starts = range(0, len(summaries), _FAN_IN)
-        summaries = [delayed(_merge)(*summaries[start : start + _FAN_IN]) for start in starts]
-    return summaries[0].compute() if summaries else None
+    return reduce_as_tree(summaries, _merge, _FAN_IN).compute() if summaries else None
 
 
 def _merge(*summaries: Summary | None) -> Summary | None:

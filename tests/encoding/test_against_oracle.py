@@ -36,14 +36,23 @@ class Job:
     container: str
 
     def X(self, rows):
-        return CONTAINERS[self.container]({f"c{i}": list(part) for i, part in enumerate(zip(*rows, strict=True))})
+        return CONTAINERS[self.container](
+            {f"c{i}": list(part) for i, part in enumerate(zip(*rows, strict=True))}
+        )
 
     def expect(self, rows, usable):
         keys = [(column,) for column in self.params["columns"]] + self.params["crosses"]
         shared = {name: self.params[name] for name in ("stats", "smooth", "prior")}
         skip_missing = self.params["handle_missing"] == "prior"
         return oracle.encode(
-            self.rows, self.indicators, rows, usable, weights=self.weights, keys=keys, skip_missing=skip_missing, **shared
+            self.rows,
+            self.indicators,
+            rows,
+            usable,
+            weights=self.weights,
+            keys=keys,
+            skip_missing=skip_missing,
+            **shared,
         )
 
     def counted(self, rows):
@@ -61,7 +70,11 @@ def jobs(draw, quantiles=True):
     rows = per_row(st.tuples(*pools))
     new_rows = draw(st.lists(st.tuples(*pools), min_size=1, max_size=6)) + rows[:2]
     kind = draw(st.sampled_from(["continuous", "binary", "multiclass"]))
-    labels = {"continuous": [-3.5, 0.0, 0.1, 1.0, 2.0, 40.0], "binary": ["no", "yes"], "multiclass": list("pqrs")}[kind]
+    labels = {
+        "continuous": [-3.5, 0.0, 0.1, 1.0, 2.0, 40.0],
+        "binary": ["no", "yes"],
+        "multiclass": list("pqrs"),
+    }[kind]
     y = per_row(st.sampled_from(labels + [None] * draw(st.booleans())))
     classes = sorted(set(y) - {None})
     assume(len(classes) > 1)
@@ -70,7 +83,11 @@ def jobs(draw, quantiles=True):
     else:
         encoded = classes if kind == "multiclass" else classes[1:]
         indicators = [[math.nan if label is None else float(label == one) for label in y] for one in encoded]
-    weights = per_row(st.sampled_from([0, 1, 1, 2, 3] if quantiles else [0, 0.25, 1, 2.5])) if draw(st.booleans()) else None
+    weights = (
+        per_row(st.sampled_from([0, 1, 1, 2, 3] if quantiles else [0, 0.25, 1, 2.5]))
+        if draw(st.booleans())
+        else None
+    )
     stats = ["mean", "count", "frequency", "std"] + ["logit"] * (kind != "continuous")
     stats += ["median", "q0.9"] * (quantiles and kind != "multiclass")
     params = {
@@ -97,7 +114,9 @@ def per_row(data, job, elements):
 
 @given(job=jobs())
 def test_transform(backend, job):
-    encoder = TargetEncoder(backend=backend, **job.params).fit(job.X(job.rows), job.y, sample_weight=job.weights)
+    encoder = TargetEncoder(backend=backend, **job.params).fit(
+        job.X(job.rows), job.y, sample_weight=job.weights
+    )
     expected = job.expect(job.new_rows, oracle.all_rows(len(job.rows)))
     check(encoder.transform(job.X(job.new_rows)), expected)
     names = getattr(encoder, "feature_names_in_", range(3))
@@ -120,7 +139,10 @@ def test_cross_fitting(backend, job, data, scheme):
         usable = lambda i: dict.fromkeys(train[folds[i]], 1)  # noqa: E731
     assume(all(job.counted(usable(i)) for i in range(n_rows)))
     encoder = TargetEncoder(cv=cv, backend=backend, **job.params)
-    check(encoder.fit_transform(job.X(job.rows), job.y, sample_weight=job.weights, **extras), job.expect(job.rows, usable))
+    check(
+        encoder.fit_transform(job.X(job.rows), job.y, sample_weight=job.weights, **extras),
+        job.expect(job.rows, usable),
+    )
     check(encoder.transform(job.X(job.new_rows)), job.expect(job.new_rows, oracle.all_rows(n_rows)))
 
 
@@ -128,11 +150,18 @@ def test_cross_fitting(backend, job, data, scheme):
 def test_expanding(backend, job, data, delay, by_row):
     times = list(range(len(job.rows))) if by_row else per_row(data, job, st.integers(-3, 8))
     encoder = TargetEncoder(cv=Expanding(delay=delay), shuffle=False, backend=backend, **job.params)
-    encoded = encoder.fit_transform(job.X(job.rows), job.y, sample_weight=job.weights, time=None if by_row else times)
+    encoded = encoder.fit_transform(
+        job.X(job.rows), job.y, sample_weight=job.weights, time=None if by_row else times
+    )
     check(encoded, job.expect(job.rows, oracle.the_past(times, delay)))
 
 
-@given(job=jobs(quantiles=False), data=st.data(), delay=st.sampled_from([0, 2]), half_life=st.sampled_from([1.5, 20]))
+@given(
+    job=jobs(quantiles=False),
+    data=st.data(),
+    delay=st.sampled_from([0, 2]),
+    half_life=st.sampled_from([1.5, 20]),
+)
 def test_half_life(backend, job, data, delay, half_life):
     times = per_row(data, job, st.integers(0, 12))
     encoder = TargetEncoder(cv=Expanding(delay, half_life), backend=backend, **job.params)
@@ -169,5 +198,7 @@ def test_more_folds_than_a_table_holds(backend, smooth):
     rng = np.random.default_rng(0)
     keys, y, folds = rng.integers(0, 6, 200), rng.normal(size=200), rng.integers(0, 90, 200)
     stats, rows = ["mean", "std", "median"], [(key,) for key in keys]
-    encoded = TargetEncoder(stats=stats, smooth=smooth, backend=backend).fit_transform(keys, y, fold_ids=folds)
+    encoded = TargetEncoder(stats=stats, smooth=smooth, backend=backend).fit_transform(
+        keys, y, fold_ids=folds
+    )
     check(encoded, oracle.encode(rows, [y], rows, oracle.other_folds(folds), stats=stats, smooth=smooth))

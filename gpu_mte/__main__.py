@@ -1,0 +1,96 @@
+"""`python -m gpu_mte`: print the versions, and check each backend that can run here against `numpy`."""
+
+import argparse
+import platform
+import sys
+from importlib.metadata import distributions
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpu_mte import Expanding, TargetEncoder, __version__, metrics
+from gpu_mte.arrays import to_host
+from gpu_mte.backends import BACKENDS, BackendUnavailableError, select_backend
+
+_PACKAGES = (
+    "numpy",
+    "numba",
+    "pyarrow",
+    "scikit-learn",
+    "narwhals",
+    "pandas",
+    "polars",
+    "dask",
+    "cupy",
+    "cudf",
+    "cuml",
+)
+
+
+def run_job(backend: str) -> dict[str, Any]:
+    """The results of a small job that reaches each kind of key and scheme, with its input on the backend's device."""
+    rng = np.random.default_rng(0)
+    ids = (300 * rng.random((5000, 2)) ** 2).astype(np.int64) << [0, 40]
+    amounts = rng.normal(ids[:, 0] % 7, 2)
+    labels, predicted = (np.digitize(values, [2, 4]) for values in (amounts, ids[:, 0] % 7))
+    text = pa.table({"text": [None if id == 3 else f"customer {id}" for id in ids[:, 0].tolist()]})
+    move = select_backend(backend, "host", 0).asarray
+    if backend == "cudf":
+        text = sys.modules["cudf"].DataFrame.from_arrow(text)
+
+    by_class = TargetEncoder(crosses=[(0, 1)], stats=["mean", "count"], backend=backend)
+    by_time = TargetEncoder(stats=["mean", "std"], cv=Expanding(), shuffle=False, prior=0, backend=backend)
+    by_text = TargetEncoder(backend=backend)
+    results = {
+        "K-fold": by_class.fit_transform(move(ids), move(labels)),
+        "transform": by_class.transform(move(ids[:100] + 1)),
+        "expanding": by_time.fit_transform(move(ids), move(amounts)),
+        "text keys": by_text.fit_transform(text, amounts)["text"].to_numpy(),
+        "confusion matrix": metrics.confusion_matrix(move(labels), move(predicted), backend=backend),
+        "macro F1": metrics.f1_score(move(labels), move(predicted), average="macro", backend=backend),
+    }
+    return {name: to_host(result) for name, result in results.items()}
+
+
+def check(backend: str, expected: dict[str, Any]) -> tuple[bool, str]:
+    """Whether all is well, and a line to say so. A backend that is not installed is no failure."""
+    try:
+        actual = run_job(backend)
+    except BackendUnavailableError as error:
+        return True, f"not available. {error}"
+    except Exception as error:
+        return False, f"FAILED with {error!r}"
+    wrong = [
+        name for name in expected if not np.allclose(actual[name], expected[name], rtol=1e-6, equal_nan=True)
+    ]
+    return (
+        not wrong,
+        f"FAILED, differs from numpy in: {', '.join(wrong)}" if wrong else "ok, agrees with numpy",
+    )
+
+
+def main(argv: list[str] | None = None) -> int:
+    argparse.ArgumentParser(prog="python -m gpu_mte", description=__doc__).parse_args(argv)
+    print(
+        f"gpu_mte {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    )
+    installed = {(package.name, package.version) for package in distributions()}
+    print(
+        ", ".join(
+            f"{name} {version}" for name, version in sorted(installed) if name.split("-cu")[0] in _PACKAGES
+        )
+    )
+    expected = run_job("numpy")
+    print("numpy: ok, the reference")
+    all_well = True
+    for backend in BACKENDS[1:]:
+        print(f"{backend}: ", end="", flush=True)
+        is_well, line = check(backend, expected)
+        print(line)
+        all_well &= is_well
+    return 0 if all_well else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,154 @@
+"""K-fold over partitions: every partition sums per fold, and is then encoded from the merged other folds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from dask import compute, delayed
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.numpy_backend import NumpyBackend
+from gpu_mte.backends.protocol import MAX_FOLDS
+from gpu_mte.data.partitions import reduce_as_tree
+from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.distributed.parts import Part, task_backend
+from gpu_mte.encoding import folds as in_memory
+from gpu_mte.encoding import training
+from gpu_mte.encoding.batch import Batch, Job
+from gpu_mte.encoding.crossfit import TargetFit, checked_baseline
+from gpu_mte.encoding.fitted import Fitted
+from gpu_mte.encoding.folds import Folds
+from gpu_mte.encoding.noise import add_noise, target_std
+from gpu_mte.encoding.schema import ALL_ROWS
+from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.encoding.summary import Summary, leave_folds_out, summarise
+from gpu_mte.encoding.targets import fixed_priors
+
+Labels = tuple[Vocabulary, Array]
+"""The values of `groups` or `fold_ids`, and a number for each code."""
+
+
+@dataclass(frozen=True)
+class FoldPlan:
+    """How any partition finds its rows' folds on its own."""
+
+    count: int
+    labels: Labels | None = None
+    starts: Sequence[int] | None = None
+    """For contiguous blocks: each partition's first row, then the number of rows."""
+
+    def folds(self, batch: Batch, number: int) -> Folds:
+        backend, inputs = batch.backend, batch.inputs
+        if self.labels is not None:
+            column = inputs.groups if inputs.fold_ids is None else inputs.fold_ids
+            assert column is not None
+            vocabulary, table = self.labels
+            return Folds(backend.take(backend.asarray(table), vocabulary.find(column, backend)), self.count)
+        if self.starts is not None:
+            return in_memory.block_folds(
+                self.starts[number], batch.n_rows, self.starts[-1], self.count, backend
+            )
+        seed = partition_seed(batch, number)
+        return in_memory.deal_folds(
+            batch.n_rows, self.count, in_memory.stratifying_target(batch), seed, backend
+        )
+
+
+def partition_seed(batch: Batch, number: int) -> int:
+    return (batch.training.seed + number * 0x3779B1) % 2**31
+
+
+def plan_folds(parts: list[Any], job: Job, backend_name: str, groups: Any, fold_ids: Any) -> FoldPlan:
+    cv = job.training.cv
+    if fold_ids is None and not isinstance(cv, int | np.integer):
+        raise ValueError(
+            "On Dask, cv must be a fold count or Expanding(): a splitter needs all rows in one place. "
+            "Put each row's fold or group in a column, and name it in fold_ids or groups."
+        )
+    if fold_ids is not None or groups is not None:
+        counted = [delayed(_count_labels)(part, backend_name) for part in parts]
+        vocabulary, sizes = reduce_as_tree(counted, _merge_labels, fan_in=4).compute()
+        if fold_ids is None:
+            plan = FoldPlan(int(cv), (vocabulary, in_memory.folds_of_groups(vocabulary, sizes, job.training)))
+        else:
+            plan = FoldPlan(len(vocabulary), (vocabulary, in_memory.folds_of_ids(vocabulary)))
+    else:
+        starts = None if job.training.shuffle else [0, *accumulate(compute(*map(delayed(len), parts)))]
+        plan = FoldPlan(int(cv), starts=starts)
+    if plan.count > MAX_FOLDS:
+        raise ValueError(
+            f"On Dask there can be at most {MAX_FOLDS} folds, got {plan.count:,}. Pass the labels as groups."
+        )
+    return plan
+
+
+def sum_by_fold(part: Part, job: Job, backend_name: str, plan: FoldPlan, number: int) -> State | None:
+    if not len(part):
+        return None
+    batch = part.batch(job, backend_name)
+    folds = plan.folds(batch, number)
+    return training.fit(batch, fits=[_OwnFolds(batch, target, folds) for target in range(len(batch.targets))])
+
+
+def drop_folds(state: State) -> State:
+    """The state of all rows. Checks that every fold has other rows to be encoded from."""
+    backend = NumpyBackend()
+    state = state.on(backend)
+
+    def split(summary: Summary) -> tuple[Summary, Summary]:
+        return leave_folds_out(summary.map(np.copy), backend)
+
+    priors = fixed_priors(state.settings, state.targets)
+    for spec, prior, summary in zip(state.targets, priors, state.sums[ALL_ROWS].summaries, strict=True):
+        checked_baseline(spec, prior, split(summary)[0], by_row=False)
+    sums = {
+        key: KeySums(sums.counts, tuple(split(own)[1] for own in sums.summaries))
+        for key, sums in state.sums.items()
+    }
+    return replace(state, sums=sums)
+
+
+def encode_by_fold(
+    part: Part, job: Job, backend_name: str, plan: FoldPlan, number: int, folded: Fitted
+) -> Array:
+    batch = part.batch(job, backend_name)
+    folds, model = plan.folds(batch, number), folded.model(batch.backend)
+    sheet = model.encode(batch.inputs.frame, batch.backend, folds.ids)
+    if job.training.noise:
+        stds = [
+            target_std(evidence.at(None, folds.ids)) for evidence in model.evidence[job.schema.output_keys[0]]
+        ]
+        add_noise(sheet, stds, job.training.noise, partition_seed(batch, number))
+    return sheet.block
+
+
+class _OwnFolds(TargetFit):
+    def __init__(self, batch: Batch, number: int, folds: Folds) -> None:
+        super().__init__(batch, number)
+        self._ids, self.n_folds = folds.ids, folds.count
+
+    def total(self, codes: Array | None, size: int) -> Summary:
+        return summarise(
+            codes, size, self._ids, self.n_folds, self.response, self.with_spread(codes), self.backend
+        )
+
+
+def _count_labels(part: Part, backend_name: str) -> Labels:
+    inputs = part.read()
+    column, backend = (
+        inputs.groups if inputs.fold_ids is None else inputs.fold_ids,
+        task_backend(backend_name, inputs.frame),
+    )
+    assert column is not None
+    vocabulary, codes = in_memory.learn_labels(column, backend)
+    return vocabulary, to_host(backend.xp.bincount(codes, minlength=vocabulary.size))
+
+
+def _merge_labels(*parts: Labels) -> Labels:
+    vocabulary, sizes = parts[0]
+    for other, other_sizes in parts[1:]:
+        vocabulary, ours, theirs = vocabulary.union(other, "groups or fold_ids", NumpyBackend())
+        sizes = np.bincount(np.append(ours, theirs), np.append(sizes, other_sizes), vocabulary.size)
+    return vocabulary, sizes

@@ -1,0 +1,80 @@
+"""A header, then one Arrow IPC file of named arrays with JSON in its metadata."""
+
+import hashlib
+import json
+import os
+import secrets
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+MAGIC = b"GPU_MTE\0"
+VERSION = 1
+
+_HEADER = struct.Struct("<8sQQ32s")  # Magic, version, the payload's length, its SHA-256.
+
+
+class FileFormatError(ValueError):
+    """The file is not one that this release can open; the message gives the cause."""
+
+
+def write_container(
+    path: str | os.PathLike[str], header: Mapping[str, Any], arrays: Mapping[str, pa.Array]
+) -> None:
+    # The arrays differ in length, so each is the single row of a list column.
+    columns = {name: pa.LargeListArray.from_arrays([0, len(array)], array) for name, array in arrays.items()}
+    table = pa.table(columns, metadata={"gpu_mte": json.dumps(header)})
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table)
+    payload = sink.getvalue()
+
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist. Create it first.")
+    draft = target.with_name(f".gpu_mte-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(_HEADER.pack(MAGIC, VERSION, len(payload), hashlib.sha256(payload).digest()))
+            file.write(payload)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.is_file():
+            draft.chmod(target.stat().st_mode)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_container(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, pa.Array]]:
+    with open(path, "rb") as file:
+        start = file.read(_HEADER.size)
+        if not MAGIC.startswith(start[: len(MAGIC)]):
+            raise FileFormatError(
+                f"{path} is not a gpu_mte file. load opens only what TargetEncoder.save wrote."
+            )
+        if len(start) < _HEADER.size:
+            raise FileFormatError(
+                f"{path} is cut short (truncated) within its header. Copy or save it again."
+            )
+        _, version, length, digest = _HEADER.unpack(start)
+        if version > VERSION:
+            raise FileFormatError(
+                f"{path} has format version {version}, newer than the {VERSION} that this release reads. Upgrade gpu_mte."
+            )
+        payload = file.read()
+    if len(payload) < length:
+        raise FileFormatError(
+            f"{path} is cut short (truncated): {len(payload):,} of {length:,} bytes are there. Copy or save it again."
+        )
+    if version < 1 or len(payload) > length or hashlib.sha256(payload).digest() != digest:
+        raise FileFormatError(
+            f"{path} was altered or is corrupt: its checksum does not match. Copy or save it again."
+        )
+    table = pa.ipc.open_file(payload).read_all()
+    table.validate(full=True)
+    arrays = {name: table[name].chunk(0).flatten() for name in table.column_names}
+    return json.loads(table.schema.metadata[b"gpu_mte"]), arrays

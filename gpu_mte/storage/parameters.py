@@ -1,0 +1,115 @@
+"""The encoder's parameters, and column names, as JSON."""
+
+import datetime as dt
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from sklearn import model_selection
+
+from gpu_mte.encoding.fitted import Fitted
+from gpu_mte.encoding.settings import Expanding, check_span
+
+_SPLITTERS = (
+    "KFold",
+    "StratifiedKFold",
+    "GroupKFold",
+    "StratifiedGroupKFold",
+    "LeaveOneOut",
+    "LeaveOneGroupOut",
+)
+
+
+class UnsavedSplits:
+    """Stands for a `cv` that was code or row numbers. Only `fit_transform` needs one."""
+
+    def split(self, *data: Any) -> Any:
+        raise ValueError(
+            "This encoder's cv was not saved with it. Give it one again with set_params(cv=...)."
+        )
+
+    def __repr__(self) -> str:
+        return "UnsavedSplits()"
+
+
+def to_json(value: Any) -> Any:
+    """JSON has no tuples, so those are tagged."""
+    if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, tuple):
+        return {"tuple": [to_json(item) for item in value]}
+    if isinstance(value, Iterable) and not isinstance(value, bytes):
+        return [to_json(item) for item in value]
+    raise TypeError(
+        f"Cannot save the name {value!r}. Name columns and targets with text, numbers or tuples of those."
+    )
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return tuple(map(from_json, value["tuple"]))
+    return list(map(from_json, value)) if isinstance(value, list) else value
+
+
+def params_to_json(params: Mapping[str, Any]) -> dict[str, Any]:
+    special = {
+        "cv": _cv_to_json(params["cv"]),
+        "dtype": np.dtype(params["dtype"]).name,
+        "random_state": _seed_to_json(params["random_state"]),
+        "categories": None,  # The vocabularies hold them.
+        "backend": "auto" if params["backend"] in ("cupy", "cudf") else params["backend"],
+    }
+    return {name: special[name] if name in special else to_json(value) for name, value in params.items()}
+
+
+def params_from_json(saved: Mapping[str, Any], fitted: Fitted) -> dict[str, Any]:
+    params = {
+        name: _cv_from_json(value) if name == "cv" else from_json(value) for name, value in saved.items()
+    }
+    params["categories"] = "auto"
+    if fitted.settings.fixed_categories:
+        params["categories"] = [
+            [*vocabulary.to_numpy(), *[None] * vocabulary.has_missing]
+            for vocabulary in fitted.state.vocabularies.values()
+        ]
+    return params
+
+
+def _seed_to_json(random_state: Any) -> int | None:
+    return int(random_state) if isinstance(random_state, int | np.integer) else None
+
+
+def _cv_to_json(cv: Any) -> Any:
+    if isinstance(cv, int | np.integer):
+        return int(cv)
+    if isinstance(cv, Expanding):
+        return {"expanding": [_span_to_json(cv.delay, "delay"), _span_to_json(cv.half_life, "half_life")]}
+    name = type(cv).__name__
+    if name in _SPLITTERS and type(cv) is getattr(model_selection, name):
+        arguments = {key: to_json(getattr(cv, key)) for key in ("n_splits", "shuffle") if hasattr(cv, key)}
+        if hasattr(cv, "random_state"):
+            arguments["random_state"] = _seed_to_json(cv.random_state)
+        return {"splitter": name, "arguments": arguments}
+    return None
+
+
+def _cv_from_json(saved: Any) -> Any:
+    if not isinstance(saved, dict):
+        return UnsavedSplits() if saved is None else saved
+    if "expanding" in saved:
+        return Expanding(*map(_span_from_json, saved["expanding"]))
+    return getattr(model_selection, _SPLITTERS[_SPLITTERS.index(saved["splitter"])])(**saved["arguments"])
+
+
+def _span_to_json(value: Any, name: str) -> Any:
+    span = check_span(value, name)
+    return None if span is None else {"nanoseconds": span.length} if span.is_duration else span.length
+
+
+def _span_from_json(saved: Any) -> Any:
+    if not isinstance(saved, dict):
+        return saved
+    microseconds, rest = divmod(saved["nanoseconds"], 1000)
+    return np.timedelta64(saved["nanoseconds"], "ns") if rest else dt.timedelta(microseconds=microseconds)

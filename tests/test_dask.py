@@ -1,0 +1,198 @@
+"""Dask against the same job in memory, on the threaded scheduler and on worker processes."""
+
+import os
+import signal
+from pathlib import Path
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import Client, LocalCluster
+from numpy.testing import assert_allclose
+from sklearn import metrics as sklearn_metrics
+from sklearn.base import clone
+from sklearn.model_selection import KFold
+
+from gpu_mte import Expanding, TargetEncoder, metrics
+from gpu_mte.encoding.fitted import Fitted
+
+KEYS = ["city", "user"]
+
+
+@pytest.fixture(scope="module")
+def frame():
+    rng = np.random.default_rng(0)
+    user = (300 * rng.random(3000) ** 2).astype(int)
+    amount = rng.normal(user % 5, 2)
+    amount[:400] = np.nan  # The first partition has no target at all.
+    table = pd.DataFrame(
+        {
+            "city": pd.Series(rng.choice(["a", "b", "c", None], 3000), dtype="string"),
+            "user": user,
+            "amount": amount,
+            "label": np.where(
+                np.arange(3000) > 2000, user % 3, rng.integers(0, 2, 3000)
+            ),  # A class comes late.
+            "weight": rng.integers(0, 4, 3000),
+            "fold": rng.choice(list("pqr"), 3000),
+            "group": rng.integers(0, 50, 3000),
+            "time": pd.Timestamp("2024-01-01")
+            + pd.to_timedelta(np.sort(rng.integers(0, 90, 3000)), unit="D"),
+        }
+    )
+    return table.set_axis(np.arange(3000) * 2)
+
+
+def partitioned(frame):
+    """Eight partitions, of which one is empty."""
+    return dd.from_pandas(frame, npartitions=8).map_partitions(lambda rows: rows[rows.index // 750 != 2])
+
+
+def assert_same(encoder, X, y, **extras):
+    rows = X.compute()
+    in_memory = clone(encoder)
+    expected = in_memory.fit_transform(rows, y, **extras)
+    lazy = encoder.fit_transform(X, y, **extras)
+    assert isinstance(lazy, dd.DataFrame)
+    pd.testing.assert_frame_equal(lazy.compute(), expected, rtol=1e-6)
+    pd.testing.assert_frame_equal(encoder.transform(X).compute(), in_memory.transform(rows), rtol=1e-6)
+
+
+@pytest.mark.parametrize("y", ["amount", "label", ["amount", "label"]])
+@pytest.mark.parametrize("extras", [{"fold_ids": "fold"}, {"groups": "group", "sample_weight": "weight"}, {}])
+def test_k_fold_equals_in_memory(frame, y, extras):
+    encoder = TargetEncoder(KEYS, crosses=[KEYS], stats=["mean", "count", "std"], shuffle=bool(extras))
+    assert_same(encoder, partitioned(frame), y, **extras)
+
+
+@pytest.mark.parametrize("y", ["amount", "label"])
+@pytest.mark.parametrize(
+    ("cv", "time", "smooth"),
+    [
+        (Expanding(), "time", "bayes"),
+        (Expanding(delay="20D", half_life="9D"), "time", "bayes"),
+        (Expanding(), None, "auto"),
+        (Expanding(delay=5, half_life=400), None, 3),
+    ],
+)
+def test_expanding_equals_in_memory(frame, y, cv, time, smooth):
+    encoder = TargetEncoder(
+        KEYS, crosses=[KEYS], stats=["mean", "frequency", "std"], cv=cv, shuffle=False, smooth=smooth
+    )
+    assert_same(encoder, partitioned(frame), y, time=time, sample_weight="weight")
+
+
+def test_every_backend(frame, backend):
+    assert_same(
+        TargetEncoder(KEYS, backend=backend, remainder="passthrough"),
+        partitioned(frame),
+        "label",
+        fold_ids="fold",
+    )
+
+
+def test_targets_may_be_dask_series_or_in_memory(frame):
+    X = dd.from_pandas(frame, npartitions=3)
+    expected = TargetEncoder().fit_transform(frame[KEYS], frame["label"], fold_ids=frame["fold"])
+    for y in (X["label"], frame["label"].to_numpy()):
+        encoded = TargetEncoder().fit_transform(X[KEYS], y, fold_ids=X["fold"])
+        pd.testing.assert_frame_equal(encoded.compute(), expected)
+        assert encoded.divisions == X.divisions
+
+
+def test_seeded_folds_hide_a_rows_own_target():
+    rows = pd.DataFrame({"id": np.arange(2000) // 2, "y": np.random.default_rng(0).normal(size=2000)})
+    encoder = TargetEncoder(smooth=0, prior=0)
+    encoded = encoder.fit_transform(dd.from_pandas(rows, npartitions=7), "y").compute()["id"].to_numpy()
+    partners = rows["y"].to_numpy()[np.arange(2000) ^ 1]
+    assert np.all((encoded == partners) | (encoded == 0))
+    assert 0.75 < np.mean(encoded == partners) < 0.85  # A partner shares the fold one time in five.
+
+
+def test_noise_differs_between_partitions():
+    X = dd.from_pandas(pd.DataFrame({"id": 0, "y": np.tile([0.0, 2], 2000)}), npartitions=2)
+    noise = TargetEncoder(noise=0.5, shuffle=False).fit_transform(X, "y").compute()["id"].to_numpy() - 1
+    assert_allclose(noise.std(), 0.5, rtol=0.05)
+    assert abs(np.corrcoef(noise[:2000], noise[2000:])[0, 1]) < 0.1
+
+
+def test_partial_fit_takes_dask(frame):
+    encoder = (
+        TargetEncoder(KEYS).fit(frame[:1000], "label").partial_fit(dd.from_pandas(frame[1000:], 2), "label")
+    )
+    assert_allclose(encoder.transform(frame), TargetEncoder(KEYS).fit(frame, "label").transform(frame))
+
+
+@pytest.mark.parametrize(
+    ("params", "extras", "message"),
+    [
+        ({"stats": "median"}, {}, "cannot be merged"),
+        ({"cv": KFold()}, {}, "name it in fold_ids"),
+        ({"cv": Expanding()}, {}, "time order"),
+        ({"cv": Expanding()}, {"time": "group"}, "Partition 1 starts before"),
+        ({}, {"fold_ids": "user"}, "at most 64 folds"),
+        ({}, {"sample_weight": np.ones(7)}, "7 rows and X has 3,000"),
+    ],
+)
+def test_refusals(frame, params, extras, message):
+    with pytest.raises(ValueError, match=message):
+        TargetEncoder(["city"], **params).fit_transform(dd.from_pandas(frame, 4), "amount", **extras)
+
+
+def test_rows_that_change_between_the_two_passes_are_refused(frame):
+    X = dd.from_pandas(frame, 2).map_partitions(
+        lambda rows: rows.iloc[np.random.default_rng().permutation(len(rows))]
+    )
+    with pytest.raises(ValueError, match="persist X"):
+        TargetEncoder(KEYS).fit_transform(X, "label").compute()
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def die_once(rows, marker, partition_info=None):
+    """Kills the worker that reads partition 5, once for each time that the marker is put in place."""
+    if partition_info and partition_info["number"] == 5 and Path(marker).exists():
+        Path(marker).unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return rows
+
+
+@pytest.mark.xdist_group("cluster")
+def test_killing_a_worker_changes_no_result(frame, client, tmp_path):
+    marker = tmp_path / "armed"
+    X = dd.from_pandas(frame, npartitions=8).map_partitions(die_once, str(marker), meta=frame[:0])
+    encoder = TargetEncoder(KEYS, crosses=[KEYS])
+    with client.as_current(), dask.config.set(scheduler=client):
+        expected = encoder.fit_transform(X, "label").compute()
+        marker.touch()
+        lazy = encoder.fit_transform(X, "label")
+        assert not marker.exists()
+        marker.touch()  # Once while fitting, and once while encoding.
+        pd.testing.assert_frame_equal(lazy.compute(), expected, check_exact=True)
+        assert not marker.exists()
+
+
+@pytest.mark.xdist_group("cluster")
+def test_on_workers(frame, client):
+    X = partitioned(frame)
+    with dask.config.set(scheduler=client):
+        assert_same(TargetEncoder(KEYS), X, "amount", groups="group")
+        assert_same(TargetEncoder(KEYS, cv=Expanding(delay="1D")), X, "label", time="time")
+        score, rows = metrics.f1_score(X["label"], X["user"] % 3, average="macro"), X.compute()
+    assert_allclose(score, sklearn_metrics.f1_score(rows["label"], rows["user"] % 3, average="macro"))
+
+
+def test_the_fitted_table_is_one_key_of_the_graph(frame):
+    lazy = TargetEncoder(KEYS).fit(frame, "label").transform(dd.from_pandas(frame, npartitions=8))
+    graph = dict(lazy.optimize().__dask_graph__())
+    assert sum(isinstance(getattr(task, "value", task), Fitted) for task in graph.values()) == 1
