@@ -89,13 +89,14 @@ def make_learner(name: str, is_regression: bool, n_rows: int, categorical: list[
         colsample_bytree=0.7,
         random_state=seed,
         verbose=-1,
+        n_jobs=1,  # Its threads spin, and crawl when another process wants a core.
     )
 
 
 def losses(
     table: tables.Table, features: Features, learners: Sequence[str], most_rows: int, n_seeds: int
 ) -> dict[str, float]:
-    """Each learner's mean held-out loss over three folds, repeated with `n_seeds` seeds on a small table."""
+    """Each learner's mean held-out loss over three folds, repeated with several seeds."""
     results: dict[str, list[float]] = {learner: [] for learner in learners}
     is_regression = table.task == "regression"
     for seed, X, y, train, test in _splits(table, most_rows, n_seeds):
@@ -120,17 +121,17 @@ def losses(
     return {learner: float(np.mean(values)) for learner, values in results.items()}
 
 
-def report(results: dict[str, dict[str, dict[str, float]]]) -> str:
+def report(results: dict[str, dict[str, dict[str, float]]], families: Sequence[str]) -> str:
     """For each learner, a Markdown table of losses as ratios to scikit-learn's."""
     sections = []
-    for learner in BOTH:
+    for learner in families:
         frame = pd.DataFrame(
             {
                 name: {
                     method: loss
                     for method, by_learner in by_method.items()
                     for used, loss in by_learner.items()
-                    if (used == "linear") == (learner == "linear")
+                    if _family(used) == learner
                 }
                 for name, by_method in results.items()
             }
@@ -149,8 +150,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables.available(), default=tables.available())
     parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
+    parser.add_argument("--learners", nargs="+", choices=BOTH, default=BOTH)
     parser.add_argument("--rows", type=int, default=MOST_ROWS, help="the most rows to take from a table")
-    parser.add_argument("--seeds", type=int, default=3, help=f"repeats on tables of under {SMALL:,} rows")
+    parser.add_argument("--seeds", type=int, default=3, help="repeats; small tables get 2 or 4 times as many")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     args = parser.parse_args(argv)
     results = {}
@@ -158,18 +160,24 @@ def main(argv: Sequence[str] | None = None) -> None:
         warnings.simplefilter("ignore")
         for name in args.tables:
             table = tables.load(name)
-            methods = dict.fromkeys([BASELINE, *args.methods])
-            results[name] = {
-                method: losses(table, *METHODS[method], args.rows, args.seeds) for method in methods
-            }
+            results[name] = {}
+            for method in dict.fromkeys([BASELINE, *args.methods]):
+                features, learners = METHODS[method]
+                learners = [learner for learner in learners if _family(learner) in args.learners]
+                results[name][method] = losses(table, features, learners, args.rows, args.seeds)
             print(name, results[name], flush=True)
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "quality.json").write_text(json.dumps(results, indent=1))
-    print(f"\n{report(results)}")
+    print(f"\n{report(results, args.learners)}")
+
+
+def _family(learner: str) -> str:
+    return "LightGBM" if learner == "CatBoost" else learner
 
 
 def _splits(table: tables.Table, most_rows: int, n_seeds: int) -> Iterator[tuple]:
-    for seed in range(n_seeds if len(table.frame) < SMALL else 1):
+    # A small table's losses are noisy and quick to find, so it gets more repeats.
+    for seed in range(n_seeds * (1 if len(table.frame) >= SMALL else 2 if table.task == "multiclass" else 4)):
         X, y = table.sample(most_rows, seed)
         for train, test in (KFold if table.task == "regression" else StratifiedKFold)(3).split(X, y):
             yield seed, X, y, train, test

@@ -3,7 +3,8 @@
 from gpu_mte import metrics
 from gpu_mte.encoding.encoder import TargetEncoder, load
 from gpu_mte.encoding.settings import Expanding
+from gpu_mte.study import compare_encodings
 
 __version__ = "0.1.0"
 
-__all__ = ["Expanding", "TargetEncoder", "load", "metrics"]
+__all__ = ["Expanding", "TargetEncoder", "compare_encodings", "load", "metrics"]

@@ -62,9 +62,11 @@ def encode(
         if stat == "logit":
             mean = np.clip(value("mean", key, row, y, allowed), 1e-6, 1 - 1e-6)
             return math.log(mean / (1 - mean))
-        toward = (
-            np.mean([value(stat, (column,), row, y, allowed) for column in key]) if len(key) > 1 else None
-        )
+        toward = None
+        if len(key) > 1:
+            counted = {j for j in allowed if y[j] == y[j] and weights[j] > 0}
+            known = [column for column in key if matches((column,), row) & counted]
+            toward = np.mean([value(stat, (column,), row, y, allowed) for column in known or key])
         same = matches(key, row)
         everyone = {j: (y[j], weights[j] * factor) for j, factor in allowed.items()}
         own = [pair for j, pair in everyone.items() if j in same]

@@ -9,7 +9,7 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.encoding.schema import Key, Schema
 from gpu_mte.encoding.settings import COUNTING_STATS, Settings
-from gpu_mte.encoding.statistics import Evidence, logit, write_statistic
+from gpu_mte.encoding.statistics import Evidence, Parent, logit, parents_prior, write_statistic
 from gpu_mte.encoding.targets import TargetSpec
 from gpu_mte.limits import IN_BATCHES, MAX_OUTPUT_COLUMNS, require_host_memory
 
@@ -95,7 +95,7 @@ class Sheet:
             require_host_memory(n_bytes, f"An output of {n_rows:,} rows by {n_columns:,} columns", IN_BATCHES)
         self.block = backend.xp.empty((n_columns, n_rows), dtype=dtype)
         self._starts = {key: position * layout.key_width for position, key in enumerate(layout.keys)}
-        self._inherited: dict[tuple[Key, str, int], Array] = {}
+        self._inherited: dict[tuple[Key, str, int], Parent] = {}
 
     def part(self, key: Key, stat: str, target: int) -> Array | None:
         """The (width, rows) piece of the output, if it has one for these."""
@@ -130,7 +130,7 @@ class Sheet:
                 stat, evidence, self._toward(key, stat, target), self._settings, self.backend, out
             )
             if key in self._parents:
-                self._inherited[key, stat, target] = out
+                self._inherited[key, stat, target] = Parent(out, evidence.is_known)
             if part is not None and part is not out:
                 part[...] = out + shift
             if needs_logit and (logits := self.part(key, "logit", target)) is not None:
@@ -145,12 +145,6 @@ class Sheet:
                         part[...] = self.backend.xp.where(rows, float("nan"), part)
 
     def _toward(self, key: Key, stat: str, target: int) -> Array | None:
-        """A cross shrinks toward the average of its columns' encodings for the same row."""
         if len(key) == 1:
             return None
-        first, second, *others = (self._inherited[(name,), stat, target] for name in key)
-        total = first + second
-        for other in others:
-            total += other
-        total /= len(key)
-        return total.T
+        return parents_prior([self._inherited[(name,), stat, target] for name in key]).T

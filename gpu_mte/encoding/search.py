@@ -1,8 +1,8 @@
 """`crosses="auto"`: finding the combinations of columns that add out-of-fold signal.
 
-On a sample of rows, the columns' own effects are taken off the target. A candidate is then judged by how well
-the other rows of a cell predict each row's residual. The best is kept and taken off too, until none is
-significant. Whenever a pair is kept, its extensions by one more column become candidates.
+On a sample of rows, the target is regressed on the columns' out-of-fold encodings. Crosses then join the
+regression one at a time, best first, for as long as one explains more than chance and its cost in features
+would. Whenever a pair joins, its extensions by one more column become candidates.
 """
 
 import heapq
@@ -10,24 +10,33 @@ from collections.abc import Hashable, Mapping, Sequence
 from itertools import combinations
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import ndtri
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import numpy_keys
-from gpu_mte.backends.protocol import FIRST, Backend
+from gpu_mte.backends.numpy_backend import NumpyBackend
+from gpu_mte.backends.protocol import FIRST, Backend, Response
 from gpu_mte.encoding.schema import Key
+from gpu_mte.encoding.statistics import Parent, parents_prior
+from gpu_mte.encoding.strength import choose_strength
+from gpu_mte.encoding.summary import leave_folds_out, summarise
 from gpu_mte.encoding.targets import Target
 
-MAX_SAMPLE = 100_000
-MAX_COLUMNS = 24
-MAX_TARGET_COLUMNS = 6
+MAX_SAMPLE = 50_000
+MAX_COLUMNS = 20
+MAX_CLASSES = 6
 MAX_CROSSES = 20
-FALSE_ALARM_RATE = 0.05
-"""For the whole search, on a target that no cross says anything about."""
-MIN_GAIN = 2e-4
-"""The share of the remaining variance that a cross must explain."""
+MAX_SINGLES = 0.7
+"""The share of rows that may be alone in their cell. Beyond it, new rows would mostly meet unseen cells."""
 
-_STRENGTH = 3.0
+# The first cross must clear a high bar, so that a table without interactions gets none. Once there is one,
+# others are likely. Gains are shares of the remaining variance, for each column that a cross adds.
+FALSE_ALARM_RATE = 0.05
+FIRST_GAIN = 0.005
+LATER_Z = 2.5
+LATER_GAIN = 0.001
+
+_N_FOLDS = 5
+_HOST = NumpyBackend()
 
 
 def search_crosses(
@@ -35,125 +44,141 @@ def search_crosses(
 ) -> tuple[Key, ...]:
     """The chosen crosses, best first."""
     n_rows = len(targets[0].response.values)
-    rows = np.arange(n_rows)
-    if n_rows > MAX_SAMPLE:
-        rows = np.sort(np.random.default_rng(seed).choice(n_rows, MAX_SAMPLE, replace=False))
-    residuals, counted = _sample_targets(targets, backend.asarray(rows))
-    if not residuals.any():
+    rows = backend.asarray(np.random.default_rng(seed).choice(n_rows, min(n_rows, MAX_SAMPLE), replace=False))
+    stack = _Stack([_sample_response(target.response, rows) for target in targets])
+    if n_rows < 4 * _N_FOLDS or not stack.residuals.any():
         return ()
-    kept_rows = backend.asarray(rows[counted])
-    columns = {name: _renumber(to_host(column[kept_rows])) for name, column in codes.items()}
-    names = _shortlist(columns, residuals)
-    _remove_main_effects([columns[name] for name in names], residuals)
+    columns = {name: _renumber(to_host(column[rows])) for name, column in codes.items()}
+    names = _shortlist(columns, stack)
+    parents = {name: Parent(*stack.encode(columns[name])) for name in names}
+    for parent in parents.values():
+        stack.add(parent.values)
 
     pairs = list(combinations(names, 2))
-    level = FALSE_ALARM_RATE / max(len(pairs), 1)
+    # Two rows of a cell each vouch for the other, which doubles the variance of the usual z-score.
+    min_z = -ndtri(FALSE_ALARM_RATE / max(len(pairs), 1)) * 2**0.5
+    width = sum(target.spec.width for target in targets)
+    overfit = 5 * width / n_rows  # What the added columns cost a model that has few rows.
+    min_gain = max(FIRST_GAIN * min(width, 5), overfit)
 
-    def cells_of(key: Key) -> Array:
+    def encode(key: Key) -> Array | None:
         cells = columns[key[0]]
         for name in key[1:]:
-            cells = _renumber(cells * (columns[name].max() + 1) + columns[name])
-        return cells
+            cells = _renumber(cells.astype(np.int64) * (columns[name].max() + 1) + columns[name])
+        if np.count_nonzero(np.bincount(cells) == 1) > MAX_SINGLES * len(cells):
+            return None
+        return stack.encode(cells, parents_prior([parents[name] for name in key]))[0]
 
-    def entry(key: Key) -> tuple[float, list[int]]:
+    def entry(key: Key) -> tuple[float, list[int], float]:
+        encoding = encode(key)
+        gain, z = (0.0, 0.0) if encoding is None else stack.gain(encoding)
         # Rounding keeps the order of equal candidates the same on every backend.
-        return -round(_gain(cells_of(key), residuals, level), 9), [names.index(name) for name in key]
+        return -round(gain, 8) * (z > LATER_Z), [names.index(name) for name in key], z
 
-    queue = [entry(pair) for pair in pairs]
-    heapq.heapify(queue)
-    tried = {frozenset(pair) for pair in pairs}
+    queue = sorted(map(entry, pairs))
+    if not any(-loss > min_gain and z > min_z for loss, _, z in queue):
+        return ()
+    min_gain = max(LATER_GAIN * min(width, 5), overfit)
+    tried = set(pairs)
     chosen: list[Key] = []
-    while queue and len(chosen) < MAX_CROSSES:
-        stale_gain, positions = heapq.heappop(queue)
-        if -stale_gain < MIN_GAIN:
-            break
-        key = tuple(names[position] for position in positions)
+    while queue and -queue[0][0] > min_gain and len(chosen) < MAX_CROSSES:
+        key = tuple(names[position] for position in heapq.heappop(queue)[1])
         fresh = entry(key)
-        if -fresh[0] < MIN_GAIN or (
-            queue and fresh > queue[0]
-        ):  # Gains mostly fall, so few need a second look.
+        # Gains mostly fall as crosses join, so only the leader needs a second look.
+        if -fresh[0] <= min_gain or (queue and fresh > queue[0]):
             heapq.heappush(queue, fresh)
             continue
         chosen.append(key)
-        _remove_effect(cells_of(key), residuals)
+        stack.add(encode(key))
         for triple in (tuple(name for name in names if name in (*key, third)) for third in names):
-            if len(triple) == 3 and frozenset(triple) not in tried:
-                tried.add(frozenset(triple))
+            if len(triple) == 3 and len(key) == 2 and triple not in tried:
+                tried.add(triple)
                 heapq.heappush(queue, entry(triple))
     return tuple(chosen)
 
 
-def _sample_targets(targets: Sequence[Target], rows: Array) -> tuple[Array, Array]:
-    """Centred and scaled (target columns, counted rows), and which of the rows count."""
-    parts, counted = [], np.zeros(len(rows), dtype=bool)
-    for target in targets:
-        values, weights, n_classes = (to_host(part) for part in target.response.take(rows))
-        weights = np.ones(len(values)) if weights is None else weights
-        if not weights.any():
-            continue
-        counted |= weights > 0
-        columns = values[None]
-        if n_classes:
-            columns = (
-                values == np.argsort(-np.bincount(values, weights), kind="stable")[:MAX_TARGET_COLUMNS, None]
+class _Stack:
+    """For each target column, a weighted least-squares fit on the encodings added so far."""
+
+    def __init__(self, responses: Sequence[Response]) -> None:
+        n_rows = len(responses[0].values)
+        self._folds = (np.arange(n_rows) % _N_FOLDS).astype(np.uint8)  # The sample is in random order.
+        self._responses = responses
+        self._overalls = [
+            leave_folds_out(
+                summarise(None, 1, self._folds, _N_FOLDS, response, not response.n_classes, _HOST), _HOST
+            )[0]
+            for response in responses
+        ]
+        columns, roots = [], []
+        for values, weights, n_classes in responses:
+            columns.append(values == np.arange(n_classes)[:, None] if n_classes else values[None])
+            roots.append(np.broadcast_to(1.0 if weights is None else np.sqrt(weights), columns[-1].shape))
+        self._roots = np.concatenate(roots)
+        self._bases = np.empty((len(self._roots), 0, n_rows))
+        self.residuals = np.concatenate(columns) * self._roots
+        scale = np.linalg.norm(self.residuals, axis=1, keepdims=True)
+        for fold in range(_N_FOLDS):  # A level for each fold, since each has a prior of its own.
+            self.add(np.broadcast_to(self._folds == fold, self.residuals.shape))
+        spread = np.linalg.norm(self.residuals, axis=1, keepdims=True)
+        self.residuals *= (spread > 1e-9 * scale) / (spread + (spread == 0))
+
+    def encode(self, cells: Array, toward: Array | None = None) -> tuple[Array, Array]:
+        """(target columns, rows): the default encodings, and whether other folds have rows of the category."""
+        out, is_known, start = np.empty(self.residuals.shape), np.empty(self.residuals.shape, dtype=bool), 0
+        for response, overall in zip(self._responses, self._overalls, strict=True):
+            part = slice(start, start := start + response.width)
+            own = summarise(cells, cells.max() + 1, self._folds, _N_FOLDS, response, False, _HOST)
+            table, _ = leave_folds_out(own, _HOST)
+            strength = choose_strength("bayes", [(table, overall)], (_N_FOLDS, response.width), _HOST)
+            prior = overall.mean[0] if toward is None else toward[part].T
+            _HOST.smoothed_means(
+                table.sums, cells, self._folds, prior, toward is not None, strength, out[part]
             )
-        centred = (columns - np.average(columns, axis=1, weights=weights)[:, None]) * np.sqrt(weights)
-        parts.append(centred / (np.linalg.norm(centred) or 1.0))
-    return np.concatenate(parts or [np.zeros((1, len(rows)))])[:, counted], counted
+            is_known[part] = table.n[cells, self._folds, 0] > 0
+        return out, is_known
+
+    def gain(self, encoding: Array) -> tuple[float, float]:
+        """The share of the remaining variance that an encoding would explain, and the z-score of that."""
+        terms = self._new_direction(encoding) * self.residuals
+        slopes = terms.sum(axis=1)
+        # A negative slope is not signal: it is a fold's own targets, showing as what the others lack.
+        gain = (slopes.clip(0) ** 2).sum() / ((self.residuals**2).sum() + 1e-12)
+        return float(gain), float(slopes.sum() / (np.linalg.norm(terms.sum(axis=0)) + 1e-12))
+
+    def add(self, encoding: Array) -> None:
+        direction = self._new_direction(encoding)
+        self.residuals = self.residuals - direction * (direction * self.residuals).sum(axis=1, keepdims=True)
+        self._bases = np.concatenate([self._bases, direction[:, None]], axis=1)
+
+    def _new_direction(self, encoding: Array) -> Array:
+        """The part that the fit does not have yet, at unit length, or zeros if there is none."""
+        weighted = encoding * self._roots
+        known = (self._bases @ weighted[..., None]).transpose(0, 2, 1) @ self._bases
+        new = weighted - known[:, 0]
+        length = np.linalg.norm(new, axis=1, keepdims=True)
+        return new * (
+            (length > 1e-6 * np.linalg.norm(weighted, axis=1, keepdims=True)) / (length + (length == 0))
+        )
+
+
+def _sample_response(response: Response, rows: Array) -> Response:
+    """On the host, with the rarer classes joined into one."""
+    values, weights, n_classes = (to_host(part) for part in response.take(rows))
+    if n_classes > MAX_CLASSES:
+        ranks = np.argsort(np.argsort(-np.bincount(values, weights, n_classes), kind="stable"))
+        values, n_classes = np.minimum(ranks, MAX_CLASSES - 1).astype(np.int32)[values], MAX_CLASSES
+    return Response(values, weights, n_classes)
 
 
 def _renumber(cells: Array) -> Array:
-    return numpy_keys.factorize(cells)[0].astype(np.int64) - FIRST
+    return _HOST.factorize(cells)[0] - FIRST
 
 
-def _shortlist(columns: Mapping[Hashable, Array], residuals: Array) -> list[Hashable]:
+def _shortlist(columns: Mapping[Hashable, Array], stack: _Stack) -> list[Hashable]:
     """The columns worth crossing, in their own order. On wide data, those that say most alone."""
-    names = [name for name, cells in columns.items() if 1 <= cells.max() < 0.9 * len(cells)]
-    ranked = sorted(names, key=lambda name: -round(_gain(columns[name], residuals, 0.5), 9))
+    names = [name for name, cells in columns.items() if cells.any()]
+    if len(names) <= MAX_COLUMNS:
+        return names
+    ranked = sorted(names, key=lambda name: -round(stack.gain(stack.encode(columns[name])[0])[0], 8))
     return [name for name in names if name in ranked[:MAX_COLUMNS]]
-
-
-def _remove_main_effects(columns: Sequence[Array], residuals: Array) -> None:
-    """Backfitting. It fits in sample, which can only make a cross look worse, never better."""
-    effects = [np.zeros((len(residuals), cells.max() + 1)) for cells in columns]
-    for _ in range(5):
-        for cells, effect in zip(columns, effects, strict=True):
-            n = np.bincount(cells)
-            step = (_cell_sums(cells, residuals) - _MAIN * effect) / (n + _MAIN)
-            effect += step
-            residuals -= step.take(cells, axis=1)
-
-
-_MAIN = 10.0
-
-
-def _remove_effect(cells: Array, residuals: Array) -> None:
-    sums, n = _cell_sums(cells, residuals), np.bincount(cells)
-    predicted = (sums.take(cells, axis=1) - residuals) / (n[cells] - 1 + _STRENGTH)
-    slope = min((predicted * residuals).sum() / (predicted**2).sum(), 1.0)
-    residuals -= _RATE * slope * (sums / (n + _STRENGTH)).take(cells, axis=1)
-
-
-_RATE = 1.0
-
-
-def _gain(cells: Array, residuals: Array, level: float) -> float:
-    """The share of variance that each row's cell mates explain, or 0 if chance would at this `level`."""
-    n = np.bincount(cells)
-    squared = residuals**2
-    sums, squares = _cell_sums(cells, residuals), _cell_sums(cells, squared)
-    scale = (n > 1) / (n - 1 + _STRENGTH)
-    agreement = (scale * (sums**2 - squares)).sum()
-    if agreement <= 0:
-        return 0.0
-    # Under random signs, the agreement is about a shifted chi-square with these mean and variance.
-    mean = (scale * squares).sum()
-    variance = 2 * (scale**2 * (squares**2 - _cell_sums(cells, squared**2))).sum()
-    if variance <= 0 or chdtrc(2 * mean**2 / variance, 2 * mean * (agreement + mean) / variance) > level:
-        return 0.0
-    predicted_squares = (scale**2 * ((n - 2) * sums**2 + squares)).sum()
-    return float(agreement**2 / predicted_squares / squared.sum())
-
-
-def _cell_sums(cells: Array, rows: Array) -> Array:
-    return np.stack([np.bincount(cells, row) for row in rows])

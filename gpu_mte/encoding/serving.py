@@ -37,6 +37,15 @@ class RowEncoder:
             key: np.ascontiguousarray(tables.model.table(key, layout.stats, tables.backend).T)
             for key in [*((name,) for name in schema.read_columns), *schema.crosses]
         }
+        self._is_known = {
+            name: np.concatenate(
+                [evidence.table.n[:, 0] > 0 for evidence in tables.model.evidence[name,]], axis=1
+            )
+            for name in schema.parents
+        }
+        self._target_of_column = [
+            target for (_, target), part in layout.parts.items() for _ in range(part.start, part.stop)
+        ]
         self._pairs = {key: self._index_cross(key) for key in schema.crosses}
         self._outputs = [
             (key, Layout([key], settings.stats, state.targets).names(schema.labels), self._values[key])
@@ -106,7 +115,15 @@ class RowEncoder:
         if code is not None:
             return self._values[key][code].tolist()  # type: ignore[no-any-return]
         columns = [self._values[name,][codes[name]].tolist() for name in key]
-        values = [sum(parts) / len(key) for parts in zip(*columns, strict=True)]
+        flags = [self._is_known[name][codes[name]].tolist() for name in key]
+        values = []
+        for position, target in enumerate(self._target_of_column):
+            known = [
+                column[position]
+                for column, by_target in zip(columns, flags, strict=True)
+                if by_target[target]
+            ]
+            values.append(sum(known) / len(known) if known else columns[0][position])
         for position in self._counts:
             values[position] = 0.0
         for position, source in self._logits:

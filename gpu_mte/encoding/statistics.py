@@ -1,7 +1,9 @@
 """The formulas that turn the sums a row may use into its encodings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.protocol import MAX_FOLDS, Backend
@@ -67,13 +69,23 @@ class Evidence:
     @cached_property
     def rows(self) -> Summary:
         """Each row's own cell."""
-        positions, n_folds = self.cells, self.table.sums.shape[1]
-        flat = self.table.map(lambda part: part.reshape(-1, part.shape[-1]))
-        if positions is None:
+        return self.table.map(self.by_row)
+
+    @cached_property
+    def is_known(self) -> Array:
+        """(1, rows): whether a row's category has any weight that it may use."""
+        if self.cells is not None and len(self.table.sums) > len(self.cells):
+            return self.rows.n.T > 0
+        return self.by_row(self.table.n > 0).T
+
+    def by_row(self, table: Array) -> Array:
+        """Each row's entry of a (cells, folds, any) array."""
+        flat, n_folds = table.reshape(-1, table.shape[-1]), table.shape[1]
+        if self.cells is None:
             return flat
-        if n_folds > 1:
-            positions = positions.astype("int64") * n_folds + self.folds
-        return flat.take(positions)
+        return flat.take(
+            self.cells if n_folds == 1 else self.cells.astype("int64") * n_folds + self.folds, axis=0
+        )
 
     def baseline_rows(self, values: Array) -> Array:
         """One of the baseline's arrays, in a shape that broadcasts against rows."""
@@ -88,6 +100,33 @@ class Evidence:
 
     def _by_fold(self, values: Array) -> Array:
         return values if self.folds is None or len(values) == 1 else values.take(self.folds, axis=0)
+
+
+class Parent(NamedTuple):
+    """A column's encodings, (width, rows), and for each row whether its category has any rows to go by."""
+
+    values: Array
+    is_known: Array
+
+
+def parents_prior(parents: Sequence[Parent]) -> Array:
+    """What a cross shrinks toward: the average of its known columns. If none is known, all hold the prior."""
+    first, *others = parents
+    total = first.values + others[0].values
+    n_known = first.is_known.astype("uint8" if len(parents) < 256 else "int32") + others[0].is_known
+    for parent in others[1:]:
+        total += parent.values
+        n_known += parent.is_known
+    total /= len(parents)
+    xp = namespace(total)
+    partly = xp.flatnonzero(((n_known > 0) & (n_known < len(parents))).any(axis=0))
+    known_total = sum(
+        xp.where(parent.is_known[:, partly], parent.values[:, partly], 0.0) for parent in parents
+    )
+    total[:, partly] = xp.where(
+        n_known[:, partly] > 0, divide(known_total, n_known[:, partly]), total[:, partly]
+    )
+    return total
 
 
 def write_statistic(

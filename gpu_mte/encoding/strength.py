@@ -18,9 +18,14 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.encoding.summary import Summary
 
-WEAKEST, STRONGEST = 1e-3, 1e6
+STRONGEST_SHARE = 0.05
+"""The strength stays below this share of the rows, or 100 if that is more.
 
-_GRID = np.linspace(np.log(WEAKEST), np.log(STRONGEST), 43)
+A few-valued column with faint signal has a nearly flat likelihood. Unbounded, it would be shrunk away in
+some folds and kept in others, and a linear model would scale that difference up.
+"""
+
+_GRID = np.linspace(np.log(1e-3), np.log(1e8), 52)
 
 
 def choose_strength(
@@ -74,11 +79,7 @@ def _maximise(profile: Array, total_squares: Array) -> Array:
         slope = total_weight * first - (count * own).sum(axis=-1)
         curvature = total_weight * (second - first**2) + (count * change).sum(axis=-1)
         log_m = np.clip(log_m - slope / np.where(curvature > 0, curvature, np.inf), low, high)
-    ceiling = np.maximum(_C * total_weight, 100)
+    ceiling = np.maximum(STRONGEST_SHARE * total_weight, 100)
+    strength = np.where(is_constant, ceiling, np.minimum(np.exp(log_m), ceiling))
     # Rounding makes the result the same whatever order the bins were added up in.
-    strength = np.where(is_constant, ceiling, np.clip(np.exp(log_m), _F, ceiling))
     return strength.astype(np.float32).astype(np.float64)
-
-
-_C = 0.05
-_F = 1e-3

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.sparse import coo_array, csr_array
 
-from gpu_mte.arrays import Array
+from gpu_mte.arrays import Array, is_dask
 from gpu_mte.backends import BACKENDS
 from gpu_mte.data.column import to_numpy
 from gpu_mte.metrics import display, formulas
@@ -16,7 +16,7 @@ from gpu_mte.metrics.counts import ClassCounts
 from gpu_mte.metrics.history import History
 from gpu_mte.metrics.labels import read_labels, require_comparable, require_distinct
 from gpu_mte.metrics.matrices import NORMALIZATIONS
-from gpu_mte.metrics.partitions import is_dask, summarise_any
+from gpu_mte.metrics.partitions import summarise_any
 from gpu_mte.metrics.report import build_report, lists_every_label
 from gpu_mte.metrics.resampling import Metric, Model, Sampling, resample
 from gpu_mte.metrics.tally import Tally, count_pairs, to_dense

@@ -6,11 +6,11 @@ from numpy.testing import assert_allclose
 from gpu_mte import TargetEncoder
 
 
-def test_an_unseen_pair_gets_the_average_of_its_columns(backend):
+def test_an_unseen_pair_gets_the_average_of_its_known_columns(backend):
     X = pd.DataFrame({"u": list("aabc"), "v": list("pqpr")})
     encoder = TargetEncoder([], crosses=[("u", "v")], smooth=0, backend=backend).fit(X, [1.0, 3, 5, 11])
     assert encoder.transform(pd.DataFrame({"u": ["b", "new"], "v": ["q", "r"]})).to_dict("list") == {
-        "u_x_v": [4, 8]
+        "u_x_v": [4, 11]
     }
 
 

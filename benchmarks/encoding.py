@@ -1,0 +1,160 @@
+"""The encoder beside its peers, and against itself. Each function yields one dict per measurement."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib.util import find_spec
+from statistics import median
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.measure import measure
+from benchmarks.peers import PEERS, SMOOTH, Peer, scikit_learn_encoder
+from benchmarks.workloads import KINDS, LEVELS, hashed, make_table
+from gpu_mte import Expanding, TargetEncoder
+
+Results = Iterator[dict[str, Any]]
+
+MAIN_KINDS = ("dense integers", "hashed integers", "short strings")
+
+
+def result(job: str, library: str, call: Callable[[], Any], **options: Any) -> dict[str, Any]:
+    measured = measure(call, **options)
+    row = {"job": job, "library": library, "seconds": measured.seconds, "output": measured.result}
+    if measured.peak_bytes is not None and isinstance(measured.result, pd.DataFrame):
+        row["output_mb"] = 8 * measured.result.size / 1e6
+    return row | {"peak_mb": None if measured.peak_bytes is None else measured.peak_bytes / 1e6}
+
+
+def encode(X: pd.DataFrame, y: pd.Series, time: Any = None, **params: Any) -> Callable[[], pd.DataFrame]:
+    return lambda: TargetEncoder(**{"smooth": SMOOTH, "backend": "numba", **params}).fit_transform(
+        X, y, time=time
+    )
+
+
+def checked(job: str, name: str, peer: Peer) -> dict[str, Any]:
+    row = result(job, name, peer.run, warm_up=name == "polars", budget=3)
+    np.testing.assert_allclose(
+        row["output"].to_numpy(), peer.expected().to_numpy(), atol=1e-9, err_msg=f"{name}, {job}"
+    )
+    return row
+
+
+def race(job: str, X: pd.DataFrame, y: pd.Series, peers: Sequence[str]) -> Results:
+    ours = [result(job, backend, encode(X, y, backend=backend)) for backend in ("numba", "numpy")]
+    np.testing.assert_allclose(ours[0]["output"], ours[1]["output"], atol=1e-9)
+    yield from ours
+    for name in peers:
+        if name == "scikit-learn" or find_spec(name):
+            yield checked(job, name, PEERS[name](X, y))
+
+
+def main_workload(n_rows: int, peers: Sequence[str]) -> Results:
+    for kind in MAIN_KINDS:
+        X, y = make_table(kind, n_rows)
+        yield from race(kind, X, y, peers)
+        yield result(kind, 'numba, smooth="bayes"', encode(X, y, smooth="bayes"))
+
+
+def other_workloads(n_rows: int, peers: Sequence[str]) -> Results:
+    for kind in KINDS:
+        if kind not in MAIN_KINDS:
+            yield from race(kind, *make_table(kind, n_rows), peers)
+    X, y = make_table("hashed integers", n_rows, LEVELS[-1:])
+    yield from race("one hashed column", X, y, peers)
+    yield result("one hashed column", "numba, one thread", encode(X, y, n_jobs=1))
+    only_scikit_learn = [name for name in peers if name == "scikit-learn"]
+    yield from race("10 classes", *make_table("dense integers", n_rows, n_classes=10), only_scikit_learn)
+
+    X, y = make_table("hashed integers", n_rows)
+    for backend in ("numba", "numpy"):
+        ours = TargetEncoder(smooth=SMOOTH, backend=backend).fit(X, y)
+        yield result("transform, hashed integers", backend, partial(ours.transform, X))
+    for name in only_scikit_learn:
+        theirs = scikit_learn_encoder().fit(X, y)
+        yield checked(
+            "transform, hashed integers", name, Peer(partial(theirs.transform, X), partial(ours.transform, X))
+        )
+
+
+def features(n_rows: int, peers: Sequence[str]) -> Results:
+    X, y = make_table("dense integers", n_rows)
+    for smooth in (SMOOTH, "bayes"):
+        job = f"expanding, smooth={smooth}"
+        yield result(job, "K-fold", encode(X, y, smooth=smooth))
+        for name, time in {
+            "sorted time": np.arange(n_rows),
+            "sorted time with ties": np.arange(n_rows) // 50,
+        }.items():
+            yield result(job, name, encode(X, y, time, cv=Expanding(), smooth=smooth))
+        yield result(job, "shuffled", encode(X, y, cv=Expanding(), smooth=smooth))
+
+    X, y = make_table("dense integers", n_rows, (100, 100_000))
+    same_levels = X.assign(pair=hashed(X["levels_100"].to_numpy() * 100_000 + X["levels_100000"].to_numpy()))
+    alone = result("a pair cross", "its two columns", encode(X, y))
+    for name, call in {
+        "hashed column": encode(same_levels, y),
+        "cross": encode(X, y, crosses=[tuple(X)]),
+    }.items():
+        row = result("a pair cross, beyond its two columns", name, call)
+        yield row | {"seconds": row["seconds"] - alone["seconds"]}
+
+
+def growth(n_rows: int, peers: Sequence[str]) -> Results:
+    for kind in MAIN_KINDS:
+        for rows in (n_rows, 10 * n_rows):
+            yield result(f"growth, {kind}", f"{rows:,} rows", encode(*make_table(kind, rows)), budget=4)
+
+
+def serving(n_rows: int, peers: Sequence[str]) -> Results:
+    """One row, a small batch and a further training batch, against a small and a large vocabulary."""
+    for levels in (100, max(n_rows // 4, 200)):
+        names = pd.Series(np.char.mod("id_%d", np.arange(levels)), dtype="string[pyarrow]")
+        X = pd.DataFrame({f"column{number}": names for number in range(10)})
+        y = np.random.default_rng(0).normal(size=levels)
+        encoder, label = TargetEncoder().fit(X, y), f"{levels:,} strings a column"
+        rows = X.sample(1000, replace=True, random_state=0)
+        records = rows.to_dict("records")
+        one = result(
+            "transform_one, 10 columns", label, lambda e=encoder, r=records: list(map(e.transform_one, r))
+        )
+        np.testing.assert_allclose(pd.DataFrame(one["output"]), encoder.transform(rows))
+        yield one | {"seconds": one["seconds"] / len(records)}
+        yield result("transform, 100 rows", label, partial(encoder.transform, rows[:100]))
+        yield result("partial_fit, 1,000 rows", label, partial(encoder.partial_fit, rows, np.ones(1000)))
+
+
+_FIRST_CALL = """
+import json, sys, time
+from benchmarks.workloads import make_table
+X, y = make_table("short strings", {n_rows})
+from {module} import TargetEncoder
+start = time.perf_counter()
+TargetEncoder().fit_transform(X, y)
+print(json.dumps([time.perf_counter() - start, "numba" in sys.modules]))
+"""
+
+
+def first_calls(n_rows: int, peers: Sequence[str]) -> Results:
+    """Each in a new process, at default parameters."""
+
+    def first_call(module: str, rows: int, **env: str) -> tuple[float, bool]:
+        code = _FIRST_CALL.format(module=module, n_rows=rows)
+        return json.loads(subprocess.check_output([sys.executable, "-c", code], env={**os.environ, **env}))
+
+    for library, module in {"gpu_mte": "gpu_mte", "scikit-learn": "sklearn.preprocessing"}.items():
+        times, compiled = zip(
+            *(first_call(module, 1000) for _ in range(5 if n_rows > 10**5 else 1)), strict=True
+        )
+        assert not any(compiled)
+        yield {"job": "first call, 1,000 rows", "library": library, "seconds": median(times)}
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("compiling", "from the disk cache"):
+            seconds, _ = first_call("gpu_mte", n_rows, NUMBA_CACHE_DIR=cache)
+            yield {"job": f"first call, {n_rows:,} rows", "library": state, "seconds": seconds}
