@@ -27,9 +27,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--rows", type=int, default=N_ROWS)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument(
-        "--out", type=Path, default=Path("benchmark-results"), help="the folder for the files"
-    )
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="the folder for the files")
     args = parser.parse_args(argv)
 
     results = []

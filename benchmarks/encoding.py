@@ -33,9 +33,7 @@ def result(job: str, library: str, call: Callable[[], Any], **options: Any) -> d
 
 
 def encode(X: pd.DataFrame, y: pd.Series, time: Any = None, **params: Any) -> Callable[[], pd.DataFrame]:
-    return lambda: TargetEncoder(**{"smooth": SMOOTH, "backend": "numba", **params}).fit_transform(
-        X, y, time=time
-    )
+    return lambda: TargetEncoder(**{"smooth": SMOOTH, "backend": "numba", **params}).fit_transform(X, y, time=time)
 
 
 def checked(job: str, name: str, peer: Peer) -> dict[str, Any]:
@@ -121,9 +119,7 @@ def serving(n_rows: int, peers: Sequence[str]) -> Results:
         encoder, label = TargetEncoder().fit(X, y), f"{levels:,} strings a column"
         rows = X.sample(1000, replace=True, random_state=0)
         records = rows.to_dict("records")
-        one = result(
-            "transform_one, 10 columns", label, lambda e=encoder, r=records: list(map(e.transform_one, r))
-        )
+        one = result("transform_one, 10 columns", label, lambda e=encoder, r=records: list(map(e.transform_one, r)))
         np.testing.assert_allclose(pd.DataFrame(one["output"]), encoder.transform(rows))
         yield one | {"seconds": one["seconds"] / len(records)}
         yield result("transform, 100 rows", label, partial(encoder.transform, rows[:100]))
@@ -149,9 +145,7 @@ def first_calls(n_rows: int, peers: Sequence[str]) -> Results:
         return json.loads(subprocess.check_output([sys.executable, "-c", code], env={**os.environ, **env}))
 
     for library, module in {"gpu_mte": "gpu_mte", "scikit-learn": "sklearn.preprocessing"}.items():
-        times, compiled = zip(
-            *(first_call(module, 1000) for _ in range(5 if n_rows > 10**5 else 1)), strict=True
-        )
+        times, compiled = zip(*(first_call(module, 1000) for _ in range(5 if n_rows > 10**5 else 1)), strict=True)
         assert not any(compiled)
         yield {"job": "first call, 1,000 rows", "library": library, "seconds": median(times)}
     with tempfile.TemporaryDirectory() as cache:

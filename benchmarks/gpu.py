@@ -25,9 +25,7 @@ def make_data(n_rows, n_levels):
     """Skewed int32 keys, a binary target that depends on them, and labels of which most are predicted."""
     rng = np.random.default_rng(0)
     keys = (n_levels * rng.random(n_rows) ** 3).astype("int32")
-    target = (rng.random(n_rows, dtype="float32") < rng.random(n_levels, dtype="float32")[keys]).astype(
-        "int32"
-    )
+    target = (rng.random(n_rows, dtype="float32") < rng.random(n_levels, dtype="float32")[keys]).astype("int32")
     true, guess = rng.integers(N_CLASSES, size=(2, n_rows), dtype="int32")
     predicted = np.where(rng.random(n_rows, dtype="float32") < 0.7, true, guess)
     return {"encode": (keys, target), "macro F1": (true, predicted)}

@@ -24,8 +24,7 @@ def write_input(folder: Path, n_rows: int, rows_per_file: int) -> None:
     for number, start in enumerate(range(0, n_rows, rows_per_file)):
         rng, size = np.random.default_rng(number), min(rows_per_file, n_rows - start)
         columns = {
-            name: (count * rng.random(size) ** 3).astype("int32")
-            for name, count in zip(KEYS, LEVELS, strict=True)
+            name: (count * rng.random(size) ** 3).astype("int32") for name, count in zip(KEYS, LEVELS, strict=True)
         }
         columns["y"] = (rng.random(size) < 0.2 + 0.1 * (columns[KEYS[1]] % 5)).astype("int8")
         columns["fold"] = rng.integers(0, 5, size, dtype="int8")
@@ -42,18 +41,14 @@ def with_gpu_mte(rows: dd.DataFrame) -> dd.DataFrame:
 def by_hand(rows: dd.DataFrame) -> dd.DataFrame:
     """One group-by per key for all folds, then a merge with the small result on each partition: no shuffle."""
     groupings = [["fold"], *([key, "fold"] for key in KEYS)]
-    by_fold, *by_key = dask.compute(
-        *(rows.groupby(by)["y"].agg(["sum", "count"], split_out=1) for by in groupings)
-    )
+    by_fold, *by_key = dask.compute(*(rows.groupby(by)["y"].agg(["sum", "count"], split_out=1) for by in groupings))
     others = by_fold.sum() - by_fold
     priors = others["sum"] / others["count"]
     tables = {}
     for key, own in zip(KEYS, by_key, strict=True):
         others = own.groupby(level=key).transform("sum") - own
         prior = priors[own.index.get_level_values("fold")].to_numpy()
-        tables[key] = (
-            ((others["sum"] + SMOOTH * prior) / (others["count"] + SMOOTH)).rename("mean").reset_index()
-        )
+        tables[key] = ((others["sum"] + SMOOTH * prior) / (others["count"] + SMOOTH)).rename("mean").reset_index()
     meta = pd.DataFrame({**dict.fromkeys(KEYS, np.empty(0)), "row": np.empty(0, dtype="int64")})
     return rows.map_partitions(_merge_tables, dask.delayed(tables, traverse=False), meta=meta)
 
@@ -63,13 +58,9 @@ def _merge_tables(part: pd.DataFrame, tables: dict[str, pd.DataFrame]) -> pd.Dat
     return pd.DataFrame({**means, "row": part["row"]}, index=part.index)
 
 
-def time_job(
-    encode: Callable[[dd.DataFrame], dd.DataFrame], source: Path, target: Path, client: Client
-) -> float:
+def time_job(encode: Callable[[dd.DataFrame], dd.DataFrame], source: Path, target: Path, client: Client) -> float:
     start = time.perf_counter()
-    written = client.compute(
-        encode(dd.read_parquet(source)).to_parquet(target, write_index=False, compute=False)
-    )
+    written = client.compute(encode(dd.read_parquet(source)).to_parquet(target, write_index=False, compute=False))
     progress(written)
     written.result()
     return time.perf_counter() - start
@@ -82,12 +73,8 @@ def run(client: Client, sizes: Sequence[int], rows_per_file: int) -> list[dict]:
             folder = Path(name)
             write_input(folder / "in", n_rows, rows_per_file)
             jobs = {"gpu_mte": with_gpu_mte, "by hand": by_hand}
-            times = {
-                label: time_job(job, folder / "in", folder / label, client) for label, job in jobs.items()
-            }
-            ours, theirs = (
-                pd.read_parquet(folder / label, filters=[("row", "<", 100_000)]) for label in jobs
-            )
+            times = {label: time_job(job, folder / "in", folder / label, client) for label, job in jobs.items()}
+            ours, theirs = (pd.read_parquet(folder / label, filters=[("row", "<", 100_000)]) for label in jobs)
             pd.testing.assert_frame_equal(ours, theirs, atol=1e-9)
         results.append({"rows": n_rows, **times, "ratio": times["by hand"] / times["gpu_mte"]})
         print(f"\n{results[-1]}")

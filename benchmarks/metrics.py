@@ -54,9 +54,7 @@ def stream_pycm(batches: Batches, n_classes: int) -> Any:
     from pycm import ConfusionMatrix
 
     # Adding arrays is quicker than PyCM's `combine`, and `metrics_off` skips all its scores.
-    matrices = (
-        ConfusionMatrix(*batch, classes=list(range(n_classes)), metrics_off=True) for batch in batches
-    )
+    matrices = (ConfusionMatrix(*batch, classes=list(range(n_classes)), metrics_off=True) for batch in batches)
     return functools.reduce(operator.add, (matrix.to_array() for matrix in matrices))
 
 
@@ -104,9 +102,7 @@ def time_macro_f1(n_rows: int, n_classes: int = 20) -> list[Result]:
     for name, stream in installed_streams().items():
         contenders[name] = functools.partial(macro_f1_of, stream, batch, n_classes)
     for backend in BACKENDS:
-        contenders[f"gpu_mte {backend}"] = functools.partial(
-            metrics.f1_score, *batch, average="macro", backend=backend
-        )
+        contenders[f"gpu_mte {backend}"] = functools.partial(metrics.f1_score, *batch, average="macro", backend=backend)
     return race(f"macro F1, {n_rows:,} rows, {n_classes} classes", contenders)
 
 
@@ -149,15 +145,11 @@ def measure_memory(n_rows: int, n_classes: int) -> list[Result]:
     expected = reference.f1_score(*make_labels(n_rows, n_classes, accuracy=0.01), average="macro")
     results = []
     for name in MEMORY_JOBS:
-        script = (
-            f"from benchmarks.metrics import report_memory; report_memory({name!r}, {n_rows}, {n_classes})"
-        )
+        script = f"from benchmarks.metrics import report_memory; report_memory({name!r}, {n_rows}, {n_classes})"
         output = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[1])
         measured = json.loads(output)
         np.testing.assert_allclose(measured.pop("score"), expected, rtol=1e-12)
-        results.append(
-            {"job": f"macro F1, {n_rows:,} rows, {n_classes:,} classes", "library": name, **measured}
-        )
+        results.append({"job": f"macro F1, {n_rows:,} rows, {n_classes:,} classes", "library": name, **measured})
     return results
 
 

@@ -58,15 +58,10 @@ def polars(X: pd.DataFrame, y: pd.Series) -> Peer:
         return (total.over(keys) if keys else total) - total.over(*keys, "fold")
 
     def run() -> pl.DataFrame:
-        sums = (
-            frame.lazy()
-            .with_columns(packed=packed)
-            .select(*(others(name).alias(name) for name in X), all=others())
-        )
+        sums = frame.lazy().with_columns(packed=packed).select(*(others(name).alias(name) for name in X), all=others())
         prior = (pl.col("all") & (2**32 - 1)) / (pl.col("all") // 2**32)
         means = (
-            ((pl.col(name) & (2**32 - 1)) + SMOOTH * pl.col("all")) / (pl.col(name) // 2**32 + SMOOTH)
-            for name in X
+            ((pl.col(name) & (2**32 - 1)) + SMOOTH * pl.col("all")) / (pl.col(name) // 2**32 + SMOOTH) for name in X
         )
         return sums.with_columns(all=prior).select(means).collect()
 

@@ -45,9 +45,7 @@ def category_encoders(train, y, test, seed):
 
     targets = [y] if y.dtype.kind == "f" else [(y == label).astype(int) for label in np.unique(y)[1:]]
     encoders = [TargetEncoder(cols=list(train)).fit(_as_text(train), target) for target in targets]
-    return tuple(
-        np.hstack([encoder.transform(_as_text(rows)) for encoder in encoders]) for rows in (train, test)
-    )
+    return tuple(np.hstack([encoder.transform(_as_text(rows)) for encoder in encoders]) for rows in (train, test))
 
 
 def as_categories(train, y, test, seed):
@@ -100,24 +98,17 @@ def losses(
     results: dict[str, list[float]] = {learner: [] for learner in learners}
     is_regression = table.task == "regression"
     for seed, X, y, train, test in _splits(table, most_rows, n_seeds):
-        encoded = features(
-            X.iloc[train][table.categorical], y.iloc[train], X.iloc[test][table.categorical], seed
-        )
+        encoded = features(X.iloc[train][table.categorical], y.iloc[train], X.iloc[test][table.categorical], seed)
         X_train, X_test = (
-            _beside(part, X.iloc[rows][table.numeric])
-            for part, rows in zip(encoded, (train, test), strict=True)
+            _beside(part, X.iloc[rows][table.numeric]) for part, rows in zip(encoded, (train, test), strict=True)
         )
         categorical = [name for name in X_train if X_train[name].dtype == object]
         for learner in learners:
-            model = make_learner(learner, is_regression, len(X), categorical, seed).fit(
-                X_train, y.iloc[train]
-            )
+            model = make_learner(learner, is_regression, len(X), categorical, seed).fit(X_train, y.iloc[train])
             if is_regression:
                 results[learner].append(mean_squared_error(y.iloc[test], model.predict(X_test)))
             else:
-                results[learner].append(
-                    log_loss(y.iloc[test], model.predict_proba(X_test), labels=model.classes_)
-                )
+                results[learner].append(log_loss(y.iloc[test], model.predict_proba(X_test), labels=model.classes_))
     return {learner: float(np.mean(values)) for learner, values in results.items()}
 
 

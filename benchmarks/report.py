@@ -61,10 +61,6 @@ def chart(results: Sequence[dict[str, Any]], jobs: Sequence[str], title: str, pa
 
 def _duration(seconds: float) -> str:
     value, unit = (
-        (seconds, "s")
-        if seconds >= 1
-        else (seconds * 1e3, "ms")
-        if seconds >= 1e-3
-        else (seconds * 1e6, "µs")
+        (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "µs")
     )
     return f"{value:.3g} {unit}"

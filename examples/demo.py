@@ -45,6 +45,5 @@ X, y = flights[IDS], outcome.cat.codes
 ours = best_time(lambda: TargetEncoder().fit_transform(X, y))
 theirs = best_time(lambda: preprocessing.TargetEncoder().fit_transform(X, y))
 print(f"\nfit_transform of all {len(X):,} flights, 5 folds, best of 3:")
-print(
-    f"  gpu_mte ({encoder.backend_}) {ours * 1e3:.0f} ms, scikit-learn {theirs * 1e3:.0f} ms: {theirs / ours:.0f} times faster"
-)
+print(f"  gpu_mte ({encoder.backend_}): {ours * 1e3:.0f} ms")
+print(f"  scikit-learn: {theirs * 1e3:.0f} ms, which is {theirs / ours:.0f} times as long")

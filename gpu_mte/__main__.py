@@ -61,9 +61,7 @@ def check(backend: str, expected: dict[str, Any]) -> tuple[bool, str]:
         return True, f"not available. {error}"
     except Exception as error:
         return False, f"FAILED with {error!r}"
-    wrong = [
-        name for name in expected if not np.allclose(actual[name], expected[name], rtol=1e-6, equal_nan=True)
-    ]
+    wrong = [name for name in expected if not np.allclose(actual[name], expected[name], rtol=1e-6, equal_nan=True)]
     return (
         not wrong,
         f"FAILED, differs from numpy in: {', '.join(wrong)}" if wrong else "ok, agrees with numpy",
@@ -72,15 +70,9 @@ def check(backend: str, expected: dict[str, Any]) -> tuple[bool, str]:
 
 def main(argv: list[str] | None = None) -> int:
     argparse.ArgumentParser(prog="python -m gpu_mte", description=__doc__).parse_args(argv)
-    print(
-        f"gpu_mte {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
-    )
+    print(f"gpu_mte {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
     installed = {(package.name, package.version) for package in distributions()}
-    print(
-        ", ".join(
-            f"{name} {version}" for name, version in sorted(installed) if name.split("-cu")[0] in _PACKAGES
-        )
-    )
+    print(", ".join(f"{name} {version}" for name, version in sorted(installed) if name.split("-cu")[0] in _PACKAGES))
     expected = run_job("numpy")
     print("numpy: ok, the reference")
     all_well = True

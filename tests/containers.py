@@ -14,9 +14,7 @@ def _chunked(columns):
 CONTAINERS = {
     "pandas": pd.DataFrame,
     "pandas objects": lambda columns: pd.DataFrame(columns, dtype=object),
-    "pandas nullable": lambda columns: pd.DataFrame(
-        {name: pd.array(values) for name, values in columns.items()}
-    ),
+    "pandas nullable": lambda columns: pd.DataFrame({name: pd.array(values) for name, values in columns.items()}),
     "pandas categorical": lambda columns: pd.DataFrame(columns, dtype=object).astype("category"),
     "pandas arrow": lambda columns: pa.table(columns).to_pandas(types_mapper=pd.ArrowDtype),
     "polars": pl.DataFrame,

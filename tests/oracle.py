@@ -20,14 +20,8 @@ def statistic(stat, own, everyone, smooth, prior=None, toward=None):
         freedom = max(n - 1, 0)
         if freedom < 1e-9:
             return toward
-        return math.sqrt(
-            (freedom * _squares(own) / max(n - 1, n / 2) + smooth * toward**2) / (freedom + smooth)
-        )
-    measure = (
-        _mean
-        if stat == "mean"
-        else lambda rows: _quantile(rows, 0.5 if stat == "median" else float(stat[1:]))
-    )
+        return math.sqrt((freedom * _squares(own) / max(n - 1, n / 2) + smooth * toward**2) / (freedom + smooth))
+    measure = _mean if stat == "mean" else lambda rows: _quantile(rows, 0.5 if stat == "median" else float(stat[1:]))
     if toward is None:
         toward = measure(everyone) if everyone and (prior is None or stat != "mean") else fallback
     return (n * measure(own) + smooth * toward) / (n + smooth) if own else toward
@@ -74,9 +68,7 @@ def encode(
 
     def count(key, row):
         if len(key) == 1:
-            return sum(
-                weight for other, weight in zip(train, weights, strict=True) if other[key[0]] == row[key[0]]
-            )
+            return sum(weight for other, weight in zip(train, weights, strict=True) if other[key[0]] == row[key[0]])
         return sum(weights[j] for j in matches(key, row))
 
     result = []
@@ -115,9 +107,7 @@ def bayes_strength(keys, y):
 
     def loss(log_m):
         matrices = [np.eye(len(group)) + math.exp(-log_m) for group in groups]
-        squares = sum(
-            group @ np.linalg.solve(matrix, group) for group, matrix in zip(groups, matrices, strict=True)
-        )
+        squares = sum(group @ np.linalg.solve(matrix, group) for group, matrix in zip(groups, matrices, strict=True))
         return len(y) * math.log(squares) + sum(np.linalg.slogdet(matrix)[1] for matrix in matrices)
 
     return math.exp(minimize_scalar(loss, bounds=(-6, 12), method="bounded", options={"xatol": 1e-9}).x)

@@ -32,14 +32,11 @@ def frame():
             "city": pd.Series(rng.choice(["a", "b", "c", None], 3000), dtype="string"),
             "user": user,
             "amount": amount,
-            "label": np.where(
-                np.arange(3000) > 2000, user % 3, rng.integers(0, 2, 3000)
-            ),  # A class comes late.
+            "label": np.where(np.arange(3000) > 2000, user % 3, rng.integers(0, 2, 3000)),  # A class comes late.
             "weight": rng.integers(0, 4, 3000),
             "fold": rng.choice(list("pqr"), 3000),
             "group": rng.integers(0, 50, 3000),
-            "time": pd.Timestamp("2024-01-01")
-            + pd.to_timedelta(np.sort(rng.integers(0, 90, 3000)), unit="D"),
+            "time": pd.Timestamp("2024-01-01") + pd.to_timedelta(np.sort(rng.integers(0, 90, 3000)), unit="D"),
         }
     )
     return table.set_axis(np.arange(3000) * 2)
@@ -119,9 +116,7 @@ def test_noise_differs_between_partitions():
 
 
 def test_partial_fit_takes_dask(frame):
-    encoder = (
-        TargetEncoder(KEYS).fit(frame[:1000], "label").partial_fit(dd.from_pandas(frame[1000:], 2), "label")
-    )
+    encoder = TargetEncoder(KEYS).fit(frame[:1000], "label").partial_fit(dd.from_pandas(frame[1000:], 2), "label")
     assert_allclose(encoder.transform(frame), TargetEncoder(KEYS).fit(frame, "label").transform(frame))
 
 
@@ -142,9 +137,7 @@ def test_refusals(frame, params, extras, message):
 
 
 def test_rows_that_change_between_the_two_passes_are_refused(frame):
-    X = dd.from_pandas(frame, 2).map_partitions(
-        lambda rows: rows.iloc[np.random.default_rng().permutation(len(rows))]
-    )
+    X = dd.from_pandas(frame, 2).map_partitions(lambda rows: rows.iloc[np.random.default_rng().permutation(len(rows))])
     with pytest.raises(ValueError, match="persist X"):
         TargetEncoder(KEYS).fit_transform(X, "label").compute()
 
@@ -177,6 +170,7 @@ def test_killing_a_worker_changes_no_result(frame, client, tmp_path):
         marker.touch()
         lazy = encoder.fit_transform(X, "label")
         assert not marker.exists()
+        client.wait_for_workers(2, timeout=120)
         marker.touch()  # Once while fitting, and once while encoding.
         pd.testing.assert_frame_equal(lazy.compute(), expected, check_exact=True)
         assert not marker.exists()

@@ -21,9 +21,7 @@ def examples(page):
 
 
 def run(*arguments, **options):
-    result = subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, timeout=600, **options
-    )
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -38,11 +36,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_links_lead_somewhere():
-    links = [
-        (page, link)
-        for page in PAGES
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    ]
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 

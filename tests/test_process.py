@@ -22,9 +22,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and 
 
 
 def run_python(code, **options):
-    result = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, timeout=300, **options
-    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -46,9 +44,7 @@ print([name for name in ("numba", "cupy", "cudf", "dask", "matplotlib") if name 
 
 @pytest.mark.parametrize("name", ["numpy", "numba"])
 def test_transform_from_many_threads(name):
-    keys = np.char.mod("key number %d", np.random.default_rng(0).integers(0, 9000, (70_000, 3))).astype(
-        object
-    )
+    keys = np.char.mod("key number %d", np.random.default_rng(0).integers(0, 9000, (70_000, 3))).astype(object)
     y, batches = np.arange(len(keys)) % 3, [keys[:size] for size in (1, 50, 70_000, 3000) * 3]
     shared, alone = (TargetEncoder(crosses=[(0, 1)], backend=name, n_jobs=2).fit(keys, y) for _ in range(2))
     with ThreadPoolExecutor(8) as pool:
@@ -73,7 +69,7 @@ def test_an_install_where_nothing_can_be_written(tmp_path):
     for folder in [package, *(path for path in package.rglob("*") if path.is_dir())]:
         (folder / "__pycache__").touch()  # Unlike permissions, a file in the way stops root too.
     env = {"HOME": os.devnull, "PATH": os.environ["PATH"]}
-    code = "import gpu_mte as g; print(g.__file__, g.TargetEncoder(smooth=0, backend='numba').fit([1, 1], [1., 2]).encodings_)"
+    code = "import gpu_mte as g; print(g.__file__, g.TargetEncoder(backend='numba').fit([1, 1], [1., 2]).encodings_)"
     assert run_python(code, cwd=tmp_path, env=env).split() == [str(package / "__init__.py"), "[array([1.5])]"]
 
 

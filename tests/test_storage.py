@@ -62,18 +62,14 @@ def test_round_trip(backend, tmp_path, params, y, extras):
     assert loaded.get_params() | {"backend": backend} == encoder.get_params()
     assert loaded.backend_ == backend
     for name in ("numpy", "numba", backend):
-        pd.testing.assert_frame_equal(
-            loaded.set_params(backend=name).transform(X), encoder.transform(X), rtol=1e-14
-        )
+        pd.testing.assert_frame_equal(loaded.set_params(backend=name).transform(X), encoder.transform(X), rtol=1e-14)
     if "q0.9" not in encoder.stats:
         more = [one.partial_fit(X[::-1], y, **extras).transform(X) for one in (loaded, encoder)]
         pd.testing.assert_frame_equal(*more, rtol=1e-12)
 
 
 def test_a_splitter_and_set_output_are_saved(tmp_path):
-    encoder = TargetEncoder(cv=StratifiedKFold(2, shuffle=True, random_state=4)).set_output(
-        transform="pandas"
-    )
+    encoder = TargetEncoder(cv=StratifiedKFold(2, shuffle=True, random_state=4)).set_output(transform="pandas")
     keys, y = np.arange(40) % 7, np.arange(40) % 2
     expected = encoder.fit_transform(keys, y)
     encoder.save(tmp_path / "e")

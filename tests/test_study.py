@@ -23,9 +23,7 @@ NAMES = ["label", "one-hot", "frequency", "mean", "smoothed", "k-fold", "expandi
 def table():
     rng = np.random.default_rng(0)
     shop = rng.integers(0, 40, 1500)
-    X = pd.DataFrame(
-        {"shop": pd.Series(shop).map("s{}".format).mask(shop == 0), "visit": rng.integers(0, 900, 1500)}
-    )
+    X = pd.DataFrame({"shop": pd.Series(shop).map("s{}".format).mask(shop == 0), "visit": rng.integers(0, 900, 1500)})
     X["size"] = rng.normal(size=1500)
     return X, rng.normal(size=40)[shop] + X["size"] + rng.normal(size=1500)
 
@@ -33,13 +31,9 @@ def table():
 @pytest.mark.parametrize("n_classes", [0, 2, 3])
 def test_the_gap_exposes_in_sample_means(table, n_classes):
     X, y = table
-    model = (HistGradientBoostingClassifier if n_classes else HistGradientBoostingRegressor)(
-        max_iter=15, max_depth=3
-    )
+    model = (HistGradientBoostingClassifier if n_classes else HistGradientBoostingRegressor)(max_iter=15, max_depth=3)
     y = pd.qcut(y, n_classes) if n_classes else y
-    study = compare_encodings(
-        X, y, model=model, encodings=None if n_classes == 2 else NAMES[3:], verbose=False
-    )
+    study = compare_encodings(X, y, model=model, encodings=None if n_classes == 2 else NAMES[3:], verbose=False)
     scores = study.scores.set_index("encoding")
     assert list(scores.index) == (NAMES if n_classes == 2 else NAMES[3:])
     assert scores.loc["mean", "gap"] > 2 * scores.loc["k-fold", "gap"]
@@ -55,12 +49,8 @@ def test_scores_equal_scikit_learns_cross_validation(table):
     X, y = table[0][["shop"]], np.digitize(table[1], [-1, 1])
     scoring = {"score": "neg_log_loss", "accuracy": "accuracy", "macro_f1": "f1_macro"}
     cv = StratifiedKFold(3, shuffle=True, random_state=0)
-    expected = cross_validate(
-        make_pipeline(TargetEncoder(), LogisticRegression()), X, y, cv=cv, scoring=scoring
-    )
-    study = compare_encodings(
-        pl.from_pandas(X), y, encodings=["defaults"], model=LogisticRegression(), verbose=False
-    )
+    expected = cross_validate(make_pipeline(TargetEncoder(), LogisticRegression()), X, y, cv=cv, scoring=scoring)
+    study = compare_encodings(pl.from_pandas(X), y, encodings=["defaults"], model=LogisticRegression(), verbose=False)
     for name in scoring:
         assert_allclose(study.scores[name], expected[f"test_{name}"].mean(), rtol=1e-6)
     assert_allclose(study.scores["score_std"], expected["test_score"].std(ddof=1), rtol=1e-4)

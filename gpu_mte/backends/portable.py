@@ -27,9 +27,7 @@ class PortableBackend:
     def take(self, table: Array, codes: Array) -> Array:
         return table.take(codes)
 
-    def assign_folds(
-        self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int
-    ) -> Array:
+    def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
         xp = self.xp
         positions = xp.arange(n_rows, dtype="int64")
         if strata is None:
@@ -57,9 +55,7 @@ class PortableBackend:
             sums[:, 1] = xp.bincount(cells, values if weights is None else values * weights, n_cells)
         return sums.reshape(size, n_folds, 1 + width)
 
-    def group_squares(
-        self, codes: Array | None, folds: Array | None, response: Response, centres: Array
-    ) -> Array:
+    def group_squares(self, codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:
         cells = self._cells(codes, folds, centres.shape[1], len(response.values))
         squares = (response.values - centres.reshape(-1).take(cells)) ** 2
         if response.weights is not None:
@@ -157,9 +153,7 @@ class PortableBackend:
             return terms
         odd, before_odd = slice(1, None, 2), slice(0, -1, 2)
         result = terms.copy()
-        result[odd] = self._scan(
-            carried[odd] * carried[before_odd], carried[odd] * terms[before_odd] + terms[odd]
-        )
+        result[odd] = self._scan(carried[odd] * carried[before_odd], carried[odd] * terms[before_odd] + terms[odd])
         result[2::2] += carried[2::2] * result[1:-1:2]
         return result
 

@@ -90,9 +90,7 @@ class Backend(Protocol):
     def take(self, table: Array, codes: Array) -> Array:
         """`table[codes]` for a 1-D table."""
 
-    def assign_folds(
-        self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int
-    ) -> Array:
+    def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
         """The uint8 fold that `dealing.deal` gives each row. `strata` is int32; None is one stratum."""
 
     def group_sums(
@@ -103,9 +101,7 @@ class Backend(Protocol):
         None for `codes` or `folds` means zeros.
         """
 
-    def group_squares(
-        self, codes: Array | None, folds: Array | None, response: Response, centres: Array
-    ) -> Array:
+    def group_squares(self, codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:
         """Each cell's weighted squared distance of numbers from its centre. Both are (size, n_folds)."""
 
     def sum_other_folds(self, sums: Array) -> Array:

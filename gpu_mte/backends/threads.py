@@ -53,9 +53,7 @@ class Threads:
             raise errors[min(errors)]
         return [results[position] for position in range(len(items))]
 
-    def each_range(
-        self, function: Callable[[int, int], Result], length: int, grain: int = 2**16
-    ) -> list[Result]:
+    def each_range(self, function: Callable[[int, int], Result], length: int, grain: int = 2**16) -> list[Result]:
         """Call `function(start, stop)` on ranges of at least `grain` that cover `length`."""
         n_parts = 1 if self.n_threads == 1 else min(4 * self.n_threads, length // grain)
         return self.map(lambda part: function(*part), split(length, n_parts))

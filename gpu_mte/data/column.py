@@ -77,9 +77,7 @@ class Column:
 
 
 def empty_column(name: Hashable, n_rows: int, xp: Any = np) -> Column:
-    return Column(
-        name, EMPTY, xp.zeros(n_rows, dtype="int8"), xp.ones(n_rows, dtype=bool) if n_rows else None
-    )
+    return Column(name, EMPTY, xp.zeros(n_rows, dtype="int8"), xp.ones(n_rows, dtype=bool) if n_rows else None)
 
 
 def array_column(name: Hashable, type: ValueType, values: Array, missing: Array | None) -> Column:

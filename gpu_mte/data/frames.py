@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import issparse
 
-from gpu_mte.arrays import Array, is_cudf, is_cupy, is_instance, to_host
+from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, to_host
 from gpu_mte.backends import Place
 from gpu_mte.data.column import Column
 from gpu_mte.data.read import place_of, read_column, unwrap
@@ -73,6 +73,19 @@ def read_frame(data: Any) -> Frame:
     return _ArrayFrame(real)
 
 
+def convert_output(output: Any, library: str) -> Any:
+    """A frame of any library as one of "pandas" or "polars". An array is only brought to the host."""
+    if is_array(output):
+        return to_host(output)
+    output = output.compute() if is_dask(output) else output
+    output = output.to_pandas() if is_cudf(output) else output
+    output = pa.Table.from_batches([output]) if isinstance(output, pa.RecordBatch) else output
+    if is_instance(output, library, "DataFrame"):
+        return output
+    frame = nw.from_native(output.collect() if is_instance(output, "polars", "LazyFrame") else output, eager_only=True)
+    return frame.to_pandas() if library == "pandas" else frame.to_polars()
+
+
 def table_in(library: str, table: pa.Table) -> Any:
     """An Arrow table as a Polars frame if that is the `library`, else as pandas. It stays Arrow without either."""
     if library == "polars" and find_spec("polars"):
@@ -82,9 +95,7 @@ def table_in(library: str, table: pa.Table) -> Any:
     import pandas as pd
 
     # NumPy's floats would round large ids beside a missing one.
-    exact = {
-        column.type for column in table.columns if column.null_count and pa.types.is_integer(column.type)
-    }
+    exact = {column.type for column in table.columns if column.null_count and pa.types.is_integer(column.type)}
     return table.to_pandas(types_mapper=lambda type: pd.ArrowDtype(type) if type in exact else None)
 
 
@@ -112,9 +123,7 @@ class _IndexedFrame(Frame):
             return build_cudf(block, names, self._data, kept)
         frame = self._library.DataFrame(to_host(block).T, columns=list(names), copy=False)
         if kept:
-            frame = self._library.concat(
-                [frame, self._data.iloc[:, list(kept)].reset_index(drop=True)], axis=1
-            )
+            frame = self._library.concat([frame, self._data.iloc[:, list(kept)].reset_index(drop=True)], axis=1)
         frame.index = self._data.index
         return frame
 
@@ -152,9 +161,7 @@ class _ArrowFrame(Frame):
         return self._data.column(position)
 
     def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
-        columns = [pa.array(row) for row in to_host(block)] + [
-            self.native_column(position) for position in kept
-        ]
+        columns = [pa.array(row) for row in to_host(block)] + [self.native_column(position) for position in kept]
         all_names = [str(name) for name in names] + [self._data.schema.names[position] for position in kept]
         return type(self._data).from_arrays(columns, names=all_names)
 

@@ -12,9 +12,7 @@ from gpu_mte.data.read import read_column
 def as_floats(column: Column, backend: Backend) -> Array:
     """One float64 per row, where the backend computes."""
     if column.type.kind != "number" and column.type != EMPTY:
-        raise ColumnTypeError(
-            f"{column.name!r} must hold numbers, but holds {column.type}. Convert it first."
-        )
+        raise ColumnTypeError(f"{column.name!r} must hold numbers, but holds {column.type}. Convert it first.")
     values = column.decoded().values
     if column.type == DECIMAL:
         values = to_host(values).cast("float64").to_numpy()

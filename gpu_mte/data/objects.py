@@ -79,9 +79,7 @@ def to_arrow(array: Array, name: Hashable) -> tuple[pa.Array, ValueType | None]:
         try:
             return pa.array(values, pa.large_string() if kind == "text" else pa.large_binary()), None
         except UnicodeEncodeError as error:
-            raise ValueError(
-                f"Column {name!r} holds invalid text ({error}). Clean it or pass bytes."
-            ) from None
+            raise ValueError(f"Column {name!r} holds invalid text ({error}). Clean it or pass bytes.") from None
     spell = _interval_text if kind == "interval" else _period_text if kind == "period" else str
     return pa.array([None if value is None else spell(value) for value in values]), ValueType(kind)
 
@@ -94,9 +92,7 @@ def _kind_of(cls: type) -> str:
 
 
 def _mixed(name: Hashable, what: str) -> ColumnTypeError:
-    return ColumnTypeError(
-        f"Column {name!r} mixes {what} values. Convert it to one kind, for example to text."
-    )
+    return ColumnTypeError(f"Column {name!r} mixes {what} values. Convert it to one kind, for example to text.")
 
 
 def _numbers(values: list[Any]) -> tuple[pa.Array, ValueType | None]:
@@ -142,7 +138,7 @@ def _times(values: list[Any], present: list[Any], kind: str, name: Hashable) -> 
 
 def _interval_text(interval: Any) -> str:
     left, right = (
-        exact_text(end) if _kind_of(type(end)) == "number" else str(end)
+        exact_text(end) if isinstance(end, int | float | np.number) else str(end)
         for end in (interval.left, interval.right)
     )
     return f"{'[' if interval.closed_left else '('}{left}, {right}{']' if interval.closed_right else ')'}"

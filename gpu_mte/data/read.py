@@ -72,9 +72,7 @@ def read_array(array: Array, name: Hashable, missing: Array | None = None) -> Co
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if kind in "biu":
-        type = (
-            ValueType("bool") if kind == "b" else ValueType("uint64") if array.dtype == "uint64" else INTEGER
-        )
+        type = ValueType("bool") if kind == "b" else ValueType("uint64") if array.dtype == "uint64" else INTEGER
         return array_column(name, type, array, missing)
     if kind == "f" and array.dtype.itemsize <= 8:
         type, gaps = FLOAT, namespace(array).isnan(array)
@@ -83,9 +81,7 @@ def read_array(array: Array, name: Hashable, missing: Array | None = None) -> Co
         type = ValueType("datetime" if kind == "M" else "duration", np.datetime_data(array.dtype)[0])
         array, gaps = array.view(np.int64), np.isnat(array)
     elif kind == "c":
-        raise ValueError(
-            f"Complex data not supported in column {name!r}. Convert it to real numbers or text."
-        )
+        raise ValueError(f"Complex data not supported in column {name!r}. Convert it to real numbers or text.")
     else:
         raise objects.unsupported(name, str(array.dtype))
     return array_column(name, type, array, gaps if missing is None else gaps | missing)
@@ -118,9 +114,7 @@ def read_arrow(array: Any, name: Hashable) -> Column:
         return Column(name, TEXT if array.type == pa.large_string() else ValueType("bytes"), array, missing)
     if types.is_dictionary(array.type):
         gaps = array.indices.is_null().to_numpy(zero_copy_only=False)
-        return categorical_column(
-            read_arrow(array.dictionary, name), array.indices.fill_null(0).to_numpy(), gaps
-        )
+        return categorical_column(read_arrow(array.dictionary, name), array.indices.fill_null(0).to_numpy(), gaps)
     if types.is_dictionary(source):
         return read_arrow(array, name)
     if types.is_run_end_encoded(source):
@@ -139,9 +133,7 @@ def read_arrow(array: Any, name: Hashable) -> Column:
     if missing is not None and (types.is_integer(source) or types.is_boolean(source)):
         array = array.fill_null(array[int(missing.argmin())])  # Else NumPy would get floats or objects.
     column = read_array(array.to_numpy(zero_copy_only=False), name, missing)
-    return (
-        replace(column, type=replace(column.type, zone=source.tz)) if getattr(source, "tz", None) else column
-    )
+    return replace(column, type=replace(column.type, zone=source.tz)) if getattr(source, "tz", None) else column
 
 
 def _join_chunks(chunked: pa.ChunkedArray) -> pa.Array:

@@ -66,9 +66,7 @@ class Vocabulary:
         found[backend.asarray(~exact)] = UNKNOWN
         return recode(codes, found, backend)
 
-    def union(
-        self, other: "Vocabulary", name: Hashable, backend: Backend
-    ) -> tuple["Vocabulary", Array, Array]:
+    def union(self, other: "Vocabulary", name: Hashable, backend: Backend) -> tuple["Vocabulary", Array, Array]:
         """The vocabulary of both, and for each of the two a table from its codes to the new ones."""
         require_same_kind(name, self.type, other.type)
         has_missing = self.has_missing or other.has_missing
@@ -79,9 +77,7 @@ class Vocabulary:
         type, joined = self._joined_values(other, name, backend)
         codes, words = backend.factorize(_to_words(joined))
         if len(words) > MAX_ROWS:
-            raise ValueError(
-                f"Column {name!r} has over {MAX_ROWS:,} categories. Group or hash its rare values."
-            )
+            raise ValueError(f"Column {name!r} has over {MAX_ROWS:,} categories. Group or hash its rare values.")
         own, others = _code_table(codes[: len(self)], backend), _code_table(codes[len(self) :], backend)
         return Vocabulary(type, _from_words(words, type), has_missing), own, others
 
@@ -110,9 +106,7 @@ class Vocabulary:
             self._indexes[backend.name] = backend.index(_to_words(self.values))
         return self._indexes[backend.name]
 
-    def _joined_values(
-        self, other: "Vocabulary", name: Hashable, backend: Backend
-    ) -> tuple[ValueType, Values]:
+    def _joined_values(self, other: "Vocabulary", name: Hashable, backend: Backend) -> tuple[ValueType, Values]:
         if self.type == other.type and is_array(self.values):
             return self.type, backend.xp.concatenate([backend.asarray(part.values) for part in (self, other)])
         for type in common_types(self.type, other.type):
@@ -120,9 +114,7 @@ class Vocabulary:
             if all(exact.all() for _, exact in parts):
                 arrays = [values for values, _ in parts]
                 return type, np.concatenate(arrays) if is_array(arrays[0]) else pa.concat_arrays(arrays)
-        raise ValueError(
-            f"No time unit holds all values of column {name!r}. Convert every batch to one unit."
-        )
+        raise ValueError(f"No time unit holds all values of column {name!r}. Convert every batch to one unit.")
 
 
 def recode(codes: Array, new_codes: Array, backend: Backend) -> Array:

@@ -47,13 +47,9 @@ class FoldPlan:
             vocabulary, table = self.labels
             return Folds(backend.take(backend.asarray(table), vocabulary.find(column, backend)), self.count)
         if self.starts is not None:
-            return in_memory.block_folds(
-                self.starts[number], batch.n_rows, self.starts[-1], self.count, backend
-            )
+            return in_memory.block_folds(self.starts[number], batch.n_rows, self.starts[-1], self.count, backend)
         seed = partition_seed(batch, number)
-        return in_memory.deal_folds(
-            batch.n_rows, self.count, in_memory.stratifying_target(batch), seed, backend
-        )
+        return in_memory.deal_folds(batch.n_rows, self.count, in_memory.stratifying_target(batch), seed, backend)
 
 
 def partition_seed(batch: Batch, number: int) -> int:
@@ -104,22 +100,17 @@ def drop_folds(state: State) -> State:
     for spec, prior, summary in zip(state.targets, priors, state.sums[ALL_ROWS].summaries, strict=True):
         checked_baseline(spec, prior, split(summary)[0], by_row=False)
     sums = {
-        key: KeySums(sums.counts, tuple(split(own)[1] for own in sums.summaries))
-        for key, sums in state.sums.items()
+        key: KeySums(sums.counts, tuple(split(own)[1] for own in sums.summaries)) for key, sums in state.sums.items()
     }
     return replace(state, sums=sums)
 
 
-def encode_by_fold(
-    part: Part, job: Job, backend_name: str, plan: FoldPlan, number: int, folded: Fitted
-) -> Array:
+def encode_by_fold(part: Part, job: Job, backend_name: str, plan: FoldPlan, number: int, folded: Fitted) -> Array:
     batch = part.batch(job, backend_name)
     folds, model = plan.folds(batch, number), folded.model(batch.backend)
     sheet = model.encode(batch.inputs.frame, batch.backend, folds.ids)
     if job.training.noise:
-        stds = [
-            target_std(evidence.at(None, folds.ids)) for evidence in model.evidence[job.schema.output_keys[0]]
-        ]
+        stds = [target_std(evidence.at(None, folds.ids)) for evidence in model.evidence[job.schema.output_keys[0]]]
         add_noise(sheet, stds, job.training.noise, partition_seed(batch, number))
     return sheet.block
 
@@ -130,9 +121,7 @@ class _OwnFolds(TargetFit):
         self._ids, self.n_folds = folds.ids, folds.count
 
     def total(self, codes: Array | None, size: int) -> Summary:
-        return summarise(
-            codes, size, self._ids, self.n_folds, self.response, self.with_spread(codes), self.backend
-        )
+        return summarise(codes, size, self._ids, self.n_folds, self.response, self.with_spread(codes), self.backend)
 
 
 def _count_labels(part: Part, backend_name: str) -> Labels:

@@ -60,15 +60,11 @@ def advance(past: Past, part: Part, job: Job, backend_name: str) -> Past:
             state = state_up_to(stop)
             assert state is not None
             evidence = Model(state, batch.backend).evidence
-            checkpoints[number].append(
-                (first_row, {key: to_host(evidence[key][number].strength) for key in evidence})
-            )
+            checkpoints[number].append((first_row, {key: to_host(evidence[key][number].strength) for key in evidence}))
     return Past(state_up_to(n_settled), rows.take(order[n_settled:]), weights, checkpoints)
 
 
-def encode_after(
-    part: Part, job: Job, backend_name: str, number: int, past: Past, now: Past, final: Fitted
-) -> Array:
+def encode_after(part: Part, job: Job, backend_name: str, number: int, past: Past, now: Past, final: Fitted) -> Array:
     """`now` is `past` advanced by this partition, and `final` is fitted on all rows."""
     _, batch, timeline = _continue(past, part, job, backend_name)
     batch.training = replace(batch.training, seed=partition_seed(batch, number))
@@ -106,18 +102,14 @@ class _Settled:
             times = batch.times
             last = 0 if times.kind == "row order" else state.clock.last
             first = times.ticks[0].item()
-            elapsed = (times.ticks - first) * float(times.tick_length) + float(
-                first * times.tick_length - last
-            )
+            elapsed = (times.ticks - first) * float(times.tick_length) + float(first * times.tick_length - last)
             self._ages = elapsed / state.settings.half_life.length
 
     def rows(self, key: Key, target: int) -> Summary:
         summary = self._sums[key].summaries[target].map(lambda part: part[:, 0]).take(self._codes[key])
         if self._ages is None:
             return summary
-        kept = self._xp.exp2(-(self._ages.clip(0, 900) if key == ALL_ROWS else self._ages.clip(0, None)))[
-            :, None
-        ]
+        kept = self._xp.exp2(-(self._ages.clip(0, 900) if key == ALL_ROWS else self._ages.clip(0, None)))[:, None]
         return summary.map(lambda part: part * kept)
 
 

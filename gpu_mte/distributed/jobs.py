@@ -13,7 +13,7 @@ from dask import compute, delayed, persist
 from tqdm.dask import TqdmCallback
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends import select_backend
+from gpu_mte.backends import Place, select_backend
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.partitions import reduce_as_tree
 from gpu_mte.distributed import folds, history
@@ -49,9 +49,7 @@ def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str,
     if isinstance(job.training.cv, Expanding):
         training.refuse_folds_with_expanding(groups, fold_ids)
         if arguments["time"] is None and job.training.shuffle:
-            raise ValueError(
-                "On Dask, Expanding() needs partitions in time order. Pass time=, or set shuffle=False."
-            )
+            raise ValueError("On Dask, Expanding() needs partitions in time order. Pass time=, or set shuffle=False.")
         state, described = _run([_fit_all(parts, job, backend), delayed(list)(notes)], verbose)
         fitted, described = Fitted([state.compute()], backend_name), described.compute()
         _require_time_order([span for _, span in described])
@@ -65,8 +63,7 @@ def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str,
     else:
         plan, shared_job = _opaque(folds.plan_folds(parts, job, backend, groups, fold_ids)), _opaque(job)
         states = [
-            delayed(folds.sum_by_fold)(part, shared_job, backend, plan, number)
-            for number, part in enumerate(parts)
+            delayed(folds.sum_by_fold)(part, shared_job, backend, plan, number) for number, part in enumerate(parts)
         ]
         folded = delayed(_share)(reduce_as_tree(states, partial(_merge, backend), fan_in=2))
         folded, described = _run([folded, delayed(list)(notes)], verbose)
@@ -84,9 +81,7 @@ def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str,
 
 def transform_partitions(fitted: Fitted, X: Any, backend_name: str) -> Any:
     shared = _opaque(fitted)  # One key in the graph, so each worker fetches it once.
-    return _assemble(
-        [delayed(_transform)(frame, shared, backend_name) for frame in frame_partitions(X)], X, fitted
-    )
+    return _assemble([delayed(_transform)(frame, shared, backend_name) for frame in frame_partitions(X)], X, fitted)
 
 
 def _first_job(params: dict[str, Any], parts: Sequence[Any]) -> tuple[Job, str]:
@@ -96,17 +91,13 @@ def _first_job(params: dict[str, Any], parts: Sequence[Any]) -> tuple[Job, str]:
     for part in parts:
         with suppress(NoTargetError):
             return delayed(_read_job)(part, _opaque(params)).compute()  # type: ignore[no-any-return]
-    raise NoTargetError(
-        "X is empty, or no partition has a row with a target and a weight. Pass training rows."
-    )
+    raise NoTargetError("X is empty, or no partition has a row with a target and a weight. Pass training rows.")
 
 
 def _read_job(part: Part, params: dict[str, Any]) -> tuple[Job, str]:
     inputs = part.read()
     batch = Batch.first(params, inputs, task_backend(params["backend"], inputs.frame))
-    return Job(
-        batch.schema, batch.settings, batch.training, params["categories"], batch.specs
-    ), batch.backend.name
+    return Job(batch.schema, batch.settings, batch.training, params["categories"], batch.specs), batch.backend.name
 
 
 def _opaque(value: Any) -> Any:
@@ -141,7 +132,7 @@ def _merge(backend_name: str, *states: State | None) -> State | None:
     present = [state for state in states if state is not None]
     if not present:
         return None
-    place = "cudf" if present[0].schema.library == "cudf" else "host"
+    place: Place = "cudf" if present[0].schema.library == "cudf" else "host"
     backend = select_backend(backend_name, place, sum(state.n_codes for state in present), n_jobs=1)
     return reduce(lambda a, b: merge_states(a, b, backend), present)
 
@@ -188,11 +179,7 @@ def _encode_part(
             "A partition has other rows, or another order, than when it was fitted, so rows would meet their own "
             "targets. A shuffle, merge or random sample does this: persist X, or save it, before fit_transform."
         )
-    block = (
-        encode(part, job, backend_name, *extra)
-        if len(part)
-        else np.empty((len(names), 0), job.settings.dtype)
-    )
+    block = encode(part, job, backend_name, *extra) if len(part) else np.empty((len(names), 0), job.settings.dtype)
     return job.schema.build(read_frame(part.rows["X"]), block, names)
 
 

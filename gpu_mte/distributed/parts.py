@@ -50,9 +50,7 @@ class Part:
     def fingerprint(self) -> str:
         """Of a sample of the rows, in order."""
         sample = self.take(np.arange(0, len(self), max(1, len(self) // 128))).rows["X"]
-        return str(
-            tokenize((sample.to_pandas() if is_cudf(sample) else sample).to_numpy(dtype=object).astype(str))
-        )
+        return str(tokenize((sample.to_pandas() if is_cudf(sample) else sample).to_numpy(dtype=object).astype(str)))
 
 
 def task_backend(name: str, frame: Frame) -> Backend:
@@ -75,9 +73,7 @@ def split_into_parts(X: Any, arguments: Mapping[str, Any]) -> list[Any]:
         if is_dask(value):
             rows[name] = partitions_of(value, name)
             if len(rows[name]) != len(rows["X"]):
-                raise ValueError(
-                    _misaligned(name, f"{len(rows[name])} partitions and X has {len(rows['X'])}")
-                )
+                raise ValueError(_misaligned(name, f"{len(rows[name])} partitions and X has {len(rows['X'])}"))
             continue
         cuts = [0, *accumulate(compute(*map(delayed(len), rows["X"])))]
         if length_of(value) != cuts[-1]:
@@ -89,24 +85,18 @@ def split_into_parts(X: Any, arguments: Mapping[str, Any]) -> list[Any]:
 
 def _require_frame(X: Any) -> None:
     if not is_instance(X, "dask.dataframe", "DataFrame", "Series"):
-        raise TypeError(
-            f"X is a Dask {type(X).__name__}. Pass a Dask DataFrame, for example from dd.from_dask_array."
-        )
+        raise TypeError(f"X is a Dask {type(X).__name__}. Pass a Dask DataFrame, for example from dd.from_dask_array.")
 
 
 def _names_columns(value: Any, X: Any) -> bool:
     is_short_list = isinstance(value, list | tuple) and X.ndim == 2 and len(value) < len(X.columns)
-    return is_name(value) or (
-        is_short_list and all(isinstance(name, str) and name in X.columns for name in value)
-    )
+    return is_name(value) or (is_short_list and all(isinstance(name, str) and name in X.columns for name in value))
 
 
 def _make_part(arguments: list[str], names: Mapping[str, Any], *pieces: Any) -> Part:
     for name, piece in zip(arguments, pieces, strict=True):
         if len(piece) != len(pieces[0]):
-            raise ValueError(
-                _misaligned(name, f"a partition of {len(piece):,} rows where X has {len(pieces[0]):,}")
-            )
+            raise ValueError(_misaligned(name, f"a partition of {len(piece):,} rows where X has {len(pieces[0]):,}"))
     return Part(dict(zip(arguments, pieces, strict=True)), names)
 
 

@@ -24,9 +24,7 @@ class FittedAttributes:
         try:
             return self._learned
         except AttributeError:
-            raise NotFittedError(
-                "This TargetEncoder is not fitted yet. Call fit or fit_transform first."
-            ) from None
+            raise NotFittedError("This TargetEncoder is not fitted yet. Call fit or fit_transform first.") from None
 
     @property
     def categories_(self) -> list[Array]:
@@ -44,9 +42,7 @@ class FittedAttributes:
         state = self._fitted.state
         means = [to_host(summary.mean)[0, 0] for summary in state.sums[ALL_ROWS].summaries]
         pairs = zip(means, state.targets, strict=True)
-        return _one_or_all(
-            [mean if spec.type == "multiclass" else mean[0] + spec.shift for mean, spec in pairs]
-        )
+        return _one_or_all([mean if spec.type == "multiclass" else mean[0] + spec.shift for mean, spec in pairs])
 
     @property
     def target_type_(self) -> Any:
@@ -56,9 +52,7 @@ class FittedAttributes:
     @property
     def classes_(self) -> Any:
         """The sorted classes, or None for a continuous target."""
-        return _one_or_all(
-            [None if spec.classes is None else spec.classes.to_numpy() for spec in self._fitted.targets]
-        )
+        return _one_or_all([None if spec.classes is None else spec.classes.to_numpy() for spec in self._fitted.targets])
 
     @property
     def smooth_(self) -> Any:

@@ -61,9 +61,7 @@ class Batch:
         """The batch that settles an encoder's columns, crosses and target types."""
         settings, training = check_parameters(params)
         if not inputs.frame.n_rows:
-            raise NoTargetError(
-                "X is empty (0 samples), and fitting needs at least one row. Pass training rows."
-            )
+            raise NoTargetError("X is empty (0 samples), and fitting needs at least one row. Pass training rows.")
         schema = build_schema(
             inputs.frame, params["columns"], params["crosses"], settings.remainder, inputs.side_columns
         )
@@ -89,9 +87,7 @@ class Batch:
             if self.settings.fixed_categories or (skips_missing and vocabulary.has_missing):
                 unused = part < self.settings.first_used_code(1)
                 gaps = unused if gaps is None else gaps | unused
-        self.crosses[key], codes = Cross.learn(
-            parts, [part.size for part in vocabularies], gaps, self.backend
-        )
+        self.crosses[key], codes = Cross.learn(parts, [part.size for part in vocabularies], gaps, self.backend)
         return codes, self.crosses[key].size
 
     def _code_column(self, name: Hashable) -> Array:
@@ -105,20 +101,14 @@ class Batch:
         schema = self.schema
         names = schema.columns or [name for name in schema.names if name not in schema.side_columns]
         codes = dict(zip(names, self.backend.map(self._code_column, names), strict=True))
-        self.schema = replace(
-            schema, crosses=search_crosses(codes, self.targets, self.training.seed, self.backend)
-        )
+        self.schema = replace(schema, crosses=search_crosses(codes, self.targets, self.training.seed, self.backend))
         if not self.schema.output_keys:
-            raise ValueError(
-                "crosses='auto' found no cross that adds signal, and columns is empty. Name some columns."
-            )
+            raise ValueError("crosses='auto' found no cross that adds signal, and columns is empty. Name some columns.")
         self._codes = {name: codes[name] for name in self.schema.read_columns}
 
     def _require_targets(self) -> None:
         if not float(self.total_weight):
-            raise NoTargetError(
-                "Sample weights must contain at least one non-zero number, but all weights are zero."
-            )
+            raise NoTargetError("Sample weights must contain at least one non-zero number, but all weights are zero.")
         for target in self.targets:
             if target.response.weights is not None and not bool(target.response.weights.any()):
                 raise NoTargetError(
@@ -130,14 +120,10 @@ class Batch:
         training, column = self.training, self.inputs.time
         if not isinstance(training.cv, Expanding):
             if column is not None:
-                raise ValueError(
-                    "time needs cv=Expanding(), since folds would let rows see the future. Set that cv."
-                )
+                raise ValueError("time needs cv=Expanding(), since folds would let rows see the future. Set that cv.")
             return None
         if column is None and training.shuffle:
             if training.delay or self.settings.half_life:
-                raise ValueError(
-                    "delay and half_life need an order of time. Pass time=, or set shuffle=False."
-                )
+                raise ValueError("delay and half_life need an order of time. Pass time=, or set shuffle=False.")
             return None
         return Times.read(column, self.n_rows, self.backend)

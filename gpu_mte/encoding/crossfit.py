@@ -49,9 +49,7 @@ class TargetFit:
     ) -> Summary:
         if not self.levels:
             return summary
-        return replace(
-            summary, quantiles=group_quantiles(codes, len(summary.sums), values, weightings, self.levels)
-        )
+        return replace(summary, quantiles=group_quantiles(codes, len(summary.sums), values, weightings, self.levels))
 
     def strength(self, summaries: Iterable[tuple[Summary, Summary]], n_folds: int) -> Array | None:
         return choose_strength(self.settings.smooth, summaries, (n_folds, self.spec.width), self.backend)
@@ -89,9 +87,7 @@ class FoldFit(CrossFit):
         weightings = ((ids != fold) * (1.0 if weights is None else weights) for fold in range(count + 1))
         quantiles = self.add_quantiles(others, codes, values, weightings).quantiles
         assert quantiles is not None
-        return replace(others, quantiles=quantiles[:, :-1].copy()), replace(
-            total, quantiles=quantiles[:, -1:].copy()
-        )
+        return replace(others, quantiles=quantiles[:, :-1].copy()), replace(total, quantiles=quantiles[:, -1:].copy())
 
 
 class SplitFit(CrossFit):

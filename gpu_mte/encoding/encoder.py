@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
+from sklearn import get_config
 from sklearn.base import BaseEstimator, TransformerMixin
 
 from gpu_mte.arrays import is_dask
 from gpu_mte.backends import BackendUnavailableError, select_backend
 from gpu_mte.backends.protocol import Backend
-from gpu_mte.data.frames import Frame, read_frame, table_in
+from gpu_mte.data.frames import Frame, convert_output, read_frame, table_in
 from gpu_mte.encoding import training
 from gpu_mte.encoding.attributes import FittedAttributes
 from gpu_mte.encoding.batch import Batch, Job
@@ -181,7 +182,7 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
             from gpu_mte.distributed import cross_fit_partitions
 
             self._learned, encoded = cross_fit_partitions(self.get_params(deep=False), X, {"y": y, **extras})
-            return encoded
+            return self._as_configured(encoded)
         inputs = read_inputs(X, y, **extras)
         backend = self._backend_for(inputs.frame)
         with explain_memory_errors(backend.on_device):
@@ -190,7 +191,7 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
             fitted = Fitted([state], backend.name)
             encoded = state.schema.build(inputs.frame, sheet.block, fitted.names)
         self._learned = fitted
-        return encoded
+        return self._as_configured(encoded)
 
     def transform(self, X: Any) -> Any:
         """Encode new rows from all training rows. On the training rows themselves this leaks the target."""
@@ -198,9 +199,9 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
         if is_dask(X):
             from gpu_mte.distributed import transform_partitions
 
-            return transform_partitions(fitted, X, self.backend)
+            return self._as_configured(transform_partitions(fitted, X, self.backend))
         frame = read_frame(X)
-        return fitted.transform(frame, self._backend_for(frame))
+        return self._as_configured(fitted.transform(frame, self._backend_for(frame)))
 
     def partial_fit(self, X: Any, y: Any = None, *, sample_weight: Any = None, time: Any = None) -> Self:
         """Add a batch of rows. The result equals one `fit` on all batches so far."""
@@ -216,11 +217,7 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
         fitted = self._fitted
         require_mergeable(fitted.settings, settings)
         if is_dask(X):
-            batch = (
-                copy.copy(self)
-                .set_params(crosses=self.crosses_)
-                .fit(X, y, sample_weight=sample_weight, time=time)
-            )
+            batch = copy.copy(self).set_params(crosses=self.crosses_).fit(X, y, sample_weight=sample_weight, time=time)
             self._learned = self.merge(batch)._learned
             return self
         inputs = read_inputs(X, y, sample_weight=sample_weight, time=time)
@@ -256,9 +253,16 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the encoder to one file that `gpu_mte.load` opens on any machine."""
-        write_encoder(
-            path, self.get_params(deep=False), self._fitted, getattr(self, "_sklearn_output_config", {})
-        )
+        write_encoder(path, self.get_params(deep=False), self._fitted, self._output_config)
+
+    @property
+    def _output_config(self) -> dict[str, str]:
+        return getattr(self, "_sklearn_output_config", {})
+
+    def _as_configured(self, output: Any) -> Any:
+        """scikit-learn applies `set_output` afterwards, but knows only NumPy arrays and the library asked for."""
+        library = self._output_config.get("transform") or get_config()["transform_output"]
+        return output if library == "default" else convert_output(output, library)
 
     def _backend_for(self, frame: Frame) -> Backend:
         return select_backend(self.backend, frame.place, frame.n_rows * len(frame.names), self.n_jobs)
@@ -267,13 +271,9 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
         """Refuses a batch if `columns` or `crosses` were changed since the first."""
         schema = self._fitted.schema
         columns = schema.columns if self.columns is None else resolve_columns(self.columns, schema.names)
-        crosses = (
-            schema.crosses if wants_search(self.crosses) else resolve_crosses(self.crosses, schema.names)
-        )
+        crosses = schema.crosses if wants_search(self.crosses) else resolve_crosses(self.crosses, schema.names)
         if (columns, crosses) != (schema.columns, schema.crosses):
-            raise ValueError(
-                "columns or crosses differ from those of the earlier batches. Restore them, or fit again."
-            )
+            raise ValueError("columns or crosses differ from those of the earlier batches. Restore them, or fit again.")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

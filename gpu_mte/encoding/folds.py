@@ -48,18 +48,14 @@ def make_folds(batch: Batch) -> Folds:
     if inputs.groups is not None and is_count:
         vocabulary, codes = learn_labels(inputs.groups, backend)
         sizes = to_host(backend.xp.bincount(codes, minlength=vocabulary.size))
-        return Folds(
-            backend.take(backend.asarray(folds_of_groups(vocabulary, sizes, training)), codes), int(cv)
-        )
+        return Folds(backend.take(backend.asarray(folds_of_groups(vocabulary, sizes, training)), codes), int(cv))
     if is_count:
         require_enough(n_rows, int(cv), "rows")
         if not training.shuffle:
             return block_folds(0, n_rows, n_rows, int(cv), backend)
         return deal_folds(n_rows, int(cv), target, training.seed, backend)
     if inputs.groups is not None and (is_leave_one_out(cv) or not hasattr(cv, "split")):
-        raise ValueError(
-            "This cv cannot keep groups together. Use a fold count or a group splitter, or drop groups."
-        )
+        raise ValueError("This cv cannot keep groups together. Use a fold count or a group splitter, or drop groups.")
     if is_leave_one_out(cv):
         require_enough(n_rows, 2, "rows")
         return Folds.of(backend.xp.arange(n_rows), n_rows)
@@ -107,9 +103,7 @@ def learn_labels(column: Column, backend: Backend) -> tuple[Vocabulary, Array]:
 def folds_of_ids(labels: Vocabulary) -> Array:
     """A host table from each `fold_ids` code to its fold."""
     if len(labels) < 2:
-        raise ValueError(
-            "fold_ids has a single value, which leaves no rows to encode from. Use two or more folds."
-        )
+        raise ValueError("fold_ids has a single value, which leaves no rows to encode from. Use two or more folds.")
     return np.append([0] * FIRST, labels.sorted()[1]).astype(fold_dtype(len(labels)))
 
 
@@ -119,9 +113,7 @@ def folds_of_groups(groups: Vocabulary, sizes: Array, training: Training) -> Arr
     require_enough(len(groups), count, "groups")
     order = groups.sorted_positions() + FIRST
     if training.shuffle:
-        order = order[
-            np.random.RandomState(training.seed).permutation(len(order))
-        ]  # A stream that never changes.
+        order = order[np.random.RandomState(training.seed).permutation(len(order))]  # A stream that never changes.
     order = order[np.argsort(-sizes[order], kind="stable")]
     turn = np.arange(len(order)) % (2 * count)  # Largest first, back and forth, keeps the folds about even.
     table = np.zeros(groups.size, dtype=fold_dtype(count))
@@ -139,11 +131,7 @@ def require_enough(available: int, n_folds: int, what: str) -> None:
 
 def _split(splitter: Any, inputs: Inputs, target: Target) -> Iterable[tuple[Any, Any]]:
     X = inputs.source if hasattr(inputs.source, "shape") else np.zeros((inputs.frame.n_rows, 1))
-    y = (
-        to_host(target.response.values) + target.spec.shift
-        if target.strata is None
-        else to_host(target.strata)
-    )
+    y = to_host(target.response.values) + target.spec.shift if target.strata is None else to_host(target.strata)
     if inputs.groups is None:
         return splitter.split(X, y)  # type: ignore[no-any-return]
     if inputs.groups.missing is not None:
@@ -157,18 +145,14 @@ def _from_pairs(pairs: Iterable[Any], n_rows: int, backend: Backend) -> Folds:
     count = n_tested = 0
     for pair in pairs:
         if not hasattr(pair, "__len__") or len(pair) != 2:
-            raise ValueError(
-                "cv must give (train, test) pairs of row numbers. Pass a fold per row as fold_ids."
-            )
+            raise ValueError("cv must give (train, test) pairs of row numbers. Pass a fold per row as fold_ids.")
         train, test = (_row_numbers(rows, n_rows) for rows in pair)
         if not len(test):
             continue
         in_train = np.zeros(n_rows, dtype=bool)
         in_train[train] = True
         if in_train[test].any():
-            raise ValueError(
-                f"Split {count} of cv has rows in both its training and test set, which leaks. Part them."
-            )
+            raise ValueError(f"Split {count} of cv has rows in both its training and test set, which leaks. Part them.")
         if not len(train):
             raise ValueError(f"Split {count} of cv has no training rows. Give each some, or use Expanding().")
         if not len(train) == np.count_nonzero(in_train) == n_rows - len(test):
@@ -191,10 +175,6 @@ def _row_numbers(rows: Any, n_rows: int) -> Array:
     rows = np.asarray(to_host(rows))
     if rows.dtype == bool and rows.shape == (n_rows,):
         return np.flatnonzero(rows)
-    if rows.size and (
-        rows.ndim != 1 or rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= n_rows
-    ):
-        raise ValueError(
-            f"The splits of cv must hold row positions from 0 to {n_rows - 1}, not index labels."
-        )
+    if rows.size and (rows.ndim != 1 or rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= n_rows):
+        raise ValueError(f"The splits of cv must hold row positions from 0 to {n_rows - 1}, not index labels.")
     return rows.astype(np.int64, copy=False)

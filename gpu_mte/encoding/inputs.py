@@ -71,9 +71,7 @@ def _target_names(y: Any, frame: Frame) -> list[Hashable]:
     if len(y) != frame.n_rows:
         return list(y) if any(name in frame for name in y) else []
     if all(name in frame for name in y):
-        raise ValueError(
-            f"y={y!r} could be column names or one label per row. Pass X[{y!r}], or an array of labels."
-        )
+        raise ValueError(f"y={y!r} could be column names or one label per row. Pass X[{y!r}], or an array of labels.")
     return []
 
 

@@ -14,9 +14,7 @@ from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.settings import Settings
 
 
-def fixed_vocabularies(
-    categories: Any, names: Sequence[Hashable], backend: Backend
-) -> dict[Hashable, Vocabulary]:
+def fixed_vocabularies(categories: Any, names: Sequence[Hashable], backend: Backend) -> dict[Hashable, Vocabulary]:
     """The `categories` parameter, in the order given."""
     if len(categories) != len(names):
         raise ValueError(f"categories has {len(categories)} lists, but needs one for each of {list(names)}.")
@@ -26,9 +24,7 @@ def fixed_vocabularies(
         codes = to_host(codes)
         if len(np.unique(codes)) < len(codes):
             raise ValueError(f"The categories of column {name!r} have duplicate values. List each once.")
-        vocabularies[name] = replace(
-            vocabulary, values=take(to_host(vocabulary.values), codes[codes >= FIRST] - FIRST)
-        )
+        vocabularies[name] = replace(vocabulary, values=take(to_host(vocabulary.values), codes[codes >= FIRST] - FIRST))
     return vocabularies
 
 

@@ -36,29 +36,23 @@ def merge_states(a: State, b: State, backend: Backend) -> State:
     require_mergeable(a.settings, b.settings)
     for what in ("columns", "crosses", "kept"):
         if set(ours := getattr(a.schema, what)) != set(theirs := getattr(b.schema, what)):
-            name = "passthrough columns" if what == "kept" else what
-            raise ValueError(f"Cannot merge encoders with different {name}: {list(ours)} and {list(theirs)}.")
+            label = "passthrough columns" if what == "kept" else what
+            raise ValueError(f"Cannot merge encoders with different {label}: {list(ours)} and {list(theirs)}.")
     positions = match_targets(a.targets, [spec.name for spec in b.targets])
     types = a.settings.target_type * len(a.targets)
-    targets = [
-        unite_targets(spec, b.targets[positions[i]], types[i], backend) for i, spec in enumerate(a.targets)
-    ]
+    targets = [unite_targets(spec, b.targets[positions[i]], types[i], backend) for i, spec in enumerate(a.targets)]
     clock, *fades = unite_clocks(a.clock, b.clock, a.settings)
 
     # For each key, a table from the codes of `a` to the new ones, and one for `b`.
     moves: dict[Key, Sequence[Array]] = {ALL_ROWS: [backend.xp.zeros(1, dtype="int32")] * 2}
     sizes, vocabularies, crosses = {ALL_ROWS: 1}, {}, {}
     for name, vocabulary in a.vocabularies.items():
-        vocabularies[name], *moves[name,] = unite_columns(
-            name, vocabulary, b.vocabularies[name], a.settings, backend
-        )
+        vocabularies[name], *moves[name,] = unite_columns(name, vocabulary, b.vocabularies[name], a.settings, backend)
         sizes[name,] = vocabularies[name].size
     for key, cross in a.crosses.items():
         parts = zip(key, cross.column_codes(), b.crosses[key].column_codes(), strict=True)
         codes = [
-            backend.xp.concatenate(
-                [move[backend.asarray(old)] for move, old in zip(moves[name,], olds, strict=True)]
-            )
+            backend.xp.concatenate([move[backend.asarray(old)] for move, old in zip(moves[name,], olds, strict=True)])
             for name, *olds in parts
         ]
         crosses[key], both = Cross.learn(codes, [sizes[name,] for name in key], codes[0] == UNKNOWN, backend)
@@ -83,9 +77,7 @@ def merge_states(a: State, b: State, backend: Backend) -> State:
         return KeySums(placed(ours.counts, 0) + placed(theirs.counts, 1), tuple(summaries))
 
     sums = dict(zip(a.sums, backend.map(merge_key, list(a.sums)), strict=True))
-    return replace(
-        a, targets=tuple(targets), vocabularies=vocabularies, crosses=crosses, sums=sums, clock=clock
-    )
+    return replace(a, targets=tuple(targets), vocabularies=vocabularies, crosses=crosses, sums=sums, clock=clock)
 
 
 def unite_clocks(a: Clock | None, b: Clock | None, settings: Settings) -> tuple[Clock | None, float, float]:
@@ -110,9 +102,7 @@ def restate(summary: Summary, old: TargetSpec, new: TargetSpec, fade: float, bac
         if old.type == "binary":
             sums = n if len(old.classes) == 1 else xp.concatenate([xp.maximum(n - sums, 0.0), sums], axis=-1)
         by_class = xp.zeros((*n.shape[:-1], len(new.classes)))
-        by_class[
-            ..., new.classes.find(Column(old.name, old.classes.type, old.classes.values), backend) - FIRST
-        ] = sums
+        by_class[..., new.classes.find(Column(old.name, old.classes.type, old.classes.values), backend) - FIRST] = sums
         summary = Summary(xp.concatenate([n, by_class[..., -new.width :]], axis=-1))
     return summary if fade == 1 else summary.map(lambda part: part * fade)
 
@@ -124,8 +114,6 @@ def unite_columns(
     if not settings.fixed_categories:
         return united, ours, theirs
     if a.has_missing != b.has_missing or not np.array_equal(to_host(ours), to_host(theirs)):
-        raise ValueError(
-            f"Cannot merge encoders with different categories for column {name!r}. Use the same lists."
-        )
+        raise ValueError(f"Cannot merge encoders with different categories for column {name!r}. Use the same lists.")
     same = backend.xp.arange(a.size, dtype="int32")
     return a, same, same

@@ -23,22 +23,16 @@ class Model:
         priors = fixed_priors(state.settings, state.targets)
         overalls = [_usable(summary, backend) for summary in state.sums[ALL_ROWS].summaries]
         baselines = [
-            Baseline(
-                overall.map(lambda part: part[0]), False, None if prior is None else backend.asarray(prior)
-            )
+            Baseline(overall.map(lambda part: part[0]), False, None if prior is None else backend.asarray(prior))
             for overall, prior in zip(overalls, priors, strict=True)
         ]
 
         def prepare(key: Key) -> list[Evidence]:
             unused = slice(state.settings.first_used_code(len(key)))
             prepared = []
-            for summary, overall, baseline in zip(
-                state.sums[key].summaries, overalls, baselines, strict=True
-            ):
+            for summary, overall, baseline in zip(state.sums[key].summaries, overalls, baselines, strict=True):
                 table = _usable(summary, backend)
-                strength = choose_strength(
-                    state.settings.smooth, [(table, overall)], baseline.prior.shape, backend
-                )
+                strength = choose_strength(state.settings.smooth, [(table, overall)], baseline.prior.shape, backend)
                 if bool(table.n[unused].any()):
                     table = table.map(lambda part: part.copy())
                     table.clear(unused)
@@ -51,9 +45,7 @@ class Model:
     def encode(self, frame: Frame, backend: Backend, folds: Array | None = None) -> Sheet:
         """`folds` is for a state that has them."""
         state, schema, settings = self.state, self.state.schema, self.state.settings
-        sheet = self._sheet(
-            schema.output_keys, settings.stats, schema.parents, frame.n_rows, settings.dtype, backend
-        )
+        sheet = self._sheet(schema.output_keys, settings.stats, schema.parents, frame.n_rows, settings.dtype, backend)
         names = schema.match(frame)
         parents: dict[Hashable, Array] = dict.fromkeys(schema.parents)
         blanks = {}
@@ -105,9 +97,7 @@ class Model:
         dtype: str,
         backend: Backend,
     ) -> Sheet:
-        return Sheet(
-            Layout(keys, stats, self.state.targets), parents, self.state.settings, n_rows, dtype, backend
-        )
+        return Sheet(Layout(keys, stats, self.state.targets), parents, self.state.settings, n_rows, dtype, backend)
 
     def _write(self, sheet: Sheet, key: Key, codes: Array, folds: Array | None) -> None:
         if len(codes):

@@ -27,15 +27,13 @@ class Layout:
         """Where each (statistic, target number) lies among one key's columns."""
         parts, start = {}, 0
         for stat in self.stats:
-            for number, width in enumerate(
-                [1] if stat in COUNTING_STATS else [t.width for t in self.targets]
-            ):
+            for number, width in enumerate([1] if stat in COUNTING_STATS else [t.width for t in self.targets]):
                 parts[stat, number] = slice(start, start := start + width)
         return parts
 
     @cached_property
     def key_width(self) -> int:
-        return max(part.stop for part in self.parts.values())
+        return max(int(part.stop) for part in self.parts.values())
 
     @property
     def target_columns(self) -> list[int]:
@@ -69,9 +67,7 @@ def output_names(schema: Schema, settings: Settings, targets: Sequence[TargetSpe
     names = layout.names(labels)
     uses = Counter(names + [labels[name] for name in schema.kept])
     if repeated := [name for name, count in uses.items() if count > 1]:
-        raise ValueError(
-            f"Two output columns would be named {repeated[0]!r}. Rename an input column or a class."
-        )
+        raise ValueError(f"Two output columns would be named {repeated[0]!r}. Rename an input column or a class.")
     return names
 
 
@@ -118,17 +114,13 @@ class Sheet:
 
     def write(self, key: Key, target: int, evidence: Evidence) -> None:
         spec, stats = self.layout.targets[target], self.layout.stats
-        for stat in dict.fromkeys(
-            "mean" if stat == "logit" else stat for stat in stats if stat not in COUNTING_STATS
-        ):
+        for stat in dict.fromkeys("mean" if stat == "logit" else stat for stat in stats if stat not in COUNTING_STATS):
             part = out = self.part(key, stat, target)
             shift = 0.0 if stat == "std" else spec.shift
             needs_logit = stat == "mean" and "logit" in stats and key in self._starts
             if out is None or shift or (out.dtype != "float64" and (needs_logit or key in self._parents)):
                 out = self.backend.xp.empty((spec.width, self._n_rows))
-            write_statistic(
-                stat, evidence, self._toward(key, stat, target), self._settings, self.backend, out
-            )
+            write_statistic(stat, evidence, self._toward(key, stat, target), self._settings, self.backend, out)
             if key in self._parents:
                 self._inherited[key, stat, target] = Parent(out, evidence.is_known)
             if part is not None and part is not out:

@@ -83,9 +83,7 @@ def _interpolate(value_at: Callable[[Array], Array], total: Array, levels: Seque
         whole = xp.floor(position + 1e-7)
         # Probing the middle of a row keeps rounding in the running weights from choosing its neighbour.
         last = xp.maximum(total - 0.5, total / 2)
-        lower, upper = (
-            value_at(xp.minimum(whole + step, last) + 1e-7 * (last > 1e-6)) for step in (0.5, 1.5)
-        )
+        lower, upper = (value_at(xp.minimum(whole + step, last) + 1e-7 * (last > 1e-6)) for step in (0.5, 1.5))
         columns.append(xp.where(total > 0, lower + xp.maximum(position - whole, 0.0) * (upper - lower), 0.0))
     return xp.stack(columns, axis=-1)
 

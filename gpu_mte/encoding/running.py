@@ -60,16 +60,12 @@ class RunningFit(CrossFit):
     ) -> Summary:
         backend = self.backend
         sums = backend.running_sums(codes, size, response, before, decay)
-        if self.spec.type != "continuous" or not (
-            self.settings.needs_spread or (codes is None and self.is_noisy)
-        ):
+        if self.spec.type != "continuous" or not (self.settings.needs_spread or (codes is None and self.is_noisy)):
             return Summary(sums)
         # A row adds to the spread what it gains on joining those before it, and gains are simply summed.
         joining = None if decay is None else Decay(decay.added, decay.added)
         earlier = (
-            sums
-            if before is None and decay is None
-            else backend.running_sums(codes, size, response, None, joining)
+            sums if before is None and decay is None else backend.running_sums(codes, size, response, None, joining)
         )
         weights = backend.xp.ones(len(sums)) if response.weights is None else response.weights
         own = Summary(backend.xp.stack([weights, weights * response.values], axis=1))
@@ -79,9 +75,7 @@ class RunningFit(CrossFit):
     def add_running_quantiles(self, summary: Summary, codes: Array | None, after: Array | None) -> Summary:
         if not self.levels:
             return summary
-        return replace(
-            summary, quantiles=running_quantiles(codes, self.ordered, self.before(), after, self.levels)
-        )
+        return replace(summary, quantiles=running_quantiles(codes, self.ordered, self.before(), after, self.levels))
 
     def before(self) -> Array:
         before = self.timeline.before
@@ -153,8 +147,7 @@ class PastFit(RunningFit):
         if not self._checkpoints:
             return first
         pasts = (
-            (self.summarise_past(ordered_codes, len(total.sums), stop), overall)
-            for stop, overall in self._checkpoints
+            (self.summarise_past(ordered_codes, len(total.sums), stop), overall) for stop, overall in self._checkpoints
         )
         return self.backend.xp.concatenate([first, self.strength(pasts, len(self._checkpoints))])
 
@@ -204,13 +197,9 @@ class ManyFoldFit(RunningFit):
     def key_strength(self, key: Key, ordered_codes: Array, total: Summary) -> Array | None:
         if self.settings.smooth != "bayes":
             return self.strength([], 1)
-        return self.strength(
-            [(self._coarse(ordered_codes, len(total.sums)), self._coarse_overall)], _STRENGTH_FOLDS
-        )
+        return self.strength([(self._coarse(ordered_codes, len(total.sums)), self._coarse_overall)], _STRENGTH_FOLDS)
 
     def _coarse(self, codes: Array | None, size: int) -> Summary:
         with_spread = codes is None and self.with_spread(None)
-        own = summarise(
-            codes, size, self._ordered_phases, _STRENGTH_FOLDS, self.ordered, with_spread, self.backend
-        )
+        own = summarise(codes, size, self._ordered_phases, _STRENGTH_FOLDS, self.ordered, with_spread, self.backend)
         return leave_folds_out(own, self.backend)[0]

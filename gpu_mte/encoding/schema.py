@@ -96,14 +96,10 @@ def wants_search(crosses: Any) -> bool:
     return isinstance(crosses, str) and crosses == "auto"
 
 
-def build_schema(
-    frame: Frame, columns: Any, crosses: Any, remainder: str, side_columns: Sequence[Hashable]
-) -> Schema:
+def build_schema(frame: Frame, columns: Any, crosses: Any, remainder: str, side_columns: Sequence[Hashable]) -> Schema:
     """The schema that the parameters ask for. With `crosses="auto"`, the crosses are still to be filled in."""
     if not frame.names:
-        raise ValueError(
-            f"Found X with 0 feature(s) (shape=({frame.n_rows}, 0)) while a minimum of 1 is required."
-        )
+        raise ValueError(f"Found X with 0 feature(s) (shape=({frame.n_rows}, 0)) while a minimum of 1 is required.")
     others = [name for name in frame.names if name not in side_columns]
     chosen = tuple(others) if columns is None else resolve_columns(columns, frame.names)
     keys = () if wants_search(crosses) else resolve_crosses(crosses, frame.names)
@@ -119,9 +115,7 @@ def build_schema(
     kept = [name for name in others if name not in encoded] if remainder == "passthrough" else []
     for name in [*used, *kept]:
         frame.position(name)  # Refuses a name that several columns share.
-    return Schema(
-        tuple(frame.names), frame.has_names, tuple(side_columns), chosen, keys, tuple(kept), frame.library
-    )
+    return Schema(tuple(frame.names), frame.has_names, tuple(side_columns), chosen, keys, tuple(kept), frame.library)
 
 
 def resolve_columns(columns: Any, names: Sequence[Hashable]) -> tuple[Hashable, ...]:
@@ -162,9 +156,7 @@ def _resolve(value: Any, names: Sequence[Hashable], parameter: str) -> Hashable:
     if isinstance(value, Integral) and not isinstance(value, bool) and -len(names) <= int(value) < len(names):
         return names[int(value)]
     shown = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
-    raise ValueError(
-        f"{parameter} names {value!r}, which is no column or position of X. Its columns are: {shown}."
-    )
+    raise ValueError(f"{parameter} names {value!r}, which is no column or position of X. Its columns are: {shown}.")
 
 
 def _refuse_repeats(items: Iterable[Hashable], what: str) -> None:

@@ -79,7 +79,7 @@ def search_crosses(
     if not any(-loss > min_gain and z > min_z for loss, _, z in queue):
         return ()
     min_gain = max(LATER_GAIN * min(width, 5), overfit)
-    tried = set(pairs)
+    tried: set[Key] = set()
     chosen: list[Key] = []
     while queue and -queue[0][0] > min_gain and len(chosen) < MAX_CROSSES:
         key = tuple(names[position] for position in heapq.heappop(queue)[1])
@@ -105,9 +105,9 @@ class _Stack:
         self._folds = (np.arange(n_rows) % _N_FOLDS).astype(np.uint8)  # The sample is in random order.
         self._responses = responses
         self._overalls = [
-            leave_folds_out(
-                summarise(None, 1, self._folds, _N_FOLDS, response, not response.n_classes, _HOST), _HOST
-            )[0]
+            leave_folds_out(summarise(None, 1, self._folds, _N_FOLDS, response, not response.n_classes, _HOST), _HOST)[
+                0
+            ]
             for response in responses
         ]
         columns, roots = [], []
@@ -132,9 +132,7 @@ class _Stack:
             table, _ = leave_folds_out(own, _HOST)
             strength = choose_strength("bayes", [(table, overall)], (_N_FOLDS, response.width), _HOST)
             prior = overall.mean[0] if toward is None else toward[part].T
-            _HOST.smoothed_means(
-                table.sums, cells, self._folds, prior, toward is not None, strength, out[part]
-            )
+            _HOST.smoothed_means(table.sums, cells, self._folds, prior, toward is not None, strength, out[part])
             is_known[part] = table.n[cells, self._folds, 0] > 0
         return out, is_known
 
@@ -157,9 +155,7 @@ class _Stack:
         known = (self._bases @ weighted[..., None]).transpose(0, 2, 1) @ self._bases
         new = weighted - known[:, 0]
         length = np.linalg.norm(new, axis=1, keepdims=True)
-        return new * (
-            (length > 1e-6 * np.linalg.norm(weighted, axis=1, keepdims=True)) / (length + (length == 0))
-        )
+        return new * ((length > 1e-6 * np.linalg.norm(weighted, axis=1, keepdims=True)) / (length + (length == 0)))
 
 
 def _sample_response(response: Response, rows: Array) -> Response:

@@ -18,7 +18,7 @@ from gpu_mte.encoding.statistics import LOGIT_CLIP
 from gpu_mte.encoding.tables import Tables
 
 # For these, Python's equality is exact and matches the encoder's, so a value not found really is new.
-_PLAIN_TYPES = {
+_PLAIN_TYPES: dict[str, set[type]] = {
     "number": {int, float, bool, np.int64, np.int32, np.float64},
     "text": {str, np.str_},
     "bytes": {bytes},
@@ -38,9 +38,7 @@ class RowEncoder:
             for key in [*((name,) for name in schema.read_columns), *schema.crosses]
         }
         self._is_known = {
-            name: np.concatenate(
-                [evidence.table.n[:, 0] > 0 for evidence in tables.model.evidence[name,]], axis=1
-            )
+            name: np.concatenate([evidence.table.n[:, 0] > 0 for evidence in tables.model.evidence[name,]], axis=1)
             for name in schema.parents
         }
         self._target_of_column = [
@@ -70,9 +68,7 @@ class RowEncoder:
             except KeyError:
                 value = self._by_label(row, name)
             except (TypeError, IndexError):
-                raise TypeError(
-                    f"transform_one takes a dict from column name to value, got {row!r}."
-                ) from None
+                raise TypeError(f"transform_one takes a dict from column name to value, got {row!r}.") from None
             is_plain = type(value) in plain_types
             code = known.get(value) if is_plain else None
             if code is None:
@@ -83,9 +79,7 @@ class RowEncoder:
         for key, names, table in self._outputs:
             values = table[codes[key[0]]].tolist() if len(key) == 1 else self._encode_cross(key, codes)
             if self._blank_codes and any(codes[name] in self._blank_codes for name in key):
-                values = [
-                    value if position in self._counts else math.nan for position, value in enumerate(values)
-                ]
+                values = [value if position in self._counts else math.nan for position, value in enumerate(values)]
             if len(names) == 1:
                 result[names[0]] = values[0]
             else:
@@ -94,14 +88,10 @@ class RowEncoder:
             return dict(zip(result, np.array(list(result.values()), dtype=np.float32).tolist(), strict=True))
         return result
 
-    def _find(
-        self, name: Hashable, value: Any, known: dict[Any, int], is_plain: bool, missing_code: int
-    ) -> int:
+    def _find(self, name: Hashable, value: Any, known: dict[Any, int], is_plain: bool, missing_code: int) -> int:
         settings = self._settings
         if is_missing(value):
-            if settings.handle_missing != "error" and (
-                missing_code == MISSING or settings.handle_unknown != "error"
-            ):
+            if settings.handle_missing != "error" and (missing_code == MISSING or settings.handle_unknown != "error"):
                 return missing_code
         elif is_plain and settings.handle_unknown != "error":
             return UNKNOWN
@@ -118,11 +108,7 @@ class RowEncoder:
         flags = [self._is_known[name][codes[name]].tolist() for name in key]
         values = []
         for position, target in enumerate(self._target_of_column):
-            known = [
-                column[position]
-                for column, by_target in zip(columns, flags, strict=True)
-                if by_target[target]
-            ]
+            known = [column[position] for column, by_target in zip(columns, flags, strict=True) if by_target[target]]
             values.append(sum(known) / len(known) if known else columns[0][position])
         for position in self._counts:
             values[position] = 0.0
@@ -134,9 +120,7 @@ class RowEncoder:
     def _by_label(self, row: Mapping[Any, Any], name: Hashable) -> Any:
         label = self._schema.labels[name]
         if label not in row:
-            raise ValueError(
-                f"The row lacks the column {label!r}. Give it a value, or None if it is missing."
-            )
+            raise ValueError(f"The row lacks the column {label!r}. Give it a value, or None if it is missing.")
         return row[label]
 
     def _describe(self, name: Hashable) -> tuple[Hashable, dict[Any, int], set[type], int]:
@@ -148,9 +132,7 @@ class RowEncoder:
         elif type.name == "datetime":
             values = to_arrow(type, vocabulary.values).to_pylist()
         is_unseen = self._settings.handle_missing == "category" and not vocabulary.has_missing
-        plain_types = (
-            set().union(*_PLAIN_TYPES.values()) if type == EMPTY else _PLAIN_TYPES.get(type.kind, set())
-        )
+        plain_types = set().union(*_PLAIN_TYPES.values()) if type == EMPTY else _PLAIN_TYPES.get(type.kind, set())
         known = dict(zip(values, range(FIRST, FIRST + len(values)), strict=True))
         return name, known, plain_types, UNKNOWN if is_unseen else MISSING
 

@@ -75,9 +75,7 @@ class Settings:
         return MISSING if self.handle_missing == "category" and n_columns == 1 else FIRST
 
     def differences(self, other: "Settings") -> list[str]:
-        names = [
-            field.name for field in fields(self) if getattr(self, field.name) != getattr(other, field.name)
-        ]
+        names = [field.name for field in fields(self) if getattr(self, field.name) != getattr(other, field.name)]
         return [name.removeprefix("fixed_") for name in names]
 
 
@@ -118,9 +116,7 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, Training]:
     )
     expanding = cv if isinstance(cv, Expanding) else Expanding()
     target_types = _as_tuple(params["target_type"])
-    is_known = bool(target_types) and all(
-        isinstance(type, str) and type in TARGET_TYPES for type in target_types
-    )
+    is_known = bool(target_types) and all(isinstance(type, str) and type in TARGET_TYPES for type in target_types)
     _require(
         is_known,
         "target_type",
@@ -142,13 +138,9 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, Training]:
     if settings.half_life is not None:
         _require(settings.half_life.length > 0, "half_life", "above zero", expanding.half_life)
         if settings.quantiles:
-            raise ValueError(
-                "Medians and quantiles cannot be weighed by half_life. Use a second encoder for them."
-            )
+            raise ValueError("Medians and quantiles cannot be weighed by half_life. Use a second encoder for them.")
     delay = check_span(expanding.delay, "delay")
-    return settings, Training(
-        cv, bool(params["shuffle"]), _seed(params["random_state"]), float(params["noise"]), delay
-    )
+    return settings, Training(cv, bool(params["shuffle"]), _seed(params["random_state"]), float(params["noise"]), delay)
 
 
 def _require(condition: bool, name: str, expected: str, got: Any) -> None:
@@ -157,9 +149,7 @@ def _require(condition: bool, name: str, expected: str, got: Any) -> None:
 
 
 def _choose(params: Mapping[str, Any], name: str, *options: str) -> str:
-    _require(
-        isinstance(params[name], str) and params[name] in options, name, f"one of {options}", params[name]
-    )
+    _require(isinstance(params[name], str) and params[name] in options, name, f"one of {options}", params[name])
     return str(params[name])
 
 
@@ -182,9 +172,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 def _check_stats(stats: Any) -> tuple[str, ...]:
     names = _as_tuple(stats)
     simple = ("mean", *COUNTING_STATS, "std", "logit")
-    is_known = all(
-        isinstance(name, str) and (name in simple or quantile_level(name) is not None) for name in names
-    )
+    is_known = all(isinstance(name, str) and (name in simple or quantile_level(name) is not None) for name in names)
     expected = f"one or a list of {', '.join(simple)}, median or a quantile such as 'q0.9', without repeats"
     _require(is_known and 0 < len(names) == len(set(names)), "stats", expected, stats)
     return names
@@ -205,7 +193,7 @@ def _check_dtype(dtype: Any) -> str:
     except TypeError:
         name = ""
     _require(name in ("float32", "float64"), "dtype", "'float64' or 'float32'", dtype)
-    return name
+    return str(name)
 
 
 def check_span(value: Any, name: str) -> Span | None:

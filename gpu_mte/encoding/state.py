@@ -26,9 +26,7 @@ class KeySums:
         return KeySums, (to_host(self.counts), self.summaries)
 
     def on(self, backend: Backend) -> "KeySums":
-        return KeySums(
-            backend.asarray(self.counts), tuple(summary.map(backend.asarray) for summary in self.summaries)
-        )
+        return KeySums(backend.asarray(self.counts), tuple(summary.map(backend.asarray) for summary in self.summaries))
 
 
 @dataclass(frozen=True)
@@ -47,10 +45,7 @@ class State:
 
     def __sizeof__(self) -> int:
         """Dask places and spills results by this."""
-        return (
-            sum(summary.sums.nbytes for sums in self.sums.values() for summary in sums.summaries)
-            + 24 * self.n_codes
-        )
+        return sum(summary.sums.nbytes for sums in self.sums.values() for summary in sums.summaries) + 24 * self.n_codes
 
     @property
     def n_codes(self) -> int:

@@ -41,9 +41,7 @@ class Baseline:
 
     def quantile(self, position: int) -> Array:
         assert self.summary.quantiles is not None
-        return namespace(self.prior).where(
-            self.summary.n > 0, self.summary.quantiles[:, position, None], self.prior
-        )
+        return namespace(self.prior).where(self.summary.n > 0, self.summary.quantiles[:, position, None], self.prior)
 
     def _or_nan(self, values: Array) -> Array:
         return namespace(values).where(self.summary.n > 0, values, float("nan"))
@@ -83,9 +81,7 @@ class Evidence:
         flat, n_folds = table.reshape(-1, table.shape[-1]), table.shape[1]
         if self.cells is None:
             return flat
-        return flat.take(
-            self.cells if n_folds == 1 else self.cells.astype("int64") * n_folds + self.folds, axis=0
-        )
+        return flat.take(self.cells if n_folds == 1 else self.cells.astype("int64") * n_folds + self.folds, axis=0)
 
     def baseline_rows(self, values: Array) -> Array:
         """One of the baseline's arrays, in a shape that broadcasts against rows."""
@@ -120,12 +116,8 @@ def parents_prior(parents: Sequence[Parent]) -> Array:
     total /= len(parents)
     xp = namespace(total)
     partly = xp.flatnonzero(((n_known > 0) & (n_known < len(parents))).any(axis=0))
-    known_total = sum(
-        xp.where(parent.is_known[:, partly], parent.values[:, partly], 0.0) for parent in parents
-    )
-    total[:, partly] = xp.where(
-        n_known[:, partly] > 0, divide(known_total, n_known[:, partly]), total[:, partly]
-    )
+    known_total = sum(xp.where(parent.is_known[:, partly], parent.values[:, partly], 0.0) for parent in parents)
+    total[:, partly] = xp.where(n_known[:, partly] > 0, divide(known_total, n_known[:, partly]), total[:, partly])
     return total
 
 
@@ -155,9 +147,7 @@ def write_statistic(
         strength = backend.xp.minimum(strength, STRONGEST_FOR_SHAPE)
     if stat == "std":
         freedom = backend.xp.maximum(rows.n - 1, 0.0)
-        variance = _shrink(
-            freedom * _sample_variance(rows), freedom, or_baseline(baseline.std) ** 2, strength
-        )
+        variance = _shrink(freedom * _sample_variance(rows), freedom, or_baseline(baseline.std) ** 2, strength)
         out[...] = (variance**0.5).T
         return
     assert rows.quantiles is not None

@@ -38,9 +38,7 @@ class Summary:
         return namespace(self.sums).maximum(self.sums[..., 1:] * (1 - self.mean), 0.0)
 
     def map(self, function: Callable[[Array], Array]) -> "Summary":
-        return Summary(
-            *(None if part is None else function(part) for part in (self.sums, self.spread, self.quantiles))
-        )
+        return Summary(*(None if part is None else function(part) for part in (self.sums, self.spread, self.quantiles)))
 
     def take(self, cells: Array) -> "Summary":
         return self.map(lambda part: part.take(cells, axis=0))
@@ -54,12 +52,8 @@ class Summary:
     @classmethod
     def join(cls, summaries: Sequence["Summary"]) -> "Summary":
         """One after another along the first axis."""
-        fields = zip(
-            *((summary.sums, summary.spread, summary.quantiles) for summary in summaries), strict=True
-        )
-        return cls(
-            *(None if parts[0] is None else namespace(parts[0]).concatenate(parts) for parts in fields)
-        )
+        fields = zip(*((summary.sums, summary.spread, summary.quantiles) for summary in summaries), strict=True)
+        return cls(*(None if parts[0] is None else namespace(parts[0]).concatenate(parts) for parts in fields))
 
     def __add__(self, other: "Summary") -> "Summary":
         """The summary of the rows of both. Quantiles do not carry over."""
@@ -90,9 +84,7 @@ def summarise(
     summary = Summary(backend.group_sums(codes, size, folds, n_folds, response))
     if not with_spread:
         return summary
-    return Summary(
-        summary.sums, backend.group_squares(codes, folds, response, summary.mean[..., 0])[..., None]
-    )
+    return Summary(summary.sums, backend.group_squares(codes, folds, response, summary.mean[..., 0])[..., None])
 
 
 def leave_folds_out(own: Summary, backend: Backend) -> tuple[Summary, Summary]:

@@ -26,9 +26,7 @@ class Tables:
     @cached_property
     def encodings(self) -> list[Array]:
         keys = self.state.schema.output_keys
-        return [
-            row for key in keys for row in self.model.table(key, ["mean"], self.backend)[:, self._order(key)]
-        ]
+        return [row for key in keys for row in self.model.table(key, ["mean"], self.backend)[:, self._order(key)]]
 
     def lookup(self, key: Key) -> pa.Table:
         """The key's columns, its `count`, and what `transform` gives for it."""
@@ -70,9 +68,7 @@ class Tables:
 
     def _column_codes(self, key: Key) -> dict[Hashable, Array]:
         order = self._order(key)
-        parts = (
-            [order] if len(key) == 1 else [codes[order] for codes in self.state.crosses[key].column_codes()]
-        )
+        parts = [order] if len(key) == 1 else [codes[order] for codes in self.state.crosses[key].column_codes()]
         return dict(zip(key, parts, strict=True))
 
     def _values(self, name: Hashable, codes: Array) -> pa.Array:

@@ -66,21 +66,15 @@ def read_targets(
     """Read each target. `known` are the targets of earlier batches, whose type and classes are carried on."""
     types = settings.target_type * (len(columns) if len(settings.target_type) == 1 else 1)
     if len(types) != len(columns):
-        raise ValueError(
-            f"target_type lists {len(types)} types for {len(columns)} targets. Give one, or one each."
-        )
+        raise ValueError(f"target_type lists {len(types)} types for {len(columns)} targets. Give one, or one each.")
     if known:
-        columns = [
-            columns[position] for position in match_targets(known, [column.name for column in columns])
-        ]
+        columns = [columns[position] for position in match_targets(known, [column.name for column in columns])]
     targets = []
     for position, (column, type) in enumerate(zip(columns, types, strict=True)):
         earlier = known[position] if known else None
         own_weights = weights
         if column.missing is not None:
-            own_weights = backend.xp.where(
-                backend.asarray(column.missing), 0.0, 1.0 if weights is None else weights
-            )
+            own_weights = backend.xp.where(backend.asarray(column.missing), 0.0, 1.0 if weights is None else weights)
         if _is_continuous(column, type, earlier):
             targets.append(_read_numbers(column, own_weights, backend, earlier))
         else:
@@ -95,9 +89,7 @@ def match_targets(known: Sequence[TargetSpec], names: Sequence[Hashable]) -> lis
         return [0]
     expected = [spec.name for spec in known]
     if len(names) != len(expected) or set(names) != set(expected):
-        raise ValueError(
-            f"The targets were {expected} before and are {list(names)} now. Use the same throughout."
-        )
+        raise ValueError(f"The targets were {expected} before and are {list(names)} now. Use the same throughout.")
     return [names.index(name) for name in expected]
 
 
@@ -134,15 +126,11 @@ def _is_continuous(column: Column, type: str, earlier: TargetSpec | None) -> boo
     if type != "auto":
         return type == "continuous"
     if column.indices is None and column.type.unit:
-        raise ColumnTypeError(
-            f"Target {column.name!r} holds {column.type} values. Convert it to numbers or labels."
-        )
+        raise ColumnTypeError(f"Target {column.name!r} holds {column.type} values. Convert it to numbers or labels.")
     return column.indices is None and column.type in (FLOAT, DECIMAL, EMPTY)
 
 
-def _read_numbers(
-    column: Column, weights: Array | None, backend: Backend, earlier: TargetSpec | None
-) -> Target:
+def _read_numbers(column: Column, weights: Array | None, backend: Backend, earlier: TargetSpec | None) -> Target:
     values = as_floats(column, backend)
     low, high = to_host(backend.xp.stack([values.min(), values.max()])).tolist()
     if max(-low, high) > _LARGEST_TARGET:
@@ -158,12 +146,7 @@ def _read_classes(
     column: Column, weights: Array | None, type: str, backend: Backend, earlier: TargetSpec | None
 ) -> Target:
     seen, codes = Vocabulary.learn(column, backend)
-    is_guess = (
-        type == "auto"
-        and column.indices is None
-        and column.type.kind == "number"
-        and column.type.name != "bool"
-    )
+    is_guess = type == "auto" and column.indices is None and column.type.kind == "number" and column.type.name != "bool"
     spec = _class_spec(column.name, seen, type, is_guess)
     if earlier is not None:
         spec = unite_targets(earlier, spec, type, backend)
@@ -184,18 +167,14 @@ def _class_spec(name: Hashable, seen: Vocabulary, requested: str, is_guess: bool
     is_fractional = is_guess and seen.type in (FLOAT, DECIMAL) and any(seen.to_numpy() % 1 != 0)
     if is_guess and (count > MAX_INFERRED_CLASSES or is_fractional):
         what = (
-            "whole numbers in one batch and fractions in another"
-            if is_fractional
-            else f"{count:,} distinct integers"
+            "whole numbers in one batch and fractions in another" if is_fractional else f"{count:,} distinct integers"
         )
         raise ValueError(
             f"Target {name!r} has {what}, which may be amounts or classes. "
             "Set target_type='continuous' or target_type='multiclass'."
         )
     if requested == "binary" and count > 2:
-        raise ValueError(
-            f"target_type is 'binary', but target {name!r} has {count:,} classes. Use 'multiclass'."
-        )
+        raise ValueError(f"target_type is 'binary', but target {name!r} has {count:,} classes. Use 'multiclass'.")
     if count > MAX_OUTPUT_COLUMNS:
         raise ValueError(
             f"Target {name!r} has {count:,} classes, over the limit of {MAX_OUTPUT_COLUMNS:,} output columns. "

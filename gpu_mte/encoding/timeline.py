@@ -63,9 +63,7 @@ class Times:
         if column is None:
             return cls(backend.xp.arange(1, n_rows + 1, dtype="int64"), "row order")
         if column.missing is not None:
-            raise ValueError(
-                f"{column.name!r} has missing values. Every row needs a time: fill or drop those rows."
-            )
+            raise ValueError(f"{column.name!r} has missing values. Every row needs a time: fill or drop those rows.")
         if column.type.kind != "number" and not column.type.unit:
             raise ColumnTypeError(
                 f"{column.name!r} must hold numbers or datetimes, but holds {column.type}. Parse it first."
@@ -112,9 +110,7 @@ class Times:
         is_duration = self.kind not in ("number", "row order")
         if span.is_duration != is_duration and span.length:
             expected = "a duration, such as timedelta(days=7)" if is_duration else "a plain number"
-            raise ColumnTypeError(
-                f"{name} must be {expected}, because the time is of the kind '{self.kind}'."
-            )
+            raise ColumnTypeError(f"{name} must be {expected}, because the time is of the kind '{self.kind}'.")
         return span.length
 
 

@@ -65,9 +65,7 @@ def fit_transform(batch: Batch, verbose: bool = False, fits: Sequence[CrossFit] 
 
 def refuse_folds_with_expanding(groups: object, fold_ids: object) -> None:
     if groups is not None or fold_ids is not None:
-        raise ValueError(
-            "Expanding() has no folds, so it cannot honour groups or fold_ids. Use a fold count."
-        )
+        raise ValueError("Expanding() has no folds, so it cannot honour groups or fold_ids. Use a fold count.")
 
 
 def _cross_fits(batch: Batch) -> list[CrossFit]:

@@ -102,15 +102,11 @@ class ConfusionMatrix:
         """The share of all rows that were predicted right."""
         return float(formulas.accuracy(self._counts().margins))
 
-    def precision(
-        self, average: str | None = "macro", *, pos_label: Any = 1, zero_division: Any = "warn"
-    ) -> Any:
+    def precision(self, average: str | None = "macro", *, pos_label: Any = 1, zero_division: Any = "warn") -> Any:
         """As `precision_score`: a float, or shape (n_classes,) if `average` is None."""
         return self._score("precision", average, pos_label, zero_division)
 
-    def recall(
-        self, average: str | None = "macro", *, pos_label: Any = 1, zero_division: Any = "warn"
-    ) -> Any:
+    def recall(self, average: str | None = "macro", *, pos_label: Any = 1, zero_division: Any = "warn") -> Any:
         """As `recall_score`: a float, or shape (n_classes,) if `average` is None."""
         return self._score("recall", average, pos_label, zero_division)
 
@@ -168,13 +164,9 @@ class ConfusionMatrix:
         classes = scorer.classes(tally.labels, np.arange(n_classes))
         ((estimate, draws),) = resample(scorer, [model], [classes], weights, sampling)
         low, high = sampling.bounds(draws, estimate)
-        return (
-            (counts.deliver(low), counts.deliver(high)) if scorer.is_per_class else (float(low), float(high))
-        )
+        return (counts.deliver(low), counts.deliver(high)) if scorer.is_per_class else (float(low), float(high))
 
-    def plot(
-        self, ax: "Axes | None" = None, *, normalize: str | None = "true", cmap: Any = "Blues"
-    ) -> "Axes":
+    def plot(self, ax: "Axes | None" = None, *, normalize: str | None = "true", cmap: Any = "Blues") -> "Axes":
         """Draw the matrix with Matplotlib, and return the Axes.
 
         `normalize` sets what the colours show: by default the share of each true class. Up to 20 classes the
@@ -213,6 +205,4 @@ class ConfusionMatrix:
         return counts
 
     def _score(self, name: str, average: str | None, pos_label: Any, zero_division: Any) -> Any:
-        return Averaging(average, self._listed, pos_label, zero_division).scores(
-            [name], self._counts(), [name]
-        )[0]
+        return Averaging(average, self._listed, pos_label, zero_division).scores([name], self._counts(), [name])[0]

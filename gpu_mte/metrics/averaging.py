@@ -79,17 +79,14 @@ class Averaging:
         if is_multilabel or len(labels) > 2:
             options = [name for name in AVERAGES if name != "binary" and (is_multilabel or name != "samples")]
             kind = "multilabel-indicator" if is_multilabel else "multiclass"
-            raise ValueError(
-                f"Target is {kind} but average='binary'. Please choose another average, one of {options}."
-            )
+            raise ValueError(f"Target is {kind} but average='binary'. Please choose another average, one of {options}.")
         positive = None if self.pos_label is None else read_labels([self.pos_label], "pos_label")
         position = np.array([ABSENT])
         if positive is not None and positive.type.kind == labels.type.kind:
             position = positions_of(positive, labels)
         if position[0] == ABSENT and len(labels) == 2:
             raise ValueError(
-                f"pos_label={self.pos_label!r} is not a valid label. It should be one of "
-                f"{labels.to_numpy().tolist()}."
+                f"pos_label={self.pos_label!r} is not a valid label. It should be one of {labels.to_numpy().tolist()}."
             )
         return position
 

@@ -156,9 +156,7 @@ def _are_column_numbers(true: Column, n_columns: int) -> bool:
 
 def _read_indicators(matrices: list[Any], names: list[str], backend: Backend) -> list[Any]:
     if len({matrix.shape for matrix in matrices}) > 1:
-        shapes = " and ".join(
-            f"{name} is {matrix.shape}" for name, matrix in zip(names, matrices, strict=True)
-        )
+        shapes = " and ".join(f"{name} is {matrix.shape}" for name, matrix in zip(names, matrices, strict=True))
         raise ValueError(f"Found inconsistent numbers of samples or labels: {shapes}. Give them one shape.")
     is_sparse = any(map(issparse, matrices))
     indicators = []

@@ -54,17 +54,13 @@ class ClassCounts:
             table[:, move] += np.stack(part.margins)
         on_device = self.on_device or other.on_device
         rows = None if self.rows is None or other.rows is None else self.rows.merge(other.rows)
-        return ClassCounts(
-            labels, Margins(*table), self.total + other.total, on_device, self.is_multilabel, rows
-        )
+        return ClassCounts(labels, Margins(*table), self.total + other.total, on_device, self.is_multilabel, rows)
 
     def select(self, listed: Column | None) -> Margins:
         """The margins of the listed labels, in their order; None is all of them."""
         if listed is None:
             return self.margins
-        positions = (
-            _columns_of(listed, self.labels) if self.is_multilabel else positions_of(listed, self.labels)
-        )
+        positions = _columns_of(listed, self.labels) if self.is_multilabel else positions_of(listed, self.labels)
         return Margins(*(pick(part, positions) for part in self.margins))
 
     def require_rows(self) -> RowCounts:

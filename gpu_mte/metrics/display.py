@@ -113,6 +113,4 @@ def html(matrix: Any, labels: Array) -> str:
         )
         lines.append(f"<tr>{name}{cells}<td>{recall:.2f}</td></tr>")
     # The classes keep MathJax from typesetting labels that hold dollar signs.
-    return (
-        f'<table class="tex2jax_ignore mathjax_ignore"><caption>{caption}</caption>{"".join(lines)}</table>'
-    )
+    return f'<table class="tex2jax_ignore mathjax_ignore"><caption>{caption}</caption>{"".join(lines)}</table>'

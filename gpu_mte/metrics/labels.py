@@ -117,9 +117,7 @@ def are_same(a: Vocabulary, b: Vocabulary) -> bool:
 
 def _require_whole(vocabulary: Vocabulary, column: Column) -> None:
     if vocabulary.type == FLOAT:
-        is_whole = bool(
-            ((vocabulary.values.round() == vocabulary.values) & (abs(vocabulary.values) < np.inf)).all()
-        )
+        is_whole = bool(((vocabulary.values.round() == vocabulary.values) & (abs(vocabulary.values) < np.inf)).all())
     elif vocabulary.type == DECIMAL:
         numbers = map(Decimal, to_host(vocabulary.values).to_pylist())
         is_whole = all(number.is_finite() and number == int(number) for number in numbers)

@@ -41,9 +41,7 @@ def confusion_matrix(
     return to_dense(matrix, normalize, on_device)
 
 
-def count_matrix(
-    targets: dict[str, Any], listed: Column | None, sample_weight: Any, backend: str
-) -> tuple[Any, bool]:
+def count_matrix(targets: dict[str, Any], listed: Column | None, sample_weight: Any, backend: str) -> tuple[Any, bool]:
     """The dense or sparse matrix of the listed labels, and whether the rows were on a device."""
     require_distinct(listed)
     tally = summarise(count_pairs, targets, sample_weight, backend)
@@ -78,12 +76,8 @@ def multilabel_confusion_matrix(
     count = partial(count_classes, by_row=samplewise, listed=listed)
     counts = summarise(count, {"y_true": y_true, "y_pred": y_pred}, sample_weight, backend)
     rows = counts.require_rows() if samplewise else None
-    (hits, true, predicted), total = (
-        (rows.margins, rows.n_labels) if rows else (counts.select(listed), counts.total)
-    )
-    tables = namespace(hits).stack(
-        [total - true - predicted + hits, predicted - hits, true - hits, hits], axis=1
-    )
+    (hits, true, predicted), total = (rows.margins, rows.n_labels) if rows else (counts.select(listed), counts.total)
+    tables = namespace(hits).stack([total - true - predicted + hits, predicted - hits, true - hits, hits], axis=1)
     if rows and rows.weights is not None:
         tables = tables * rows.weights[:, None]
     return counts.deliver(tables.reshape(-1, 2, 2))

@@ -83,18 +83,14 @@ def _reduce_partitions(count_rows: Callable[..., Any], inputs: Mapping[str, Any]
         except _MisalignedError:
             pass
 
-    (lengths,) = compute(
-        {name: [delayed(length_of)(part) for part in parts] for name, parts in partitions.items()}
-    )
+    (lengths,) = compute({name: [delayed(length_of)(part) for part in parts] for name, parts in partitions.items()})
     ends = {name: list(accumulate(lengths.get(name) or [length_of(data)])) for name, data in inputs.items()}
     if len({positions[-1] for positions in ends.values()}) > 1:
         sizes = ", ".join(f"{name} has {positions[-1]:,}" for name, positions in ends.items())
         raise ValueError(f"Found inconsistent numbers of samples: {sizes}. Rows pair by position.")
     cuts = sorted({0}.union(*ends.values()))
     pieces = [
-        _cut_partitions(partitions[name], ends[name], cuts)
-        if name in partitions
-        else cut_in_memory(data, cuts)
+        _cut_partitions(partitions[name], ends[name], cuts) if name in partitions else cut_in_memory(data, cuts)
         for name, data in inputs.items()
     ]
     count_piece = delayed(count_rows)

@@ -172,9 +172,7 @@ def jaccard_score(
     return _score("jaccard", y_true, y_pred, sample_weight, backend, averaging)
 
 
-def _score(
-    name: str, y_true: Any, y_pred: Any, sample_weight: Any, backend: str, averaging: Averaging
-) -> Any:
+def _score(name: str, y_true: Any, y_pred: Any, sample_weight: Any, backend: str, averaging: Averaging) -> Any:
     return averaging.scores([name], _count(y_true, y_pred, sample_weight, backend, averaging), [name])[0]
 
 

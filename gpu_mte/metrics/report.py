@@ -76,9 +76,7 @@ def build_report(
 
 
 def lists_every_label(counts: ClassCounts, listed: Column | None) -> bool:
-    return listed is None or bool(
-        np.isin(np.arange(len(counts.labels)), positions_of(listed, counts.labels)).all()
-    )
+    return listed is None or bool(np.isin(np.arange(len(counts.labels)), positions_of(listed, counts.labels)).all())
 
 
 def _names(counts: ClassCounts, listed: Column | None, target_names: Sequence[str] | None) -> list[str]:

@@ -61,9 +61,7 @@ class Metric:
 
     @property
     def weighs_classes_equally(self) -> bool:
-        return self.name == "balanced_accuracy" or (
-            self.name in _BY_CLASS and self.averaging.average == "macro"
-        )
+        return self.name == "balanced_accuracy" or (self.name in _BY_CLASS and self.averaging.average == "macro")
 
     def classes(self, labels: Vocabulary, present: Array) -> Array:
         """The positions of the classes that are scored."""
@@ -88,9 +86,7 @@ class Sampling:
     def __post_init__(self) -> None:
         if not isinstance(self.level, Real) or not 0 < self.level < 1:
             raise ValueError(f"level must be between 0 and 1, such as 0.95, got {self.level!r}.")
-        if self.n_resamples is not None and (
-            not isinstance(self.n_resamples, Integral) or self.n_resamples < 20
-        ):
+        if self.n_resamples is not None and (not isinstance(self.n_resamples, Integral) or self.n_resamples < 20):
             raise ValueError(f"n_resamples must be a whole number of at least 20, got {self.n_resamples!r}.")
 
     def generator(self) -> np.random.Generator:

@@ -53,9 +53,7 @@ class Tally:
             labels, matrix = self.labels, self.matrix + other.matrix
         else:
             labels, moves = join_labels([self.labels, other.labels])
-            matrix = _spread(self.matrix, moves[0], len(labels)) + _spread(
-                other.matrix, moves[1], len(labels)
-            )
+            matrix = _spread(self.matrix, moves[0], len(labels)) + _spread(other.matrix, moves[1], len(labels))
         return Tally(labels, _compact(matrix), self.on_device or other.on_device)
 
     def select(self, listed: Column | None) -> Any:

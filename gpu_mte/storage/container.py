@@ -21,9 +21,7 @@ class FileFormatError(ValueError):
     """The file is not one that this release can open; the message gives the cause."""
 
 
-def write_container(
-    path: str | os.PathLike[str], header: Mapping[str, Any], arrays: Mapping[str, pa.Array]
-) -> None:
+def write_container(path: str | os.PathLike[str], header: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -> None:
     # The arrays differ in length, so each is the single row of a list column.
     columns = {name: pa.LargeListArray.from_arrays([0, len(array)], array) for name, array in arrays.items()}
     table = pa.table(columns, metadata={"gpu_mte": json.dumps(header)})
@@ -53,17 +51,14 @@ def read_container(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[s
     with open(path, "rb") as file:
         start = file.read(_HEADER.size)
         if not MAGIC.startswith(start[: len(MAGIC)]):
-            raise FileFormatError(
-                f"{path} is not a gpu_mte file. load opens only what TargetEncoder.save wrote."
-            )
+            raise FileFormatError(f"{path} is not a gpu_mte file. load opens only what TargetEncoder.save wrote.")
         if len(start) < _HEADER.size:
-            raise FileFormatError(
-                f"{path} is cut short (truncated) within its header. Copy or save it again."
-            )
+            raise FileFormatError(f"{path} is cut short (truncated) within its header. Copy or save it again.")
         _, version, length, digest = _HEADER.unpack(start)
         if version > VERSION:
             raise FileFormatError(
-                f"{path} has format version {version}, newer than the {VERSION} that this release reads. Upgrade gpu_mte."
+                f"{path} has format version {version}, newer than the {VERSION} that this release reads. "
+                "Upgrade gpu_mte."
             )
         payload = file.read()
     if len(payload) < length:
@@ -71,9 +66,7 @@ def read_container(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[s
             f"{path} is cut short (truncated): {len(payload):,} of {length:,} bytes are there. Copy or save it again."
         )
     if version < 1 or len(payload) > length or hashlib.sha256(payload).digest() != digest:
-        raise FileFormatError(
-            f"{path} was altered or is corrupt: its checksum does not match. Copy or save it again."
-        )
+        raise FileFormatError(f"{path} was altered or is corrupt: its checksum does not match. Copy or save it again.")
     table = pa.ipc.open_file(payload).read_all()
     table.validate(full=True)
     arrays = {name: table[name].chunk(0).flatten() for name in table.column_names}

@@ -24,9 +24,7 @@ class UnsavedSplits:
     """Stands for a `cv` that was code or row numbers. Only `fit_transform` needs one."""
 
     def split(self, *data: Any) -> Any:
-        raise ValueError(
-            "This encoder's cv was not saved with it. Give it one again with set_params(cv=...)."
-        )
+        raise ValueError("This encoder's cv was not saved with it. Give it one again with set_params(cv=...).")
 
     def __repr__(self) -> str:
         return "UnsavedSplits()"
@@ -42,9 +40,7 @@ def to_json(value: Any) -> Any:
         return {"tuple": [to_json(item) for item in value]}
     if isinstance(value, Iterable) and not isinstance(value, bytes):
         return [to_json(item) for item in value]
-    raise TypeError(
-        f"Cannot save the name {value!r}. Name columns and targets with text, numbers or tuples of those."
-    )
+    raise TypeError(f"Cannot save the name {value!r}. Name columns and targets with text, numbers or tuples of those.")
 
 
 def from_json(value: Any) -> Any:
@@ -65,9 +61,7 @@ def params_to_json(params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def params_from_json(saved: Mapping[str, Any], fitted: Fitted) -> dict[str, Any]:
-    params = {
-        name: _cv_from_json(value) if name == "cv" else from_json(value) for name, value in saved.items()
-    }
+    params = {name: _cv_from_json(value) if name == "cv" else from_json(value) for name, value in saved.items()}
     params["categories"] = "auto"
     if fitted.settings.fixed_categories:
         params["categories"] = [

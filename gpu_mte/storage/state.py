@@ -19,9 +19,8 @@ from gpu_mte.encoding.targets import TargetSpec
 from gpu_mte.encoding.timeline import Clock
 from gpu_mte.storage.parameters import from_json, to_json
 
-_SETTINGS = (
-    "stats", "smooth", "prior", "target_type", "fixed_categories", "handle_unknown", "handle_missing", "remainder", "dtype",
-)  # fmt: skip
+_SETTINGS: tuple[str, ...] = ("stats", "smooth", "prior", "target_type", "fixed_categories", "remainder", "dtype")
+_SETTINGS += ("handle_unknown", "handle_missing")
 _SCHEMA = ("names", "has_names", "side_columns", "columns", "crosses", "kept", "library")
 _TARGET = ("name", "type", "shift", "is_guess")
 _SUMMARY = ("sums", "spread", "quantiles")
@@ -40,12 +39,8 @@ def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
 
     keys = []
     for number, key in enumerate(_keys(state.schema)):
-        vocabularies = (
-            [state.vocabularies[key[0]]] if len(key) == 1 else state.crosses[key].steps if key else []
-        )
-        keys.append(
-            [put(f"key{number}/values{step}", vocabulary) for step, vocabulary in enumerate(vocabularies)]
-        )
+        vocabularies = [state.vocabularies[key[0]]] if len(key) == 1 else state.crosses[key].steps if key else []
+        keys.append([put(f"key{number}/values{step}", vocabulary) for step, vocabulary in enumerate(vocabularies)])
         arrays[f"key{number}/counts"] = pa.array(to_host(state.sums[key].counts))
         for target, summary in enumerate(state.sums[key].summaries):
             for part in _SUMMARY:
@@ -104,9 +99,7 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
             widths = (1 + spec.width, int(has_spread), len(settings.quantiles))
             parts = zip(_SUMMARY, widths, strict=True)
             summaries.append(
-                Summary(
-                    *(floats(f"{prefix}/{part}", size, 1, width) if width else None for part, width in parts)
-                )
+                Summary(*(floats(f"{prefix}/{part}", size, 1, width) if width else None for part, width in parts))
             )
         sums[key] = KeySums(floats(f"key{number}/counts", size), tuple(summaries))
     return State(

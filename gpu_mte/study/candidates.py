@@ -35,13 +35,12 @@ def choose_encodings(encodings: Any, target_type: str, random_state: Any) -> dic
     entries = encodings.items() if isinstance(encodings, Mapping) else encodings
     chosen: dict[str, Encoding] = {}
     for entry in entries if hasattr(entries, "__len__") and not isinstance(entries, str) else [entries]:
-        name, method = (
-            entry if isinstance(entry, tuple) else (entry if isinstance(entry, str) else repr(entry), entry)
-        )
+        name, method = entry if isinstance(entry, tuple) else (entry if isinstance(entry, str) else repr(entry), entry)
         is_known = method in built_in if isinstance(method, str) else hasattr(method, "fit_transform")
         if not is_known or name in chosen:
             raise ValueError(
-                f"encodings has {entry!r}. Give each a name of its own, and use a transformer or one of {list(built_in)}."
+                f"encodings has {entry!r}. Give each a name of its own, "
+                f"and use a transformer or one of {list(built_in)}."
             )
         chosen[name] = built_in[method] if isinstance(method, str) else partial(_cross_fitted, method)
     if not chosen:

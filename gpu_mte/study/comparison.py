@@ -87,9 +87,7 @@ def compare_encodings(
     chosen = choose_encodings(encodings, data.target_type, random_state)
     model = _default_model(data.n_classes, random_state) if model is None else model
     if data.n_classes and not hasattr(model, "predict_proba"):
-        raise TypeError(
-            "The target has classes, so model needs predict_proba. Pass a classifier, or set target_type."
-        )
+        raise TypeError("The target has classes, so model needs predict_proba. Pass a classifier, or set target_type.")
     if isinstance(cv, int | np.integer):
         cv = (StratifiedKFold if data.n_classes else KFold)(cv, shuffle=True, random_state=random_state)
     splits = list(cv.split(data.keys, data.y) if hasattr(cv, "split") else cv)
@@ -125,8 +123,7 @@ def _trial(
     encoded = encoding(keys_train, y_train, keys_test)
     encode_seconds = time.perf_counter() - start
     X_train, X_test = (
-        np.hstack([_dense(part), data.others[rows]])
-        for part, rows in zip(encoded, (train, test), strict=True)
+        np.hstack([_dense(part), data.others[rows]]) for part, rows in zip(encoded, (train, test), strict=True)
     )
     del encoded
     start = time.perf_counter()

@@ -33,18 +33,14 @@ class StudyData:
     def read(cls, X: Any, y: Any, columns: Any, target_type: str) -> "StudyData":
         inputs, backend = read_inputs(X, y), NumpyBackend()
         if len(inputs.targets) > 1:
-            raise ValueError(
-                f"compare_encodings takes one target, got {len(inputs.targets)}. Call it once for each."
-            )
+            raise ValueError(f"compare_encodings takes one target, got {len(inputs.targets)}. Call it once for each.")
         settings, _ = check_parameters(TargetEncoder(target_type=target_type).get_params())
         (target,) = read_targets(inputs.targets, None, settings, backend, ())
         spec, weights = target.spec, target.response.weights
         rows = np.arange(inputs.frame.n_rows) if weights is None else np.flatnonzero(weights)
         y = (target.response.values + spec.shift if target.strata is None else target.strata)[rows]
         if len(np.unique(y)) < 2:
-            raise ValueError(
-                "The target has fewer than two values, so there is nothing to compare. Pass more rows."
-            )
+            raise ValueError("The target has fewer than two values, so there is nothing to compare. Pass more rows.")
 
         schema = build_schema(inputs.frame, columns, None, "passthrough", inputs.side_columns)
         read: dict[Hashable, Column] = {

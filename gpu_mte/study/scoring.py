@@ -40,9 +40,7 @@ def predict_by_round(model: Any, X: Array, n_classes: int) -> Iterator[Array]:
     if hasattr(model, f"staged_{method}"):
         stages = getattr(model, f"staged_{method}")(X)
     elif hasattr(model, "booster_"):  # LightGBM.
-        stages = (
-            getattr(model, method)(X, num_iteration=n + 1) for n in range(model.booster_.current_iteration())
-        )
+        stages = (getattr(model, method)(X, num_iteration=n + 1) for n in range(model.booster_.current_iteration()))
     else:
         stages = [getattr(model, method)(X)]
     return (_on_host(model, stage, n_classes) for stage in stages)

@@ -33,9 +33,7 @@ def test_keys(kind, levels):
         assert pa.array(distinct.take(codes - FIRST)).equals(pa.array(keys).cast(pa.array(distinct).type))
         assert len(distinct) == len(pc.unique(keys))
     half = len(distinct) // 2
-    assert np.array_equal(
-        backend.index(distinct[:half]).find(keys), np.where(codes < FIRST + half, codes, UNKNOWN)
-    )
+    assert np.array_equal(backend.index(distinct[:half]).find(keys), np.where(codes < FIRST + half, codes, UNKNOWN))
 
 
 def test_strings_whose_hashes_collide_stay_apart(monkeypatch):
@@ -52,18 +50,14 @@ def test_strings_whose_hashes_collide_stay_apart(monkeypatch):
     assert list(encoder.fit(keys[:1], [1.0]).transform(keys).ravel()) == [1, 0, 0]
 
 
-@pytest.mark.parametrize(
-    "params", [{}, {"stats": "std", "crosses": [(0, 1)]}, {"cv": Expanding(), "shuffle": False}]
-)
+@pytest.mark.parametrize("params", [{}, {"stats": "std", "crosses": [(0, 1)]}, {"cv": Expanding(), "shuffle": False}])
 @pytest.mark.parametrize("n_classes", [0, 3])
 def test_results_do_not_depend_on_the_threads(params, n_classes):
     rng = np.random.default_rng(0)
     keys = ([40, 200_000] * rng.random((N_ROWS, 2)) ** 3).astype(np.int64) << [0, 33]
     y = rng.normal(keys[:, 0] % 3 + (keys[:, 1] >> 33) % 2)
     y, weights = np.digitize(y, [1, 2]) if n_classes else y, rng.integers(0, 3, N_ROWS)
-    expected = TargetEncoder(backend="numpy", n_jobs=1, **params).fit_transform(
-        keys, y, sample_weight=weights
-    )
+    expected = TargetEncoder(backend="numpy", n_jobs=1, **params).fit_transform(keys, y, sample_weight=weights)
     for n_jobs in (1, 2, 16):
         encoder = TargetEncoder(n_jobs=n_jobs, **params)
         assert_allclose(encoder.fit_transform(keys, y, sample_weight=weights), expected, rtol=1e-7, atol=1e-9)

@@ -94,9 +94,7 @@ def test_duplicate_names_matter_only_where_used():
             call()
 
 
-@pytest.mark.parametrize(
-    "names", [[1, 0], [("a", 1), ("a", 2)], [0.5, None], list(pd.to_datetime(["2024", "2025"]))]
-)
+@pytest.mark.parametrize("names", [[1, 0], [("a", 1), ("a", 2)], [0.5, None], list(pd.to_datetime(["2024", "2025"]))])
 def test_names_need_not_be_text(names):
     X = pd.DataFrame(COLUMNS)[["u", "v"]].set_axis(pd.Index(names, dtype=object), axis=1)
     assert_allclose(plain().fit(X, Y).transform(X.iloc[:, ::-1]), ENCODED)
@@ -108,9 +106,7 @@ def test_any_index_is_kept_and_the_input_is_unchanged():
         COLUMNS, index=pd.MultiIndex.from_tuples([("z", 1), ("z", 1), ("a", 9), (None, 0)], names=["p", "u"])
     )
     before = X.copy(deep=True)
-    output = plain(["u", "v"], cv=2, remainder="passthrough").fit_transform(
-        X, pd.Series(Y, index=[3, 2, 1, 0])
-    )
+    output = plain(["u", "v"], cv=2, remainder="passthrough").fit_transform(X, pd.Series(Y, index=[3, 2, 1, 0]))
     pd.testing.assert_series_equal(output["rest"], X["rest"])
     output.iloc[0, 2] = 0
     pd.testing.assert_frame_equal(X, before)

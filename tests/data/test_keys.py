@@ -38,26 +38,18 @@ def sliced(values, type=None):
 
 
 def chunks(values):
-    return pa.chunked_array(
-        [pa.array(values[:1]).dictionary_encode(), pa.array(values[1:]).dictionary_encode()]
-    )
+    return pa.chunked_array([pa.array(values[:1]).dictionary_encode(), pa.array(values[1:]).dictionary_encode()])
 
 
 # Within a family, each form holds the same three values in the same order.
 FAMILIES = {
     "numbers": [
         NUMBERS,
-        *(
-            np.array(NUMBERS, dtype)
-            for dtype in ("i1", "u1", "i2", "u2", "i4", "u4", "u8", "f2", "f4", ">i4", ">f8")
-        ),
+        *(np.array(NUMBERS, dtype) for dtype in ("i1", "u1", "i2", "u2", "i4", "u4", "u8", "f2", "f4", ">i4", ">f8")),
         strided(NUMBERS),
         [-0.0, True, Decimal("1E+2")],
         np.ma.masked_array(NUMBERS),
-        *(
-            pd.Series(NUMBERS, dtype=dtype)
-            for dtype in ("UInt8", "Float32", "int16[pyarrow]", "Sparse[int]", object)
-        ),
+        *(pd.Series(NUMBERS, dtype=dtype) for dtype in ("UInt8", "Float32", "int16[pyarrow]", "Sparse[int]", object)),
         pd.Categorical(NUMBERS, categories=[7, 100, 1, 0]),
         pd.Index(NUMBERS),
         pl.Series(NUMBERS, dtype=pl.Int128),
@@ -71,10 +63,7 @@ FAMILIES = {
         np.array(TEXT),
         np.array(TEXT, dtype=np.dtypes.StringDType()),
         list(Colour),
-        *(
-            pd.Series(TEXT, dtype=dtype)
-            for dtype in (object, "string[python]", "string[pyarrow]", "category")
-        ),
+        *(pd.Series(TEXT, dtype=dtype) for dtype in (object, "string[python]", "string[pyarrow]", "category")),
         *(pl.Series(TEXT, dtype=dtype) for dtype in (pl.String, pl.Categorical, pl.Enum(TEXT[::-1]))),
         *(sliced(TEXT, type) for type in (pa.string(), pa.large_string(), pa.string_view())),
         pa.chunked_array([TEXT[:2], [], TEXT[2:]], pa.string()),
@@ -164,9 +153,7 @@ EDGES += [2.0**63, -(2.0**63), 2.0**64, float("inf"), Decimal("0.1"), Decimal("2
 @given(*[st.lists(st.sampled_from(EDGES), min_size=1, max_size=4, unique=True)] * 2)
 def test_numbers_match_exactly_as_python_compares_them(backend, first, second):
     encoder = fitted(first, backend)
-    assert list(column(encoder.transform(second))) == [
-        first.index(key) if key in first else -1 for key in second
-    ]
+    assert list(column(encoder.transform(second))) == [first.index(key) if key in first else -1 for key in second]
     encoder = fitted(first, backend, stats="count").partial_fit(second, [0.0] * len(second))
     assert list(column(encoder.transform(EDGES))) == [(key in first) + (key in second) for key in EDGES]
 
@@ -238,9 +225,7 @@ def test_what_cannot_be_a_key_is_refused_by_name(values, message):
     assert "'odd'" in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    "wrap", [np.asarray, pd.Categorical, lambda ids: ids.astype(float), lambda ids: ids << 40]
-)
+@pytest.mark.parametrize("wrap", [np.asarray, pd.Categorical, lambda ids: ids.astype(float), lambda ids: ids << 40])
 def test_changing_the_input_after_the_fit_changes_nothing(backend, wrap):
     keys = wrap(np.array([1, 2, 3]))
     original, encoder = keys.copy(), fitted(keys, backend)

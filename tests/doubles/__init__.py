@@ -63,8 +63,6 @@ def recording(**limits):
 
 def _remove_gpu_modules():
     names = [
-        name
-        for name in list(sys.modules)
-        if name.startswith(_OUR_GPU_MODULES) or name.partition(".")[0] in _LIBRARIES
+        name for name in list(sys.modules) if name.startswith(_OUR_GPU_MODULES) or name.partition(".")[0] in _LIBRARIES
     ]
     return {name: sys.modules.pop(name) for name in names}

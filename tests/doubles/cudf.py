@@ -324,9 +324,7 @@ class _GroupBy:
     def agg(self, func):
         ledger.note_wait()
         frame = pd.DataFrame({name: self._frame[name].values._memory for name in [self._key, *func]})
-        if frame.isna().any(axis=None) or any(
-            frame[name].dtype != float for name in func if func[name] == "sum"
-        ):
+        if frame.isna().any(axis=None) or any(frame[name].dtype != float for name in func if func[name] == "sum"):
             raise NotImplementedError("cuDF would spread a NaN, and sums in the column's own precision.")
         result = frame.sample(frac=1, random_state=_shuffler).groupby(self._key, sort=False).agg(func)
         return from_pandas(result)
@@ -343,6 +341,4 @@ def _is_string_dtype(obj):
     return pd.api.types.is_string_dtype(obj)
 
 
-api = SimpleNamespace(
-    types=SimpleNamespace(is_string_dtype=like("cudf.api.types.is_string_dtype")(_is_string_dtype))
-)
+api = SimpleNamespace(types=SimpleNamespace(is_string_dtype=like("cudf.api.types.is_string_dtype")(_is_string_dtype)))

@@ -34,9 +34,7 @@ where zeros zeros_like
 """
 
 globals().update({name: getattr(np, name) for name in _SHARED.split()})
-globals().update(
-    {name: forward(f"cupy.{name}", getattr(np, name)) for name in (_UFUNCS + " " + _FUNCTIONS).split()}
-)
+globals().update({name: forward(f"cupy.{name}", getattr(np, name)) for name in (_UFUNCS + " " + _FUNCTIONS).split()})
 
 
 def _at(ufunc):
@@ -152,8 +150,6 @@ cuda = SimpleNamespace(
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
     runtime=SimpleNamespace(
         getDeviceCount=like("cupy.cuda.runtime.getDeviceCount")(lambda: 1),
-        getDeviceProperties=like("cupy.cuda.runtime.getDeviceProperties")(
-            lambda device: {"name": b"a double"}
-        ),
+        getDeviceProperties=like("cupy.cuda.runtime.getDeviceProperties")(lambda device: {"name": b"a double"}),
     ),
 )

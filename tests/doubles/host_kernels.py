@@ -47,14 +47,11 @@ class RawModule:
         for name, parameters in re.findall(r"^KERNEL (\w+)\((.*?)\)", code, re.MULTILINE | re.DOTALL):
             types = [re.sub(r"const |\w+$", "", part.strip()).strip() for part in parameters.split(",")]
             self._parameters[name] = [
-                (_DTYPES[aliases.get(type.rstrip("*"), type.rstrip("*"))], type.endswith("*"))
-                for type in types
+                (_DTYPES[aliases.get(type.rstrip("*"), type.rstrip("*"))], type.endswith("*")) for type in types
             ]
             arguments = ", ".join(f"({type})words[{number}]" for number, type in enumerate(types))
             entries.append(f'extern "C" void enter_{name}(long long* words) {{ {name}({arguments}); }}')
-        code = re.sub(
-            r"__shared__ (\w+) (\w+)\[(\w+)\]", r"\1* \2 = (\1*)shared_memory(sizeof(\1) * \3)", code
-        )
+        code = re.sub(r"__shared__ (\w+) (\w+)\[(\w+)\]", r"\1* \2 = (\1*)shared_memory(sizeof(\1) * \3)", code)
         self._library = _build("\n".join([(_HERE / "host_cuda.h").read_text(), code, *entries]))
 
     def get_function(self, name):
@@ -62,14 +59,10 @@ class RawModule:
 
         @like("cupy.RawKernel.__call__")
         def launch(self, grid, block, args):
-            if not (
-                type(grid) is type(block) is type(args) is tuple and grid[0] > 0 and 0 < block[0] <= 1024
-            ):
+            if not (type(grid) is type(block) is type(args) is tuple and grid[0] > 0 and 0 < block[0] <= 1024):
                 raise ValueError(f"Invalid launch of {name}: grid {grid}, block {block}")
             ledger.note_call(name)
-            words = [
-                _word(name, value, *parameter) for value, parameter in zip(args, parameters, strict=True)
-            ]
+            words = [_word(name, value, *parameter) for value, parameter in zip(args, parameters, strict=True)]
             self._library.run_grid(entry, (ctypes.c_int64 * len(words))(*words), *next(_GRIDS))
 
         return launch.__get__(self)
@@ -81,9 +74,7 @@ DECLARED.add("cupy.RawKernel.__call__")
 def _word(kernel, value, dtype, is_pointer):
     if is_pointer and isinstance(value, ndarray):
         if value.dtype != dtype or not value.flags.c_contiguous:
-            raise TypeError(
-                f"{kernel} needs contiguous {dtype}, got {value.dtype} with strides {value.strides}"
-            )
+            raise TypeError(f"{kernel} needs contiguous {dtype}, got {value.dtype} with strides {value.strides}")
         return value._memory.ctypes.data
     if type(value) is not np.int64 or (value != 0 if is_pointer else dtype != "int64"):
         raise TypeError(f"{kernel} needs {dtype}{'*' * is_pointer}, got {value!r}")

@@ -14,9 +14,7 @@ from pathlib import Path
 from tests.doubles import ledger
 
 SNAPSHOT = Path(__file__).with_name("signatures.txt")
-PARAMETERS = dict(
-    re.fullmatch(r"([\w.]+)\((.*)\)", line).groups() for line in SNAPSHOT.read_text().splitlines()
-)
+PARAMETERS = dict(re.fullmatch(r"([\w.]+)\((.*)\)", line).groups() for line in SNAPSHOT.read_text().splitlines())
 DECLARED = set()
 """The names that the doubles define by hand."""
 
@@ -81,9 +79,7 @@ def read_real(name):
         parameters = inspect.signature(real).parameters.values()
     except ValueError:
         return _from_docstring(real)
-    bare = [
-        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...) for p in parameters
-    ]
+    bare = [p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...) for p in parameters]
     text = str(inspect.Signature(bare))[1:-1].replace("Ellipsis", "...")
     return f"cls, {text}" if inspect.ismethod(real) else text
 
@@ -104,9 +100,7 @@ def still_accepts(recorded, installed):
     in_order = [p for p in old if p.kind < p.KEYWORD_ONLY]
     added = [p for p in new if p not in old and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return (
-        new[: len(in_order)] == in_order
-        and all(p in new for p in old)
-        and all(p.default is not p.empty for p in added)
+        new[: len(in_order)] == in_order and all(p in new for p in old) and all(p.default is not p.empty for p in added)
     )
 
 

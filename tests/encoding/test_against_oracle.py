@@ -36,9 +36,7 @@ class Job:
     container: str
 
     def X(self, rows):
-        return CONTAINERS[self.container](
-            {f"c{i}": list(part) for i, part in enumerate(zip(*rows, strict=True))}
-        )
+        return CONTAINERS[self.container]({f"c{i}": list(part) for i, part in enumerate(zip(*rows, strict=True))})
 
     def expect(self, rows, usable):
         keys = [(column,) for column in self.params["columns"]] + self.params["crosses"]
@@ -84,9 +82,7 @@ def jobs(draw, quantiles=True):
         encoded = classes if kind == "multiclass" else classes[1:]
         indicators = [[math.nan if label is None else float(label == one) for label in y] for one in encoded]
     weights = (
-        per_row(st.sampled_from([0, 1, 1, 2, 3] if quantiles else [0, 0.25, 1, 2.5]))
-        if draw(st.booleans())
-        else None
+        per_row(st.sampled_from([0, 1, 1, 2, 3] if quantiles else [0, 0.25, 1, 2.5])) if draw(st.booleans()) else None
     )
     stats = ["mean", "count", "frequency", "std"] + ["logit"] * (kind != "continuous")
     stats += ["median", "q0.9"] * (quantiles and kind != "multiclass")
@@ -114,9 +110,7 @@ def per_row(data, job, elements):
 
 @given(job=jobs())
 def test_transform(backend, job):
-    encoder = TargetEncoder(backend=backend, **job.params).fit(
-        job.X(job.rows), job.y, sample_weight=job.weights
-    )
+    encoder = TargetEncoder(backend=backend, **job.params).fit(job.X(job.rows), job.y, sample_weight=job.weights)
     expected = job.expect(job.new_rows, oracle.all_rows(len(job.rows)))
     check(encoder.transform(job.X(job.new_rows)), expected)
     names = getattr(encoder, "feature_names_in_", range(3))
@@ -150,9 +144,7 @@ def test_cross_fitting(backend, job, data, scheme):
 def test_expanding(backend, job, data, delay, by_row):
     times = list(range(len(job.rows))) if by_row else per_row(data, job, st.integers(-3, 8))
     encoder = TargetEncoder(cv=Expanding(delay=delay), shuffle=False, backend=backend, **job.params)
-    encoded = encoder.fit_transform(
-        job.X(job.rows), job.y, sample_weight=job.weights, time=None if by_row else times
-    )
+    encoded = encoder.fit_transform(job.X(job.rows), job.y, sample_weight=job.weights, time=None if by_row else times)
     check(encoded, job.expect(job.rows, oracle.the_past(times, delay)))
 
 
@@ -198,7 +190,5 @@ def test_more_folds_than_a_table_holds(backend, smooth):
     rng = np.random.default_rng(0)
     keys, y, folds = rng.integers(0, 6, 200), rng.normal(size=200), rng.integers(0, 90, 200)
     stats, rows = ["mean", "std", "median"], [(key,) for key in keys]
-    encoded = TargetEncoder(stats=stats, smooth=smooth, backend=backend).fit_transform(
-        keys, y, fold_ids=folds
-    )
+    encoded = TargetEncoder(stats=stats, smooth=smooth, backend=backend).fit_transform(keys, y, fold_ids=folds)
     check(encoded, oracle.encode(rows, [y], rows, oracle.other_folds(folds), stats=stats, smooth=smooth))

@@ -28,14 +28,8 @@ def test_many_batches_with_late_categories_and_classes(backend, labels):
 
 
 def test_batches_may_come_out_of_time_order(backend):
-    whole = TargetEncoder(cv=Expanding(half_life=2), smooth=1, backend=backend).fit(
-        X, Y, time=[7, 9, 1, 3, 4]
-    )
-    batched = (
-        clone(whole)
-        .partial_fit(X[:2], Y[:2], time=[7, 9])
-        .partial_fit(X[2:][["v", "u"]], Y[2:], time=[1, 3, 4])
-    )
+    whole = TargetEncoder(cv=Expanding(half_life=2), smooth=1, backend=backend).fit(X, Y, time=[7, 9, 1, 3, 4])
+    batched = clone(whole).partial_fit(X[:2], Y[:2], time=[7, 9]).partial_fit(X[2:][["v", "u"]], Y[2:], time=[1, 3, 4])
     assert_allclose(batched.transform(X), whole.transform(X))
 
 
@@ -91,16 +85,10 @@ def test_integer_classes_cannot_turn_into_amounts():
 
 @pytest.mark.parametrize("key", ["u", "v", ("u", "v")])
 def test_joining_a_table_equals_transform(backend, key):
-    rows = pd.DataFrame(
-        {"u": ["b", None, "a", "a", "b"], "v": pd.array([2**60 + 1, 2**60, None, 2**60, 2**60 + 1])}
-    )
-    encoder = TargetEncoder(crosses=[("u", "v")], stats=["mean", "std"], smooth=2, backend=backend).fit(
-        rows, Y
-    )
+    rows = pd.DataFrame({"u": ["b", None, "a", "a", "b"], "v": pd.array([2**60 + 1, 2**60, None, 2**60, 2**60 + 1])})
+    encoder = TargetEncoder(crosses=[("u", "v")], stats=["mean", "std"], smooth=2, backend=backend).fit(rows, Y)
     on = list(key)
-    joined = pl.from_pandas(rows).join(
-        pl.from_pandas(encoder.table(key)), on, nulls_equal=True, maintain_order="left"
-    )
+    joined = pl.from_pandas(rows).join(pl.from_pandas(encoder.table(key)), on, nulls_equal=True, maintain_order="left")
     name = "_x_".join(on)
     assert_allclose(
         joined.select(name if len(on) > 1 else f"{name}_mean", f"{name}_std"),

@@ -9,9 +9,7 @@ from gpu_mte import TargetEncoder
 def test_an_unseen_pair_gets_the_average_of_its_known_columns(backend):
     X = pd.DataFrame({"u": list("aabc"), "v": list("pqpr")})
     encoder = TargetEncoder([], crosses=[("u", "v")], smooth=0, backend=backend).fit(X, [1.0, 3, 5, 11])
-    assert encoder.transform(pd.DataFrame({"u": ["b", "new"], "v": ["q", "r"]})).to_dict("list") == {
-        "u_x_v": [4, 11]
-    }
+    assert encoder.transform(pd.DataFrame({"u": ["b", "new"], "v": ["q", "r"]})).to_dict("list") == {"u_x_v": [4, 11]}
 
 
 def test_values_are_never_joined_as_text(backend):
@@ -52,16 +50,12 @@ def test_the_search_finds_a_pair_and_extends_it(backend, keys, n_classes):
 @pytest.mark.parametrize("share", [None, 0.5, 0.02])
 def test_the_search_picks_next_to_nothing_on_noise(keys, share):
     rng = np.random.default_rng(1)
-    targets = [
-        rng.normal(size=len(keys)) if share is None else rng.random(len(keys)) < share for _ in range(20)
-    ]
+    targets = [rng.normal(size=len(keys)) if share is None else rng.random(len(keys)) < share for _ in range(20)]
     assert sum(len(TargetEncoder(crosses="auto").fit(keys, y).crosses_) for y in targets) <= 3
 
 
 def test_main_effects_alone_earn_no_cross(keys):
-    y = sum(effect(keys, [column], column) for column in range(5)) + np.random.default_rng(9).normal(
-        size=len(keys)
-    )
+    y = sum(effect(keys, [column], column) for column in range(5)) + np.random.default_rng(9).normal(size=len(keys))
     assert TargetEncoder(crosses="auto").fit(keys, y).crosses_ == []
 
 

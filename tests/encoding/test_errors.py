@@ -45,9 +45,7 @@ BAD_PARAMETERS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [(name, value) for name, bad in BAD_PARAMETERS.items() for value in bad]
-)
+@pytest.mark.parametrize(("name", "value"), [(name, value) for name, bad in BAD_PARAMETERS.items() for value in bad])
 def test_bad_parameters(name, value):
     assert_refused({name: value}, name)
 
@@ -133,9 +131,7 @@ def test_policies(backend, unknown, missing, seen_missing, expected):
     assert_allclose(encoded["k"], expected)
     assert list(encoded["k_x_same"].isna()) == list(np.isnan(expected))
     assert list(encoded["k_count"]) == [1, 0, seen_missing]
-    assert_allclose(
-        [list(encoder.transform_one(row).values()) for row in rows.to_dict("records")], values(encoded)
-    )
+    assert_allclose([list(encoder.transform_one(row).values()) for row in rows.to_dict("records")], values(encoded))
 
 
 def test_the_error_policies(backend):

@@ -18,9 +18,7 @@ BIG = 2**53
 
 @pytest.fixture
 def plain(backend):
-    return lambda **params: TargetEncoder(
-        **{"smooth": 0, "target_type": "continuous", "backend": backend, **params}
-    )
+    return lambda **params: TargetEncoder(**{"smooth": 0, "target_type": "continuous", "backend": backend, **params})
 
 
 @pytest.mark.parametrize(
@@ -39,9 +37,7 @@ def test_halves(plain, X, y, expected):
 @pytest.mark.parametrize(
     ("X", "y", "expected"),
     [
-        pytest.param(
-            np.array(AABB), pd.Series([1, 1, 0, 0], index=[3, 2, 1, 0]), [1, 1, 0, 0], id="by position"
-        ),
+        pytest.param(np.array(AABB), pd.Series([1, 1, 0, 0], index=[3, 2, 1, 0]), [1, 1, 0, 0], id="by position"),
         pytest.param(["a", None, np.nan, pd.NA], [0, 3, 6, 9], [0, 6, 6, 6], id="kinds of missing"),
         pytest.param(list("aaab"), [2, np.nan, 4, 9], [3, 3, 3, 9], id="missing target"),
         pytest.param(
@@ -50,9 +46,7 @@ def test_halves(plain, X, y, expected):
             [0, 0, 1, 1, 0.5],
             id="2**53",
         ),
-        pytest.param(
-            list("aaaa"), np.array([2**24, 1, 1, -(2**24)], dtype="float32"), [0.5] * 4, id="float32"
-        ),
+        pytest.param(list("aaaa"), np.array([2**24, 1, 1, -(2**24)], dtype="float32"), [0.5] * 4, id="float32"),
         pytest.param(["a"], [3], [3], id="one row"),
         pytest.param([None] * 3, [1, 2, 6], [3, 3, 3], id="all keys missing"),
     ],
@@ -62,9 +56,7 @@ def test_fit_then_transform(plain, X, y, expected):
 
 
 def test_a_group_is_encoded_from_other_groups(plain):
-    assert_allclose(
-        column(plain(cv=2).fit_transform(list("aaaa"), [1, 1, 0, 0], groups=[0, 0, 1, 1])), [0, 0, 1, 1]
-    )
+    assert_allclose(column(plain(cv=2).fit_transform(list("aaaa"), [1, 1, 0, 0], groups=[0, 0, 1, 1])), [0, 0, 1, 1])
 
 
 @pytest.mark.parametrize("last", [9, -1e9])
@@ -79,9 +71,7 @@ def test_leave_one_out_warns(plain):
     assert_allclose(column(encoded), [1 / 3, 2 / 3, 1 / 3, 2 / 3])
 
 
-@pytest.mark.parametrize(
-    ("cv", "message"), [(ShuffleSplit(1), "exactly once"), (TimeSeriesSplit(2), "Expanding")]
-)
+@pytest.mark.parametrize(("cv", "message"), [(ShuffleSplit(1), "exactly once"), (TimeSeriesSplit(2), "Expanding")])
 def test_splits_that_miss_rows_are_refused(plain, cv, message):
     with pytest.raises(ValueError, match=message):
         plain(cv=cv).fit_transform(AABB, [1, 0, 1, 0])
@@ -141,9 +131,7 @@ def test_targets_keep_their_order(plain):
 
 
 def test_weights_count(plain):
-    assert_allclose(
-        column(plain().fit(AABB, [0, 4, 1, 1], sample_weight=[3, 1, 1, 1]).transform(AABB)), [1] * 4
-    )
+    assert_allclose(column(plain().fit(AABB, [0, 4, 1, 1], sample_weight=[3, 1, 1, 1]).transform(AABB)), [1] * 4)
 
 
 def test_a_refit_forgets(plain):
@@ -157,9 +145,7 @@ def test_a_refit_forgets(plain):
     )
 
 
-@pytest.mark.parametrize(
-    ("label", "expected"), [(0, 0), (1, 1), (False, 0), (True, 1), ("yes", 1), (2.5, 2.5)]
-)
+@pytest.mark.parametrize(("label", "expected"), [(0, 0), (1, 1), (False, 0), (True, 1), ("yes", 1), (2.5, 2.5)])
 @pytest.mark.parametrize("smooth", [0, "auto", "bayes"])
 def test_one_class_or_a_constant_target(backend, label, expected, smooth):
     encoded = TargetEncoder(cv=2, smooth=smooth, backend=backend).fit_transform(list("aabbcd"), [label] * 6)

@@ -33,8 +33,7 @@ def test_folds_are_stratified_even_and_the_same_on_every_backend(backend, n_rows
 def test_the_seed_decides_the_folds():
     labels = np.arange(200) % 2
     seeded = [
-        tuple(folds_of("numpy", labels, random_state=seed))
-        for seed in (0, 0, 1, None, None, np.random.RandomState(0))
+        tuple(folds_of("numpy", labels, random_state=seed)) for seed in (0, 0, 1, None, None, np.random.RandomState(0))
     ]
     assert seeded[0] == seeded[1]
     assert len(set(seeded)) == 5
@@ -54,9 +53,9 @@ def test_shuffled_expanding_uses_earlier_rows_of_one_seeded_order(backend):
     encoded = column(TargetEncoder(cv=Expanding(), smooth=0, backend=backend).fit_transform([0] * 12, y))
     order = [int(np.argmin(abs(encoded - y.mean())))]  # The first row gets the mean of all.
     while len(order) < 12:
-        order += [row for row in range(12) if row not in order and np.isclose(encoded[row], y[order].mean())][
-            :1
-        ] or [-1]
+        order += [row for row in range(12) if row not in order and np.isclose(encoded[row], y[order].mean())][:1] or [
+            -1
+        ]
     assert sorted(order) == list(range(12)) != order
     assert_allclose(encoded, column(TargetEncoder(cv=Expanding(), smooth=0).fit_transform([0] * 12, y)))
 
@@ -64,16 +63,12 @@ def test_shuffled_expanding_uses_earlier_rows_of_one_seeded_order(backend):
 def test_noise_is_seeded_scaled_and_for_training_rows_only(backend):
     rng = np.random.default_rng(0)
     keys, y = rng.integers(0, 9, (5000, 2)), rng.normal(0, 3, 5000)
-    noisy, quiet = (
-        TargetEncoder(noise=noise, stats=["mean", "count"], backend=backend) for noise in (0.2, 0)
-    )
+    noisy, quiet = (TargetEncoder(noise=noise, stats=["mean", "count"], backend=backend) for noise in (0.2, 0))
     added = noisy.fit_transform(keys, y) - quiet.fit_transform(keys, y)
     assert_allclose(added.std(axis=0), [0.6, 0, 0.6, 0], rtol=0.05)
     assert abs(np.corrcoef(added[:, 0], added[:, 2])[0, 1]) < 0.05
     assert_allclose(noisy.transform(keys), quiet.transform(keys))
-    assert_allclose(
-        noisy.fit_transform(keys, y), noisy.set_params(backend="numpy").fit_transform(keys, y), atol=1e-6
-    )
+    assert_allclose(noisy.fit_transform(keys, y), noisy.set_params(backend="numpy").fit_transform(keys, y), atol=1e-6)
 
 
 @pytest.mark.parametrize("unit", ["D", "s", "ns"])
@@ -86,9 +81,7 @@ def test_datetimes_act_like_numbers(backend, unit, span):
     dates = (np.datetime64("2024-01-01") + days).astype(f"M8[{unit}]")
     by_date = TargetEncoder(cv=Expanding(span(36), span(120)), backend=backend)
     by_number = TargetEncoder(cv=Expanding(1.5, 5))
-    assert_allclose(
-        by_date.fit_transform(keys, y, time=dates), by_number.fit_transform(keys, y, time=days), atol=1e-7
-    )
+    assert_allclose(by_date.fit_transform(keys, y, time=dates), by_number.fit_transform(keys, y, time=days), atol=1e-7)
     assert_allclose(by_date.transform(keys), by_number.transform(keys), atol=1e-7)
 
 
@@ -104,9 +97,7 @@ def test_nanoseconds_are_not_rounded(backend):
 
 def test_a_gap_of_many_half_lives_keeps_the_prior(backend):
     encoder = TargetEncoder(cv=Expanding(half_life=1), smooth=1, backend=backend)
-    assert_allclose(
-        column(encoder.fit_transform(list("aab"), [2.0, np.nan, 4], time=[0, 5000, 9000])), [np.nan, 2, 2]
-    )
+    assert_allclose(column(encoder.fit_transform(list("aab"), [2.0, np.nan, 4], time=[0, 5000, 9000])), [np.nan, 2, 2])
 
 
 def test_the_order_of_rows_does_not_matter_with_time(backend):
@@ -128,9 +119,7 @@ def test_bayes_maximises_the_likelihood(backend, effects):
     keys, y = effects
     encoder = TargetEncoder(backend=backend).fit(keys, y)
     assert_allclose(encoder.smooth_, [oracle.bayes_strength(keys, y)], rtol=1e-4)
-    assert_allclose(
-        encoder.transform(keys), TargetEncoder(smooth=encoder.smooth_[0]).fit(keys, y).transform(keys)
-    )
+    assert_allclose(encoder.transform(keys), TargetEncoder(smooth=encoder.smooth_[0]).fit(keys, y).transform(keys))
     labels = np.digitize(y, [-0.5, 0.5])
     expected = [oracle.bayes_strength(keys, labels == label) for label in (0, 2)]
     assert_allclose(encoder.fit(keys, labels).smooth_[[0, 2]], expected, rtol=1e-4)

@@ -31,11 +31,7 @@ TABLES = [
 ]
 
 # docs/migrating.md gives the same list to users.
-DELIBERATE_DIFFERENCES = {
-    "check_transformer_general": "fit_transform is cross-fitted, so it differs from fit then transform",
-    "check_transformer_data_not_an_array": "the same comparison, on another container",
-    "check_fit1d": "a 1-D array is one column",
-}
+DELIBERATE_DIFFERENCES = {"check_fit1d": "a 1-D array is one column"}
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:The least populated")
@@ -49,16 +45,12 @@ def test_encodings_equal_scikit_learns(name):
     for smooth in (10.0, "auto"):
         # These arguments give the same splitter on every supported version.
         theirs = preprocessing.TargetEncoder(smooth=smooth, shuffle=True, random_state=0)
-        expected = theirs.set_params(target_type="continuous" if is_regression else "auto").fit_transform(
-            X, y
-        )
+        expected = theirs.set_params(target_type="continuous" if is_regression else "auto").fit_transform(X, y)
         for backend in ("numpy", "numba"):
             ours = TargetEncoder(smooth=smooth, cv=cv, backend=backend)
             assert_allclose(ours.fit_transform(X, y), expected, rtol=0, atol=1e-9)
             assert_allclose(ours.transform(X[:500]), theirs.transform(X[:500]), rtol=0, atol=1e-9)
-            assert_allclose(
-                np.concatenate(ours.encodings_), np.concatenate(theirs.encodings_), rtol=0, atol=1e-9
-            )
+            assert_allclose(np.concatenate(ours.encodings_), np.concatenate(theirs.encodings_), rtol=0, atol=1e-9)
             assert_allclose(ours.target_mean_, theirs.target_mean_)
             for own, other in zip(ours.categories_, theirs.categories_, strict=True):
                 pd.testing.assert_index_equal(pd.Index(own, dtype=object), pd.Index(other, dtype=object))
@@ -89,9 +81,7 @@ def data():
 def test_grid_search_on_two_processes(data):
     columns = ColumnTransformer([("ids", TargetEncoder(backend="numba"), ["id"])], remainder="passthrough")
     grid = {"columntransformer__ids__smooth": [1e9, "bayes"]}
-    search = GridSearchCV(
-        make_pipeline(columns, LogisticRegression()), grid, n_jobs=2, error_score="raise"
-    ).fit(*data)
+    search = GridSearchCV(make_pipeline(columns, LogisticRegression()), grid, n_jobs=2, error_score="raise").fit(*data)
     assert search.best_params_ == {"columntransformer__ids__smooth": "bayes"}
     assert search.best_score_ > 0.8
     assert list(search.best_estimator_[0].get_feature_names_out()) == ["ids__id", "remainder__size"]
@@ -104,26 +94,20 @@ def test_metadata_is_routed(data):
     with sklearn.config_context(enable_metadata_routing=True):
         encoder = TargetEncoder().set_fit_request(sample_weight=True)
         columns = ColumnTransformer([("ids", encoder, ["id"])])
-        assert_allclose(
-            make_pipeline(columns).fit_transform(X, y, sample_weight=weights, groups=groups), expected
-        )
+        assert_allclose(make_pipeline(columns).fit_transform(X, y, sample_weight=weights, groups=groups), expected)
         pipeline = make_pipeline(columns, LogisticRegression().set_fit_request(sample_weight=False))
         search = GridSearchCV(pipeline, {"logisticregression__C": [1]}, cv=GroupKFold(3), error_score="raise")
         assert search.fit(X, y, groups=groups).best_score_ > 0.8
 
 
-@pytest.mark.parametrize(
-    "make", [pd.DataFrame, pl.from_pandas, np.asarray, lambda X: pl.from_pandas(X).to_arrow()]
-)
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.from_pandas, np.asarray, lambda X: pl.from_pandas(X).to_arrow()])
 @pytest.mark.parametrize(("library", "kind"), [("pandas", pd.DataFrame), ("polars", pl.DataFrame)])
 def test_set_output(data, make, library, kind):
     X, y = data
     encoder = TargetEncoder([0], stats=["mean", "count"], remainder="passthrough")
     expected = encoder.fit_transform(X, y), encoder.transform(X)
     encoder = clone(encoder.set_output(transform=library))
-    for output, values in zip(
-        (encoder.fit_transform(make(X), y), encoder.transform(make(X))), expected, strict=True
-    ):
+    for output, values in zip((encoder.fit_transform(make(X), y), encoder.transform(make(X))), expected, strict=True):
         assert isinstance(output, kind)
         assert list(output.columns) == list(encoder.get_feature_names_out())
         assert_allclose(output.to_numpy(), values)
@@ -131,7 +115,5 @@ def test_set_output(data, make, library, kind):
 
 def test_pickle_and_clone(data):
     encoder = TargetEncoder(["id"]).fit(*data)
-    pd.testing.assert_frame_equal(
-        pickle.loads(pickle.dumps(encoder)).transform(data[0]), encoder.transform(data[0])
-    )
+    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(encoder)).transform(data[0]), encoder.transform(data[0]))
     assert not hasattr(clone(encoder), "encodings_")

@@ -89,9 +89,7 @@ def test_an_index_is_a_column(cudf):
 
 def test_text_matches_across_string_dtypes(cudf):
     engine = select_backend("cudf", "cudf", 1)
-    first, second = (
-        read_column(cudf.from_pandas(DISTINCT[kind]), "key") for kind in ("object text", "Arrow text")
-    )
+    first, second = (read_column(cudf.from_pandas(DISTINCT[kind]), "key") for kind in ("object text", "Arrow text"))
     vocabulary, codes = Vocabulary.learn(first, engine)
     assert vocabulary.find(second, engine).tolist() == codes.tolist() == [2, 3, 4]
 

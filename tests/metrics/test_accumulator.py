@@ -58,9 +58,7 @@ def test_scores_are_those_of_the_functions(labels):
 def test_long_batches_of_many_classes_are_sorted_in_blocks(monkeypatch):
     monkeypatch.setattr(tally, "_SORTED_ROWS", 300)
     true, predicted = noisy_labels(1000, 700)
-    assert_same(
-        ConfusionMatrix().update(true, predicted).to_array(), reference.confusion_matrix(true, predicted)
-    )
+    assert_same(ConfusionMatrix().update(true, predicted).to_array(), reference.confusion_matrix(true, predicted))
 
 
 def test_scores_as_predictions(backend):
@@ -151,9 +149,7 @@ def test_macro_gap_splits_accuracy_less_macro_f1(backend, labels):
     true, predicted = noisy_labels(500, 6)
     matrix = ConfusionMatrix(labels, backend=backend).update(true, predicted)
     f1 = reference.f1_score(true, predicted, average=None, labels=labels)
-    shares = np.array(
-        [(np.sum(true == label) + np.sum(predicted == label)) / 1000 for label in matrix.labels]
-    )
+    shares = np.array([(np.sum(true == label) + np.sum(predicted == label)) / 1000 for label in matrix.labels])
     assert_same(matrix.macro_gap(), (f1 - f1.mean()) * (shares - 1 / len(f1)))
     assert to_host(matrix.macro_gap()).sum() == pytest.approx(np.mean(true == predicted) - f1.mean())
 

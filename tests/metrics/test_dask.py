@@ -32,9 +32,7 @@ def test_series_with_empty_and_weightless_partitions(name):
     frame = frame[frame["true"] != "3"]
     rows = frame.compute()
     ours, theirs = (
-        getattr(module, name)(
-            data["true"], data["predicted"], sample_weight=data["weight"], **usual_options(name)
-        )
+        getattr(module, name)(data["true"], data["predicted"], sample_weight=data["weight"], **usual_options(name))
         for module, data in (
             (metrics, frame),
             (reference, rows.astype({"true": object, "predicted": object})),
@@ -86,9 +84,7 @@ def test_shared_work_runs_once_so_that_rows_stay_paired():
 def test_summaries_are_reduced_as_a_tree(monkeypatch):
     merge, widths = partitions._merge, []
     monkeypatch.setattr(partitions, "_merge", lambda *parts: widths.append(len(parts)) or merge(*parts))
-    assert metrics.accuracy_score(da.from_array(TRUE, 20), da.from_array(PREDICTED, 20)) == np.mean(
-        TRUE == PREDICTED
-    )
+    assert metrics.accuracy_score(da.from_array(TRUE, 20), da.from_array(PREDICTED, 20)) == np.mean(TRUE == PREDICTED)
     assert sorted(widths) == [4, 6, 8, 8, 8]
 
 
@@ -96,9 +92,7 @@ def test_summaries_are_reduced_as_a_tree(monkeypatch):
 def test_indicator_arrays(name):
     true, predicted = np.random.default_rng(0).random((2, 600, 4)) < 0.5
     options = {"sample_weight": WEIGHTS, **usual_options(name)}
-    ours = getattr(metrics, name)(
-        da.from_array(true, (250, 3)), da.from_array(predicted, (250, 2)), **options
-    )
+    ours = getattr(metrics, name)(da.from_array(true, (250, 3)), da.from_array(predicted, (250, 2)), **options)
     assert_same(ours, getattr(reference, name)(true, predicted, **options))
 
 

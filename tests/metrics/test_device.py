@@ -78,13 +78,9 @@ def test_cudf_categoricals_and_frames(backend):
         pytest.skip("needs cuDF")
     cudf, names = sys.modules["cudf"], np.array(list("jihgfedcba"), dtype=object)
     true, predicted = cudf.Series(names[TRUE]).astype("category"), cudf.DataFrame({"y": names[PREDICTED]})
-    assert_same(
-        metrics.confusion_matrix(true, predicted), reference.confusion_matrix(names[TRUE], names[PREDICTED])
-    )
+    assert_same(metrics.confusion_matrix(true, predicted), reference.confusion_matrix(names[TRUE], names[PREDICTED]))
     flags = [cudf.DataFrame({"low": labels < 5, "odd": labels % 2}) for labels in (TRUE, PREDICTED)]
-    assert metrics.accuracy_score(*flags) == np.mean(
-        ((TRUE < 5) == (PREDICTED < 5)) & (TRUE % 2 == PREDICTED % 2)
-    )
+    assert metrics.accuracy_score(*flags) == np.mean(((TRUE < 5) == (PREDICTED < 5)) & (TRUE % 2 == PREDICTED % 2))
 
 
 def test_running_out_of_device_memory_gives_the_remedy(backend):

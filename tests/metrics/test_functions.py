@@ -110,9 +110,7 @@ def test_absent_classes(backend):
     rows = [0, 0, 1, 1], [0, 1, 1, 1]
     assert metrics.f1_score(*rows, average="macro", backend=backend) == pytest.approx(11 / 15)
     with pytest.warns(UndefinedMetricWarning) as caught:
-        assert metrics.f1_score(*rows, average="macro", labels=range(4), backend=backend) == pytest.approx(
-            11 / 30
-        )
+        assert metrics.f1_score(*rows, average="macro", labels=range(4), backend=backend) == pytest.approx(11 / 30)
     assert caught[0].filename == __file__
 
 
@@ -126,9 +124,7 @@ def test_absent_classes(backend):
     ],
 )
 def test_known_macro_f1(backend, true, predicted, options, expected):
-    assert metrics.f1_score(true, predicted, average="macro", backend=backend, **options) == pytest.approx(
-        expected
-    )
+    assert metrics.f1_score(true, predicted, average="macro", backend=backend, **options) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -28,10 +28,7 @@ def read_only(array):
 
 
 NUMBERS = {
-    **{
-        kind: lambda x, kind=kind: x.astype(kind)
-        for kind in ("int8", "uint16", "uint64", "float32", ">i4", "O")
-    },
+    **{kind: lambda x, kind=kind: x.astype(kind) for kind in ("int8", "uint16", "uint64", "float32", ">i4", "O")},
     "list": np.ndarray.tolist,
     "column vector": lambda x: x[:, None],
     "list of rows": lambda x: x[:, None].tolist(),
@@ -67,21 +64,14 @@ def test_numbers_in_any_container(backend, kind):
 @pytest.mark.parametrize("kind", TEXTS)
 def test_text_in_any_container(backend, kind):
     for predicted in (NAMES[PREDICTED], TEXTS[kind](NAMES[PREDICTED]), pd.Categorical(NAMES[PREDICTED])):
-        assert (
-            metrics.confusion_matrix(TEXTS[kind](NAMES[TRUE]), predicted, backend=backend).tolist() == MATRIX
-        )
+        assert metrics.confusion_matrix(TEXTS[kind](NAMES[TRUE]), predicted, backend=backend).tolist() == MATRIX
 
 
 def test_dates_match_across_units(backend):
     days = np.array(["2020-01-01", "2020-01-02", "2021-01-01"], dtype="M8[D]")
-    matrix = metrics.confusion_matrix(
-        days[TRUE], pd.Series(days[PREDICTED].astype("M8[ns]")), backend=backend
-    )
+    matrix = metrics.confusion_matrix(days[TRUE], pd.Series(days[PREDICTED].astype("M8[ns]")), backend=backend)
     assert matrix.tolist() == MATRIX
-    assert (
-        metrics.recall_score(days[TRUE], days[PREDICTED], labels=[dt.date(2020, 1, 2)], average="macro")
-        == 0.5
-    )
+    assert metrics.recall_score(days[TRUE], days[PREDICTED], labels=[dt.date(2020, 1, 2)], average="macro") == 0.5
 
 
 @pytest.mark.parametrize("container", [pd.DataFrame, pl.DataFrame, np.ndarray.tolist, csr_array, np.bool_])
@@ -117,9 +107,7 @@ def test_indicators_in_any_container(container):
 def test_bad_input_is_named(backend, true, predicted, weights, message):
     for name in FUNCTIONS:
         with pytest.raises(ValueError, match=message):
-            getattr(metrics, name)(
-                true, predicted, sample_weight=weights, backend=backend, **usual_options(name)
-            )
+            getattr(metrics, name)(true, predicted, sample_weight=weights, backend=backend, **usual_options(name))
 
 
 @pytest.mark.parametrize(

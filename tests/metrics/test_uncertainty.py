@@ -26,9 +26,7 @@ def test_large_samples_give_the_delta_methods_interval(metric, options, function
     counts = np.array([9000, 800, 300, 500, 2500, 100, 200, 150, 600.0])
     true, predicted = np.divmod(np.arange(9), 3)
     score = function(true, predicted, sample_weight=counts, **options)
-    slopes = np.array(
-        [function(true, predicted, sample_weight=counts + step, **options) for step in np.eye(9)]
-    )
+    slopes = np.array([function(true, predicted, sample_weight=counts + step, **options) for step in np.eye(9)])
     margin = 1.96 * np.sqrt(counts @ (slopes - score) ** 2)
     low, high = ConfusionMatrix().update(true, predicted, counts).interval(metric, **options)
     np.testing.assert_allclose([score - low, high - score], [margin, margin], rtol=0.12)
@@ -102,17 +100,11 @@ def test_coverage_by_simulation(case):
 
 
 def test_false_alarms_by_simulation():
-    assert (
-        0.03
-        <= coverage.false_alarms("equal scores from opposite errors, 500 rows", "macro F1", 800, 400)
-        <= 0.07
-    )
+    assert 0.03 <= coverage.false_alarms("equal scores from opposite errors, 500 rows", "macro F1", 800, 400) <= 0.07
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    ("metric", "options", "function"), [row for row in SCORES if None not in row[1].values()]
-)
+@pytest.mark.parametrize(("metric", "options", "function"), [row for row in SCORES if None not in row[1].values()])
 def test_the_difference_is_that_of_the_functions(backend, metric, options, function):
     true, a = noisy_labels(400, 4)
     b = np.where(np.arange(400) % 3, a, 7)  # Only this model names class 7.

@@ -33,9 +33,7 @@ class CupyBackend(PortableBackend):
     def index(self, distinct: Values) -> KeyIndex:
         return keys.index(packed(distinct)) if is_array(distinct) else keys.HostTextIndex(to_host(distinct))
 
-    def assign_folds(
-        self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int
-    ) -> Array:
+    def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
         if strata is None or not n_rows:
             folds = cupy.empty(n_rows, dtype="uint8")
             launch("folds.cu", "deal_rows", n_rows, n_rows, n_folds, seed, folds)
@@ -61,9 +59,7 @@ class CupyBackend(PortableBackend):
         launch("sums.cu", "group_sums", n_rows, *rows, n_rows, size, n_folds, width, sums)
         return sums
 
-    def group_squares(
-        self, codes: Array | None, folds: Array | None, response: Response, centres: Array
-    ) -> Array:
+    def group_squares(self, codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:
         n_rows, squares = len(response.values), cupy.zeros(centres.shape)
         cells = (packed(codes, "int32"), packed(folds, "uint8"))
         targets = (packed(response.values, "float64"), packed(response.weights, "float64"))
@@ -102,6 +98,4 @@ class CupyBackend(PortableBackend):
         table = (packed(sums, "float64"), sums.shape[1], width)
         rows = (packed(cells, "int32"), packed(folds, "uint8"))
         shrinkage = (packed(prior, "float64"), prior_by_row, packed(strength, "float64"))
-        launch(
-            "smoothing.cu", "smoothed_means", n_rows, *table, *rows, *shrinkage, n_rows, out, item=out.dtype
-        )
+        launch("smoothing.cu", "smoothed_means", n_rows, *table, *rows, *shrinkage, n_rows, out, item=out.dtype)

@@ -28,9 +28,7 @@ class NumbaBackend(NumpyBackend):
     def take(self, table: Array, codes: Array) -> Array:
         return words.take(table, codes, self.threads)
 
-    def assign_folds(
-        self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int
-    ) -> Array:
+    def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
         return fold_loops.assign_folds(strata, n_strata, n_rows, n_folds, seed, self.threads)
 
     def group_sums(
@@ -53,9 +51,7 @@ class NumbaBackend(NumpyBackend):
         self.threads.map(lambda owned: tables.add_owned_rows(shared, *arguments, *owned), owners)
         return shared.reshape(shape)
 
-    def group_squares(
-        self, codes: Array | None, folds: Array | None, response: Response, centres: Array
-    ) -> Array:
+    def group_squares(self, codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:
         numbers, _, weights = _unpack(response)
         arguments = (
             frozen(centres).reshape(-1),
@@ -74,9 +70,7 @@ class NumbaBackend(NumpyBackend):
         size, n_folds, n_channels = sums.shape
         totals = np.empty((size, n_channels))
         self.threads.each_range(
-            lambda a, b: tables.sum_other_folds(
-                sums[a:b].reshape(-1), n_folds, n_channels, totals[a:b].reshape(-1)
-            ),
+            lambda a, b: tables.sum_other_folds(sums[a:b].reshape(-1), n_folds, n_channels, totals[a:b].reshape(-1)),
             size,
             grain=2**13,
         )
@@ -84,9 +78,7 @@ class NumbaBackend(NumpyBackend):
 
     def size_profile(self, sums: Array, centre: Array) -> Array:
         sums, centre = frozen(sums), frozen(centre)
-        return _total(
-            self.threads.each_range(lambda a, b: tables.size_profile(sums[a:b], centre), len(sums), 2**15)
-        )
+        return _total(self.threads.each_range(lambda a, b: tables.size_profile(sums[a:b], centre), len(sums), 2**15))
 
     def smoothed_means(
         self,

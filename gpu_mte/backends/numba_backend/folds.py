@@ -10,9 +10,7 @@ from gpu_mte.backends.threads import Threads, split
 _scramble = inline(dealing.scramble)
 
 
-def assign_folds(
-    strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int, threads: Threads
-) -> Array:
+def assign_folds(strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int, threads: Threads) -> Array:
     folds = np.empty(n_rows, dtype=np.uint8)
     if strata is None:
         threads.each_range(lambda a, b: _deal_run(a, 0, n_rows, n_folds, seed, folds[a:b]), n_rows)
@@ -62,9 +60,7 @@ def _deal_run(rank: int, stratum_start: int, stratum_size: int, n_folds: int, se
 
 
 @kernel
-def _deal_strata(
-    ranks: Array, counts: Array, starts: Array, sizes: Array, n_folds: int, seed: int, out: Array
-) -> None:
+def _deal_strata(ranks: Array, counts: Array, starts: Array, sizes: Array, n_folds: int, seed: int, out: Array) -> None:
     for k in range(len(ranks)):
         first = starts[k] + ranks[k]
         _deal_run(ranks[k], starts[k], sizes[k], n_folds, seed, out[first : first + counts[k]])

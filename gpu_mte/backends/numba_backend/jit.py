@@ -33,7 +33,7 @@ def frozen(array: Array | None) -> Array:
     """A contiguous, read-only view, so that one compiled version serves every input. None stays None."""
     if array is None:
         return None
-    view = np.require(array, requirements="CA").view()
+    view = np.require(array, requirements=["C", "A"]).view()
     view.flags.writeable = False
     return view
 

@@ -52,9 +52,7 @@ def fingerprints(strings: pa.Array, seed: int, threads: Threads) -> tuple[Array,
     """A word for each string, and whether all of them are exact."""
     offsets, data = _buffers(strings)
     out = np.empty(len(strings), dtype=np.int64)
-    return out, all(
-        threads.each_range(lambda a, b: _fingerprint(offsets[a : b + 1], data, seed, out[a:b]), len(out))
-    )
+    return out, all(threads.each_range(lambda a, b: _fingerprint(offsets[a : b + 1], data, seed, out[a:b]), len(out)))
 
 
 def _buffers(strings: pa.Array) -> tuple[Array, Array]:
@@ -77,9 +75,7 @@ def _examples(strings: pa.Array, codes: Array, n_distinct: int, threads: Threads
         threads.each_range(lambda a, b: _note_rows(codes, a, b, rows), len(codes))
     starts = np.empty(n_distinct, dtype=np.int64)
     new_offsets = np.zeros(n_distinct + 1, dtype=np.int64)
-    threads.each_range(
-        lambda a, b: _locate(offsets, rows[a:b], starts[a:b], new_offsets[a + 1 : b + 1]), n_distinct
-    )
+    threads.each_range(lambda a, b: _locate(offsets, rows[a:b], starts[a:b], new_offsets[a + 1 : b + 1]), n_distinct)
     new_offsets.cumsum(out=new_offsets)
     new_data = np.empty(new_offsets[-1], dtype=np.uint8)
     threads.each_range(lambda a, b: _copy(data, starts[a:b], new_offsets[a : b + 1], new_data), n_distinct)
@@ -90,9 +86,7 @@ def _reject_mismatches(strings: pa.Array, codes: Array, distinct: pa.Array, thre
     """Make `UNKNOWN` each code that stands for another string than its row's. Returns how many there were."""
     offsets, data = _buffers(strings)
     known = _buffers(distinct)
-    return sum(
-        threads.each_range(lambda a, b: _compare(offsets[a : b + 1], data, codes[a:b], *known), len(codes))
-    )
+    return sum(threads.each_range(lambda a, b: _compare(offsets[a : b + 1], data, codes[a:b], *known), len(codes)))
 
 
 @inline

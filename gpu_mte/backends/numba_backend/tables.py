@@ -144,10 +144,10 @@ def smoothed_means(
                 ahead = row + np.uint64(AHEAD)
                 if is_large and ahead < end:
                     fold = np.uint64(0 if folds is None else folds[ahead])
-                    cell = ahead if cells is None else np.uint64(cells[ahead])
+                    cell = np.uint64(ahead if cells is None else cells[ahead])
                     prefetch(sums, cell * cell_stride + fold * fold_stride + k)
                 fold = np.uint64(0 if folds is None else folds[row])
-                cell = row if cells is None else np.uint64(cells[row])
+                cell = np.uint64(row if cells is None else cells[row])
                 at = cell * cell_stride + fold * fold_stride
                 prior = 0.0
                 if fold_prior is not None:

@@ -21,7 +21,8 @@ def factorize(keys: Array, threads: Threads) -> tuple[Array, Array]:
     keys = _widened(keys)
     codes = np.empty(len(keys), dtype=np.int32)
     sample = frozen(keys[:: max(1, len(keys) // _SAMPLE)])
-    if is_dense(*_bounds(sample), len(keys)):
+    low, high = _bounds(sample)
+    if is_dense(low, high, len(keys)):
         lows, highs = zip(*threads.each_range(lambda a, b: _bounds(keys[a:b]), len(keys)), strict=True)
         if is_dense(min(lows), max(highs), len(keys)):
             return codes, _factorize_dense(keys, min(lows), max(highs), codes, threads)
@@ -49,9 +50,7 @@ class WordIndex:
         keys = _widened(to_host(values))
         codes = np.empty(len(keys), dtype=np.int32)
         if self._is_dense:
-            threads.each_range(
-                lambda a, b: _find_dense(self._table, self._low, keys[a:b], codes[a:b]), len(keys)
-            )
+            threads.each_range(lambda a, b: _find_dense(self._table, self._low, keys[a:b], codes[a:b]), len(keys))
         else:
             threads.each_range(lambda a, b: _find(self._table, keys[a:b], codes[a:b]), len(keys))
         return codes
@@ -123,9 +122,7 @@ def _factorize_many(keys: Array, codes: Array, threads: Threads) -> Array:
     sizes = np.array([len(part) for part in local])
     bases = sizes.cumsum() - sizes
     threads.map(
-        lambda part: _collect(
-            keys[parts[part]], cursors[part].copy(), local_codes, bases, codes[parts[part]]
-        ),
+        lambda part: _collect(keys[parts[part]], cursors[part].copy(), local_codes, bases, codes[parts[part]]),
         range(len(parts)),
     )
     return np.concatenate(local)
