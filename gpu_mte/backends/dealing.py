@@ -7,6 +7,8 @@ Dealing neighbours in turn would leak: on data sorted by key, every fold would m
 
 from typing import Any
 
+import numpy as np
+
 LOW_32 = 0xFFFFFFFF
 
 
@@ -32,3 +34,12 @@ def deal(rank: Any, stratum_start: Any, stratum_size: Any, n_folds: Any, seed: A
     # The rows left over carry on from where the last stratum's ended, which balances the totals too.
     in_lines = rank < n_columns * n_folds
     return (in_lines * dealt + (1 - in_lines) * (stratum_start + rank + seed)) % n_folds
+
+
+def deal_stratum(stratum_start: int, stratum_size: int, n_folds: int, seed: int) -> Any:
+    """`deal` for every rank of one stratum, as uint8 on the host. It hashes each column only once."""
+    width, salt = stratum_size // n_folds, scramble(seed + stratum_start)
+    first_folds = ((scramble(scramble(salt) + np.arange(width)) * n_folds) >> 32).astype(np.uint8)
+    lines = [np.roll(first_folds, -((scramble(salt + line) * width) >> 32)) + line for line in range(n_folds)]
+    left_over = (np.arange(width * n_folds, stratum_size) + stratum_start + seed) % n_folds
+    return np.concatenate([*lines, left_over.astype(np.uint8)]) % n_folds

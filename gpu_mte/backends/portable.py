@@ -55,6 +55,9 @@ class PortableBackend:
             sums[:, 1] = xp.bincount(cells, values if weights is None else values * weights, n_cells)
         return sums.reshape(size, n_folds, 1 + width)
 
+    def compact_sums(self, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
+        return self.group_sums(codes, size, folds, n_folds, response)
+
     def group_squares(self, codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:
         cells = self._cells(codes, folds, centres.shape[1], len(response.values))
         squares = (response.values - centres.reshape(-1).take(cells)) ** 2

@@ -30,7 +30,10 @@ Result = TypeVar("Result")
 
 
 class Response(NamedTuple):
-    """What is summed: finite float64 numbers, or int32 class numbers that stand for one-hot rows."""
+    """What is summed: finite float64 numbers, or int32 class numbers that stand for one-hot rows.
+
+    On the host, numbers that are all 0 or 1 may be uint8.
+    """
 
     values: Array
     weights: Array | None = None
@@ -99,6 +102,11 @@ class Backend(Protocol):
         """Shape (size, n_folds, 1 + width): each cell's weight, then its weighted sums.
 
         None for `codes` or `folds` means zeros.
+        """
+
+    def compact_sums(self, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
+        """`group_sums`, in a narrower type if the backend has one that is exact. Not for arithmetic: only
+        `sum_other_folds`, `size_profile` and `smoothed_means` may compute with it.
         """
 
     def group_squares(self, codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:

@@ -1,6 +1,7 @@
 """A small thread pool that may be nested, shared between threads and forked."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -9,9 +10,12 @@ from itertools import count
 from gpu_mte.backends.protocol import Item, Result
 
 
+_this_thread = threading.local()
+
+
 @cache
 def _pool(n_workers: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(n_workers, thread_name_prefix="gpu_mte")
+    return ThreadPoolExecutor(n_workers, "gpu_mte", initializer=setattr, initargs=(_this_thread, "is_worker", True))
 
 
 if hasattr(os, "register_at_fork"):
@@ -21,14 +25,21 @@ if hasattr(os, "register_at_fork"):
 class Threads:
     def __init__(self, n_threads: int) -> None:
         self.n_threads = n_threads
+        self._working: set[int] = set()
+
+    @property
+    def n_free(self) -> int:
+        """The threads that could start on something now, this one included."""
+        return max(1, self.n_threads - len(self._working - {threading.get_ident()}))
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item], most: int = 0) -> list[Result]:
         """Results in order, from at most `most` threads if that is given.
 
-        The caller works too and never waits for a helper that has not started, so nesting cannot deadlock.
+        A worker that calls this does the work itself, helped by any that fall idle, so nesting cannot
+        deadlock. Any other caller only waits: a core that it held could not help with nested work.
         """
-        n_helpers = min(self.n_threads, len(items), most or self.n_threads) - 1
-        if n_helpers < 1:
+        n_hands = min(self.n_threads, len(items), most or self.n_threads)
+        if n_hands < 2:
             return [function(item) for item in items]
         results: dict[int, Result] = {}
         errors: dict[int, BaseException] = {}
@@ -41,13 +52,23 @@ class Threads:
                 except BaseException as error:
                     errors[position] = error
 
+        def help_out() -> None:
+            self._working.add(threading.get_ident())
+            work()
+            self._working.discard(threading.get_ident())
+
         # A cancelled helper stays queued for a while; emptying `job` stops it from holding on to the data.
-        job = [work]
-        helpers = [_pool(self.n_threads - 1).submit(lambda: job[0]()) for _ in range(n_helpers)]
-        work()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        job = [help_out]
+        is_worker = getattr(_this_thread, "is_worker", False)
+        helpers = [_pool(self.n_threads).submit(lambda: job[0]()) for _ in range(n_hands - is_worker)]
+        try:
+            if is_worker:
+                work()
+            for helper in helpers:
+                if not (is_worker and helper.cancel()):
+                    helper.result()
+        except BaseException as interrupt:
+            errors[-1] = interrupt  # Stops the helpers at their next item.
         job.clear()
         if errors:
             raise errors[min(errors)]

@@ -80,7 +80,10 @@ class FoldFit(CrossFit):
 
     def other_folds(self, codes: Array | None, size: int) -> tuple[Summary, Summary]:
         ids, count, (values, weights, _) = self.folds.ids, self.folds.count, self.response
-        own = summarise(codes, size, ids, count, self.response, self.with_spread(codes), self.backend)
+        if codes is None or self.settings.needs_spread or self.levels:
+            own = summarise(codes, size, ids, count, self.response, self.with_spread(codes), self.backend)
+        else:
+            own = Summary(self.backend.compact_sums(codes, size, ids, count, self.response))
         others, total = leave_folds_out(own, self.backend)
         if not self.levels:
             return others, total

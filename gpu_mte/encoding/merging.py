@@ -40,7 +40,7 @@ def merge_states(a: State, b: State, backend: Backend) -> State:
             raise ValueError(f"Cannot merge encoders with different {label}: {list(ours)} and {list(theirs)}.")
     positions = match_targets(a.targets, [spec.name for spec in b.targets])
     types = a.settings.target_type * len(a.targets)
-    targets = [unite_targets(spec, b.targets[positions[i]], types[i], backend) for i, spec in enumerate(a.targets)]
+    targets = [unite_targets(spec, b.targets[positions[i]], types[i]) for i, spec in enumerate(a.targets)]
     clock, *fades = unite_clocks(a.clock, b.clock, a.settings)
 
     # For each key, a table from the codes of `a` to the new ones, and one for `b`.

@@ -16,7 +16,7 @@ def group_quantiles(
     if codes is not None:
         order, tagged = _by_code(codes[order], order)
         edges = xp.searchsorted(tagged, xp.arange(size + 1, dtype="int64") << 32)
-    ordered = values[order]
+    ordered = values[order].astype("float64", copy=False)
 
     def quantiles(weights: Array | None) -> Array:
         reached = _cumulative(xp.ones(len(order)) if weights is None else weights[order])
@@ -42,7 +42,7 @@ def running_quantiles(
     group = codes[order].astype("int64") << 32
     limits = [0, before[order]] + ([] if after is None else [after[order], n_rows])
     bounds = xp.stack([xp.searchsorted(tagged, group + limit) for limit in limits])
-    distinct, ranks = xp.unique(response.values[order], return_inverse=True)
+    distinct, ranks = xp.unique(response.values[order].astype("float64", copy=False), return_inverse=True)
     weights = xp.ones(n_rows) if response.weights is None else response.weights[order]
 
     def value_at(depth: Array) -> Array:

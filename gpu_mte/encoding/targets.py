@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import FIRST, Backend, Response
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, Column, ColumnTypeError
 from gpu_mte.data.numbers import as_floats
@@ -15,6 +16,7 @@ from gpu_mte.encoding.settings import Settings
 from gpu_mte.limits import MAX_OUTPUT_COLUMNS
 
 MAX_INFERRED_CLASSES = 20
+_HOST = NumpyBackend()  # Classes are few.
 _LARGEST_TARGET = 1e140  # Squares of sums must stay finite.
 
 
@@ -93,7 +95,7 @@ def match_targets(known: Sequence[TargetSpec], names: Sequence[Hashable]) -> lis
     return [names.index(name) for name in expected]
 
 
-def unite_targets(a: TargetSpec, b: TargetSpec, requested: str, backend: Backend) -> TargetSpec:
+def unite_targets(a: TargetSpec, b: TargetSpec, requested: str) -> TargetSpec:
     """The spec of one target seen in two batches."""
     if (a.classes is None) != (b.classes is None):
         raise ValueError(
@@ -102,7 +104,7 @@ def unite_targets(a: TargetSpec, b: TargetSpec, requested: str, backend: Backend
         )
     if a.classes is None or b.classes is None:
         return a
-    classes, _, _ = a.classes.union(b.classes, a.name, backend)
+    classes, _, _ = a.classes.union(b.classes, a.name, _HOST)
     return _class_spec(a.name, classes, requested, a.is_guess or b.is_guess)
 
 
@@ -146,17 +148,20 @@ def _read_classes(
     column: Column, weights: Array | None, type: str, backend: Backend, earlier: TargetSpec | None
 ) -> Target:
     seen, codes = Vocabulary.learn(column, backend)
+    seen = replace(seen, values=to_host(seen.values))
     is_guess = type == "auto" and column.indices is None and column.type.kind == "number" and column.type.name != "bool"
     spec = _class_spec(column.name, seen, type, is_guess)
     if earlier is not None:
-        spec = unite_targets(earlier, spec, type, backend)
+        spec = unite_targets(earlier, spec, type)
     assert spec.classes is not None
     n_classes = len(spec.classes)
     numbers = np.full(seen.size, n_classes, dtype=np.int32)
-    numbers[FIRST:] = to_host(spec.classes.find(Column(column.name, seen.type, seen.values), backend)) - FIRST
+    numbers[FIRST:] = spec.classes.find(Column(column.name, seen.type, seen.values), _HOST) - FIRST
     strata = backend.take(backend.asarray(numbers), codes)
+    del codes
     if spec.type == "binary":
-        values = backend.take(backend.asarray(np.append(spec.positives, 0.0)), strata)
+        positives = np.append(spec.positives, 0).astype("float64" if backend.on_device else "uint8")
+        values = backend.take(backend.asarray(positives), strata)
         return Target(spec, Response(values, weights), strata)
     labels = strata if column.missing is None else backend.xp.minimum(strata, n_classes - 1)
     return Target(spec, Response(labels, weights, n_classes), strata)

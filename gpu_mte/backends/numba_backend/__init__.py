@@ -34,19 +34,29 @@ class NumbaBackend(NumpyBackend):
     def group_sums(
         self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
     ) -> Array:
+        return self._sums(codes, size, folds, n_folds, response, "float64")
+
+    def compact_sums(self, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
+        """Counts of rows fit in int32, which halves a table whose speed is that of memory."""
+        counts_rows = response.weights is None and response.values.dtype.kind != "f"
+        return self._sums(codes, size, folds, n_folds, response, "int32" if counts_rows else "float64")
+
+    def _sums(
+        self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response, dtype: str
+    ) -> Array:
         shape = (size, n_folds, 1 + response.width)
         n_entries, n_rows = size * n_folds * shape[2], len(response.values)
         arguments = (*shape[1:], frozen(codes), frozen(folds), *_unpack(response))
 
         def add_part(part: tuple[int, int]) -> Array:
-            table = np.zeros(n_entries)
+            table = np.zeros(n_entries, dtype)
             tables.add_rows(table, *arguments, *part)
             return table
 
         n_copies = self._count_copies(n_entries, n_rows)
         if codes is None or not n_rows or 2 * n_copies > self.threads.n_threads:
             return _total(self.threads.map(add_part, split(n_rows, n_copies))).reshape(shape)
-        shared = np.zeros(n_entries)
+        shared = np.zeros(n_entries, dtype)
         owners = _balanced_ranges(codes, size, self.threads.n_threads)
         self.threads.map(lambda owned: tables.add_owned_rows(shared, *arguments, *owned), owners)
         return shared.reshape(shape)

@@ -1,4 +1,4 @@
-"""How loops are compiled, and the two machine instructions that Numba does not expose."""
+"""How loops are compiled, and the machine instructions that Numba does not expose."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -62,6 +62,18 @@ def _load_word(typing_context: Any, array: Any, position: Any) -> Any:
 
     return numba.uint64(array, position), generate
 
+
+def _fold_multiply(typing_context: Any, a: Any, b: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        wide, word = ir.IntType(128), ir.IntType(64)
+        product = builder.mul(*(builder.zext(argument, wide) for argument in arguments))
+        return builder.xor(builder.trunc(product, word), builder.trunc(builder.lshr(product, wide(64)), word))
+
+    return numba.uint64(numba.uint64, numba.uint64), generate
+
+
+fold_multiply: Callable[[Any, Any], Any] = intrinsic(_fold_multiply)
+"""The two halves of a 128-bit product, combined by exclusive or."""
 
 prefetch: Callable[[Array, Any], None] = intrinsic(_prefetch)
 """Start loading the element at a flat position. Any position is safe."""

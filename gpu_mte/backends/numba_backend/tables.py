@@ -9,13 +9,13 @@ from gpu_mte.backends.numba_backend.jit import AHEAD, inline, kernel, prefetch
 from gpu_mte.backends.protocol import SIZE_BIN_SHIFT, SIZE_BIN_ZERO, SIZE_BINS
 
 _BLOCK = 2048
-_CACHED = 2**15
-"""Entries of a table that stays in a core's own cache, where prefetching only costs."""
+_CACHED = 2**18
+"""Bytes of a table that stays in a core's own cache, where prefetching only costs."""
 
 
 @inline
 def _add(sums: Array, at: Any, row: Any, numbers: Array, classes: Array, weights: Array) -> None:
-    weight = 1.0 if weights is None else weights[row]
+    weight = sums.dtype.type(1 if weights is None else weights[row])
     sums[at] += weight
     if numbers is not None:
         sums[at + np.uint64(1)] += weight * numbers[row]
@@ -35,7 +35,7 @@ def add_rows(
     sums: Array, n_folds: int, n_channels: int, codes: Array, folds: Array, numbers: Array, classes: Array,
     weights: Array, start: int, stop: int,
 ) -> None:  # fmt: skip
-    is_large, stride, end = len(sums) > _CACHED, np.uint64(n_channels), np.uint64(stop)
+    is_large, stride, end = sums.nbytes > _CACHED, np.uint64(n_channels), np.uint64(stop)
     for row in range(np.uint64(start), end):
         if is_large and row + np.uint64(AHEAD) < end:
             prefetch(sums, _cell(codes, folds, n_folds, row + np.uint64(AHEAD)) * stride)
@@ -83,13 +83,13 @@ def add_squares(
 def sum_other_folds(sums: Array, n_folds: int, n_channels: int, totals: Array) -> None:
     # Blocks of codes make the innermost loops long, though there are few folds and channels.
     block = max(1, 128 // n_channels)
-    before = np.empty((n_folds, block))
-    after = np.empty(block)
+    before = np.empty((n_folds, block), sums.dtype)
+    after = np.empty(block, sums.dtype)
     stride, size = np.uint64(n_folds * n_channels), len(totals) // n_channels
     for start in range(0, size, block):
         n_codes = np.uint64(min(block, size - start))
         for channel in range(n_channels):
-            after[:] = 0.0
+            after[:] = 0
             for fold in range(n_folds):
                 at = np.uint64((start * n_folds + fold) * n_channels + channel)
                 for i in range(n_codes):
@@ -97,7 +97,7 @@ def sum_other_folds(sums: Array, n_folds: int, n_channels: int, totals: Array) -
                     after[i] += sums[at + i * stride]
             for i in range(n_codes):
                 totals[np.uint64(start * n_channels + channel) + i * np.uint64(n_channels)] = after[i]
-                after[i] = 0.0
+                after[i] = 0
             for fold in range(n_folds - 1, -1, -1):
                 at = np.uint64((start * n_folds + fold) * n_channels + channel)
                 for i in range(n_codes):
@@ -110,13 +110,12 @@ def sum_other_folds(sums: Array, n_folds: int, n_channels: int, totals: Array) -
 def size_profile(sums: Array, centre: Array) -> Array:
     n_folds, width = centre.shape
     profile = np.zeros((n_folds, SIZE_BINS, 2 + width))
-    bits = sums.view(np.int64)
     for start in range(0, len(sums), 256):
         for fold in range(n_folds):
             bins = profile[fold]
             for code in range(np.uint64(start), np.uint64(min(start + 256, len(sums)))):
-                n = sums[code, fold, 0]
-                rounded = (bits[code, fold, 0] + (1 << (SIZE_BIN_SHIFT - 1))) >> SIZE_BIN_SHIFT
+                n = np.float64(sums[code, fold, 0])
+                rounded = (np.float64(n).view(np.int64) + (1 << (SIZE_BIN_SHIFT - 1))) >> SIZE_BIN_SHIFT
                 at = np.uint64(min(max(rounded - SIZE_BIN_ZERO, 0), SIZE_BINS - 1))
                 bins[at, 0] += n > 0
                 bins[at, 1] += n
@@ -133,7 +132,7 @@ def smoothed_means(
     out: Array, start: int, stop: int,
 ) -> None:  # fmt: skip
     width = len(out)
-    is_large, end = cells is not None and len(sums) > _CACHED, np.uint64(stop)
+    is_large, end = cells is not None and sums.nbytes > _CACHED, np.uint64(stop)
     fold_stride = np.uint64((1 + width) * (n_folds > 1))
     cell_stride = np.uint64((1 + width) * n_folds)
     # One class at a time over a block of rows: the block's cells are still cached for the next class.
@@ -175,7 +174,7 @@ def running_sums(
     n_rows, n_channels = out.shape
     stamp = np.uint64(n_channels)
     stride = np.uint64(n_channels + (added is not None))
-    is_large = len(table) > _CACHED
+    is_large = table.nbytes > _CACHED
     n_added = 0
     for row in range(n_rows):
         if is_large and row + AHEAD < n_rows:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends.numba_backend.jit import AHEAD, frozen, inline, kernel, prefetch
+from gpu_mte.backends.numba_backend.jit import AHEAD, fold_multiply, frozen, inline, kernel, prefetch
 from gpu_mte.backends.numpy_keys import is_dense
 from gpu_mte.backends.protocol import FIRST, UNKNOWN
 from gpu_mte.backends.threads import Threads, split
@@ -80,8 +80,8 @@ def _factorize_dense(keys: Array, low: int, high: int, codes: Array, threads: Th
 
 
 def _factorize_few(keys: Array, codes: Array, threads: Threads) -> Array:
-    """Each thread learns its own rows, and the small vocabularies are then joined."""
-    parts = split(len(keys), min(threads.n_threads, len(keys) // (4 * _SAMPLE)))
+    """Each thread learns its own rows, and the small vocabularies are then joined, in order."""
+    parts = split(len(keys), min(threads.n_free, len(keys) // (4 * _SAMPLE)))
     local = threads.map(lambda part: _learn_all(keys[slice(*part)], codes[slice(*part)]), parts)
     if len(local) == 1:
         return local[0]
@@ -133,11 +133,21 @@ def _learn_all(keys: Array, codes: Array) -> Array:
     return distinct[: _learn(keys, codes, distinct, 2**10)].copy()
 
 
-@kernel
+def _learn(keys: Array, codes: Array, distinct: Array, room: int) -> int:
+    """Code keys by first appearance and return their number. `distinct` may be the memory of `keys`."""
+    row = count = 0
+    while row < len(keys):
+        table = np.zeros(2 * _capacity(min(room, len(keys))), dtype=np.int64)
+        _fill(table, frozen(distinct[:count]))
+        row, count = _learn_until_full(table, keys, codes, distinct, row, count, room)
+        room *= 4 if room < 2**14 else 2
+    return count
+
+
 def _capacity(n_keys: int) -> int:
     """A small table is kept nearly empty, since there a collision costs more than the memory does."""
     capacity = 1024
-    while capacity < n_keys * (8 if capacity < 2**15 else 2):
+    while capacity < n_keys * (8 if capacity < 2**16 else 2):
         capacity *= 2
     return capacity
 
@@ -145,15 +155,13 @@ def _capacity(n_keys: int) -> int:
 @inline
 def _hash(key: Any) -> Any:
     """Every bit of the key reaches every bit of the hash, so patterned ids spread like random ones."""
-    word = np.uint64(np.int64(key))
-    word = (word ^ (word >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-    word = (word ^ (word >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-    return word ^ (word >> np.uint64(32))
+    word = fold_multiply(np.uint64(np.int64(key)), np.uint64(0xD6E8FEB86659FD93))
+    return fold_multiply(word, np.uint64(0x9E3779B97F4A7C15))
 
 
 @inline
 def _partition(key: Any, n_partitions: int) -> Any:
-    return (_hash(key) >> np.uint64(56)) & np.uint64(n_partitions - 1)
+    return ((np.uint64(np.int64(key)) * np.uint64(0xA0761D6478BD642F)) >> np.uint64(56)) & np.uint64(n_partitions - 1)
 
 
 @inline
@@ -178,18 +186,6 @@ def _fill(table: Array, distinct: Array) -> None:
         slot = _probe(table, distinct[i])
         table[slot - np.uint64(1)] = distinct[i]
         table[slot] = FIRST + i
-
-
-@kernel
-def _learn(keys: Array, codes: Array, distinct: Array, room: int) -> int:
-    """Code keys by first appearance and return their number. `distinct` may be the memory of `keys`."""
-    row = count = 0
-    while row < len(keys):
-        table = np.zeros(2 * _capacity(min(room, len(keys))), dtype=np.int64)
-        _fill(table, distinct[:count])
-        row, count = _learn_until_full(table, keys, codes, distinct, row, count, room)
-        room *= 4
-    return count
 
 
 @kernel
