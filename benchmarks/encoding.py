@@ -36,8 +36,15 @@ def encode(X: pd.DataFrame, y: pd.Series, time: Any = None, **params: Any) -> Ca
     return lambda: TargetEncoder(**{"smooth": SMOOTH, "backend": "numba", **params}).fit_transform(X, y, time=time)
 
 
+def in_turns(job: str, calls: dict[str, Callable[[], Any]], n_turns: int = 9) -> Results:
+    """For ratios near 1, which a drift in the machine's speed would otherwise swamp."""
+    turns = [[measure(call, warm_up=not turn, most=1).seconds for call in calls.values()] for turn in range(n_turns)]
+    for library, times in zip(calls, zip(*turns, strict=True), strict=True):
+        yield {"job": job, "library": library, "seconds": median(times)}
+
+
 def checked(job: str, name: str, peer: Peer) -> dict[str, Any]:
-    row = result(job, name, peer.run, warm_up=name == "polars", budget=3)
+    row = result(job, name, peer.run, warm_up=False, budget=5)
     np.testing.assert_allclose(
         row["output"].to_numpy(), peer.expected().to_numpy(), atol=1e-9, err_msg=f"{name}, {job}"
     )
@@ -57,10 +64,12 @@ def main_workload(n_rows: int, peers: Sequence[str]) -> Results:
     for kind in MAIN_KINDS:
         X, y = make_table(kind, n_rows)
         yield from race(kind, X, y, peers)
-        yield result(kind, 'numba, smooth="bayes"', encode(X, y, smooth="bayes"))
+        calls = {"smooth=10": encode(X, y), 'smooth="bayes"': encode(X, y, smooth="bayes")}
+        yield from in_turns(f"smoothing, {kind}", calls)
 
 
 def other_workloads(n_rows: int, peers: Sequence[str]) -> Results:
+    peers = [name for name in peers if name != "category_encoders"]  # It would add many minutes.
     for kind in KINDS:
         if kind not in MAIN_KINDS:
             yield from race(kind, *make_table(kind, n_rows), peers)
@@ -95,13 +104,9 @@ def features(n_rows: int, peers: Sequence[str]) -> Results:
 
     X, y = make_table("dense integers", n_rows, (100, 100_000))
     same_levels = X.assign(pair=hashed(X["levels_100"].to_numpy() * 100_000 + X["levels_100000"].to_numpy()))
-    alone = result("a pair cross", "its two columns", encode(X, y))
-    for name, call in {
-        "hashed column": encode(same_levels, y),
-        "cross": encode(X, y, crosses=[tuple(X)]),
-    }.items():
-        row = result("a pair cross, beyond its two columns", name, call)
-        yield row | {"seconds": row["seconds"] - alone["seconds"]}
+    calls = {"": encode(X, y), "hashed column": encode(same_levels, y), "cross": encode(X, y, crosses=[tuple(X)])}
+    alone, *others = in_turns("a pair cross, beyond its two columns", calls)
+    yield from (row | {"seconds": row["seconds"] - alone["seconds"]} for row in others)
 
 
 def growth(n_rows: int, peers: Sequence[str]) -> Results:

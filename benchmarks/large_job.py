@@ -83,7 +83,7 @@ def run(client: Client, sizes: Sequence[int], rows_per_file: int) -> list[dict]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.large_job", description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[25_000_000, 50_000_000, 100_000_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[25_000_000, 100_000_000])
     parser.add_argument("--rows-per-file", type=int, default=2_500_000)
     args = parser.parse_args(argv)
     with Client(

@@ -76,7 +76,7 @@ def make_learner(name: str, is_regression: bool, n_rows: int, categorical: list[
     if name == "CatBoost":
         from catboost import CatBoostClassifier, CatBoostRegressor
 
-        options = {"cat_features": categorical, "verbose": False, "allow_writing_files": False}
+        options = {"cat_features": categorical, "verbose": False, "allow_writing_files": False, "thread_count": 1}
         return (CatBoostRegressor if is_regression else CatBoostClassifier)(300, random_seed=seed, **options)
     from lightgbm import LGBMClassifier, LGBMRegressor
 
@@ -143,7 +143,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
     parser.add_argument("--learners", nargs="+", choices=BOTH, default=BOTH)
     parser.add_argument("--rows", type=int, default=MOST_ROWS, help="the most rows to take from a table")
-    parser.add_argument("--seeds", type=int, default=3, help="repeats; small tables get 2 or 4 times as many")
+    parser.add_argument("--seeds", type=int, default=3, help="repeats, adjusted to each table's size and task")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     args = parser.parse_args(argv)
     results = {}
@@ -167,8 +167,10 @@ def _family(learner: str) -> str:
 
 
 def _splits(table: tables.Table, most_rows: int, n_seeds: int) -> Iterator[tuple]:
-    # A small table's losses are noisy and quick to find, so it gets more repeats.
-    for seed in range(n_seeds * (1 if len(table.frame) >= SMALL else 2 if table.task == "multiclass" else 4)):
+    # Small tables are noisy and get more repeats. Multiclass ones are steady and slow, and get fewer.
+    is_small = len(table.frame) < SMALL
+    n_repeats = (n_seeds if is_small else 1) if table.task == "multiclass" else n_seeds * (4 if is_small else 1)
+    for seed in range(n_repeats):
         X, y = table.sample(most_rows, seed)
         for train, test in (KFold if table.task == "regression" else StratifiedKFold)(3).split(X, y):
             yield seed, X, y, train, test

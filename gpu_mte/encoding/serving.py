@@ -59,6 +59,10 @@ class RowEncoder:
         policies = {UNKNOWN: settings.handle_unknown, MISSING: settings.handle_missing}
         self._blank_codes = {code for code, policy in policies.items() if policy == "nan"}
         self._is_float32 = settings.dtype == "float32"
+        # With one number a column, a memoryview gives it several times faster than NumPy does.
+        n_plain = len(schema.columns) if layout.key_width == 1 and not self._blank_codes else 0
+        self._plain_outputs = [(key[0], names[0], table.ravel().data) for key, names, table in self._outputs[:n_plain]]
+        del self._outputs[:n_plain]
 
     def encode(self, row: Mapping[Any, Any]) -> dict[str, float]:
         codes = {}
@@ -76,14 +80,13 @@ class RowEncoder:
             codes[name] = code
 
         result: dict[str, float] = {}
+        for name, output, values in self._plain_outputs:
+            result[output] = values[codes[name]]
         for key, names, table in self._outputs:
             values = table[codes[key[0]]].tolist() if len(key) == 1 else self._encode_cross(key, codes)
             if self._blank_codes and any(codes[name] in self._blank_codes for name in key):
                 values = [value if position in self._counts else math.nan for position, value in enumerate(values)]
-            if len(names) == 1:
-                result[names[0]] = values[0]
-            else:
-                result.update(zip(names, values, strict=False))
+            result.update(zip(names, values, strict=False))
         if self._is_float32:
             return dict(zip(result, np.array(list(result.values()), dtype=np.float32).tolist(), strict=True))
         return result

@@ -110,19 +110,21 @@ def sum_other_folds(sums: Array, n_folds: int, n_channels: int, totals: Array) -
 def size_profile(sums: Array, centre: Array) -> Array:
     n_folds, width = centre.shape
     profile = np.zeros((n_folds, SIZE_BINS, 2 + width))
-    for start in range(0, len(sums), 256):
+    cells, bins = sums.reshape(-1), profile.reshape(-1)
+    one, cell = np.uint64(1), np.uint64(0)
+    for _ in range(len(sums)):
         for fold in range(n_folds):
-            bins = profile[fold]
-            for code in range(np.uint64(start), np.uint64(min(start + 256, len(sums)))):
-                n = np.float64(sums[code, fold, 0])
-                rounded = (np.float64(n).view(np.int64) + (1 << (SIZE_BIN_SHIFT - 1))) >> SIZE_BIN_SHIFT
-                at = np.uint64(min(max(rounded - SIZE_BIN_ZERO, 0), SIZE_BINS - 1))
-                bins[at, 0] += n > 0
-                bins[at, 1] += n
-                inverse = 1.0 / max(n, 1e-300)  # An empty cell has a sum of zero, and so adds nothing.
-                bins[at, 2] += (sums[code, fold, 1] - n * centre[fold, 0]) ** 2 * inverse
-                for k in range(1, width):
-                    bins[at, 2 + k] += (sums[code, fold, 1 + k] - n * centre[fold, k]) ** 2 * inverse
+            n = np.float64(cells[cell])
+            rounded = (np.float64(n).view(np.int64) + (1 << (SIZE_BIN_SHIFT - 1))) >> SIZE_BIN_SHIFT
+            at = np.uint64((fold * SIZE_BINS + min(max(rounded - SIZE_BIN_ZERO, 0), SIZE_BINS - 1)) * (2 + width))
+            divisor = max(n, 1e-300)  # An empty cell has a sum of zero, and so adds nothing.
+            bins[at] += n > 0
+            bins[at + one] += n
+            bins[at + one + one] += (cells[cell + one] - n * centre[fold, 0]) ** 2 / divisor
+            if width > 1:
+                for k in range(one, np.uint64(width)):
+                    bins[at + one + one + k] += (cells[cell + one + k] - n * centre[fold, k]) ** 2 / divisor
+            cell += np.uint64(1 + width)
     return profile
 
 
