@@ -50,7 +50,7 @@ def exact_text(number: Any) -> str:
 
 def to_arrow(array: Array, name: Hashable) -> tuple[pa.Array, ValueType | None]:
     """The objects as Arrow, and their type where the Arrow type does not tell it."""
-    if len(array) and type(array[0]) is str:
+    if isinstance(next((value for value in array if not is_missing(value)), None), str):
         with suppress(pa.ArrowInvalid, pa.ArrowTypeError, UnicodeEncodeError):
             text = pa.array(array, from_pandas=True)
             if text.type == pa.string():  # Bytes among the text would have made it binary.

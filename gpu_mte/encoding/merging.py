@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.protocol import FIRST, UNKNOWN, Backend
+from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Backend
 from gpu_mte.data.column import Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.crosses import Cross
@@ -56,10 +56,8 @@ def merge_states(a: State, b: State, backend: Backend) -> State:
             for name, *olds in parts
         ]
         crosses[key], both = Cross.learn(codes, [sizes[name,] for name in key], codes[0] == UNKNOWN, backend)
-        both[1], both[cross.size + 1] = (
-            1,
-            1,
-        )  # No cross has a missing code, but two codes must never share a place.
+        # A cross never uses the missing code, but two old codes must not share a new one.
+        both[MISSING] = both[cross.size + MISSING] = MISSING
         moves[key], sizes[key] = (both[: cross.size], both[cross.size :]), crosses[key].size
 
     def merge_key(key: Key) -> KeySums:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Hashable, Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN
-from gpu_mte.data.column import EMPTY, to_arrow
+from gpu_mte.data.column import DECIMAL, EMPTY, to_arrow
 from gpu_mte.data.objects import is_missing
 from gpu_mte.data.read import read_column
 from gpu_mte.encoding.keys import find_column
@@ -136,6 +137,8 @@ class RowEncoder:
             values = to_arrow(type, vocabulary.values).to_pylist()
         is_unseen = self._settings.handle_missing == "category" and not vocabulary.has_missing
         plain_types = set().union(*_PLAIN_TYPES.values()) if type == EMPTY else _PLAIN_TYPES.get(type.kind, set())
+        if type == DECIMAL:
+            plain_types = {int, float, bool, Decimal}  # Decimals cannot be compared with NumPy integers.
         known = dict(zip(values, range(FIRST, FIRST + len(values)), strict=True))
         return name, known, plain_types, UNKNOWN if is_unseen else MISSING
 

@@ -117,6 +117,8 @@ def test_every_form_matches_every_other(backend, family):
         for other in forms if backend == "numpy" else (forms[0], forms[position - 1]):
             assert list(column(encoder.transform(other))) == [0, 1, 2], (form, other)
         assert [encoder.transform_one({0: value})["x0"] for value in forms[0]] == [0, 1, 2], form
+        if family == "numbers":
+            assert encoder.transform_one({0: np.int64(100)}) == encoder.transform_one({0: Decimal(100)}) == {"x0": 2}
         merged = encoder.merge(fitted(forms[position - 1], backend))
         assert (len(merged.categories_[0]), list(column(merged.transform(form)))) == (3, [0, 1, 2]), form
 
