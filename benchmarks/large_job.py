@@ -41,7 +41,10 @@ def with_gpu_mte(rows: dd.DataFrame) -> dd.DataFrame:
 def by_hand(rows: dd.DataFrame) -> dd.DataFrame:
     """One group-by per key for all folds, then a merge with the small result on each partition: no shuffle."""
     groupings = [["fold"], *([key, "fold"] for key in KEYS)]
-    by_fold, *by_key = dask.compute(*(rows.groupby(by)["y"].agg(["sum", "count"], split_out=1) for by in groupings))
+    # All at once, or with a wider tree, the group-bys run a worker out of memory.
+    by_fold, *by_key = (
+        rows.groupby(by)["y"].agg(["sum", "count"], split_out=1, split_every=4).compute() for by in groupings
+    )
     others = by_fold.sum() - by_fold
     priors = others["sum"] / others["count"]
     tables = {}
