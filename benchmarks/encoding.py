@@ -75,7 +75,6 @@ def other_workloads(n_rows: int, peers: Sequence[str]) -> Results:
             yield from race(kind, *make_table(kind, n_rows), peers)
     X, y = make_table("hashed integers", n_rows, LEVELS[-1:])
     yield from race("one hashed column", X, y, peers)
-    yield result("one hashed column", "numba, one thread", encode(X, y, n_jobs=1))
     only_scikit_learn = [name for name in peers if name == "scikit-learn"]
     yield from race("10 classes", *make_table("dense integers", n_rows, n_classes=10), only_scikit_learn)
 
@@ -101,6 +100,9 @@ def features(n_rows: int, peers: Sequence[str]) -> Results:
         }.items():
             yield result(job, name, encode(X, y, time, cv=Expanding(), smooth=smooth))
         yield result(job, "shuffled", encode(X, y, cv=Expanding(), smooth=smooth))
+
+    X, y = make_table("hashed integers", n_rows, LEVELS[-1:])
+    yield from in_turns("threads, one hashed column", {"all": encode(X, y), "one": encode(X, y, n_jobs=1)})
 
     X, y = make_table("dense integers", n_rows, (100, 100_000))
     same_levels = X.assign(pair=hashed(X["levels_100"].to_numpy() * 100_000 + X["levels_100000"].to_numpy()))

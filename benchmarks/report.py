@@ -34,7 +34,7 @@ def table(results: Sequence[dict[str, Any]]) -> str:
             row["job"],
             row["library"],
             "" if seconds is None else _duration(seconds),
-            "" if seconds is None else f"{row['time_ratio']:.2f}x",
+            "" if seconds is None else f"{row['time_ratio']:.3g}x",
             "" if peak is None else f"{peak:,.0f}",
             f"{peak / output - 1:.1f}" if output and output > 1 else "",
         ]
