@@ -9,7 +9,6 @@ from itertools import count
 
 from gpu_mte.backends.protocol import Item, Result
 
-
 _this_thread = threading.local()
 
 
