@@ -190,3 +190,27 @@ def test_the_fitted_table_is_one_key_of_the_graph(frame):
     lazy = TargetEncoder(KEYS).fit(frame, "label").transform(dd.from_pandas(frame, npartitions=8))
     graph = dict(lazy.optimize().__dask_graph__())
     assert sum(isinstance(getattr(task, "value", task), Fitted) for task in graph.values()) == 1
+
+
+def test_features_can_be_assigned_back_where_the_index_repeats(frame, tmp_path):
+    for number in range(4):
+        frame[750 * number :][:750].reset_index(drop=True).to_parquet(tmp_path / f"{number}.parquet")
+    X, encoder, in_memory = dd.read_parquet(tmp_path), TargetEncoder(["user"]), TargetEncoder(["user"])
+    expected = in_memory.fit_transform(frame, "amount", fold_ids="fold")["user"]
+    assert_allclose(X.assign(e=encoder.fit_transform(X, "amount", fold_ids="fold")["user"]).compute()["e"], expected)
+    assert_allclose(X.assign(e=encoder.transform(X)["user"]).compute()["e"], in_memory.transform(frame)["user"])
+    with pytest.warns(UserWarning, match="would join them by index"):
+        narrow = encoder.fit_transform(X[["user"]], X["amount"], fold_ids=X["fold"])
+    assert_allclose(narrow.compute()["user"], expected)
+
+
+def test_skipped_rows_teach_later_partitions_nothing():
+    rows = pd.DataFrame({"a": [None, "p", "p", "q"], "b": list("uuuv"), "y": [100.0, 0, 0, 0]})
+    encoder = TargetEncoder([], crosses=[("a", "b")], smooth=0, cv=Expanding(), shuffle=False, handle_missing="prior")
+    assert_allclose(encoder.fit_transform(dd.from_pandas(rows, 2), "y").compute()["a_x_b"], [np.nan, 100, 0, 100 / 3])
+
+
+def test_bytes_lists_and_a_prior_for_classes_that_come_late():
+    rows = pd.DataFrame({"k": [b"\xff", b"a"] * 6, "list": [[1, 2]] * 12, "y": np.arange(12) // 4})
+    with dask.config.set({"dataframe.convert-string": False}):
+        assert_same(TargetEncoder(["k"], prior=[0.2, 0.3, 0.5], shuffle=False), dd.from_pandas(rows, 3), "y")

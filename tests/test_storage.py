@@ -163,3 +163,9 @@ def test_a_pickle_opens_where_there_is_no_gpu(backend, tmp_path):
         text=True,
     )
     assert result.stdout.strip() == "[1.5 4. ]", result.stderr
+
+
+def test_fixed_categories_of_bins_go_on_after_loading(tmp_path):
+    bins = pd.cut([1, 2], [0, 1, 2])
+    TargetEncoder(smooth=0, categories=[bins.categories]).fit(bins, [1.0, 2]).save(tmp_path / "e")
+    assert_allclose(load(tmp_path / "e").partial_fit(bins, [3.0, 4]).transform(bins), [[2], [3]])

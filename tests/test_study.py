@@ -107,3 +107,12 @@ def test_one_hot_stays_within_memory():
 def test_refusals(table, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         compare_encodings(**{"X": table[0], "y": table[1], **arguments})
+
+
+def test_pairs_refer_to_the_users_rows_and_a_target_in_x_is_pointed_out():
+    X = pd.DataFrame({"k": [b"\xff", b"a"] * 50, "price": np.where(np.arange(100) < 10, np.nan, np.arange(100))})
+    Spy.fitted_on.clear()
+    options = {"encodings": ["label", Spy()], "model": Ridge(), "cv": [(range(60), range(60, 100))], "verbose": False}
+    with pytest.warns(UserWarning, match="named like the target"):
+        compare_encodings(X.fillna(0), X["price"], **options)
+    assert Spy.fitted_on.pop() == (50, 1)

@@ -66,6 +66,8 @@ def read_frame(data: Any) -> Frame:
         return _ArrowFrame(data)
     if isinstance(data, nw.DataFrame | nw.LazyFrame | nw.Series):
         return read_frame(data.to_native())
+    if is_dask(data):
+        raise TypeError("A Dask collection cannot be used here. Compute it, or a sample of it, first.")
     if issparse(data):
         raise TypeError("Sparse input is not supported: pass the categories as a dense array or a frame.")
     if isinstance(data, Mapping):
@@ -201,6 +203,7 @@ class _ArrayFrame(Frame):
         if not kept:
             return encoded
         columns = [self.native_column(position) for position in kept]
+        columns = [np.array(part.tolist(), dtype=object) if np.ma.is_masked(part) else part for part in columns]
         if not all(map(_survives_as_float, columns)):
             if self.place == "cupy":
                 raise ValueError(

@@ -30,7 +30,7 @@ def require_length(column: Column, n_rows: int, other: str = "X") -> Column:
 
 def read_weights(data: Any, n_rows: int, backend: Backend, other: str = "X") -> Array:
     """Finite, non-negative float64 weights, one for each row of `other`."""
-    column = data if isinstance(data, Column) else read_column(data, "sample_weight")
+    column = read_column(data, "sample_weight")
     weights = as_floats(require_length(column, n_rows, other), backend)
     if column.missing is not None:
         raise ValueError("sample_weight has missing values (NaN). Use 0 to leave a row out.")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from decimal import Decimal
 from enum import Enum
 from functools import cache
+from numbers import Real
 from typing import Any
 from uuid import UUID
 
@@ -128,7 +129,10 @@ def _times(values: list[Any], present: list[Any], kind: str, name: Hashable) -> 
             value = value.astimezone(dt.UTC).replace(tzinfo=None)
         return scalar(value)
 
-    array = np.array([scalar("NaT", "D") if value is None else exact(value) for value in values])
+    scalars = [scalar("NaT", "D") if value is None else exact(value) for value in values]
+    array = np.array(scalars)
+    if any(own != common.astype(own.dtype) for own, common in zip(scalars, array, strict=True) if not np.isnat(own)):
+        raise _mixed(name, "nanosecond and far-off time")  # NumPy has wrapped the far ones around.
     unit = np.datetime_data(array.dtype)[0]
     if unit not in ("s", "ms", "us", "ns") and (kind, unit) != ("datetime", "D"):
         array = array.astype(f"{array.dtype.kind}8[s]")
@@ -138,7 +142,7 @@ def _times(values: list[Any], present: list[Any], kind: str, name: Hashable) -> 
 
 def _interval_text(interval: Any) -> str:
     left, right = (
-        exact_text(end) if isinstance(end, int | float | np.number) else str(end)
+        str(end + 0).removesuffix(".0") if isinstance(end, Real) else str(end)
         for end in (interval.left, interval.right)
     )
     return f"{'[' if interval.closed_left else '('}{left}, {right}{']' if interval.closed_right else ')'}"

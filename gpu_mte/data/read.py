@@ -38,6 +38,8 @@ def place_of(*inputs: Any) -> Place:
 
 def read_column(data: Any, name: Hashable) -> Column:
     """Read a Series, Index, 1-D array or list of any library. `name` is for error messages."""
+    if isinstance(data, Column):
+        return replace(data, name=name)
     data = unwrap(data)
     if is_instance(data, "pandas", "Series", "Index", "Categorical") or is_instance(
         data, "pandas.api.extensions", "ExtensionArray"

@@ -1,6 +1,7 @@
 """The distinct values of a column, and the codes that stand for them."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -86,6 +87,11 @@ class Vocabulary:
         values = to_host(self.values)
         if self.type == DECIMAL:
             return np.argsort(np.array([Decimal(text) for text in values.to_pylist()]))
+        if self.type.name == "interval":
+            with suppress(ValueError):  # Ends that are not numbers sort well as text.
+                return np.lexsort(
+                    np.array([text[1:-1].split(", ") for text in values.to_pylist()], dtype=float).T[::-1]
+                )
         if isinstance(values, np.ndarray):
             return values.argsort()
         return pc.sort_indices(values).to_numpy().astype(np.int64)

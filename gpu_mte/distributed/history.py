@@ -92,10 +92,12 @@ class _Settled:
     """The settled sums, looked up for each row of a batch and faded to its time."""
 
     def __init__(self, state: State, batch: Batch) -> None:
-        state = state.on(batch.backend)
-        self._sums, self._xp = state.sums, batch.backend.xp
+        self._xp = batch.backend.xp
         lenient = replace(state, settings=replace(state.settings, handle_unknown="prior", smooth=0.0))
-        self._codes = Model(lenient, batch.backend).codes(batch.inputs.frame, batch.backend)
+        model = Model(lenient, batch.backend)
+        self._tables = {key: [part.table for part in evidence] for key, evidence in model.evidence.items()}
+        self._tables[ALL_ROWS] = list(model.state.sums[ALL_ROWS].summaries)
+        self._codes = model.codes(batch.inputs.frame, batch.backend)
         self._codes[ALL_ROWS] = self._xp.zeros(batch.n_rows, dtype="int32")
         self._ages = None
         if state.clock and batch.times and state.settings.half_life:
@@ -106,7 +108,7 @@ class _Settled:
             self._ages = elapsed / state.settings.half_life.length
 
     def rows(self, key: Key, target: int) -> Summary:
-        summary = self._sums[key].summaries[target].map(lambda part: part[:, 0]).take(self._codes[key])
+        summary = self._tables[key][target].map(lambda part: part[:, 0]).take(self._codes[key])
         if self._ages is None:
             return summary
         kept = self._xp.exp2(-(self._ages.clip(0, 900) if key == ALL_ROWS else self._ages.clip(0, None)))[:, None]

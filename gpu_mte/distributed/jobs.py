@@ -1,5 +1,6 @@
 """The task graphs of `fit`, `fit_transform` and `transform`."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +18,15 @@ from gpu_mte.backends import Place, select_backend
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.partitions import reduce_as_tree
 from gpu_mte.distributed import folds, history
-from gpu_mte.distributed.parts import Part, frame_partitions, split_into_parts, task_backend
+from gpu_mte.distributed.parts import (
+    Part,
+    keeps_partitions,
+    make_part,
+    require_frame,
+    sort_arguments,
+    split_into_parts,
+    task_backend,
+)
 from gpu_mte.encoding import training
 from gpu_mte.encoding.batch import Batch, Job, NoTargetError
 from gpu_mte.encoding.fitted import Fitted
@@ -44,7 +53,7 @@ def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str,
         arguments["groups"],
         arguments["fold_ids"],
     )
-    notes = [delayed(_describe)(part, backend) for part in parts]
+    notes = [delayed(_describe)(part, job.schema.read_columns, backend) for part in parts]
     extras: list[tuple[Any, ...]]
     if isinstance(job.training.cv, Expanding):
         training.refuse_folds_with_expanding(groups, fold_ids)
@@ -71,17 +80,30 @@ def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str,
         fitted, encode = Fitted([state], backend_name), folds.encode_by_fold
         extras = [(plan, number, folded) for number in range(len(parts))]
 
-    shared_job, encode_part = _opaque(job), delayed(partial(_encode_part, encode, fitted.names))
+    shared_job, encode_part = _opaque(job), partial(_encode_part, encode, fitted.names)
+    fingerprints, meta = [fingerprint for fingerprint, _ in described], _meta(X, fitted)
+    names, values = sort_arguments(X, arguments)
+    if not isinstance(job.training.cv, Expanding) and all(map(keeps_partitions, [X, *values.values()])):
+        encode_rows = partial(_encode_rows, encode_part, list(values), names, fingerprints, job, backend)
+        return fitted, _map(encode_rows, X, plan, folded, *values.values(), meta=meta)
+    if not X.known_divisions and not job.schema.kept:
+        warnings.warn(
+            "Dask cannot tell that these features line up with X, so assign or concat would join them by index. "
+            "Unless the index is unique, use remainder='passthrough' to keep the other columns beside them.",
+            stacklevel=4,
+        )
     pieces = [
-        encode_part(part, fingerprint, shared_job, backend, *extra)
-        for part, (fingerprint, _), extra in zip(parts, described, extras, strict=True)
+        delayed(encode_part)(part, fingerprint, shared_job, backend, *extra)
+        for part, fingerprint, extra in zip(parts, fingerprints, extras, strict=True)
     ]
-    return fitted, _assemble(pieces, X, fitted)
+    divisions = X.divisions if X.npartitions == len(pieces) else None
+    return fitted, dd.from_delayed(pieces, meta=meta, divisions=divisions, verify_meta=False)
 
 
 def transform_partitions(fitted: Fitted, X: Any, backend_name: str) -> Any:
-    shared = _opaque(fitted)  # One key in the graph, so each worker fetches it once.
-    return _assemble([delayed(_transform)(frame, shared, backend_name) for frame in frame_partitions(X)], X, fitted)
+    require_frame(X)
+    # The encoder is one key in the graph, so each worker fetches it once.
+    return _map(partial(_transform, backend_name), X, _opaque(fitted), meta=_meta(X, fitted))
 
 
 def _first_job(params: dict[str, Any], parts: Sequence[Any]) -> tuple[Job, str]:
@@ -146,13 +168,13 @@ def _without_folds(folded: Fitted) -> State:
     return folds.drop_folds(folded.state)
 
 
-def _describe(part: Part, backend_name: str) -> tuple[str, tuple[float, float] | None]:
+def _describe(part: Part, columns: list[Any], backend_name: str) -> tuple[str, tuple[float, float] | None]:
     """A partition's fingerprint, and its first and last time."""
     inputs, span = part.read(), None
     if inputs.time is not None and len(part):
         times = Times.read(inputs.time, len(part), task_backend(backend_name, inputs.frame))
         span = times.ticks.min().item() * times.tick_length, times.clock.last
-    return part.fingerprint(), span
+    return part.fingerprint(columns), span
 
 
 def _require_time_order(spans: Sequence[tuple[float, float] | None]) -> None:
@@ -174,7 +196,7 @@ def _encode_part(
     backend_name: str,
     *extra: Any,
 ) -> Any:
-    if part.fingerprint() != fingerprint:
+    if part.fingerprint(job.schema.read_columns) != fingerprint:
         raise ValueError(
             "A partition has other rows, or another order, than when it was fitted, so rows would meet their own "
             "targets. A shuffle, merge or random sample does this: persist X, or save it, before fit_transform."
@@ -183,15 +205,34 @@ def _encode_part(
     return job.schema.build(read_frame(part.rows["X"]), block, names)
 
 
-def _transform(X: Any, fitted: Fitted, backend_name: str) -> Any:
+def _encode_rows(
+    encode_part: Callable[..., Any],
+    arguments: list[str],
+    names: Mapping[str, Any],
+    fingerprints: list[str],
+    job: Job,
+    backend_name: str,
+    X: Any,
+    plan: folds.FoldPlan,
+    folded: Fitted,
+    *values: Any,
+    partition_info: Any = None,
+) -> Any:
+    number, part = partition_info["number"], make_part(["X", *arguments], names, X, *values)
+    return encode_part(part, fingerprints[number], job, backend_name, plan, number, folded)
+
+
+def _transform(backend_name: str, X: Any, fitted: Fitted) -> Any:
     frame = read_frame(X)
     return fitted.transform(frame, task_backend(backend_name, frame))
 
 
-def _assemble(pieces: list[Any], X: Any, fitted: Fitted) -> Any:
-    meta = fitted.schema.build(
-        read_frame(X._meta), np.empty((len(fitted.names), 0), fitted.settings.dtype), fitted.names
-    )
-    fitted.schema.match(read_frame(X._meta))
-    divisions = X.divisions if X.npartitions == len(pieces) else None
-    return dd.from_delayed(pieces, meta=meta, divisions=divisions, verify_meta=False)
+def _map(function: Callable[..., Any], X: Any, *arguments: Any, meta: Any) -> Any:
+    """Unlike a frame made from delayed pieces, this can be assigned back to X by position."""
+    return dd.map_partitions(function, X, *arguments, meta=meta, enforce_metadata=False, align_dataframes=False)
+
+
+def _meta(X: Any, fitted: Fitted) -> Any:
+    frame = read_frame(X._meta)
+    fitted.schema.match(frame)
+    return fitted.schema.build(frame, np.empty((len(fitted.names), 0), fitted.settings.dtype), fitted.names)

@@ -47,10 +47,11 @@ class Part:
     def after(self, earlier: "Part") -> "Part":
         return Part({name: _join(earlier.rows[name], data) for name, data in self.rows.items()}, self.names)
 
-    def fingerprint(self) -> str:
-        """Of a sample of the rows, in order."""
-        sample = self.take(np.arange(0, len(self), max(1, len(self) // 128))).rows["X"]
-        return str(tokenize((sample.to_pandas() if is_cudf(sample) else sample).to_numpy(dtype=object).astype(str)))
+    def fingerprint(self, columns: list[Any]) -> str:
+        """Of these columns in a sample of the rows, in order."""
+        sample = self.rows["X"].iloc[:: max(1, len(self) // 128)]
+        sample = sample[columns] if sample.ndim == 2 else sample
+        return str(tokenize(repr((sample.to_pandas() if is_cudf(sample) else sample).to_numpy(dtype=object).tolist())))
 
 
 def task_backend(name: str, frame: Frame) -> Backend:
@@ -58,17 +59,24 @@ def task_backend(name: str, frame: Frame) -> Backend:
     return select_backend(name, frame.place, frame.n_rows * len(frame.names), n_jobs=1)
 
 
-def frame_partitions(X: Any) -> list[Any]:
-    _require_frame(X)
-    return list(X.to_delayed())
+def sort_arguments(X: Any, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that are names or None, and those that are values."""
+    names = {name: value for name, value in arguments.items() if value is None or _names_columns(value, X)}
+    return names, {name: value for name, value in arguments.items() if name not in names}
+
+
+def keeps_partitions(data: Any) -> bool:
+    """Whether this is a Dask frame whose partitions the optimiser leaves apart. It joins narrow Parquet reads."""
+    return (
+        is_instance(data, "dask.dataframe", "DataFrame", "Series") and data.optimize().npartitions == data.npartitions
+    )
 
 
 def split_into_parts(X: Any, arguments: Mapping[str, Any]) -> list[Any]:
     """A delayed `Part` for each partition of X."""
-    _require_frame(X)
-    names = {name: value for name, value in arguments.items() if value is None or _names_columns(value, X)}
-    values = {name: value for name, value in arguments.items() if name not in names}
-    rows = {"X": partitions_of(X, "X") if values else frame_partitions(X)}
+    require_frame(X)
+    names, values = sort_arguments(X, arguments)
+    rows = {"X": partitions_of(X, "X") if values else list(X.to_delayed())}
     for name, value in values.items():
         if is_dask(value):
             rows[name] = partitions_of(value, name)
@@ -79,11 +87,10 @@ def split_into_parts(X: Any, arguments: Mapping[str, Any]) -> list[Any]:
         if length_of(value) != cuts[-1]:
             raise ValueError(_misaligned(name, f"{length_of(value):,} rows and X has {cuts[-1]:,}"))
         rows[name] = cut_in_memory(np.array(value, dtype=object) if isinstance(value, list) else value, cuts)
-    make_part = delayed(_make_part)
-    return [make_part(list(rows), names, *pieces) for pieces in zip(*rows.values(), strict=True)]
+    return [delayed(make_part)(list(rows), names, *pieces) for pieces in zip(*rows.values(), strict=True)]
 
 
-def _require_frame(X: Any) -> None:
+def require_frame(X: Any) -> None:
     if not is_instance(X, "dask.dataframe", "DataFrame", "Series"):
         raise TypeError(f"X is a Dask {type(X).__name__}. Pass a Dask DataFrame, for example from dd.from_dask_array.")
 
@@ -93,7 +100,7 @@ def _names_columns(value: Any, X: Any) -> bool:
     return is_name(value) or (is_short_list and all(isinstance(name, str) and name in X.columns for name in value))
 
 
-def _make_part(arguments: list[str], names: Mapping[str, Any], *pieces: Any) -> Part:
+def make_part(arguments: list[str], names: Mapping[str, Any], *pieces: Any) -> Part:
     for name, piece in zip(arguments, pieces, strict=True):
         if len(piece) != len(pieces[0]):
             raise ValueError(_misaligned(name, f"a partition of {len(piece):,} rows where X has {len(pieces[0]):,}"))

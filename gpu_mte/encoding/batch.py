@@ -4,18 +4,18 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpu_mte.arrays import Array
+from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.numbers import read_weights
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.crosses import Cross
-from gpu_mte.encoding.inputs import Inputs, warn_if_target_is_encoded
+from gpu_mte.encoding.inputs import Inputs, warn_if_target_is_a_feature
 from gpu_mte.encoding.keys import find_column, fixed_vocabularies, learn_column
 from gpu_mte.encoding.schema import Key, Schema, build_schema, wants_search
 from gpu_mte.encoding.search import search_crosses
 from gpu_mte.encoding.settings import Expanding, Settings, Training, check_parameters
 from gpu_mte.encoding.targets import TargetSpec, read_targets
-from gpu_mte.encoding.timeline import Times
+from gpu_mte.encoding.timeline import MOST_HALF_LIVES, Times
 
 
 class NoTargetError(ValueError):
@@ -47,8 +47,8 @@ class Batch:
         self.specs = tuple(target.spec for target in self.targets)
         self.times = self._read_times()
         if self.times and job.settings.half_life:
-            kept = backend.xp.exp2(self.times.in_half_lives(job.settings.half_life))
-            self.targets = [replace(target, kept=kept) for target in self.targets]
+            ages = self.times.in_half_lives(job.settings.half_life)
+            self.targets = [replace(target, kept=_share_kept(ages, target.response.weights)) for target in self.targets]
 
         self.vocabularies: dict[Hashable, Vocabulary] = {}
         if job.settings.fixed_categories:
@@ -65,7 +65,7 @@ class Batch:
         schema = build_schema(
             inputs.frame, params["columns"], params["crosses"], settings.remainder, inputs.side_columns
         )
-        warn_if_target_is_encoded(inputs, schema.columns)
+        warn_if_target_is_a_feature(inputs, schema.columns)
         batch = cls(Job(schema, settings, training, params["categories"]), inputs, backend)
         batch._require_targets()
         if wants_search(params["crosses"]):
@@ -127,3 +127,10 @@ class Batch:
                 raise ValueError("delay and half_life need an order of time. Pass time=, or set shuffle=False.")
             return None
         return Times.read(column, self.n_rows, self.backend)
+
+
+def _share_kept(ages: Array, weights: Array | None) -> Array:
+    """Rows without a target can carry time far on. Fading then stops before the others round to nothing."""
+    xp = namespace(ages)
+    newest = 0.0 if weights is None else float(xp.where(weights > 0, ages, ages.min()).max())
+    return xp.exp2((ages + max(0.0, -newest - MOST_HALF_LIVES)).clip(None, 0))

@@ -24,8 +24,6 @@ class TargetFit:
     def __init__(self, batch: Batch, number: int) -> None:
         target, self.settings, self.backend = batch.targets[number], batch.settings, batch.backend
         self.spec, self.response, self._kept = target.spec, target.response, target.kept
-        prior = fixed_priors(batch.settings, batch.specs)[number]
-        self.fixed_prior = None if prior is None else batch.backend.asarray(prior)
         self.levels = batch.settings.quantiles
 
     @cached_property
@@ -56,6 +54,11 @@ class TargetFit:
 
 
 class CrossFit(TargetFit):
+    def __init__(self, batch: Batch, number: int) -> None:
+        super().__init__(batch, number)
+        prior = fixed_priors(batch.settings, batch.specs)[number]
+        self.fixed_prior = None if prior is None else batch.backend.asarray(prior)
+
     def cross_fit(self, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
         """What each training row may know through this key, and the key's `total`."""
         raise NotImplementedError

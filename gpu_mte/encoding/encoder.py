@@ -21,6 +21,7 @@ from gpu_mte.encoding.inputs import read_inputs
 from gpu_mte.encoding.merging import merge_states, require_mergeable
 from gpu_mte.encoding.schema import resolve_columns, resolve_crosses, wants_search
 from gpu_mte.encoding.settings import check_parameters
+from gpu_mte.encoding.targets import fixed_priors
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.storage import read_encoder, write_encoder
 
@@ -133,16 +134,9 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
     ) -> Self:
         """Learn from all rows, for `transform` on other rows. The arguments are those of `fit_transform`."""
         extras = {"sample_weight": sample_weight, "groups": groups, "fold_ids": fold_ids, "time": time}
-        if is_dask(X):
-            from gpu_mte.distributed import fit_partitions
-
-            self._learned = fit_partitions(self.get_params(deep=False), X, {"y": y, **extras})
-            return self
-        inputs = read_inputs(X, y, **extras)
-        backend = self._backend_for(inputs.frame)
-        with explain_memory_errors(backend.on_device):
-            batch = Batch.first(self.get_params(deep=False), inputs, backend)
-            self._learned = Fitted([training.fit(batch, self.verbose)], backend.name)
+        fitted = self._learn(X, y, extras)
+        fixed_priors(fitted.settings, fitted.targets)  # Refuses a prior that does not suit the classes.
+        self._learned = fitted
         return self
 
     def fit_transform(
@@ -205,6 +199,7 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
 
     def partial_fit(self, X: Any, y: Any = None, *, sample_weight: Any = None, time: Any = None) -> Self:
         """Add a batch of rows. The result equals one `fit` on all batches so far."""
+        extras = {"sample_weight": sample_weight, "time": time}
         settings, options = check_parameters(self.get_params(deep=False))
         if not self.__sklearn_is_fitted__():
             require_mergeable(settings, settings)
@@ -213,14 +208,16 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
                     "crosses='auto' chooses on all rows, so it cannot start from a batch. Call fit on a sample, "
                     "then pass its crosses_ as crosses."
                 )
-            return self.fit(X, y, sample_weight=sample_weight, time=time)
+            self._learned = self._learn(X, y, extras)
+            return self
         fitted = self._fitted
         require_mergeable(fitted.settings, settings)
         if is_dask(X):
-            batch = copy.copy(self).set_params(crosses=self.crosses_).fit(X, y, sample_weight=sample_weight, time=time)
+            batch = copy.copy(self).set_params(crosses=self.crosses_)
+            batch._learned = batch._learn(X, y, extras)
             self._learned = self.merge(batch)._learned
             return self
-        inputs = read_inputs(X, y, sample_weight=sample_weight, time=time)
+        inputs = read_inputs(X, y, **extras)
         self._require_same_keys()
         if inputs.frame.n_rows:
             backend = self._backend_for(inputs.frame)
@@ -254,6 +251,17 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the encoder to one file that `gpu_mte.load` opens on any machine."""
         write_encoder(path, self.get_params(deep=False), self._fitted, self._output_config)
+
+    def _learn(self, X: Any, y: Any, extras: dict[str, Any]) -> Fitted:
+        if is_dask(X):
+            from gpu_mte.distributed import fit_partitions
+
+            return fit_partitions(self.get_params(deep=False), X, {"y": y, **extras})
+        inputs = read_inputs(X, y, **extras)
+        backend = self._backend_for(inputs.frame)
+        with explain_memory_errors(backend.on_device):
+            batch = Batch.first(self.get_params(deep=False), inputs, backend)
+            return Fitted([training.fit(batch, self.verbose)], backend.name)
 
     @property
     def _output_config(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpu_mte.arrays import is_instance
 from gpu_mte.data.column import Column
 from gpu_mte.data.frames import Frame, read_frame
 from gpu_mte.data.numbers import require_length
@@ -20,6 +21,7 @@ class Inputs:
     frame: Frame
     side_columns: tuple[Hashable, ...]
     targets: list[Column]
+    has_target_names: bool
     sample_weight: Column | None = None
     groups: Column | None = None
     fold_ids: Column | None = None
@@ -32,7 +34,7 @@ def read_inputs(X: Any, y: Any, **extras: Any) -> Inputs:
     if y is None:
         raise ValueError("TargetEncoder requires y to be passed, but the target y is None.")
     side_columns = list(_target_names(y, frame))
-    targets = [frame.column(name) for name in side_columns] or _read_targets(y)
+    targets, has_names = ([frame.column(name) for name in side_columns], True) if side_columns else _read_targets(y)
     columns = {}
     for argument, value in extras.items():
         if is_name(value):
@@ -42,18 +44,18 @@ def read_inputs(X: Any, y: Any, **extras: Any) -> Inputs:
             columns[argument] = read_column(value, argument)
     for column in [*targets, *columns.values()]:
         require_length(column, frame.n_rows)
-    return Inputs(X, frame, tuple(dict.fromkeys(side_columns)), targets, **columns)
+    return Inputs(X, frame, tuple(dict.fromkeys(side_columns)), targets, has_names, **columns)
 
 
 def is_name(value: Any) -> bool:
     return isinstance(value, str | int | np.integer)
 
 
-def warn_if_target_is_encoded(inputs: Inputs, columns: tuple[Hashable, ...]) -> None:
-    for target in inputs.targets:
-        if isinstance(target.name, str) and target.name in columns and target.name != "y":
+def warn_if_target_is_a_feature(inputs: Inputs, features: tuple[Hashable, ...]) -> None:
+    for target in inputs.targets if inputs.has_target_names else ():
+        if isinstance(target.name, str) and target.name in features:
             warnings.warn(
-                f"X has a column {target.name!r}, named like the target. If it is the target, encoding it leaks: "
+                f"X has a column {target.name!r}, named like the target. If it is the target, using it leaks: "
                 f"pass y={target.name!r}, or drop it from X.",
                 stacklevel=4,
             )
@@ -75,11 +77,14 @@ def _target_names(y: Any, frame: Frame) -> list[Hashable]:
     return []
 
 
-def _read_targets(y: Any) -> list[Column]:
+def _read_targets(y: Any) -> tuple[list[Column], bool]:
+    """The columns, and whether their names are the user's."""
+    if is_instance(y, "pandas", "Categorical"):  # As a table it would become plain objects.
+        return [read_column(y, "y")], False
     table = read_frame(y)
     if not table.names:
         raise ValueError("y has no columns. Pass one target value for each row.")
     if table.has_names:
-        return [table.column(name) for name in table.names]
+        return [table.column(name) for name in table.names], True
     names = ["y"] if len(table.names) == 1 else [f"y{position}" for position in table.names]
-    return [read_column(table.native_column(position), name) for position, name in enumerate(names)]
+    return [read_column(table.native_column(position), name) for position, name in enumerate(names)], False

@@ -15,7 +15,7 @@ from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums, State
 from gpu_mte.encoding.summary import Summary
 from gpu_mte.encoding.targets import TargetSpec, match_targets, unite_targets
-from gpu_mte.encoding.timeline import Clock
+from gpu_mte.encoding.timeline import MOST_HALF_LIVES, Clock
 
 
 def require_mergeable(a: Settings, b: Settings) -> None:
@@ -42,6 +42,10 @@ def merge_states(a: State, b: State, backend: Backend) -> State:
     types = a.settings.target_type * len(a.targets)
     targets = [unite_targets(spec, b.targets[positions[i]], types[i]) for i, spec in enumerate(a.targets)]
     clock, *fades = unite_clocks(a.clock, b.clock, a.settings)
+    fades_by_target = [
+        _limit_fades(fades, a.sums[ALL_ROWS].summaries[number], b.sums[ALL_ROWS].summaries[position])
+        for number, position in enumerate(positions)
+    ]
 
     # For each key, a table from the codes of `a` to the new ones, and one for `b`.
     moves: dict[Key, Sequence[Array]] = {ALL_ROWS: [backend.xp.zeros(1, dtype="int32")] * 2}
@@ -69,8 +73,8 @@ def merge_states(a: State, b: State, backend: Backend) -> State:
         ours, theirs = a.sums[key].on(backend), b.sums[key].on(backend)
         summaries = []
         for number, (spec, position) in enumerate(zip(targets, positions, strict=True)):
-            left = restate(ours.summaries[number], a.targets[number], spec, fades[0], backend)
-            right = restate(theirs.summaries[position], b.targets[position], spec, fades[1], backend)
+            left = restate(ours.summaries[number], a.targets[number], spec, fades_by_target[number][0], backend)
+            right = restate(theirs.summaries[position], b.targets[position], spec, fades_by_target[number][1], backend)
             summaries.append(left.map(lambda part: placed(part, 0)) + right.map(lambda part: placed(part, 1)))
         return KeySums(placed(ours.counts, 0) + placed(theirs.counts, 1), tuple(summaries))
 
@@ -89,6 +93,16 @@ def unite_clocks(a: Clock | None, b: Clock | None, settings: Settings) -> tuple[
     b_last = a.last + b.last if a.kind == "row order" else b.last
     last, half_life = max(a.last, b_last), settings.half_life.length
     return Clock(a.kind, last), 2.0 ** ((a.last - last) / half_life), 2.0 ** ((b_last - last) / half_life)
+
+
+def _limit_fades(fades: list[float], *overalls: Summary) -> list[float]:
+    """A side stops fading short of nothing where the other has no target to take its place."""
+    if min(fades) == 1:
+        return fades
+    weights = [float(overall.n.sum()) for overall in overalls]
+    if min(weights) > 0 or not max(weights):
+        return fades
+    return [max(fade, min(1.0, 2.0**-MOST_HALF_LIVES / max(weights))) for fade in fades]
 
 
 def restate(summary: Summary, old: TargetSpec, new: TargetSpec, fade: float, backend: Backend) -> Summary:

@@ -14,7 +14,7 @@ from gpu_mte.encoding.quantiles import running_quantiles
 from gpu_mte.encoding.schema import ALL_ROWS, Key
 from gpu_mte.encoding.statistics import Baseline, Evidence
 from gpu_mte.encoding.summary import Summary, leave_folds_out, spread_gain, summarise
-from gpu_mte.encoding.timeline import Timeline, first_of_run
+from gpu_mte.encoding.timeline import MOST_HALF_LIVES, Timeline, first_of_run
 
 CHECKPOINT_WEIGHTS = [4.0**power for power in range(2, 32)]
 """In time order, the "bayes" strength is estimated afresh when the past reaches each of these weights."""
@@ -118,14 +118,13 @@ class PastFit(RunningFit):
         decay = self.timeline.decay
         if codes is not None or decay is None:
             return super().usable(key, codes, size)
-        # After a long gap the sums would round to 0/0. Their ratio stays the same, so they stop fading.
         weights, xp = self.ordered.weights, self.backend.xp
         counted = xp.arange(len(decay.added)) if weights is None else xp.flatnonzero(weights > 0)
         if len(counted):
             latest = counted[xp.maximum(xp.searchsorted(counted, self.before()) - 1, 0)]
             # Rows of no weight are moved to the last that had some, so that they do not age the sums either.
             moved = counted[xp.maximum(xp.searchsorted(counted, xp.arange(len(latest)), side="right") - 1, 0)]
-            decay = Decay(decay.added[moved], xp.minimum(decay.read, decay.added[latest] + 100))
+            decay = Decay(decay.added[moved], xp.minimum(decay.read, decay.added[latest] + MOST_HALF_LIVES))
         return self.running(None, 1, self.ordered, self.timeline.before, decay)
 
     def summarise_past(self, codes: Array | None, size: int, stop: int) -> Summary:

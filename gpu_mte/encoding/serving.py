@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -134,7 +135,8 @@ class RowEncoder:
         if type.kind in _PLAIN_TYPES:
             values = vocabulary.to_numpy().tolist()
         elif type.name == "datetime":
-            values = to_arrow(type, vocabulary.values).to_pylist()
+            # In a zone that turns its clocks back, Python takes the two 01:00s for one.
+            values = to_arrow(replace(type, zone=type.zone and "UTC"), vocabulary.values).to_pylist()
         is_unseen = self._settings.handle_missing == "category" and not vocabulary.has_missing
         plain_types = set().union(*_PLAIN_TYPES.values()) if type == EMPTY else _PLAIN_TYPES.get(type.kind, set())
         if type == DECIMAL:

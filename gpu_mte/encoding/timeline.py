@@ -11,6 +11,9 @@ from gpu_mte.data.column import DECIMAL, NANOSECONDS, Column, ColumnTypeError
 from gpu_mte.data.numbers import as_floats
 from gpu_mte.encoding.settings import Span
 
+MOST_HALF_LIVES = 100
+"""How far all of history may fade. A mean does not change by fading further, but could round to 0/0."""
+
 
 @dataclass(frozen=True)
 class Timeline:

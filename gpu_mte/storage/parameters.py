@@ -2,11 +2,14 @@
 
 import datetime as dt
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from sklearn import model_selection
 
+from gpu_mte.data.read import read_column
+from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.settings import Expanding, check_span
 
@@ -64,11 +67,15 @@ def params_from_json(saved: Mapping[str, Any], fitted: Fitted) -> dict[str, Any]
     params = {name: _cv_from_json(value) if name == "cv" else from_json(value) for name, value in saved.items()}
     params["categories"] = "auto"
     if fitted.settings.fixed_categories:
-        params["categories"] = [
-            [*vocabulary.to_numpy(), *[None] * vocabulary.has_missing]
-            for vocabulary in fitted.state.vocabularies.values()
-        ]
+        params["categories"] = list(map(_categories, fitted.state.vocabularies.values()))
     return params
+
+
+def _categories(vocabulary: Vocabulary) -> Any:
+    if vocabulary.type.name not in ("interval", "period", "uuid"):
+        return [*vocabulary.to_numpy(), *[None] * vocabulary.has_missing]
+    # These are kept as text, which would no longer match them.
+    return replace(read_column([*vocabulary.to_numpy(), *[None] * vocabulary.has_missing], ""), type=vocabulary.type)
 
 
 def _seed_to_json(random_state: Any) -> int | None:

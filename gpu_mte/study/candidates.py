@@ -76,7 +76,7 @@ def _one_hot(train: Any, y: Any, test: Any) -> tuple[Any, Any]:
 
 def _as_objects(keys: Any) -> Any:
     """scikit-learn's encoders take numbers or text, with NaN alone for a gap."""
-    columns = [column if _is_plain_number(column) else column.astype(str) for _, column in keys.items()]
+    columns = [column if _is_plain_number(column) else column.astype(object).map(str) for _, column in keys.items()]
     return np.where(
         keys.isna().to_numpy(),
         np.nan,

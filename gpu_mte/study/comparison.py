@@ -90,7 +90,10 @@ def compare_encodings(
         raise TypeError("The target has classes, so model needs predict_proba. Pass a classifier, or set target_type.")
     if isinstance(cv, int | np.integer):
         cv = (StratifiedKFold if data.n_classes else KFold)(cv, shuffle=True, random_state=random_state)
-    splits = list(cv.split(data.keys, data.y) if hasattr(cv, "split") else cv)
+    if hasattr(cv, "split"):
+        splits = list(cv.split(data.keys, data.y))
+    else:
+        splits = [[np.flatnonzero(np.isin(data.rows, rows)) for rows in pair] for pair in cv]
 
     records, curves = [], {name: list[Array]() for name in chosen}
     for name, (train, test) in tqdm(list(product(chosen, splits)), unit="fit", disable=not verbose):

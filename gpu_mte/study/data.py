@@ -13,7 +13,7 @@ from gpu_mte.data.column import FLOAT, Column, to_arrow
 from gpu_mte.data.frames import table_in
 from gpu_mte.data.numbers import as_floats
 from gpu_mte.encoding.encoder import TargetEncoder
-from gpu_mte.encoding.inputs import read_inputs
+from gpu_mte.encoding.inputs import read_inputs, warn_if_target_is_a_feature
 from gpu_mte.encoding.schema import build_schema
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.encoding.targets import read_targets
@@ -28,6 +28,8 @@ class StudyData:
     """Amounts, or class numbers."""
     target_type: str
     n_classes: int
+    rows: Array
+    """The positions in the user's X of these rows, which are those with a target."""
 
     @classmethod
     def read(cls, X: Any, y: Any, columns: Any, target_type: str) -> "StudyData":
@@ -43,6 +45,7 @@ class StudyData:
             raise ValueError("The target has fewer than two values, so there is nothing to compare. Pass more rows.")
 
         schema = build_schema(inputs.frame, columns, None, "passthrough", inputs.side_columns)
+        warn_if_target_is_a_feature(inputs, schema.columns + schema.kept)
         read: dict[Hashable, Column] = {
             name: inputs.frame.column(name).decoded() for name in (*schema.columns, *schema.kept)
         }
@@ -60,7 +63,7 @@ class StudyData:
             others[:, position] = (
                 values if column.missing is None else np.where(to_host(column.missing), np.nan, values)
             )[rows]
-        return cls(table_in("pandas", pa.table(keys)), others, y, spec.type, len(spec.classes or ()))
+        return cls(table_in("pandas", pa.table(keys)), others, y, spec.type, len(spec.classes or ()), rows)
 
 
 def _with_gaps(column: Column, rows: Array) -> Any:

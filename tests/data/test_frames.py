@@ -121,9 +121,14 @@ def test_named_side_columns_are_not_encoded_passed_on_or_needed():
 
 
 def test_a_target_left_in_x_is_pointed_out():
-    X = pd.DataFrame({"u": list("abab"), "price": Y})
-    with pytest.warns(UserWarning, match="pass y='price'"):
-        plain().fit(X, X["price"])
+    X = pd.DataFrame({"u": list("abab"), "y": Y})
+    with pytest.warns(UserWarning, match="pass y='y'"):
+        plain().fit(X, X["y"])
+
+
+def test_passthrough_keeps_masked_values_missing():
+    X = np.ma.masked_array([[1, 5], [2, 6]], [[0, 1], [0, 0]])
+    assert plain([0], remainder="passthrough").fit(X, [1.0, 2]).transform(X).tolist() == [[1, None], [2, 6]]
 
 
 def test_names_and_order_of_the_output():

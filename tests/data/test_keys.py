@@ -234,3 +234,20 @@ def test_changing_the_input_after_the_fit_changes_nothing(backend, wrap):
     assert list(keys) == list(original)
     keys[:] = keys[0]
     assert list(column(encoder.transform(original))) == [0, 1, 2]
+
+
+def test_the_hour_that_repeats_when_clocks_go_back():
+    keys = pd.date_range("2024-11-03 05:00", periods=2, freq="h", tz="UTC", unit="us").tz_convert("America/New_York")
+    encoder = fitted(keys)
+    assert [encoder.transform_one({0: key})["x0"] for key in [*keys, *keys.to_pydatetime()]] == [0, 1, 0, 1]
+
+
+def test_bins_as_a_target_sort_by_value():
+    encoder = TargetEncoder(smooth=0).fit(list("aabb"), pd.cut([6, 6, 15, 15], [5, 10.1, 20]))
+    assert (list(encoder.classes_), list(encoder.encodings_[0])) == (["(5, 10.1]", "(10.1, 20]"], [0, 1])
+    assert TargetEncoder().fit(list("abc"), pd.Categorical([0.5, 1.5, 2.5])).target_type_ == "multiclass"
+
+
+def test_dates_that_no_unit_holds_together_are_refused():
+    with pytest.raises(TypeError, match="far-off"):
+        fitted([dt.datetime(9999, 12, 31), pd.Timestamp("2024-01-01 00:00:00.000000001")])

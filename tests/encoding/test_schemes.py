@@ -161,3 +161,9 @@ def test_std_shows_a_spread_where_means_are_equal():
     keys = np.arange(4000) % 2
     y = np.random.default_rng(0).normal(0, 1 + 4 * keys)
     assert_allclose(column(TargetEncoder(stats="std").fit(keys, y).transform([0, 1])), [1, 5], rtol=0.05)
+
+
+def test_late_rows_without_a_target_do_not_fade_history_to_nothing(backend):
+    encoder = TargetEncoder(cv=Expanding(half_life=1), smooth=1, backend=backend)
+    assert_allclose(encoder.fit(list("aabb"), [0.0, 4, 1, np.nan], time=[0, 0, 0, 5000]).transform(["a"]), 5 / 3)
+    assert_allclose(encoder.partial_fit(["a"], [np.nan], time=[9000]).transform(["a"]), 5 / 3)
