@@ -41,7 +41,7 @@ for average in ("macro", "micro", "weighted"):
     precision, recall, f1, _ = metrics.precision_recall_fscore_support(y_test, predicted, average=average)
     print(f"{average:>12}  precision {precision:.3f}  recall {recall:.3f}  F1 {f1:.3f}")
 
-X, y = flights[IDS], outcome.cat.codes
+X, y = flights[IDS], outcome.cat.codes.astype(int)
 ours = best_time(lambda: TargetEncoder().fit_transform(X, y))
 theirs = best_time(lambda: preprocessing.TargetEncoder().fit_transform(X, y))
 print(f"\nfit_transform of all {len(X):,} flights, 5 folds, best of 3:")

@@ -34,10 +34,10 @@ def run_job(backend: str) -> dict[str, Any]:
     ids = (300 * rng.random((5000, 2)) ** 2).astype(np.int64) << [0, 40]
     amounts = rng.normal(ids[:, 0] % 7, 2)
     labels, predicted = (np.digitize(values, [2, 4]) for values in (amounts, ids[:, 0] % 7))
-    text = pa.table({"text": [None if id == 3 else f"customer {id}" for id in ids[:, 0].tolist()]})
+    text = pa.array([None if id == 3 else f"customer {id}" for id in ids[:, 0].tolist()])
     move = select_backend(backend, "host", 0).asarray
     if backend == "cudf":
-        text = sys.modules["cudf"].DataFrame.from_arrow(text)
+        text = sys.modules["cudf"].Series.from_arrow(text)
 
     by_class = TargetEncoder(crosses=[(0, 1)], stats=["mean", "count"], backend=backend)
     by_time = TargetEncoder(stats=["mean", "std"], cv=Expanding(), shuffle=False, prior=0, backend=backend)
@@ -46,7 +46,7 @@ def run_job(backend: str) -> dict[str, Any]:
         "K-fold": by_class.fit_transform(move(ids), move(labels)),
         "transform": by_class.transform(move(ids[:100] + 1)),
         "expanding": by_time.fit_transform(move(ids), move(amounts)),
-        "text keys": by_text.fit_transform(text, amounts)["text"].to_numpy(),
+        "text keys": by_text.fit_transform(text, amounts)["x0"].to_numpy(),
         "confusion matrix": metrics.confusion_matrix(move(labels), move(predicted), backend=backend),
         "macro F1": metrics.f1_score(move(labels), move(predicted), average="macro", backend=backend),
     }

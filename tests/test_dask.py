@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import dask
@@ -152,6 +153,13 @@ def client():
         yield client
 
 
+@contextmanager
+def on_cluster(client):
+    # The configuration is pickled for each worker that restarts, so the client itself must stay out of it.
+    with client.as_current(), dask.config.set(scheduler="distributed"):
+        yield
+
+
 def die_once(rows, marker, partition_info=None):
     """Kills the worker that reads partition 5, once for each time that the marker is put in place."""
     if partition_info and partition_info["number"] == 5 and Path(marker).exists():
@@ -165,7 +173,7 @@ def test_killing_a_worker_changes_no_result(frame, client, tmp_path):
     marker = tmp_path / "armed"
     X = dd.from_pandas(frame, npartitions=8).map_partitions(die_once, str(marker), meta=frame[:0])
     encoder = TargetEncoder(KEYS, crosses=[KEYS])
-    with client.as_current(), dask.config.set(scheduler=client):
+    with on_cluster(client):
         expected = encoder.fit_transform(X, "label").compute()
         marker.touch()
         lazy = encoder.fit_transform(X, "label")
@@ -179,7 +187,7 @@ def test_killing_a_worker_changes_no_result(frame, client, tmp_path):
 @pytest.mark.xdist_group("cluster")
 def test_on_workers(frame, client):
     X = partitioned(frame)
-    with dask.config.set(scheduler=client):
+    with on_cluster(client):
         assert_same(TargetEncoder(KEYS), X, "amount", groups="group")
         assert_same(TargetEncoder(KEYS, cv=Expanding(delay="1D")), X, "label", time="time")
         score, rows = metrics.f1_score(X["label"], X["user"] % 3, average="macro"), X.compute()

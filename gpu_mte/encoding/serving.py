@@ -82,8 +82,8 @@ class RowEncoder:
             codes[name] = code
 
         result: dict[str, float] = {}
-        for name, output, values in self._plain_outputs:
-            result[output] = values[codes[name]]
+        for name, output, by_code in self._plain_outputs:
+            result[output] = by_code[codes[name]]
         for key, names, table in self._outputs:
             values = table[codes[key[0]]].tolist() if len(key) == 1 else self._encode_cross(key, codes)
             if self._blank_codes and any(codes[name] in self._blank_codes for name in key):

@@ -100,10 +100,12 @@ def test_signatures_are_scikit_learns_plus_backend(name):
         listed = inspect.signature(getattr(module, name)).parameters.values()
         return [(parameter.name, parameter.kind, repr(parameter.default)) for parameter in listed]
 
-    assert parameters(metrics) == [
-        *parameters(reference),
-        ("backend", inspect.Parameter.KEYWORD_ONLY, "'auto'"),
+    # From 1.10, "warn" stands for average=None while scikit-learn announces a change of that default.
+    expected = [
+        (n, kind, "None" if (n, default) == ("average", "'warn'") else default)
+        for n, kind, default in parameters(reference)
     ]
+    assert parameters(metrics) == [*expected, ("backend", inspect.Parameter.KEYWORD_ONLY, "'auto'")]
 
 
 def test_absent_classes(backend):

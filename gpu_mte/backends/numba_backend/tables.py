@@ -115,8 +115,8 @@ def size_profile(sums: Array, centre: Array) -> Array:
     for _ in range(len(sums)):
         for fold in range(n_folds):
             n = np.float64(cells[cell])
-            rounded = (np.float64(n).view(np.int64) + (1 << (SIZE_BIN_SHIFT - 1))) >> SIZE_BIN_SHIFT
-            at = np.uint64((fold * SIZE_BINS + min(max(rounded - SIZE_BIN_ZERO, 0), SIZE_BINS - 1)) * (2 + width))
+            rounded = np.int64(np.float64(n).view(np.int64) + (1 << (SIZE_BIN_SHIFT - 1))) >> SIZE_BIN_SHIFT
+            at = np.uint64((fold * SIZE_BINS + min(max(int(rounded) - SIZE_BIN_ZERO, 0), SIZE_BINS - 1)) * (2 + width))
             divisor = max(n, 1e-300)  # An empty cell has a sum of zero, and so adds nothing.
             bins[at] += n > 0
             bins[at + one] += n
