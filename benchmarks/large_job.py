@@ -39,11 +39,12 @@ def with_gpu_mte(rows: dd.DataFrame) -> dd.DataFrame:
 
 
 def by_hand(rows: dd.DataFrame) -> dd.DataFrame:
-    """One group-by per key for all folds, then a merge with the small result on each partition: no shuffle."""
+    """One group-by per key for all folds, then a merge with the small result on each partition."""
     groupings = [["fold"], *([key, "fold"] for key in KEYS)]
-    # All at once, or with a wider tree, the group-bys run a worker out of memory.
+    # The widest result is split, and the group-bys run one at a time, or a worker runs out of memory.
     by_fold, *by_key = (
-        rows.groupby(by)["y"].agg(["sum", "count"], split_out=1, split_every=4).compute() for by in groupings
+        rows.groupby(by)["y"].agg(["sum", "count"], split_out=8 if by[0] == KEYS[-1] else 1).compute()
+        for by in groupings
     )
     others = by_fold.sum() - by_fold
     priors = others["sum"] / others["count"]
@@ -66,7 +67,9 @@ def time_job(encode: Callable[[dd.DataFrame], dd.DataFrame], source: Path, targe
     written = client.compute(encode(dd.read_parquet(source)).to_parquet(target, write_index=False, compute=False))
     progress(written)
     written.result()
-    return time.perf_counter() - start
+    seconds = time.perf_counter() - start
+    print(f"\n{target.name}: {seconds:.1f} s", flush=True)
+    return seconds
 
 
 def run(client: Client, sizes: Sequence[int], rows_per_file: int) -> list[dict]:
