@@ -1,7 +1,11 @@
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from tests.doubles import gpu_libraries
+
+# Hypothesis draws literals from whichever local modules are loaded, so even seeded examples would follow test order.
+providers.is_local_module_file = lambda path: False
 
 settings.register_profile(
     "quick",

@@ -34,7 +34,7 @@ class NumpyBackend(PortableBackend):
             return deal_stratum(0, n_rows, n_folds, seed)
         if n_strata > 256:
             return super().assign_folds(strata, n_strata, n_rows, n_folds, seed)
-        sizes = np.bincount(strata).tolist()
+        sizes = np.bincount(strata, minlength=n_strata).tolist()
         starts = accumulate(sizes, initial=0)
         dealt = [deal_stratum(start, size, n_folds, seed) for start, size in zip(starts, sizes, strict=False)]
         folds = np.empty(n_rows, dtype=np.uint8)

@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -177,6 +177,7 @@ def test_take(engine, n_rows, dtype, rng):
     st.integers(0, 2**32 - 1) | st.just(2**32 - 1),
     generators,
 )
+@example(0, 1, 5, 0, np.random.default_rng(0))
 def test_assign_folds(engine, n_rows, n_strata, n_folds, seed, rng):
     strata = skewed(rng, n_strata or 1, n_rows, "int32")
     rows, seen, expected = strata.tolist(), Counter(), []
