@@ -10,8 +10,8 @@ from gpu_mte.arrays import Array, Values, to_host
 from gpu_mte.backends import numpy_keys
 from gpu_mte.backends.dealing import deal_stratum
 from gpu_mte.backends.portable import PortableBackend
-from gpu_mte.backends.protocol import Item, KeyIndex, Result
-from gpu_mte.backends.threads import Threads, split
+from gpu_mte.backends.protocol import Item, KeyIndex, Response, Result
+from gpu_mte.backends.threads import Threads, blocks, split
 
 
 class NumpyBackend(PortableBackend):
@@ -41,6 +41,35 @@ class NumpyBackend(PortableBackend):
         folds[self._stable_order(strata, n_strata)] = np.concatenate(dealt)
         return folds
 
+    def group_sums(
+        self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
+    ) -> Array:
+        return self._sums(codes, size, folds, n_folds, response, "float64")
+
+    def compact_sums(self, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
+        """Counts of rows fit in int32, which halves a table whose speed is that of memory."""
+        counts_rows = response.weights is None and response.values.dtype.kind != "f"
+        return self._sums(codes, size, folds, n_folds, response, "int32" if counts_rows else "float64")
+
+    def _sums(
+        self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response, dtype: str
+    ) -> Array:
+        """In place and in blocks, where `bincount` would hold the table and the rows several times over."""
+        n_channels = 1 + response.width
+        table = np.zeros(size * n_folds * n_channels, dtype)
+        for rows in blocks(len(response.values)):
+            values, weights, n_classes = response.take(rows)
+            own_codes, own_folds = (None if ids is None else ids[rows] for ids in (codes, folds))
+            entries = self._cells(own_codes, own_folds, n_folds, len(values))
+            entries *= n_channels
+            weights = table.dtype.type(1) if weights is None else weights
+            np.add.at(table, entries, weights)
+            if n_classes:
+                np.add.at(table[1:], entries + values, weights)
+            else:
+                np.add.at(table[1:], entries, values * weights)
+        return table.reshape(size, n_folds, n_channels)
+
     def sum_other_folds(self, sums: Array) -> Array:
         totals = np.empty((len(sums), sums.shape[2]))
 
@@ -49,6 +78,12 @@ class NumpyBackend(PortableBackend):
 
         self.threads.each_range(add_up, len(sums))
         return totals
+
+    def size_profile(self, sums: Array, centre: Array) -> Array:
+        def profile(rows: slice) -> Array:
+            return PortableBackend.size_profile(self, sums[rows].astype("float64", copy=False), centre)
+
+        return sum(self.threads.map(profile, blocks(len(sums))))
 
     def smoothed_means(
         self,
@@ -75,4 +110,4 @@ class NumpyBackend(PortableBackend):
         return numpy_keys.factorize(to_host(values))
 
     def index(self, distinct: Values) -> KeyIndex:
-        return numpy_keys.HostIndex(to_host(distinct))
+        return numpy_keys.index(to_host(distinct))

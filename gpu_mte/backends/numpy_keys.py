@@ -4,11 +4,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends.protocol import FIRST, UNKNOWN
+from gpu_mte.backends.protocol import FIRST, UNKNOWN, KeyIndex
+from gpu_mte.backends.threads import blocks
+
+_MULTIPLIER = np.uint64(0xD1342543DE82EF95)
+_INVERSE = np.uint64(pow(int(_MULTIPLIER), -1, 2**64))
 
 
 def is_dense(low: int, high: int, n_values: int) -> bool:
@@ -17,45 +20,104 @@ def is_dense(low: int, high: int, n_values: int) -> bool:
 
 
 def factorize(values: Values) -> tuple[Array, Values]:
-    if isinstance(values, np.ndarray):
-        low, high = int(values.min()), int(values.max())
-        if is_dense(low, high, len(values)):
-            offsets = np.subtract(values, low, dtype=np.int64)
-            seen = np.zeros(high - low + 1, dtype=bool)
-            seen[offsets] = True
-            return (seen.cumsum(dtype=np.int32) + (FIRST - 1)).take(offsets), np.flatnonzero(seen) + low
-        codes, distinct = factorize(pa.array(values.astype(np.int64, copy=False)))
-        return codes, distinct.to_numpy()
-    encoded = values.dictionary_encode()
-    return encoded.indices.to_numpy() + FIRST, encoded.dictionary
+    if not isinstance(values, np.ndarray):
+        encoded = values.dictionary_encode()
+        return encoded.indices.to_numpy() + FIRST, encoded.dictionary
+    low, high = int(values.min()), int(values.max())
+    if not is_dense(low, high, len(values)):
+        index = _WordIndex(_sorted_distinct(_mix(values)))
+        return index.positions(values), index.words()
+    seen = np.zeros(high - low + 1, dtype=bool)
+    for rows in blocks(len(values)):
+        seen[np.subtract(values[rows], low, dtype=np.int64)] = True
+    table, codes = seen.cumsum(dtype=np.int32) + (FIRST - 1), np.empty(len(values), dtype=np.int32)
+    for rows in blocks(len(values)):
+        codes[rows] = table.take(np.subtract(values[rows], low, dtype=np.int64))
+    return codes, np.flatnonzero(seen) + low
 
 
-class HostIndex:
-    """Arrow hashes the whole vocabulary on each call, so small batches use a structure that is kept."""
+def index(distinct: Values) -> KeyIndex:
+    return _RenumberedWords(distinct) if isinstance(distinct, np.ndarray) else StringIndex(distinct)
+
+
+class StringIndex:
+    """Arrow hashes the whole vocabulary on each call, so small batches use a dictionary that is kept."""
 
     def __init__(self, distinct: Values) -> None:
         self._distinct = distinct
 
     def find(self, values: Values) -> Array:
         values = to_host(values)
-        is_words = isinstance(values, np.ndarray)
-        if is_words:
-            values = values.astype(np.int64, copy=False)
         if len(values) > len(self._distinct) // 4 + 256:
-            positions = pc.index_in(pa.array(values) if is_words else values, pa.array(self._distinct))
-            return positions.fill_null(UNKNOWN - FIRST).to_numpy() + FIRST
-        if is_words:
-            words, codes = self._sorted
-            nearest = words.searchsorted(values).clip(max=len(words) - 1)
-            return np.where(words[nearest] == values, codes[nearest], np.int32(UNKNOWN))
+            return pc.index_in(values, self._distinct).fill_null(UNKNOWN - FIRST).to_numpy() + FIRST
         return np.array([self._by_string.get(value, UNKNOWN) for value in values.to_pylist()], dtype=np.int32)
-
-    @cached_property
-    def _sorted(self) -> tuple[Array, Array]:
-        order = self._distinct.argsort()
-        return self._distinct[order], (order + FIRST).astype(np.int32)
 
     @cached_property
     def _by_string(self) -> dict[Any, int]:
         strings = self._distinct.to_numpy(zero_copy_only=False)
         return {value: code for code, value in enumerate(strings, FIRST)}
+
+
+class _WordIndex:
+    """Mixed words are spread evenly, so once they are sorted, a word's top bits say nearly where it stands."""
+
+    def __init__(self, mixed: Array) -> None:
+        n_bits = (2 * len(mixed)).bit_length()
+        self._mixed, self._shift = mixed, np.uint64(64 - n_bits)
+        self._starts = np.zeros(2**n_bits + 1, dtype=np.int32)
+        np.add.at(self._starts[1:], self._buckets(mixed), np.int32(1))
+        np.minimum(self._starts.cumsum(dtype=np.int32), len(mixed) - 1, out=self._starts)
+
+    def words(self) -> Array:
+        return _unmix(self._mixed)
+
+    def positions(self, words: Array) -> Array:
+        """Counted from `FIRST`, or `UNKNOWN`."""
+        result = np.empty(len(words), dtype=np.int32)
+        for rows in blocks(len(words)):
+            result[rows] = self._search(_mix(words[rows])) + FIRST
+        return result
+
+    def _search(self, wanted: Array) -> Array:
+        at = self._starts.take(self._buckets(wanted))
+        met = self._mixed.take(at)
+        pending = np.flatnonzero(met < wanted)
+        for _ in range(3):
+            at[pending] += 1
+            met[pending] = following = self._mixed.take(at[pending], mode="clip")
+            pending = pending[following < wanted[pending]]
+        at[pending] = self._mixed.searchsorted(wanted[pending])  # A crowded bucket costs no more than this.
+        met[pending] = self._mixed.take(at[pending], mode="clip")
+        at[met != wanted] = UNKNOWN - FIRST
+        return at
+
+    def _buckets(self, mixed: Array) -> Array:
+        return (mixed >> self._shift).view(np.int64)
+
+
+class _RenumberedWords:
+    def __init__(self, distinct: Array) -> None:
+        mixed = _mix(distinct)
+        order = mixed.argsort(kind="stable")  # Linear for words that `factorize` has put in this order.
+        self._index = _WordIndex(mixed[order])
+        self._codes = np.concatenate([np.full(FIRST, UNKNOWN), order + FIRST]).astype(np.int32)
+
+    def find(self, values: Values) -> Array:
+        return self._codes.take(self._index.positions(to_host(values)))
+
+
+def _mix(words: Array) -> Array:
+    """A bijection to uint64, so equal results mean equal words."""
+    mixed = words.astype(np.int64).view(np.uint64)
+    mixed *= _MULTIPLIER
+    return mixed
+
+
+def _unmix(mixed: Array) -> Array:
+    return (mixed * _INVERSE).view(np.int64)
+
+
+def _sorted_distinct(words: Array) -> Array:
+    """`words` is used up."""
+    words.sort()
+    return words[np.append(True, words[1:] != words[:-1])]

@@ -17,7 +17,7 @@ from gpu_mte.backends.protocol import (
 
 
 class PortableBackend:
-    """See `Backend` for each method's contract. A subclass sets `xp` and adds the handling of keys."""
+    """See `Backend` for each method's contract. A subclass sets `xp`, and adds the handling of keys and sums."""
 
     xp: Any
 
@@ -39,24 +39,6 @@ class PortableBackend:
         folds = xp.empty(n_rows, dtype="uint8")
         folds[order] = deal(positions - starts, starts, sizes[ordered], n_folds, seed).astype("uint8")
         return folds
-
-    def group_sums(
-        self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
-    ) -> Array:
-        xp = self.xp
-        values, weights, width = response.values, response.weights, response.width
-        cells = self._cells(codes, folds, n_folds, len(values))
-        n_cells = size * n_folds
-        sums = xp.empty((n_cells, 1 + width))
-        sums[:, 0] = xp.bincount(cells, weights, n_cells)
-        if response.n_classes:
-            sums[:, 1:] = xp.bincount(cells * width + values, weights, n_cells * width).reshape(-1, width)
-        else:
-            sums[:, 1] = xp.bincount(cells, values if weights is None else values * weights, n_cells)
-        return sums.reshape(size, n_folds, 1 + width)
-
-    def compact_sums(self, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
-        return self.group_sums(codes, size, folds, n_folds, response)
 
     def group_squares(self, codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:
         cells = self._cells(codes, folds, centres.shape[1], len(response.values))

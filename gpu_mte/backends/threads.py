@@ -83,3 +83,8 @@ def split(length: int, n_parts: int) -> list[tuple[int, int]]:
     """`n_parts` even ranges, and at least one."""
     n_parts = max(n_parts, 1)
     return [(length * part // n_parts, length * (part + 1) // n_parts) for part in range(n_parts)]
+
+
+def blocks(length: int, size: int = 2**16) -> list[slice]:
+    """Slices that cover `length`, short enough for their temporaries to stay in cache."""
+    return [slice(start, start + size) for start in range(0, length, size)]

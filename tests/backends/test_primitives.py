@@ -204,6 +204,16 @@ def test_group_sums(engine, n_rows, shape, rng):
     assert_allclose(to_host(sums), expected, atol=1e-11, rtol=1e-12, strict=True)
 
 
+@pytest.mark.parametrize(("dtype", "n_classes"), [("uint8", 0), ("float64", 0), ("int32", 2)])
+def test_compact_sums_hold_the_same_numbers(engine, dtype, n_classes):
+    rng = np.random.default_rng(0)
+    codes, folds, values = skewed(rng, 3, 200_000, "int32"), skewed(rng, 2, 200_000, "uint8"), rng.random(200_000)
+    dtype = "float64" if dtype == "uint8" and engine.on_device else dtype
+    response = Response(engine.asarray((2 * values).astype(dtype)), None, n_classes)
+    arguments = (engine.asarray(codes), 3, engine.asarray(folds), 2, response)
+    assert_allclose(to_host(engine.compact_sums(*arguments)), to_host(engine.group_sums(*arguments)), rtol=1e-12)
+
+
 @pytest.mark.parametrize("size", [1, 50, 100_000])
 def test_group_sums_lose_nothing_to_a_hot_key(engine, size):
     rng = np.random.default_rng(0)

@@ -59,6 +59,9 @@ class CupyBackend(PortableBackend):
         launch("sums.cu", "group_sums", n_rows, *rows, n_rows, size, n_folds, width, sums)
         return sums
 
+    def compact_sums(self, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
+        return self.group_sums(codes, size, folds, n_folds, response)
+
     def group_squares(self, codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:
         n_rows, squares = len(response.values), cupy.zeros(centres.shape)
         cells = (packed(codes, "int32"), packed(folds, "uint8"))

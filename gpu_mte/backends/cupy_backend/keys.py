@@ -5,7 +5,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array, Values
 from gpu_mte.backends.cupy_backend.launch import launch, packed
-from gpu_mte.backends.numpy_keys import HostIndex, is_dense
+from gpu_mte.backends.numpy_keys import StringIndex, is_dense
 from gpu_mte.backends.protocol import KeyIndex
 
 FIRST_ROOM = 2**21
@@ -57,7 +57,7 @@ class HashedIndex:
         return codes
 
 
-class HostTextIndex(HostIndex):
+class HostTextIndex(StringIndex):
     """Looks strings up on the host, and sends only their codes to the device."""
 
     def find(self, values: Values) -> Array:

@@ -31,16 +31,6 @@ class NumbaBackend(NumpyBackend):
     def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
         return fold_loops.assign_folds(strata, n_strata, n_rows, n_folds, seed, self.threads)
 
-    def group_sums(
-        self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
-    ) -> Array:
-        return self._sums(codes, size, folds, n_folds, response, "float64")
-
-    def compact_sums(self, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
-        """Counts of rows fit in int32, which halves a table whose speed is that of memory."""
-        counts_rows = response.weights is None and response.values.dtype.kind != "f"
-        return self._sums(codes, size, folds, n_folds, response, "int32" if counts_rows else "float64")
-
     def _sums(
         self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response, dtype: str
     ) -> Array:

@@ -7,7 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from gpu_mte import Expanding, TargetEncoder
+from gpu_mte.backends import numpy_keys
 from gpu_mte.backends.numba_backend import NumbaBackend, strings
+from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import FIRST, UNKNOWN
 
 N_ROWS = 300_000
@@ -16,6 +18,7 @@ KINDS = {
     "dense": lambda ids: ids - 7,
     "dense with an outlier": lambda ids: np.where(np.arange(len(ids)) == 1, 2**40, ids),
     "multiples of 2**32": lambda ids: ids << 32,
+    "all in one of numpy's buckets": lambda ids: ids * numpy_keys._INVERSE.view(np.int64),
     "sparse int32": lambda ids: (ids * 2001).astype("int32"),
     "short": lambda ids: pa.array(ids).cast(pa.large_string()),
     "long shared prefix": lambda ids: pc.utf8_lpad(KINDS["short"](ids), 41, "x"),
@@ -25,10 +28,10 @@ KINDS = {
 
 @pytest.mark.parametrize("levels", [50, 20_000, 500_000])
 @pytest.mark.parametrize("kind", KINDS)
-def test_keys(kind, levels):
+@pytest.mark.parametrize(("make_backend", "thread_counts"), [(NumpyBackend, [2]), (NumbaBackend, [1, 3, 16])])
+def test_keys(make_backend, thread_counts, kind, levels):
     keys = KINDS[kind]((levels * np.random.default_rng(0).random(N_ROWS) ** 3).astype(np.int64))
-    for n_threads in (1, 3, 16):
-        backend = NumbaBackend(n_threads)
+    for backend in map(make_backend, thread_counts):
         codes, distinct = backend.factorize(keys)
         assert pa.array(distinct.take(codes - FIRST)).equals(pa.array(keys).cast(pa.array(distinct).type))
         assert len(distinct) == len(pc.unique(keys))
