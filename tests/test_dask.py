@@ -9,6 +9,8 @@ import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose
@@ -137,10 +139,52 @@ def test_refusals(frame, params, extras, message):
         TargetEncoder(["city"], **params).fit_transform(dd.from_pandas(frame, 4), "amount", **extras)
 
 
-def test_rows_that_change_between_the_two_passes_are_refused(frame):
-    X = dd.from_pandas(frame, 2).map_partitions(lambda rows: rows.iloc[np.random.default_rng().permutation(len(rows))])
+@pytest.mark.parametrize("changing", [KEYS, ["label"], ["amount"], ["fold"], ["weight"]])
+def test_rows_that_change_between_the_two_passes_are_refused(frame, changing):
+    def shuffled(rows):
+        return rows.assign(**rows[changing].sample(frac=1, random_state=np.random.default_rng()).set_axis(rows.index))
+
+    X = dd.from_pandas(frame, 2).map_partitions(shuffled)
     with pytest.raises(ValueError, match="persist X"):
-        TargetEncoder(KEYS).fit_transform(X, "label").compute()
+        TargetEncoder(KEYS).fit_transform(X, ["label", "amount"], fold_ids="fold", sample_weight="weight").compute()
+
+
+@pytest.mark.parametrize("params", [{}, {"shuffle": False}, {"noise": 0.1}, {"cv": Expanding(), "shuffle": False}])
+@pytest.mark.parametrize("n_targets", [500, 2000])  # With 500, all partitions are alike.
+def test_a_slice_of_the_result_holds_the_same_rows(params, n_targets):
+    y = np.resize(np.random.default_rng(0).normal(size=n_targets), 2000)
+    panel = dd.from_pandas(pd.DataFrame({"store": np.arange(2000) % 500, "y": y}), npartitions=4)
+    lazy = TargetEncoder(smooth=0, **params).fit_transform(panel, "y")
+    whole = lazy.compute()
+    for piece in (lazy.loc[1400:].compute(), lazy.partitions[2].compute(), lazy.tail()):
+        pd.testing.assert_frame_equal(piece, whole.loc[piece.index])
+
+
+def test_a_parquet_read_of_some_columns(frame, tmp_path):
+    dd.from_pandas(frame, 8).to_parquet(tmp_path)
+    X = dd.read_parquet(tmp_path, columns=["user", "amount"])
+    with pytest.warns(UserWarning, match="would join them by index"):
+        lazy = TargetEncoder(shuffle=False).fit_transform(X, "amount")
+    assert_allclose(lazy.compute(), TargetEncoder(["user"], shuffle=False).fit_transform(frame, "amount"))
+
+
+def test_a_dask_batch_carries_on_what_earlier_ones_settled():
+    first, later = pd.DataFrame({"k": [1, 2], "y": [0, 1]}), pd.DataFrame({"k": [1, 1], "y": [1, np.nan], "new": 0})
+    X = dd.from_pandas(later, 2)
+    encoder = TargetEncoder(smooth=0).fit(first, "y").partial_fit(X, "y").partial_fit(X[X["k"] > 5], "y")
+    assert encoder.target_type_ == "binary"
+    assert encoder.transform(first)["k"].tolist() == [0.5, 1]
+
+
+def test_a_partition_may_have_as_many_rows_as_named_targets(frame):
+    X = dd.from_pandas(frame[400:406], npartitions=3)
+    assert_same(TargetEncoder(KEYS, cv=2, shuffle=False), X, ["amount", "label"])
+
+
+@pytest.mark.parametrize("container", [pl.Series, pa.array, pd.Index, list])
+def test_expanding_takes_any_container_in_memory(frame, container):
+    y, time = container(frame["label"].tolist()), container(frame["time"].tolist())
+    assert_same(TargetEncoder(KEYS, cv=Expanding(delay="1D")), dd.from_pandas(frame, 3), y, time=time)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.model_selection import StratifiedKFold, cross_validate
+from sklearn.model_selection import PredefinedSplit, StratifiedKFold, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
@@ -25,7 +25,7 @@ def table():
     shop = rng.integers(0, 40, 1500)
     X = pd.DataFrame({"shop": pd.Series(shop).map("s{}".format).mask(shop == 0), "visit": rng.integers(0, 900, 1500)})
     X["size"] = rng.normal(size=1500)
-    return X, rng.normal(size=40)[shop] + X["size"] + rng.normal(size=1500)
+    return X, rng.normal(size=40)[shop] + X["size"].rename(None) + rng.normal(size=1500)
 
 
 @pytest.mark.parametrize("n_classes", [0, 2, 3])
@@ -116,3 +116,33 @@ def test_pairs_refer_to_the_users_rows_and_a_target_in_x_is_pointed_out():
     with pytest.warns(UserWarning, match="named like the target"):
         compare_encodings(X.fillna(0), X["price"], **options)
     assert Spy.fitted_on.pop() == (50, 1)
+
+
+QUICK = {"encodings": ["k-fold"], "model": Ridge(), "verbose": False}
+
+
+def test_masks_and_splitters_speak_of_all_the_users_rows(table):
+    X, y = table[0][["shop"]], table[1].mask(np.arange(1500) % 7 == 0).to_numpy()
+    is_even, kept = np.arange(1500) % 2 == 0, ~np.isnan(y)
+    expected = compare_encodings(X[kept], y[kept], cv=PredefinedSplit(is_even[kept]), **QUICK).scores["score"]
+    for cv in ([(is_even, ~is_even), (~is_even, is_even)], PredefinedSplit(is_even)):
+        assert_allclose(compare_encodings(X, y, cv=cv, **QUICK).scores["score"], expected)
+
+
+def test_a_categorical_of_floats_is_encoded():
+    X = pd.DataFrame({"id": pd.Categorical([1.0, 2, 3, None] * 9), "flag": [0, 1] * 18})
+    study = compare_encodings(X, np.arange(36.0), **{**QUICK, "encodings": ["one-hot"]})
+    assert study.scores["features"].tolist() == [4 + 2]
+
+
+def test_a_column_without_values_in_a_training_fold_is_left_out():
+    X = pd.DataFrame({"id": np.arange(90) % 5, "rare": [1.5] + [np.nan] * 89})
+    study = compare_encodings(X, X["id"].to_numpy() * 1.0, encodings=["label"], verbose=False)
+    assert_allclose(study.scores["features"], 5 / 3)
+
+
+def test_a_users_encoder_is_told_the_target_type():
+    labels, own = np.arange(300) % 25, TargetEncoder()
+    options = {**QUICK, "encodings": [own], "model": LogisticRegression()}
+    assert compare_encodings(labels, labels.astype(str), **options).scores["features"].tolist() == [25]
+    assert own.target_type == "auto"

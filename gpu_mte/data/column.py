@@ -126,7 +126,8 @@ def to_arrow(type: ValueType, values: Values) -> pa.Array:
         return pa.array(values).cast(pa.time64("ns"))
     if type.zone:
         return pa.array(values).cast(pa.timestamp(type.unit, type.zone))
-    return pa.array(to_numpy(type, values))
+    values = to_numpy(type, values)
+    return pa.array(values.astype("m8[s]") if values.dtype == "m8[D]" else values)
 
 
 def to_numpy(type: ValueType, values: Values) -> Array:

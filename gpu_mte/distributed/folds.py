@@ -80,7 +80,7 @@ def plan_folds(parts: list[Any], job: Job, backend_name: str, groups: Any, fold_
     return plan
 
 
-def sum_by_fold(part: Part, job: Job, backend_name: str, plan: FoldPlan, number: int) -> State | None:
+def sum_by_fold(part: Part, job: Job, backend_name: str, number: int, plan: FoldPlan) -> State | None:
     if not len(part):
         return None
     batch = part.batch(job, backend_name)
@@ -105,7 +105,7 @@ def drop_folds(state: State) -> State:
     return replace(state, sums=sums)
 
 
-def encode_by_fold(part: Part, job: Job, backend_name: str, plan: FoldPlan, number: int, folded: Fitted) -> Array:
+def encode_by_fold(part: Part, job: Job, backend_name: str, number: int, plan: FoldPlan, folded: Fitted) -> Array:
     batch = part.batch(job, backend_name)
     folds, model = plan.folds(batch, number), folded.model(batch.backend)
     sheet = model.encode(batch.inputs.frame, batch.backend, folds.ids)

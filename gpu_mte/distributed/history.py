@@ -1,12 +1,14 @@
 """Expanding means over partitions in time order: each starts from the merged state of the rows before it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.distributed.folds import partition_seed
-from gpu_mte.distributed.parts import Part
+from gpu_mte.distributed.parts import Part, task_backend
 from gpu_mte.encoding import training
 from gpu_mte.encoding.batch import Batch, Job
 from gpu_mte.encoding.fitted import Fitted
@@ -16,7 +18,7 @@ from gpu_mte.encoding.running import STRENGTH_WITHOUT_PAST, PastFit, find_checkp
 from gpu_mte.encoding.schema import ALL_ROWS, Key
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.summary import Summary
-from gpu_mte.encoding.timeline import Timeline
+from gpu_mte.encoding.timeline import Timeline, Times
 
 Strengths = dict[Key, Array]
 """For one target, each key's "bayes" strength, (1, width) on the host."""
@@ -34,6 +36,25 @@ class Past:
     """For each target, the undecayed weight of the settled rows."""
     checkpoints: dict[int, list[tuple[int, Strengths]]] = field(default_factory=dict)
     """For each target, the strengths in force in the partition just read, each from which row in time order on."""
+
+
+def time_span(part: Part, backend_name: str) -> tuple[float, float] | None:
+    """A partition's first and last time."""
+    inputs = part.read()
+    if inputs.time is None or not len(part):
+        return None
+    times = Times.read(inputs.time, len(part), task_backend(backend_name, inputs.frame))
+    return times.ticks.min().item() * times.tick_length, times.clock.last
+
+
+def require_time_order(spans: Sequence[tuple[float, float] | None]) -> None:
+    numbered = [(number, span) for number, span in enumerate(spans) if span is not None]
+    for (earlier, (_, last)), (later, (first, _)) in pairwise(numbered):
+        if first < last:
+            raise ValueError(
+                f"Partition {later} starts before partition {earlier} ends, but Expanding() needs partitions in "
+                "time order. Sort the frame by time first, and persist or save it."
+            )
 
 
 def advance(past: Past, part: Part, job: Job, backend_name: str) -> Past:
@@ -76,8 +97,12 @@ def encode_after(part: Part, job: Job, backend_name: str, number: int, past: Pas
     _, sheet = training.fit_transform(batch, fits=fits)
     if len(sheet.layout.target_columns) < sheet.layout.key_width:  # Counts are taken over all partitions.
         model = final.model(batch.backend)
-        for key, codes in model.codes(batch.inputs.frame, batch.backend).items():
-            sheet.write_counts(key, model.state.sums[key].counts, model.state.sums[ALL_ROWS].counts, codes)
+        sums = model.state.sums
+
+        def write_counts(key: Key, codes: Array) -> None:
+            sheet.write_counts(key, sums[key].counts, sums[ALL_ROWS].counts, codes)
+
+        model.each_key(batch.inputs.frame, batch.backend, write_counts)
     return sheet.block[:, batch.n_rows - len(part) :]
 
 
@@ -97,8 +122,8 @@ class _Settled:
         model = Model(lenient, batch.backend)
         self._tables = {key: [part.table for part in evidence] for key, evidence in model.evidence.items()}
         self._tables[ALL_ROWS] = list(model.state.sums[ALL_ROWS].summaries)
-        self._codes = model.codes(batch.inputs.frame, batch.backend)
-        self._codes[ALL_ROWS] = self._xp.zeros(batch.n_rows, dtype="int32")
+        self._codes = {ALL_ROWS: self._xp.zeros(batch.n_rows, dtype="int32")}
+        model.each_key(batch.inputs.frame, batch.backend, self._codes.__setitem__)
         self._ages = None
         if state.clock and batch.times and state.settings.half_life:
             times = batch.times

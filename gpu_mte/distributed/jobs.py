@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.dataframe as dd
 import numpy as np
@@ -15,6 +14,7 @@ from tqdm.dask import TqdmCallback
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends import Place, select_backend
+from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.partitions import reduce_as_tree
 from gpu_mte.distributed import folds, history
@@ -27,13 +27,13 @@ from gpu_mte.distributed.parts import (
     split_into_parts,
     task_backend,
 )
+from gpu_mte.distributed.second_pass import SecondPass
 from gpu_mte.encoding import training
 from gpu_mte.encoding.batch import Batch, Job, NoTargetError
 from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.merging import merge_states, require_mergeable
 from gpu_mte.encoding.settings import Expanding, check_parameters
 from gpu_mte.encoding.state import State
-from gpu_mte.encoding.timeline import Times
 
 
 def fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str, Any]) -> Fitted:
@@ -43,59 +43,36 @@ def fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str, Any])
     return Fitted([state.compute()], backend_name)
 
 
+def extend_by_partitions(
+    fitted: Fitted, job: Job, params: dict[str, Any], X: Any, arguments: Mapping[str, Any]
+) -> Fitted:
+    (batch,) = _run([_fit_all(split_into_parts(X, arguments), job, params["backend"])], params["verbose"])
+    state = batch.compute()
+    return fitted if state is None else fitted.extended(state, _merging_backend(params["backend"], [state]))
+
+
 def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str, Any]) -> tuple[Fitted, Any]:
     """Fits now. The lazy result reads the partitions a second time."""
     parts = split_into_parts(X, arguments)
     job, backend_name = _first_job(params, parts)
-    backend, verbose, groups, fold_ids = (
-        params["backend"],
-        params["verbose"],
-        arguments["groups"],
-        arguments["fold_ids"],
-    )
-    notes = [delayed(_describe)(part, job.schema.read_columns, backend) for part in parts]
-    extras: list[tuple[Any, ...]]
-    if isinstance(job.training.cv, Expanding):
-        training.refuse_folds_with_expanding(groups, fold_ids)
-        if arguments["time"] is None and job.training.shuffle:
-            raise ValueError("On Dask, Expanding() needs partitions in time order. Pass time=, or set shuffle=False.")
-        state, described = _run([_fit_all(parts, job, backend), delayed(list)(notes)], verbose)
-        fitted, described = Fitted([state.compute()], backend_name), described.compute()
-        _require_time_order([span for _, span in described])
-        job = replace(job, known_targets=fitted.targets)
-        pasts = [delayed(history.Past)()]
-        for part in parts:
-            pasts.append(delayed(history.advance)(pasts[-1], part, _opaque(job), backend))
-        final = delayed(_share)(state)
-        encode: Callable[..., Array] = history.encode_after
-        extras = [(number, before, after, final) for number, (before, after) in enumerate(pairwise(pasts))]
-    else:
-        plan, shared_job = _opaque(folds.plan_folds(parts, job, backend, groups, fold_ids)), _opaque(job)
-        states = [
-            delayed(folds.sum_by_fold)(part, shared_job, backend, plan, number) for number, part in enumerate(parts)
-        ]
-        folded = delayed(_share)(reduce_as_tree(states, partial(_merge, backend), fan_in=2))
-        folded, described = _run([folded, delayed(list)(notes)], verbose)
-        state, described = compute(delayed(_without_folds)(folded), described)
-        fitted, encode = Fitted([state], backend_name), folds.encode_by_fold
-        extras = [(plan, number, folded) for number in range(len(parts))]
+    fit = _fit_in_time_order if isinstance(job.training.cv, Expanding) else _fit_by_fold
+    state, fingerprints, encode, extras_of = fit(parts, job, params, arguments)
+    fitted = Fitted([state], backend_name)
+    job, meta = replace(job, known_targets=fitted.targets), _meta(X, fitted)
+    second_pass = SecondPass(job, params["backend"], fitted.names, fingerprints, encode)
 
-    shared_job, encode_part = _opaque(job), partial(_encode_part, encode, fitted.names)
-    fingerprints, meta = [fingerprint for fingerprint, _ in described], _meta(X, fitted)
     names, values = sort_arguments(X, arguments)
-    if not isinstance(job.training.cv, Expanding) and all(map(keeps_partitions, [X, *values.values()])):
-        encode_rows = partial(_encode_rows, encode_part, list(values), names, fingerprints, job, backend)
-        return fitted, _map(encode_rows, X, plan, folded, *values.values(), meta=meta)
+    if fit is _fit_by_fold and second_pass.knows_parts_apart and all(map(keeps_partitions, [X, *values.values()])):
+        encode_rows = partial(_encode_rows, ["X", *values], names)
+        return fitted, _map(encode_rows, X, _opaque(second_pass), *extras_of(0), *values.values(), meta=meta)
     if not X.known_divisions and not job.schema.kept:
         warnings.warn(
             "Dask cannot tell that these features line up with X, so assign or concat would join them by index. "
             "Unless the index is unique, use remainder='passthrough' to keep the other columns beside them.",
             stacklevel=4,
         )
-    pieces = [
-        delayed(encode_part)(part, fingerprint, shared_job, backend, *extra)
-        for part, fingerprint, extra in zip(parts, fingerprints, extras, strict=True)
-    ]
+    shared = _opaque(second_pass)
+    pieces = [delayed(SecondPass.encode)(shared, part, number, *extras_of(number)) for number, part in enumerate(parts)]
     divisions = X.divisions if X.npartitions == len(pieces) else None
     return fitted, dd.from_delayed(pieces, meta=meta, divisions=divisions, verify_meta=False)
 
@@ -106,6 +83,44 @@ def transform_partitions(fitted: Fitted, X: Any, backend_name: str) -> Any:
     return _map(partial(_transform, backend_name), X, _opaque(fitted), meta=_meta(X, fitted))
 
 
+class _FirstPass(NamedTuple):
+    state: State
+    fingerprints: list[str]
+    encode: Callable[..., Array]
+    extras_of: Callable[[int], tuple[Any, ...]]
+    """For a partition's number, the delayed arguments that `encode` needs."""
+
+
+def _fit_by_fold(parts: list[Any], job: Job, params: dict[str, Any], arguments: Mapping[str, Any]) -> _FirstPass:
+    backend, shared_job = params["backend"], _opaque(job)
+    plan = _opaque(folds.plan_folds(parts, job, backend, arguments["groups"], arguments["fold_ids"]))
+    states = [delayed(folds.sum_by_fold)(part, shared_job, backend, number, plan) for number, part in enumerate(parts)]
+    folded = delayed(_share)(reduce_as_tree(states, partial(_merge, backend), fan_in=2))
+    folded, fingerprints = _run([folded, _fingerprints(parts, job)], params["verbose"])
+    state, fingerprints = compute(delayed(_without_folds)(folded), fingerprints)
+    return _FirstPass(state, fingerprints, folds.encode_by_fold, lambda number: (plan, folded))
+
+
+def _fit_in_time_order(parts: list[Any], job: Job, params: dict[str, Any], arguments: Mapping[str, Any]) -> _FirstPass:
+    backend = params["backend"]
+    training.refuse_folds_with_expanding(arguments["groups"], arguments["fold_ids"])
+    if arguments["time"] is None and job.training.shuffle:
+        raise ValueError("On Dask, Expanding() needs partitions in time order. Pass time=, or set shuffle=False.")
+    spans = delayed(list)([delayed(history.time_span)(part, backend) for part in parts])
+    persisted = _run([_fit_all(parts, job, backend), _fingerprints(parts, job), spans], params["verbose"])
+    state, fingerprints, spans = compute(*persisted)
+    history.require_time_order(spans)
+    shared_job, final = _opaque(replace(job, known_targets=state.targets)), delayed(_share)(persisted[0])
+    pasts = [delayed(history.Past)()]
+    for part in parts:
+        pasts.append(delayed(history.advance)(pasts[-1], part, shared_job, backend))
+    return _FirstPass(state, fingerprints, history.encode_after, lambda number: (*pasts[number : number + 2], final))
+
+
+def _fingerprints(parts: list[Any], job: Job) -> Any:
+    return delayed(list)([delayed(Part.fingerprint)(part, job.schema.read_columns) for part in parts])
+
+
 def _first_job(params: dict[str, Any], parts: Sequence[Any]) -> tuple[Job, str]:
     """Columns, crosses and target types are settled by the first partition that has targets."""
     settings, _ = check_parameters(params)
@@ -113,7 +128,9 @@ def _first_job(params: dict[str, Any], parts: Sequence[Any]) -> tuple[Job, str]:
     for part in parts:
         with suppress(NoTargetError):
             return delayed(_read_job)(part, _opaque(params)).compute()  # type: ignore[no-any-return]
-    raise NoTargetError("X is empty, or no partition has a row with a target and a weight. Pass training rows.")
+    raise NoTargetError(
+        "X is empty, or no single partition has a weighted value of every target. Pass training rows, or repartition."
+    )
 
 
 def _read_job(part: Part, params: dict[str, Any]) -> tuple[Job, str]:
@@ -154,9 +171,13 @@ def _merge(backend_name: str, *states: State | None) -> State | None:
     present = [state for state in states if state is not None]
     if not present:
         return None
-    place: Place = "cudf" if present[0].schema.library == "cudf" else "host"
-    backend = select_backend(backend_name, place, sum(state.n_codes for state in present), n_jobs=1)
+    backend = _merging_backend(backend_name, present)
     return reduce(lambda a, b: merge_states(a, b, backend), present)
+
+
+def _merging_backend(name: str, states: Sequence[State]) -> Backend:
+    place: Place = "cudf" if states[0].schema.library == "cudf" else "host"
+    return select_backend(name, place, sum(state.n_codes for state in states), n_jobs=1)
 
 
 def _share(state: State) -> Fitted:
@@ -168,58 +189,17 @@ def _without_folds(folded: Fitted) -> State:
     return folds.drop_folds(folded.state)
 
 
-def _describe(part: Part, columns: list[Any], backend_name: str) -> tuple[str, tuple[float, float] | None]:
-    """A partition's fingerprint, and its first and last time."""
-    inputs, span = part.read(), None
-    if inputs.time is not None and len(part):
-        times = Times.read(inputs.time, len(part), task_backend(backend_name, inputs.frame))
-        span = times.ticks.min().item() * times.tick_length, times.clock.last
-    return part.fingerprint(columns), span
-
-
-def _require_time_order(spans: Sequence[tuple[float, float] | None]) -> None:
-    numbered = [(number, span) for number, span in enumerate(spans) if span is not None]
-    for (earlier, (_, last)), (later, (first, _)) in pairwise(numbered):
-        if first < last:
-            raise ValueError(
-                f"Partition {later} starts before partition {earlier} ends, but Expanding() needs partitions in "
-                "time order. Sort the frame by time first, and persist or save it."
-            )
-
-
-def _encode_part(
-    encode: Callable[..., Array],
-    names: list[str],
-    part: Part,
-    fingerprint: str,
-    job: Job,
-    backend_name: str,
-    *extra: Any,
-) -> Any:
-    if part.fingerprint(job.schema.read_columns) != fingerprint:
-        raise ValueError(
-            "A partition has other rows, or another order, than when it was fitted, so rows would meet their own "
-            "targets. A shuffle, merge or random sample does this: persist X, or save it, before fit_transform."
-        )
-    block = encode(part, job, backend_name, *extra) if len(part) else np.empty((len(names), 0), job.settings.dtype)
-    return job.schema.build(read_frame(part.rows["X"]), block, names)
-
-
 def _encode_rows(
-    encode_part: Callable[..., Any],
     arguments: list[str],
     names: Mapping[str, Any],
-    fingerprints: list[str],
-    job: Job,
-    backend_name: str,
     X: Any,
-    plan: folds.FoldPlan,
-    folded: Fitted,
+    second_pass: SecondPass,
+    plan: Any,
+    folded: Any,
     *values: Any,
-    partition_info: Any = None,
 ) -> Any:
-    number, part = partition_info["number"], make_part(["X", *arguments], names, X, *values)
-    return encode_part(part, fingerprints[number], job, backend_name, plan, number, folded)
+    # Dask's own partition numbers are no guide: they start again at 0 in a slice of the result.
+    return second_pass.encode(make_part(arguments, names, X, *values), None, plan, folded)
 
 
 def _transform(backend_name: str, X: Any, fitted: Fitted) -> Any:

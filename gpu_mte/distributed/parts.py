@@ -7,16 +7,21 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 from dask import compute, delayed
 from dask.base import tokenize
 
-from gpu_mte.arrays import is_cudf, is_dask, is_instance, namespace
+from gpu_mte.arrays import is_array, is_cudf, is_dask, is_instance, namespace, take, to_host
 from gpu_mte.backends import select_backend
 from gpu_mte.backends.protocol import Backend
+from gpu_mte.data.column import Column
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of
 from gpu_mte.encoding.batch import Batch, Job
-from gpu_mte.encoding.inputs import Inputs, is_name, read_inputs
+from gpu_mte.encoding.inputs import Inputs, TargetNames, is_name, read_inputs, settle_names
+
+_SAMPLE_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -48,10 +53,16 @@ class Part:
         return Part({name: _join(earlier.rows[name], data) for name, data in self.rows.items()}, self.names)
 
     def fingerprint(self, columns: list[Any]) -> str:
-        """Of these columns in a sample of the rows, in order."""
-        sample = self.rows["X"].iloc[:: max(1, len(self) // 128)]
+        """Of a sample of these key columns, and of the targets and all else that decides who sees them."""
+        if not len(self):
+            return ""
+        step = max(1, len(self) // _SAMPLE_ROWS)
+        sample = self.rows["X"].iloc[::step]
         sample = sample[columns] if sample.ndim == 2 else sample
-        return str(tokenize(repr((sample.to_pandas() if is_cudf(sample) else sample).to_numpy(dtype=object).tolist())))
+        keys = (sample.to_pandas() if is_cudf(sample) else sample).to_numpy(dtype=object).tolist()
+        inputs = self.read()
+        others = [*inputs.targets, inputs.sample_weight, inputs.groups, inputs.fold_ids, inputs.time]
+        return str(tokenize(repr([keys, *(_digest(column, step) for column in others if column is not None)])))
 
 
 def task_backend(name: str, frame: Frame) -> Backend:
@@ -61,15 +72,20 @@ def task_backend(name: str, frame: Frame) -> Backend:
 
 def sort_arguments(X: Any, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those that are names or None, and those that are values."""
-    names = {name: value for name, value in arguments.items() if value is None or _names_columns(value, X)}
+    arguments = {**arguments, "y": settle_names(arguments["y"], list(X.columns) if X.ndim == 2 else [])}
+    names = {
+        name: value
+        for name, value in arguments.items()
+        if value is None or is_name(value) or type(value) is TargetNames
+    }
     return names, {name: value for name, value in arguments.items() if name not in names}
 
 
 def keeps_partitions(data: Any) -> bool:
-    """Whether this is a Dask frame whose partitions the optimiser leaves apart. It joins narrow Parquet reads."""
-    return (
-        is_instance(data, "dask.dataframe", "DataFrame", "Series") and data.optimize().npartitions == data.npartitions
-    )
+    """Whether this is a Dask frame whose partitions stay apart. Dask joins narrow Parquet reads that are mapped."""
+    if not is_instance(data, "dask.dataframe", "DataFrame", "Series"):
+        return False
+    return bool(data.map_partitions(len, meta=data._meta).optimize().npartitions == data.npartitions)
 
 
 def split_into_parts(X: Any, arguments: Mapping[str, Any]) -> list[Any]:
@@ -86,18 +102,13 @@ def split_into_parts(X: Any, arguments: Mapping[str, Any]) -> list[Any]:
         cuts = [0, *accumulate(compute(*map(delayed(len), rows["X"])))]
         if length_of(value) != cuts[-1]:
             raise ValueError(_misaligned(name, f"{length_of(value):,} rows and X has {cuts[-1]:,}"))
-        rows[name] = cut_in_memory(np.array(value, dtype=object) if isinstance(value, list) else value, cuts)
+        rows[name] = cut_in_memory(_as_array_or_pandas(value), cuts)
     return [delayed(make_part)(list(rows), names, *pieces) for pieces in zip(*rows.values(), strict=True)]
 
 
 def require_frame(X: Any) -> None:
     if not is_instance(X, "dask.dataframe", "DataFrame", "Series"):
         raise TypeError(f"X is a Dask {type(X).__name__}. Pass a Dask DataFrame, for example from dd.from_dask_array.")
-
-
-def _names_columns(value: Any, X: Any) -> bool:
-    is_short_list = isinstance(value, list | tuple) and X.ndim == 2 and len(value) < len(X.columns)
-    return is_name(value) or (is_short_list and all(isinstance(name, str) and name in X.columns for name in value))
 
 
 def make_part(arguments: list[str], names: Mapping[str, Any], *pieces: Any) -> Part:
@@ -109,6 +120,28 @@ def make_part(arguments: list[str], names: Mapping[str, Any], *pieces: Any) -> P
 
 def _misaligned(name: str, what: str) -> str:
     return f"{name} has {what}. Rows pair by position, so make it a column of X and pass that column's name."
+
+
+def _digest(column: Column, step: int) -> Any:
+    """A checksum of every row and its position or, for text, a sample."""
+    rows = column.values if column.indices is None else column.indices
+    if not is_array(rows):
+        return to_host(take(rows, np.arange(0, len(rows), step))).to_pylist()
+    words = rows.astype("float64", copy=False).view("int64") if rows.dtype.kind == "f" else rows.astype("int64")
+    words = words ^ (words >> 32)  # The low bits of a round float are all zero.
+    words *= namespace(rows).arange(1, len(rows) + 1)
+    return int(words.sum())
+
+
+def _as_array_or_pandas(data: Any) -> Any:
+    """In a form whose rows can be taken and joined."""
+    if is_array(data) or hasattr(data, "iloc"):
+        return data
+    if is_instance(data, "polars", "Series", "DataFrame"):
+        return data.to_pandas(use_pyarrow_extension_array=True)
+    if isinstance(data, pa.Array | pa.ChunkedArray | pa.Table):
+        return data.to_pandas(types_mapper=pd.ArrowDtype)
+    return pd.Series(data) if hasattr(data, "dtype") else np.array(data, dtype=object)
 
 
 def _take(data: Any, positions: Any) -> Any:

@@ -17,7 +17,7 @@ from gpu_mte.encoding import training
 from gpu_mte.encoding.attributes import FittedAttributes
 from gpu_mte.encoding.batch import Batch, Job
 from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.inputs import read_inputs
+from gpu_mte.encoding.inputs import read_inputs, settle_names
 from gpu_mte.encoding.merging import merge_states, require_mergeable
 from gpu_mte.encoding.schema import resolve_columns, resolve_crosses, wants_search
 from gpu_mte.encoding.settings import check_parameters
@@ -212,17 +212,18 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
             return self
         fitted = self._fitted
         require_mergeable(fitted.settings, settings)
+        self._require_same_keys()
+        job = Job(fitted.schema, settings, options, self.categories, fitted.targets)
+        y = settle_names(y, fitted.schema.side_columns)
         if is_dask(X):
-            batch = copy.copy(self).set_params(crosses=self.crosses_)
-            batch._learned = batch._learn(X, y, extras)
-            self._learned = self.merge(batch)._learned
+            from gpu_mte.distributed import extend_by_partitions
+
+            self._learned = extend_by_partitions(fitted, job, self.get_params(deep=False), X, {"y": y, **extras})
             return self
         inputs = read_inputs(X, y, **extras)
-        self._require_same_keys()
         if inputs.frame.n_rows:
             backend = self._backend_for(inputs.frame)
             with explain_memory_errors(backend.on_device):
-                job = Job(fitted.schema, settings, options, self.categories, fitted.targets)
                 self._learned = fitted.extended(training.fit(Batch(job, inputs, backend)), backend)
         return self
 
@@ -233,6 +234,7 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
         ours, theirs = self._fitted.state, other._fitted.state
         backend = select_backend(self.backend, "host", ours.n_codes + theirs.n_codes, self.n_jobs)
         merged = copy.copy(self)
+        merged._sklearn_output_config = dict(self._output_config)
         merged._learned = Fitted([merge_states(ours, theirs, backend)], self.backend_)
         return merged
 

@@ -15,6 +15,7 @@ from gpu_mte.encoding.output import output_names
 from gpu_mte.encoding.serving import RowEncoder
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.tables import Tables
+from gpu_mte.encoding.targets import fixed_priors
 from gpu_mte.limits import explain_memory_errors
 
 
@@ -30,6 +31,8 @@ class Fitted:
         newest = pieces[-1]  # It was read with the classes of all earlier ones.
         self.settings, self.schema, self.targets = newest.settings, newest.schema, newest.targets
         self.names = output_names(self.schema, self.settings, self.targets)
+        if len(self.settings.prior or ()) < sum(spec.width for spec in self.targets):
+            fixed_priors(self.settings, self.targets)  # Refuses too few. Classes for spare priors may yet come.
         self._models: dict[bool, Model] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -146,7 +146,7 @@ def _from_pairs(pairs: Iterable[Any], n_rows: int, backend: Backend) -> Folds:
     for pair in pairs:
         if not hasattr(pair, "__len__") or len(pair) != 2:
             raise ValueError("cv must give (train, test) pairs of row numbers. Pass a fold per row as fold_ids.")
-        train, test = (_row_numbers(rows, n_rows) for rows in pair)
+        train, test = (row_numbers(rows, n_rows) for rows in pair)
         if not len(test):
             continue
         in_train = np.zeros(n_rows, dtype=bool)
@@ -171,7 +171,7 @@ def _from_pairs(pairs: Iterable[Any], n_rows: int, backend: Backend) -> Folds:
     return Folds.of(backend.asarray(ids), count, [backend.asarray(rows) for rows in train_rows])
 
 
-def _row_numbers(rows: Any, n_rows: int) -> Array:
+def row_numbers(rows: Any, n_rows: int) -> Array:
     rows = np.asarray(to_host(rows))
     if rows.dtype == bool and rows.shape == (n_rows,):
         return np.flatnonzero(rows)

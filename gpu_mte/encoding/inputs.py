@@ -1,7 +1,7 @@
 """The training arguments, each of which is either a column of its own or the name of one in X."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,10 @@ from gpu_mte.data.column import Column
 from gpu_mte.data.frames import Frame, read_frame
 from gpu_mte.data.numbers import require_length
 from gpu_mte.data.read import read_column
+
+
+class TargetNames(list[Hashable]):
+    """A list that is known to name columns, even where it is as long as a small batch."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,12 @@ def is_name(value: Any) -> bool:
     return isinstance(value, str | int | np.integer)
 
 
+def settle_names(y: Any, known: Collection[Hashable]) -> Any:
+    """`y` as `TargetNames` if it lists only these names."""
+    is_short = isinstance(y, list | tuple) and 0 < len(y) <= len(known)
+    return TargetNames(y) if is_short and all(isinstance(name, str) and name in known for name in y) else y
+
+
 def warn_if_target_is_a_feature(inputs: Inputs, features: tuple[Hashable, ...]) -> None:
     for target in inputs.targets if inputs.has_target_names else ():
         if isinstance(target.name, str) and target.name in features:
@@ -64,6 +74,8 @@ def warn_if_target_is_a_feature(inputs: Inputs, features: tuple[Hashable, ...]) 
 def _target_names(y: Any, frame: Frame) -> list[Hashable]:
     if is_name(y):
         return [y]
+    if isinstance(y, TargetNames):
+        return y
     if isinstance(y, tuple) and len(y) != frame.n_rows and y in frame.names:
         return [y]
     if not isinstance(y, list | tuple) or not 0 < len(y) < len(frame.names):

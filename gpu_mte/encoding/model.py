@@ -1,6 +1,6 @@
 """Encoding rows from a fitted state."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.protocol import Backend
@@ -44,38 +44,36 @@ class Model:
 
     def encode(self, frame: Frame, backend: Backend, folds: Array | None = None) -> Sheet:
         """`folds` is for a state that has them."""
-        state, schema, settings = self.state, self.state.schema, self.state.settings
+        schema, settings = self.state.schema, self.state.settings
         sheet = self._sheet(schema.output_keys, settings.stats, schema.parents, frame.n_rows, settings.dtype, backend)
-        names = schema.match(frame)
-        parents: dict[Hashable, Array] = dict.fromkeys(schema.parents)
         blanks = {}
 
-        def encode_column(name: Hashable) -> None:
-            codes = find_column(state.vocabularies[name], frame.column(names[name]), settings, backend)
-            self._write(sheet, (name,), codes, folds)
-            if name in parents:
-                parents[name] = codes
-            if (flags := rows_to_blank(codes, settings)) is not None:
-                blanks[name] = flags
+        def write(key: Key, codes: Array) -> None:
+            self._write(sheet, key, codes, folds)
+            if len(key) == 1 and (flags := rows_to_blank(codes, settings)) is not None:
+                blanks[key[0]] = flags
 
-        def encode_cross(key: Key) -> None:
-            self._write(sheet, key, state.crosses[key].find([parents[name] for name in key], backend), folds)
-
-        backend.map(encode_column, schema.read_columns)
-        backend.map(encode_cross, schema.crosses)
+        self.each_key(frame, backend, write)
         sheet.blank(blanks)
         return sheet
 
-    def codes(self, frame: Frame, backend: Backend) -> dict[Key, Array]:
-        """Each row's code for every key."""
-        state, names = self.state, self.state.schema.match(frame)
-        codes: dict[Key, Array] = {
-            (name,): find_column(vocabulary, frame.column(names[name]), state.settings, backend)
-            for name, vocabulary in state.vocabularies.items()
-        }
-        for key, cross in state.crosses.items():
-            codes[key] = cross.find([codes[name,] for name in key], backend)
-        return codes
+    def each_key(self, frame: Frame, backend: Backend, use: Callable[[Key, Array], None]) -> None:
+        """Call `use` with the rows' codes for each column and then each cross, without holding them all."""
+        state, schema = self.state, self.state.schema
+        names = schema.match(frame)
+        parents: dict[Hashable, Array] = dict.fromkeys(schema.parents)
+
+        def code_column(name: Hashable) -> None:
+            codes = find_column(state.vocabularies[name], frame.column(names[name]), state.settings, backend)
+            if name in parents:
+                parents[name] = codes
+            use((name,), codes)
+
+        def code_cross(key: Key) -> None:
+            use(key, state.crosses[key].find([parents[name] for name in key], backend))
+
+        backend.map(code_column, schema.read_columns)
+        backend.map(code_cross, schema.crosses)
 
     def table(self, key: Key, stats: Sequence[str], backend: Backend) -> Array:
         """On the host, (output columns, codes) in float64: the encodings of each code, before any "nan" policy."""

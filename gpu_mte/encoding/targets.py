@@ -1,6 +1,7 @@
 """Turning a target column into numbers that can be summed."""
 
 import math
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
@@ -88,6 +89,8 @@ def read_targets(
 def match_targets(known: Sequence[TargetSpec], names: Sequence[Hashable]) -> list[int]:
     """The position in `names` of each known target."""
     if len(known) == len(names) == 1:
+        if len({known[0].name, names[0]} - {"y"}) > 1:  # A target without a name is called "y".
+            warnings.warn(f"The targets {known[0].name!r} and {names[0]!r} are being taken for one.", stacklevel=2)
         return [0]
     expected = [spec.name for spec in known]
     if len(names) != len(expected) or set(names) != set(expected):
@@ -103,7 +106,7 @@ def unite_targets(a: TargetSpec, b: TargetSpec, requested: str) -> TargetSpec:
             "Set target_type, and fit again."
         )
     if a.classes is None or b.classes is None:
-        return a
+        return _suited_to(a, b.shift)
     classes, _, _ = a.classes.union(b.classes, a.name, _HOST)
     return _class_spec(a.name, classes, requested, a.is_guess or b.is_guess)
 
@@ -141,7 +144,14 @@ def _read_numbers(column: Column, weights: Array | None, backend: Backend, earli
     # Far from zero a sum would round the spread away. This close together, the subtraction is exact.
     shift = low if high - low < 1e-3 * abs(low) else 0.0
     spec = earlier or TargetSpec(column.name, "continuous", shift=shift)
+    if column.type != EMPTY:
+        spec = _suited_to(spec, low, high)
     return Target(spec, Response(values - spec.shift if spec.shift else values, weights))
+
+
+def _suited_to(spec: TargetSpec, *values: float) -> TargetSpec:
+    """Without its shift if that is far from these values, which it would round away."""
+    return spec if all(abs(value - spec.shift) <= abs(spec.shift) / 2 for value in values) else replace(spec, shift=0.0)
 
 
 def _read_classes(

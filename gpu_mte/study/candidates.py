@@ -42,6 +42,8 @@ def choose_encodings(encodings: Any, target_type: str, random_state: Any) -> dic
                 f"encodings has {entry!r}. Give each a name of its own, "
                 f"and use a transformer or one of {list(built_in)}."
             )
+        if getattr(method, "target_type", None) == "auto":  # It is given class numbers, and would guess anew.
+            method = clone(method).set_params(target_type=target_type)
         chosen[name] = built_in[method] if isinstance(method, str) else partial(_cross_fitted, method)
     if not chosen:
         raise ValueError(f"encodings is empty. Choose from {list(built_in)}, or leave it out.")

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 from sklearn.base import clone
-from sklearn.model_selection import KFold, StratifiedKFold
 from tqdm import tqdm
 
 from gpu_mte.arrays import Array, to_host
@@ -67,8 +66,8 @@ def compare_encodings(
         and `(name, transformer)` pairs; or a dict of those. None is all eight.
     model : estimator, optional
         With `predict_proba` for classes. None is scikit-learn's histogram gradient boosting, for 100 rounds.
-    cv : int or splitter, default 3
-        The outer folds. Every encoder is fitted inside them.
+    cv : int, splitter or (train, test) pairs, default 3
+        The outer folds. Every encoder is fitted inside them. For groups, pass `GroupKFold().split(X, y, groups)`.
     random_state : int or None, default 0
     target_type : "auto", "binary", "multiclass" or "continuous", default "auto"
     verbose : bool, default True
@@ -88,12 +87,7 @@ def compare_encodings(
     model = _default_model(data.n_classes, random_state) if model is None else model
     if data.n_classes and not hasattr(model, "predict_proba"):
         raise TypeError("The target has classes, so model needs predict_proba. Pass a classifier, or set target_type.")
-    if isinstance(cv, int | np.integer):
-        cv = (StratifiedKFold if data.n_classes else KFold)(cv, shuffle=True, random_state=random_state)
-    if hasattr(cv, "split"):
-        splits = list(cv.split(data.keys, data.y))
-    else:
-        splits = [[np.flatnonzero(np.isin(data.rows, rows)) for rows in pair] for pair in cv]
+    splits = data.splits(cv, random_state)
 
     records, curves = [], {name: list[Array]() for name in chosen}
     for name, (train, test) in tqdm(list(product(chosen, splits)), unit="fit", disable=not verbose):
@@ -125,8 +119,9 @@ def _trial(
     start = time.perf_counter()
     encoded = encoding(keys_train, y_train, keys_test)
     encode_seconds = time.perf_counter() - start
+    others = data.others[:, ~np.isnan(data.others[train]).all(axis=0)]  # A model cannot bin a column of gaps.
     X_train, X_test = (
-        np.hstack([_dense(part), data.others[rows]]) for part, rows in zip(encoded, (train, test), strict=True)
+        np.hstack([_dense(part), others[rows]]) for part, rows in zip(encoded, (train, test), strict=True)
     )
     del encoded
     start = time.perf_counter()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from sklearn.model_selection import KFold, StratifiedKFold
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.numpy_backend import NumpyBackend
@@ -13,6 +14,7 @@ from gpu_mte.data.column import FLOAT, Column, to_arrow
 from gpu_mte.data.frames import table_in
 from gpu_mte.data.numbers import as_floats
 from gpu_mte.encoding.encoder import TargetEncoder
+from gpu_mte.encoding.folds import row_numbers
 from gpu_mte.encoding.inputs import read_inputs, warn_if_target_is_a_feature
 from gpu_mte.encoding.schema import build_schema
 from gpu_mte.encoding.settings import check_parameters
@@ -28,8 +30,8 @@ class StudyData:
     """Amounts, or class numbers."""
     target_type: str
     n_classes: int
-    rows: Array
-    """The positions in the user's X of these rows, which are those with a target."""
+    has_target: Array
+    """For each of the user's rows, whether it is among these."""
 
     @classmethod
     def read(cls, X: Any, y: Any, columns: Any, target_type: str) -> "StudyData":
@@ -39,20 +41,19 @@ class StudyData:
         settings, _ = check_parameters(TargetEncoder(target_type=target_type).get_params())
         (target,) = read_targets(inputs.targets, None, settings, backend, ())
         spec, weights = target.spec, target.response.weights
-        rows = np.arange(inputs.frame.n_rows) if weights is None else np.flatnonzero(weights)
+        has_target = np.ones(inputs.frame.n_rows, dtype=bool) if weights is None else weights > 0
+        rows = np.flatnonzero(has_target)
         y = (target.response.values + spec.shift if target.strata is None else target.strata)[rows]
         if len(np.unique(y)) < 2:
             raise ValueError("The target has fewer than two values, so there is nothing to compare. Pass more rows.")
 
         schema = build_schema(inputs.frame, columns, None, "passthrough", inputs.side_columns)
         warn_if_target_is_a_feature(inputs, schema.columns + schema.kept)
-        read: dict[Hashable, Column] = {
-            name: inputs.frame.column(name).decoded() for name in (*schema.columns, *schema.kept)
-        }
+        read: dict[Hashable, Column] = {name: inputs.frame.column(name) for name in (*schema.columns, *schema.kept)}
         names = list(schema.columns)
         if columns is None:
-            names = [name for name in names if read[name].type != FLOAT] or names
-        keys = {schema.labels[name]: _with_gaps(read.pop(name), rows) for name in names}
+            names = [name for name in names if read[name].type != FLOAT or read[name].indices is not None] or names
+        keys = {schema.labels[name]: _with_gaps(read.pop(name).decoded(), rows) for name in names}
         others = np.empty((len(rows), len(read)))
         for position, column in enumerate(read.values()):
             if column.type.kind not in ("number", "empty"):
@@ -63,7 +64,20 @@ class StudyData:
             others[:, position] = (
                 values if column.missing is None else np.where(to_host(column.missing), np.nan, values)
             )[rows]
-        return cls(table_in("pandas", pa.table(keys)), others, y, spec.type, len(spec.classes or ()), rows)
+        return cls(table_in("pandas", pa.table(keys)), others, y, spec.type, len(spec.classes or ()), has_target)
+
+    def splits(self, cv: Any, random_state: int | None) -> list[tuple[Array, ...]]:
+        """(train, test) positions. A splitter or pairs speak of all the user's rows, with a target or not."""
+        if isinstance(cv, int | np.integer):
+            splitter = (StratifiedKFold if self.n_classes else KFold)(cv, shuffle=True, random_state=random_state)
+            return list(splitter.split(self.keys, self.y))
+        if hasattr(cv, "split"):
+            y = np.zeros(len(self.has_target), self.y.dtype)
+            y[self.has_target] = self.y
+            cv = cv.split(y[:, None], y)
+        positions = np.where(self.has_target, self.has_target.cumsum() - 1, -1)
+        pairs = [[positions[row_numbers(rows, len(positions))] for rows in pair] for pair in cv]
+        return [tuple(rows[rows >= 0] for rows in pair) for pair in pairs]
 
 
 def _with_gaps(column: Column, rows: Array) -> Any:

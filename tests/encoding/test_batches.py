@@ -117,3 +117,38 @@ def test_transform_one_gives_floats_in_the_output_dtype():
         encoder.transform_one({"u": "a"})
     with pytest.raises(TypeError, match="takes a dict"):
         encoder.transform_one(["a", 2])
+
+
+def test_a_far_first_batch_does_not_round_later_ones_away(backend):
+    far, near = TargetEncoder(smooth=0, backend=backend).fit(["z"], [1e12]), (["a", "a"], [1e-5, 3e-5])
+    for encoder in (far.merge(clone(far).fit(*near)), far.partial_fit(*near)):
+        assert_allclose(encoder.transform(["a", "z"]).ravel(), [2e-5, 1e12], rtol=1e-12)
+
+
+def test_a_class_beyond_the_priors_is_refused_and_loses_nothing():
+    encoder = TargetEncoder(prior=[0.2, 0.3, 0.5]).fit([1, 2, 3], list("abc"))
+    with pytest.raises(ValueError, match="prior has 3 values, but there are 4"):
+        encoder.partial_fit([1], ["d"])
+    assert_allclose(encoder.transform([9]), [[0.2, 0.3, 0.5]])
+
+
+def test_a_batch_may_have_as_many_rows_as_named_targets():
+    rows = X.assign(p=Y, q=Y[::-1])
+    batched = TargetEncoder().fit(rows[:3], ["p", "q"]).partial_fit(rows[3:], ["p", "q"])
+    assert_allclose(batched.transform(X), TargetEncoder().fit(rows, ["p", "q"]).transform(X))
+
+
+def test_merging_differently_named_targets_warns():
+    with pytest.warns(UserWarning, match="'price' and 'size' are being taken for one"):
+        TargetEncoder().fit(X, pd.Series(Y, name="price")).merge(TargetEncoder().fit(X, pd.Series(Y, name="size")))
+
+
+def test_a_merged_encoder_has_its_own_output_setting():
+    encoder = TargetEncoder().set_output(transform="pandas").fit(X, Y)
+    encoder.merge(encoder).set_output(transform="polars")
+    assert isinstance(encoder.transform(X), pd.DataFrame)
+
+
+def test_the_table_of_durations_in_days():
+    table = TargetEncoder().fit(np.array([2, 1], "m8[D]"), [1.0, 2]).table(0)
+    assert table["x0"].tolist() == [pd.Timedelta(days=1), pd.Timedelta(days=2)]
