@@ -8,6 +8,7 @@ would. Whenever a pair joins, its extensions by one more column become candidate
 import heapq
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -35,6 +36,12 @@ FIRST_GAIN = 0.005
 LATER_Z = 2.5
 LATER_GAIN = 0.001
 
+# A cross can also help with a negative slope, by taking off noise that it shares with the others. But with few cells
+# or a weak slope, what shows is a fold's own targets, as what the other folds lack.
+MIN_CELLS_TO_CORRECT = 100
+CORRECTING_Z = 3.3  # One chance in two thousand.
+N_SWEEPS = 3
+
 _N_FOLDS = 5
 _HOST = NumpyBackend()
 
@@ -61,40 +68,61 @@ def search_crosses(
     overfit = 5 * width / n_rows  # What the added columns cost a model that has few rows.
     min_gain = max(FIRST_GAIN * min(width, 5), overfit)
 
-    def encode(key: Key) -> Array | None:
+    chosen: list[Key] = []
+
+    def cells_of(key: Key) -> Array:
         cells = columns[key[0]]
         for name in key[1:]:
             cells = _renumber(cells.astype(np.int64) * (columns[name].max() + 1) + columns[name])
-        if np.count_nonzero(np.bincount(cells) == 1) > MAX_SINGLES * len(cells):
-            return None
+        return cells
+
+    def encode(key: Key, cells: Array) -> Array:
         return stack.encode(cells, parents_prior([parents[name] for name in key]))[0]
 
-    def entry(key: Key) -> tuple[float, list[int], float]:
-        encoding = encode(key)
-        gain, z = (0.0, 0.0) if encoding is None else stack.gain(encoding)
+    def rate(key: Key) -> _Candidate:
+        cells, gain, z = cells_of(key), 0.0, 0.0
+        sizes = np.bincount(cells)
+        if np.count_nonzero(sizes == 1) <= MAX_SINGLES * len(cells):
+            may_correct = chosen and len(sizes) >= MIN_CELLS_TO_CORRECT
+            gain, z = stack.gain(encode(key, cells), CORRECTING_Z if may_correct else np.inf)
         # Rounding keeps the order of equal candidates the same on every backend.
-        return -round(gain, 8) * (z > LATER_Z), [names.index(name) for name in key], z
+        return _Candidate(-round(gain, 8) * (z > LATER_Z), [names.index(name) for name in key], z, key)
 
-    queue = sorted(map(entry, pairs))
-    if not any(-loss > min_gain and z > min_z for loss, _, z in queue):
+    queue = sorted(map(rate, pairs))
+    if not any(-candidate.loss > min_gain and candidate.z > min_z for candidate in queue):
         return ()
     min_gain = max(LATER_GAIN * min(width, 5), overfit)
     tried: set[Key] = set()
-    chosen: list[Key] = []
-    while queue and -queue[0][0] > min_gain and len(chosen) < MAX_CROSSES:
-        key = tuple(names[position] for position in heapq.heappop(queue)[1])
-        fresh = entry(key)
-        # Gains mostly fall as crosses join, so only the leader needs a second look.
-        if -fresh[0] <= min_gain or (queue and fresh > queue[0]):
-            heapq.heappush(queue, fresh)
-            continue
-        chosen.append(key)
-        stack.add(encode(key))
-        for triple in (tuple(name for name in names if name in (*key, third)) for third in names):
-            if len(triple) == 3 and len(key) == 2 and triple not in tried:
-                tried.add(triple)
-                heapq.heappush(queue, entry(triple))
+    for sweep in range(N_SWEEPS):
+        if sweep:  # A cross that said nothing at first may correct those that have joined since.
+            queue = sorted(rate(candidate.key) for candidate in queue)
+        n_chosen = len(chosen)
+        while queue and -queue[0].loss > min_gain and len(chosen) < MAX_CROSSES:
+            key = heapq.heappop(queue).key
+            fresh = rate(key)
+            # Gains mostly fall as crosses join, so only the leader needs a second look.
+            if -fresh.loss <= min_gain or (queue and fresh > queue[0]):
+                heapq.heappush(queue, fresh)
+                continue
+            chosen.append(key)
+            stack.add(encode(key, cells_of(key)))
+            for triple in (tuple(name for name in names if name in (*key, third)) for third in names):
+                if len(triple) == 3 and len(key) == 2 and triple not in tried:
+                    tried.add(triple)
+                    heapq.heappush(queue, rate(triple))
+        if len(chosen) in (n_chosen, MAX_CROSSES):
+            break
     return tuple(chosen)
+
+
+class _Candidate(NamedTuple):
+    """Sorts best first."""
+
+    loss: float
+    """Minus the gain."""
+    positions: list[int]
+    z: float
+    key: Key
 
 
 class _Stack:
@@ -136,13 +164,17 @@ class _Stack:
             is_known[part] = table.n[cells, self._folds, 0] > 0
         return out, is_known
 
-    def gain(self, encoding: Array) -> tuple[float, float]:
-        """The share of the remaining variance that an encoding would explain, and the z-score of that."""
+    def gain(self, encoding: Array, correcting_z: float = np.inf) -> tuple[float, float]:
+        """The share of the remaining variance that an encoding would explain, and the z-score of that.
+
+        Negative slopes count in place of positive ones only if their z-score passes `correcting_z`.
+        """
         terms = self._new_direction(encoding) * self.residuals
         slopes = terms.sum(axis=1)
-        # A negative slope is not signal: it is a fold's own targets, showing as what the others lack.
-        gain = (slopes.clip(0) ** 2).sum() / ((self.residuals**2).sum() + 1e-12)
-        return float(gain), float(slopes.sum() / (np.linalg.norm(terms.sum(axis=0)) + 1e-12))
+        z = float(slopes.sum() / (np.linalg.norm(terms.sum(axis=0)) + 1e-12))
+        if -z > correcting_z:
+            slopes, z = -slopes, -z
+        return float((slopes.clip(0) ** 2).sum() / ((self.residuals**2).sum() + 1e-12)), z
 
     def add(self, encoding: Array) -> None:
         direction = self._new_direction(encoding)

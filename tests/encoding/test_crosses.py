@@ -3,7 +3,10 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
+from benchmarks import quality
 from gpu_mte import TargetEncoder
+from gpu_mte.encoding import search
+from tests import public_tables
 
 
 def test_an_unseen_pair_gets_the_average_of_its_known_columns(backend):
@@ -64,3 +67,23 @@ def test_the_search_on_wide_and_long_data():
     keys = rng.integers(0, 6, (120_000, 40))
     y = effect(keys, [31, 38], 1) + rng.normal(size=len(keys))
     assert TargetEncoder(crosses="auto").fit(keys, y).crosses_ == [(31, 38)]
+
+
+def test_few_valued_noise_is_seldom_crossed_beside_a_real_pair():
+    """Such crosses show the fold, which looks like signal with a negative slope."""
+    rng = np.random.default_rng(0)
+    keys = rng.integers(0, [5, 5, 3, 3, 4, 4, 5, 6], (3000, 8))
+    targets = [effect(keys, [0, 1], seed) + rng.normal(size=len(keys)) for seed in range(12)]
+    chosen = [TargetEncoder(crosses="auto").fit(keys, y).crosses_ for y in targets]
+    assert {crosses[0] for crosses in chosen} == {(0, 1)}
+    assert sum(len(crosses) - 1 for crosses in chosen) <= 12
+
+
+def test_crosses_that_correct_others_lower_a_linear_models_loss(monkeypatch):
+    def loss():
+        features = quality.ours(crosses="auto", stats=["mean", "count"])
+        return quality.losses(public_tables.load("employee_salaries"), features, ["linear"], 10_000, 1)["linear"]
+
+    with_corrections = loss()
+    monkeypatch.setattr(search, "CORRECTING_Z", np.inf)
+    assert with_corrections < 0.98 * loss()
