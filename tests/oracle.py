@@ -123,4 +123,11 @@ def _squares(rows):
 
 
 def _quantile(rows, level):
-    return np.quantile([y for y, w in rows for _ in range(int(w))], level)
+    """With whole weights, NumPy's quantile of repeated rows. Else a "row" is the middle of each unit of weight."""
+    if all(w == int(w) for _, w in rows):
+        return np.quantile([y for y, w in rows for _ in range(int(w))], level)
+    ys, ends = sorted(y for y, _ in rows), np.cumsum([w for _, w in sorted(rows)])
+    position, last = level * max(ends[-1] - 1, 0), max(ends[-1] - 0.5, ends[-1] / 2)
+    row = math.floor(position + 1e-9)
+    lower, upper = (ys[sum(ends <= min(middle, last) * (1 + 1e-9))] for middle in (row + 0.5, row + 1.5))
+    return lower + (position - row) * (upper - lower)

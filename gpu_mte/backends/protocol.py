@@ -57,7 +57,7 @@ class Decay(NamedTuple):
     """Times in half-lives, as float64."""
 
     added: Array
-    """When each row joins its group's sums; non-decreasing."""
+    """When each row joins its group's sums; non-decreasing within a group."""
     read: Array
     """When each row reads them; no earlier than any row that it may use."""
 

@@ -52,8 +52,22 @@ class RunningFit(CrossFit):
 
     def usable(self, key: Key, codes: Array | None, size: int) -> Summary:
         """For each row in order, the summary of the rows that it may use."""
-        summary = self.running(codes, size, self.ordered, self.timeline.before, self.timeline.decay)
-        return self.add_running_quantiles(summary, codes, None)
+        decay = self.timeline.decay if codes is not None else self.overall_decay()
+        summary = self.running(codes, size, self.ordered, self.timeline.before, decay)
+        return self.add_running_quantiles(summary, codes, None, decay)
+
+    def overall_decay(self) -> Decay | None:
+        """For all rows as one category, whose sums must not fade to nothing while there is no new target."""
+        decay, weights, xp = self.timeline.decay, self.ordered.weights, self.backend.xp
+        if decay is None:
+            return None
+        counted = xp.arange(len(decay.added)) if weights is None else xp.flatnonzero(weights > 0)
+        if not len(counted):
+            return decay
+        latest = counted[xp.maximum(xp.searchsorted(counted, self.before()) - 1, 0)]
+        # Rows of no weight are moved to the last that had some, so that they do not age the sums either.
+        moved = counted[xp.maximum(xp.searchsorted(counted, xp.arange(len(latest)), side="right") - 1, 0)]
+        return Decay(decay.added[moved], xp.minimum(decay.read, decay.added[latest] + MOST_HALF_LIVES))
 
     def running(
         self, codes: Array | None, size: int, response: Response, before: Array | None, decay: Decay | None
@@ -72,10 +86,13 @@ class RunningFit(CrossFit):
         gains = Response(spread_gain(Summary(earlier), own)[:, 0])
         return Summary(sums, backend.running_sums(codes, size, gains, before, decay)[:, 1:])
 
-    def add_running_quantiles(self, summary: Summary, codes: Array | None, after: Array | None) -> Summary:
+    def add_running_quantiles(
+        self, summary: Summary, codes: Array | None, after: Array | None, decay: Decay | None
+    ) -> Summary:
         if not self.levels:
             return summary
-        return replace(summary, quantiles=running_quantiles(codes, self.ordered, self.before(), after, self.levels))
+        quantiles = running_quantiles(codes, self.ordered, self.before(), after, decay, self.levels, self.backend)
+        return replace(summary, quantiles=quantiles)
 
     def before(self) -> Array:
         before = self.timeline.before
@@ -113,19 +130,6 @@ class PastFit(RunningFit):
         found = find_checkpoints(self.timeline, self.ordered.weights, len(self.ordered.values), self.backend)
         self._checkpoints = [(stop, self.summarise_past(None, 1, stop)) for stop, _ in found]
         return [first_row for _, first_row in found]
-
-    def usable(self, key: Key, codes: Array | None, size: int) -> Summary:
-        decay = self.timeline.decay
-        if codes is not None or decay is None:
-            return super().usable(key, codes, size)
-        weights, xp = self.ordered.weights, self.backend.xp
-        counted = xp.arange(len(decay.added)) if weights is None else xp.flatnonzero(weights > 0)
-        if len(counted):
-            latest = counted[xp.maximum(xp.searchsorted(counted, self.before()) - 1, 0)]
-            # Rows of no weight are moved to the last that had some, so that they do not age the sums either.
-            moved = counted[xp.maximum(xp.searchsorted(counted, xp.arange(len(latest)), side="right") - 1, 0)]
-            decay = Decay(decay.added[moved], xp.minimum(decay.read, decay.added[latest] + MOST_HALF_LIVES))
-        return self.running(None, 1, self.ordered, self.timeline.before, decay)
 
     def summarise_past(self, codes: Array | None, size: int, stop: int) -> Summary:
         past, decay = self.ordered.take(slice(stop)), self.timeline.decay
@@ -191,7 +195,7 @@ class ManyFoldFit(RunningFit):
         n_rows = len(earlier.sums)
         from_end = self.backend.xp.arange(n_rows, dtype="int64") if self._from_end is None else self._from_end
         summary = earlier + later.map(lambda part: part[backwards])
-        return self.add_running_quantiles(summary, codes, n_rows - from_end[backwards])
+        return self.add_running_quantiles(summary, codes, n_rows - from_end[backwards], None)
 
     def key_strength(self, key: Key, ordered_codes: Array, total: Summary) -> Array | None:
         if self.settings.smooth != "bayes":

@@ -137,8 +137,6 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, Training]:
     )
     if settings.half_life is not None:
         _require(settings.half_life.length > 0, "half_life", "above zero", expanding.half_life)
-        if settings.quantiles:
-            raise ValueError("Medians and quantiles cannot be weighed by half_life. Use a second encoder for them.")
     delay = check_span(expanding.delay, "delay")
     return settings, Training(cv, bool(params["shuffle"]), _seed(params["random_state"]), float(params["noise"]), delay)
 

@@ -81,9 +81,8 @@ def jobs(draw, quantiles=True):
     else:
         encoded = classes if kind == "multiclass" else classes[1:]
         indicators = [[math.nan if label is None else float(label == one) for label in y] for one in encoded]
-    weights = (
-        per_row(st.sampled_from([0, 1, 1, 2, 3] if quantiles else [0, 0.25, 1, 2.5])) if draw(st.booleans()) else None
-    )
+    weight_pool = draw(st.sampled_from([None, None, [0, 1, 1, 2, 3], [0, 0.25, 1, 2.5]]))
+    weights = weight_pool and per_row(st.sampled_from(weight_pool))
     stats = ["mean", "count", "frequency", "std"] + ["logit"] * (kind != "continuous")
     stats += ["median", "q0.9"] * (quantiles and kind != "multiclass")
     params = {
@@ -149,7 +148,7 @@ def test_expanding(backend, job, data, delay, by_row):
 
 
 @given(
-    job=jobs(quantiles=False),
+    job=jobs(),
     data=st.data(),
     delay=st.sampled_from([0, 2]),
     half_life=st.sampled_from([1.5, 20]),
@@ -192,3 +191,16 @@ def test_more_folds_than_a_table_holds(backend, smooth):
     stats, rows = ["mean", "std", "median"], [(key,) for key in keys]
     encoded = TargetEncoder(stats=stats, smooth=smooth, backend=backend).fit_transform(keys, y, fold_ids=folds)
     check(encoded, oracle.encode(rows, [y], rows, oracle.other_folds(folds), stats=stats, smooth=smooth))
+
+
+def test_quantiles_of_a_long_faded_category(backend):
+    rng = np.random.default_rng(0)
+    times = np.sort(rng.random(120) * 400)
+    keys, y = np.where(times < 60, np.arange(120) % 3, 3), rng.normal(size=120)
+    keys[-3:] = [0, 1, 4]
+    stats, rows = ["median", "q0.9"], [(key,) for key in keys]
+    encoder = TargetEncoder(stats=stats, smooth=0, cv=Expanding(half_life=2), backend=backend)
+    expected = oracle.encode(rows, [y], rows, oracle.the_past(times, 0, 2), stats=stats)
+    check(encoder.fit_transform(keys, y, time=times), expected)
+    as_of_last = dict(enumerate(0.5 ** ((times[-1] - times) / 2)))
+    check(encoder.transform([2]), oracle.encode(rows, [y], [(2,)], lambda i: as_of_last, stats=stats))

@@ -91,7 +91,6 @@ def test_bad_parameters(name, value):
             {"time": range(6)},
             "half_life must be a plain number",
         ),
-        ({"cv": Expanding(half_life=1), "stats": "median"}, {"time": range(6)}, "cannot be weighed"),
         ({"cv": Expanding()}, {"time": "v"}, "Every row needs a time"),
         ({"cv": Expanding()}, {"time": "u"}, "numbers or datetimes"),
     ],

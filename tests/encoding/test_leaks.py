@@ -79,7 +79,7 @@ def test_targets_at_or_after_a_rows_time_do_not_touch_it(backend, job, smooth, d
     time = rng.integers(0, 100, 600)
     params = {
         "crosses": [(0, 1)],
-        "stats": ALL_STATS[: 3 if half_life else 4],
+        "stats": ALL_STATS,
         "noise": 0.1,
         "backend": backend,
     }
