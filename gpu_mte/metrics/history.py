@@ -50,8 +50,10 @@ class History:
                 matrix = counter.matrix(true, predicted, None, longest_side(16 * batch.n_rows))
                 if matrix is None:
                     return False
-                table = backend.xp.zeros((1 << (len(matrix) - 1).bit_length(),) * 2, dtype="int64")
-                table[: len(matrix), : len(matrix)] = matrix
+                table, side = matrix, 1 << (len(matrix) - 1).bit_length()
+                if len(matrix) < side:
+                    table = backend.xp.zeros((side, side), dtype="int64")
+                    table[: len(matrix), : len(matrix)] = matrix
                 self._close()
                 self._open = table
             self._open_is_on_device |= batch.on_device

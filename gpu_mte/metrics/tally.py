@@ -62,8 +62,7 @@ class Tally:
             return self.matrix
         positions = positions_of(listed, self.labels)
         found = np.flatnonzero(positions != ABSENT)
-        kept = positions[found]
-        return _compact(_spread(self.matrix[kept][:, kept], found, len(listed)))
+        return _compact(_spread(_lines(self.matrix, positions[found]), found, len(listed)))
 
 
 def margins_of(matrix: Any) -> Margins:
@@ -105,8 +104,7 @@ def count_small_integers(batch: Batch) -> Tally | None:
 def tally_integers(matrix: Array, occupied: Array, on_device: bool) -> Tally:
     """From a matrix whose line numbers are the labels. Those with an `occupied` cell are kept."""
     values = (occupied.any(axis=0) | occupied.any(axis=1)).nonzero()[0]
-    kept = matrix.take(values, axis=0).take(values, axis=1)
-    return Tally(Vocabulary(INTEGER, values), _compact(kept), on_device)
+    return Tally(Vocabulary(INTEGER, values), _compact(_lines(matrix, values)), on_device)
 
 
 def to_dense(matrix: Any, normalize: str | None = None, on_device: bool = False) -> Array:
@@ -180,6 +178,13 @@ def _csr(counts: Array, columns: Array, row_lengths: Array) -> Any:
     starts = np.zeros(len(row_lengths) + 1, dtype=index)
     row_lengths.cumsum(out=starts[1:])
     return csr_array((counts, columns.astype(index, copy=False), starts), shape=(len(row_lengths),) * 2)
+
+
+def _lines(matrix: Any, kept: Array) -> Any:
+    """These rows and columns. The usual case, the first so many, needs no copy."""
+    if np.array_equal(kept, np.arange(len(kept))):
+        return matrix[: len(kept), : len(kept)]
+    return matrix[kept][:, kept]
 
 
 def _spread(matrix: Any, places: Array, size: int) -> Any:

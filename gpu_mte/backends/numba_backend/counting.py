@@ -6,10 +6,13 @@ import numpy as np
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.counting import PortableCounter
-from gpu_mte.backends.numba_backend.jit import frozen, kernel
+from gpu_mte.backends.numba_backend.jit import frozen, kernel, prefetch
 from gpu_mte.backends.threads import split
 
 _FIRST_SIDE = 32
+_CACHED_SIDE = 256
+_AHEAD = 96
+"""Rows. Most land on the diagonal, which is cached already, so this is further than other loops look."""
 _ROWS_PER_THREAD = 2**18
 
 
@@ -75,7 +78,11 @@ def _growing_matrix(true: Array, predicted: Array, weights: Array | None, most: 
 def _add_pairs(true: Array, predicted: Array, weights: Array, start: int, matrix: Array) -> int:
     """The first row that does not fit the matrix, whose side is a power of two; else the row count."""
     side = np.uint64(len(matrix))
+    cells, last_ahead = matrix.reshape(-1), len(true) - _AHEAD if len(matrix) > _CACHED_SIDE else 0
     for row in range(np.uint64(start), np.uint64(len(true))):
+        if np.int64(row) < last_ahead:
+            ahead = row + np.uint64(_AHEAD)
+            prefetch(cells, (np.uint64(true[ahead]) * side + np.uint64(predicted[ahead])) & np.uint64(len(cells) - 1))
         # As unsigned numbers, negative labels are too large, and no index is checked for wrapping.
         i, j = np.uint64(true[row]), np.uint64(predicted[row])
         if (i | j) >= side:
