@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import quality
+from benchmarks import ablations, quality
 from benchmarks.__main__ import main
+from tests import public_tables
 from tests.test_manual import run
 
 
@@ -24,6 +25,15 @@ def test_quality(tmp_path, capsys):
     losses = json.loads((tmp_path / "quality.json").read_text())["flights"]
     ratio = losses["defaults"]["linear"] / losses["scikit-learn"]["linear"]
     assert f"| geometric mean |  | {ratio:.3f} |" in capsys.readouterr().out
+
+
+def test_hiding_the_fold_gives_a_large_category_one_value():
+    table = public_tables.load("midwest_survey")
+    X, y = table.sample(600)
+    keys = X[table.categorical]
+    shown, hidden = (ablations.ten_pairs(hide)(keys, y, keys, 0)[0] for hide in (False, True))
+    name = shown.filter(like=table.categorical[2]).columns[0]
+    assert (shown[name].nunique() > 5, hidden[name].nunique()) == (True, 2)
 
 
 @pytest.mark.xdist_group("cluster")
