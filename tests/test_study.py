@@ -10,11 +10,12 @@ from numpy.testing import assert_allclose
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.model_selection import PredefinedSplit, StratifiedKFold, cross_validate
+from sklearn.model_selection import KFold, PredefinedSplit, StratifiedKFold, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from gpu_mte import TargetEncoder, compare_encodings
+from gpu_mte.study.data import StudyData
 
 NAMES = ["label", "one-hot", "frequency", "mean", "smoothed", "k-fold", "expanding", "defaults"]
 
@@ -146,3 +147,12 @@ def test_a_users_encoder_is_told_the_target_type():
     options = {**QUICK, "encodings": [own], "model": LogisticRegression()}
     assert compare_encodings(labels, labels.astype(str), **options).scores["features"].tolist() == [25]
     assert own.target_type == "auto"
+
+
+@pytest.mark.parametrize("cv", [StratifiedKFold(3), KFold(3)])
+def test_unlabelled_rows_at_the_end_do_not_unbalance_the_splits(cv):
+    y = pd.Series([0, 1] * 300 + [None] * 300, dtype="Int64")
+    data = StudyData.read(np.arange(900) % 9, y, None, "auto")
+    assert {data.y[test].mean() for _, test in data.splits(cv, 0)} == {0.5}
+    with pytest.raises(ValueError, match="No split of cv has targets"):
+        data.splits([(range(600), range(600, 900))], 0)

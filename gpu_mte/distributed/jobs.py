@@ -65,16 +65,17 @@ def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str,
     if fit is _fit_by_fold and second_pass.knows_parts_apart and all(map(keeps_partitions, [X, *values.values()])):
         encode_rows = partial(_encode_rows, ["X", *values], names)
         return fitted, _map(encode_rows, X, _opaque(second_pass), *extras_of(0), *values.values(), meta=meta)
-    if not X.known_divisions and not job.schema.kept:
+    if not X.known_divisions:
         warnings.warn(
             "Dask cannot tell that these features line up with X, so assign or concat would join them by index. "
-            "Unless the index is unique, use remainder='passthrough' to keep the other columns beside them.",
+            "Unless that is unique, keep other columns beside them with remainder='passthrough' instead. The target "
+            "is kept too if you pass X[target] rather than its name.",
             stacklevel=4,
         )
     shared = _opaque(second_pass)
     pieces = [delayed(SecondPass.encode)(shared, part, number, *extras_of(number)) for number, part in enumerate(parts)]
     divisions = X.divisions if X.npartitions == len(pieces) else None
-    return fitted, dd.from_delayed(pieces, meta=meta, divisions=divisions, verify_meta=False)
+    return fitted, dd.from_delayed(pieces, meta=meta, divisions=divisions)
 
 
 def transform_partitions(fitted: Fitted, X: Any, backend_name: str) -> Any:

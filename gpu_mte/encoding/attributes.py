@@ -52,7 +52,8 @@ class FittedAttributes:
     @property
     def classes_(self) -> Any:
         """The sorted classes, or None for a continuous target."""
-        return _one_or_all([None if spec.classes is None else spec.classes.to_numpy() for spec in self._fitted.targets])
+        classes = [spec.classes for spec in self._fitted.targets]
+        return _one_or_all([None if labels is None else labels.to_numpy().copy() for labels in classes])
 
     @property
     def smooth_(self) -> Any:

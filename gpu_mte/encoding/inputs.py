@@ -15,7 +15,7 @@ from gpu_mte.data.read import read_column
 
 
 class TargetNames(list[Hashable]):
-    """A list that is known to name columns, even where it is as long as a small batch."""
+    """A list that names columns if X has them, even where it is as long as a small batch."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def warn_if_target_is_a_feature(inputs: Inputs, features: tuple[Hashable, ...]) 
 def _target_names(y: Any, frame: Frame) -> list[Hashable]:
     if is_name(y):
         return [y]
-    if isinstance(y, TargetNames):
+    if isinstance(y, TargetNames) and all(name in frame for name in y):
         return y
     if isinstance(y, tuple) and len(y) != frame.n_rows and y in frame.names:
         return [y]

@@ -72,12 +72,15 @@ class StudyData:
             splitter = (StratifiedKFold if self.n_classes else KFold)(cv, shuffle=True, random_state=random_state)
             return list(splitter.split(self.keys, self.y))
         if hasattr(cv, "split"):
-            y = np.zeros(len(self.has_target), self.y.dtype)
+            y = np.full(len(self.has_target), self.n_classes, self.y.dtype)  # A stratum for rows without a target.
             y[self.has_target] = self.y
             cv = cv.split(y[:, None], y)
         positions = np.where(self.has_target, self.has_target.cumsum() - 1, -1)
         pairs = [[positions[row_numbers(rows, len(positions))] for rows in pair] for pair in cv]
-        return [tuple(rows[rows >= 0] for rows in pair) for pair in pairs]
+        splits = [tuple(rows[rows >= 0] for rows in pair) for pair in pairs]
+        if usable := [split for split in splits if all(map(len, split))]:
+            return usable
+        raise ValueError("No split of cv has targets among both its training and test rows. Pass a fold count.")
 
 
 def _with_gaps(column: Column, rows: Array) -> Any:

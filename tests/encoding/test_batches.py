@@ -152,3 +152,14 @@ def test_a_merged_encoder_has_its_own_output_setting():
 def test_the_table_of_durations_in_days():
     table = TargetEncoder().fit(np.array([2, 1], "m8[D]"), [1.0, 2]).table(0)
     assert table["x0"].tolist() == [pd.Timedelta(days=1), pd.Timedelta(days=2)]
+
+
+def test_a_label_may_be_spelt_like_the_target_column():
+    encoder = TargetEncoder(smooth=0).fit(pd.DataFrame({"k": [1, 2], "spam": ["ham", "spam"]}), "spam")
+    assert encoder.partial_fit(pd.DataFrame({"k": [1]}), ["spam"]).transform_one({"k": 1}) == {"k": 0.5}
+
+
+def test_editing_classes_changes_nothing_fitted():
+    encoder = TargetEncoder().fit([1, 1, 2], [0, 1, 2])
+    encoder.classes_[:] += 1
+    assert encoder.partial_fit([1], [0]).classes_.tolist() == [0, 1, 2]
