@@ -1,8 +1,8 @@
 """What holds model quality back: `python -m benchmarks.ablations`. Needs the folder `GPU_MTE_DATA`."""
 
-import argparse
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations
 
 from benchmarks import quality, tables
@@ -10,6 +10,7 @@ from gpu_mte import TargetEncoder
 
 STATS = ["mean", "count"]
 LARGE_CATEGORY = 50
+N_SEEDS = 2
 
 
 def ten_pairs(hide_fold: bool) -> quality.Features:
@@ -32,31 +33,31 @@ def all_pairs(train, y, test, seed):
     return quality.ours(crosses=list(combinations(train.columns, 2)), stats=STATS)(train, y, test, seed)
 
 
-FOLD_EFFECT = {"ten pairs": ten_pairs(False), "ten pairs, fold hidden": ten_pairs(True)}
-MORE_WORK = {
-    "auto crosses": quality.ours(crosses="auto", stats=STATS),
-    "with 20 folds": quality.ours(crosses="auto", stats=STATS, cv=20),
-    "all pairs": all_pairs,
-}
-EXPERIMENTS = [(["midwest_survey"], FOLD_EFFECT), (["amazon", "open_payments", "employee_salaries"], MORE_WORK)]
+def without_twins(table: tables.Table) -> tables.Table:
+    """One row for each combination of keys."""
+    return replace(table, frame=table.frame.sample(frac=1, random_state=0).drop_duplicates(table.categorical))
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.ablations", description=__doc__)
-    parser.add_argument("--rows", type=int, default=quality.MOST_ROWS)
-    parser.add_argument("--learners", nargs="+", choices=quality.BOTH, default=quality.BOTH)
-    parser.add_argument("--seeds", type=int, default=2)
-    args = parser.parse_args(argv)
-    for names, methods in EXPERIMENTS:
-        with warnings.catch_warnings(action="ignore"):
-            results = {
-                name: {
-                    method: quality.losses(tables.load(name), features, args.learners, args.rows, args.seeds)
-                    for method, features in {quality.BASELINE: quality.scikit_learn, **methods}.items()
-                }
-                for name in names
-            }
-        print(quality.report(results, args.learners), end="\n\n", flush=True)
+def compare(named: dict[str, tables.Table], methods: quality.Methods, families: Sequence[str]) -> None:
+    methods = {quality.BASELINE: quality.METHODS[quality.BASELINE], **methods}
+    with warnings.catch_warnings(action="ignore"):
+        results = {
+            name: {method: quality.losses(table, *how, quality.MOST_ROWS, N_SEEDS) for method, how in methods.items()}
+            for name, table in named.items()
+        }
+    print(quality.report(results, families), end="\n\n", flush=True)
+
+
+def main() -> None:
+    both, auto = quality.BOTH, {"auto crosses": quality.METHODS["auto crosses"]}
+    forced = {"ten pairs": (ten_pairs(False), both), "ten pairs, fold hidden": (ten_pairs(True), both)}
+    compare({"midwest_survey": tables.load("midwest_survey")}, forced, both)
+
+    more = {"20 folds": (quality.ours(crosses="auto", stats=STATS, cv=20), both), "all pairs": (all_pairs, both)}
+    compare({name: tables.load(name) for name in ("amazon", "open_payments", "employee_salaries")}, auto | more, both)
+
+    twinless = {"open_payments without twins": without_twins(tables.load("open_payments"))}
+    compare(twinless, auto | {"CatBoost": quality.METHODS["CatBoost"]}, ["LightGBM"])
 
 
 if __name__ == "__main__":

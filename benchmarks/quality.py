@@ -23,6 +23,8 @@ SMALL = 15_000
 BASELINE = "scikit-learn"
 
 Features = Callable[[pd.DataFrame, pd.Series, pd.DataFrame, int], tuple]
+Methods = dict[str, tuple[Features, Sequence[str]]]
+"""For each name, the features and the learners that are trained on them."""
 
 
 def ours(**params) -> Features:
@@ -59,13 +61,14 @@ def as_text(train, y, test, seed):
 
 
 BOTH = ("LightGBM", "linear")
-METHODS: dict[str, tuple[Features, Sequence[str]]] = {
+METHODS: Methods = {
     BASELINE: (scikit_learn, BOTH),
     "defaults": (ours(), BOTH),
     "auto crosses": (ours(crosses="auto", stats=["mean", "count"]), BOTH),
     "category_encoders": (category_encoders, BOTH),
     "native categories": (as_categories, ["LightGBM"]),
     "CatBoost": (as_text, ["CatBoost"]),
+    "CatBoost on auto crosses": (ours(crosses="auto", stats=["mean", "count"]), ["CatBoost"]),
 }
 
 
