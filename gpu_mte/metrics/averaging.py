@@ -51,6 +51,8 @@ class Averaging:
         if self.average == "samples":
             rows = counts.require_rows()
             margins, row_weights = rows.margins, rows.weights
+            if row_weights is not None:  # As in scikit-learn, a row of no weight has no labels, and so warns.
+                margins = Margins(*(part * (row_weights > 0) for part in margins))
         else:
             margins, row_weights = self.margins(counts), None
         results = []

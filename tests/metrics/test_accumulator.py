@@ -184,3 +184,13 @@ def test_integers_cannot_join_text(matrix):
     with pytest.raises(ValueError, match="Mix of label input types"):
         matrix.update([0], [0])
     assert matrix.labels.tolist() == ["a"]
+
+
+@pytest.mark.parametrize("late_label", [299, 600, -1])
+def test_a_stream_into_a_matrix_too_large_for_the_cache(backend, late_label):
+    true, predicted = np.random.default_rng(0).integers(0, 300, (2, 3, 20_000))
+    predicted[2, -1] = late_label
+    matrix = ConfusionMatrix(backend=backend)
+    for batch in zip(true, predicted, strict=True):
+        matrix.update(*batch)
+    assert np.array_equal(matrix.to_array(), reference.confusion_matrix(true.ravel(), predicted.ravel()))

@@ -77,7 +77,19 @@ def test_indicators_match_scikit_learn(backend, name, data):
     true, predicted = flags.astype(data.draw(st.sampled_from(["int8", "int64", "float64"])))
     if data.draw(st.booleans()):
         true, predicted = csr_matrix(true), coo_array(predicted)
-    check(name, true, predicted, backend, **draw_options(data.draw, name, list(range(n_labels + 1)), n_rows))
+    options = draw_options(data.draw, name, list(range(n_labels + 1)), n_rows)
+    if name == "classification_report" and options["sample_weight"] is not None:
+        chosen = np.isin(range(n_labels), options["labels"] or range(n_labels))
+        # With no label at all, scikit-learn's empty bincount prints a support of 0 where it otherwise prints 0.0.
+        options["output_dict"] |= not flags[..., chosen].any()
+    check(name, true, predicted, backend, **options)
+
+
+@pytest.mark.parametrize("zero_division", ["warn", np.nan])
+def test_a_multilabel_row_of_no_weight_is_undefined(backend, zero_division):
+    true, predicted = np.array([[[0, 1], [0, 0]], [[0, 1], [0, 1]]])
+    options = {"average": "samples", "sample_weight": np.array([0, 1]), "zero_division": zero_division}
+    check("precision_recall_fscore_support", true, predicted, backend, **options)
 
 
 @pytest.mark.parametrize("n_classes", [20, 150, 1200])

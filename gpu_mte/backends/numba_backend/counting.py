@@ -78,11 +78,11 @@ def _growing_matrix(true: Array, predicted: Array, weights: Array | None, most: 
 def _add_pairs(true: Array, predicted: Array, weights: Array, start: int, matrix: Array) -> int:
     """The first row that does not fit the matrix, whose side is a power of two; else the row count."""
     side = np.uint64(len(matrix))
-    cells, last_ahead = matrix.reshape(-1), len(true) - _AHEAD if len(matrix) > _CACHED_SIDE else 0
+    last_ahead = len(true) - _AHEAD if len(matrix) > _CACHED_SIDE else 0
     for row in range(np.uint64(start), np.uint64(len(true))):
         if np.int64(row) < last_ahead:
             ahead = row + np.uint64(_AHEAD)
-            prefetch(cells, (np.uint64(true[ahead]) * side + np.uint64(predicted[ahead])) & np.uint64(len(cells) - 1))
+            prefetch(matrix, np.uint64(true[ahead]) * side + np.uint64(predicted[ahead]))
         # As unsigned numbers, negative labels are too large, and no index is checked for wrapping.
         i, j = np.uint64(true[row]), np.uint64(predicted[row])
         if (i | j) >= side:
