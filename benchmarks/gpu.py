@@ -14,7 +14,8 @@ import numpy as np
 
 from gpu_mte import TargetEncoder, metrics
 from gpu_mte.arrays import to_host
-from gpu_mte.backends import BackendUnavailableError, select_backend
+from gpu_mte.backends import select_backend
+from gpu_mte.errors import BackendUnavailableError
 
 N_FOLDS, SMOOTH, N_CLASSES = 5, 10, 20
 CHECKED_ROWS = 1_000_000

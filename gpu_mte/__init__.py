@@ -3,8 +3,28 @@
 from gpu_mte import metrics
 from gpu_mte.encoding.encoder import TargetEncoder, load
 from gpu_mte.encoding.settings import Expanding
+from gpu_mte.errors import (
+    BackendUnavailableError,
+    ColumnTypeError,
+    DataWarning,
+    FileFormatError,
+    MemoryLimitError,
+    NoTargetError,
+)
 from gpu_mte.study import compare_encodings
 
 __version__ = "0.1.0"
 
-__all__ = ["Expanding", "TargetEncoder", "compare_encodings", "load", "metrics"]
+__all__ = [
+    "BackendUnavailableError",
+    "ColumnTypeError",
+    "DataWarning",
+    "Expanding",
+    "FileFormatError",
+    "MemoryLimitError",
+    "NoTargetError",
+    "TargetEncoder",
+    "compare_encodings",
+    "load",
+    "metrics",
+]

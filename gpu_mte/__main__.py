@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from gpu_mte import Expanding, TargetEncoder, __version__, metrics
 from gpu_mte.arrays import to_host
-from gpu_mte.backends import BACKENDS, BackendUnavailableError, select_backend
+from gpu_mte.backends import BACKENDS, select_backend
+from gpu_mte.errors import BackendUnavailableError
 
 _PACKAGES = (
     "numpy",

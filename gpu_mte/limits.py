@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from gpu_mte.errors import MemoryLimitError
+
 MAX_ROWS = 2**31 - 3
 """Rows per call and categories per key: codes are int32, and two are reserved."""
 
@@ -14,10 +16,6 @@ MAX_OUTPUT_COLUMNS = 100_000
 IN_BATCHES = "Work in batches (partial_fit, then transform each batch), or pass a Dask DataFrame."
 
 _ALWAYS_FITS = 2**26
-
-
-class MemoryLimitError(MemoryError):
-    """A job does not fit in memory; the message gives the remedy."""
 
 
 def require_rows(n_rows: int, remedy: str = IN_BATCHES) -> None:

@@ -8,6 +8,7 @@ import joblib
 
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import Backend
+from gpu_mte.errors import BackendUnavailableError
 
 BACKENDS = ("numpy", "numba", "cupy", "cudf")
 
@@ -21,10 +22,6 @@ _INSTALL = {
     "cupy": 'pip install "cupy-cuda13x[ctk]" (cupy-cuda12x for CUDA 12)',
     "cudf": 'pip install "cudf-cu13==26.10.*" (cudf-cu12 for CUDA 12)',
 }
-
-
-class BackendUnavailableError(RuntimeError):
-    """The backend that was asked for cannot run on this machine."""
 
 
 def select_backend(name: str, place: Place, n_values: int, n_jobs: int | None = None) -> Backend:

@@ -9,13 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, Values, namespace, take, to_host
+from gpu_mte.errors import ColumnTypeError
 
 NUMBERS = ("bool", "int64", "uint64", "float64", "decimal")
 NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-
-
-class ColumnTypeError(TypeError, ValueError):
-    """A column holds the wrong kind of values. Other libraries raise either base class for this."""
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,7 @@ class _IndexedFrame(Frame):
 
     def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
         if self.library == "cudf":
-            from gpu_mte.backends.cudf_columns import build_cudf
+            from gpu_mte.data.cudf_columns import build_cudf
 
             return build_cudf(block, names, self._data, kept)
         frame = self._library.DataFrame(to_host(block).T, columns=list(names), copy=False)

@@ -5,8 +5,9 @@ from typing import Any
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.protocol import Backend
-from gpu_mte.data.column import DECIMAL, EMPTY, Column, ColumnTypeError
+from gpu_mte.data.column import DECIMAL, EMPTY, Column
 from gpu_mte.data.read import read_column
+from gpu_mte.errors import ColumnTypeError
 
 
 def as_floats(column: Column, backend: Backend) -> Array:

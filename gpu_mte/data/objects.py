@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array
-from gpu_mte.data.column import DECIMAL, ColumnTypeError, ValueType
+from gpu_mte.data.column import DECIMAL, ValueType
+from gpu_mte.errors import ColumnTypeError
 
 _KINDS: tuple[tuple[tuple[type, ...], str], ...] = (
     ((str,), "text"),

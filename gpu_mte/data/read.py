@@ -50,7 +50,7 @@ def read_column(data: Any, name: Hashable) -> Column:
     if isinstance(data, pa.Array | pa.ChunkedArray):
         return read_arrow(data, name)
     if is_cudf(data) and data.ndim == 1:
-        from gpu_mte.backends.cudf_columns import read_cudf
+        from gpu_mte.data.cudf_columns import read_cudf
 
         return read_cudf(data, name)
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):

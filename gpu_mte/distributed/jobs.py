@@ -1,6 +1,5 @@
 """The task graphs of `fit`, `fit_transform` and `transform`."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -29,11 +28,12 @@ from gpu_mte.distributed.parts import (
 )
 from gpu_mte.distributed.second_pass import SecondPass
 from gpu_mte.encoding import training
-from gpu_mte.encoding.batch import Batch, Job, NoTargetError
+from gpu_mte.encoding.batch import Batch, Job
 from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.merging import merge_states, require_mergeable
 from gpu_mte.encoding.settings import Expanding, check_parameters
 from gpu_mte.encoding.state import State
+from gpu_mte.errors import NoTargetError, warn
 
 
 def fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str, Any]) -> Fitted:
@@ -66,11 +66,10 @@ def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str,
         encode_rows = partial(_encode_rows, ["X", *values], names)
         return fitted, _map(encode_rows, X, _opaque(second_pass), *extras_of(0), *values.values(), meta=meta)
     if not X.known_divisions:
-        warnings.warn(
+        warn(
             "Dask cannot tell that these features line up with X, so assign or concat would join them by index. "
             "Unless that is unique, keep other columns beside them with remainder='passthrough' instead. The target "
-            "is kept too if you pass X[target] rather than its name.",
-            stacklevel=4,
+            "is kept too if you pass X[target] rather than its name."
         )
     shared = _opaque(second_pass)
     pieces = [delayed(SecondPass.encode)(shared, part, number, *extras_of(number)) for number, part in enumerate(parts)]

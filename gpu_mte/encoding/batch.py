@@ -16,10 +16,7 @@ from gpu_mte.encoding.search import search_crosses
 from gpu_mte.encoding.settings import Expanding, Settings, Training, check_parameters
 from gpu_mte.encoding.targets import TargetSpec, read_targets
 from gpu_mte.encoding.timeline import MOST_HALF_LIVES, Times
-
-
-class NoTargetError(ValueError):
-    """The rows hold nothing to learn from."""
+from gpu_mte.errors import NoTargetError
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -10,7 +9,7 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, TransformerMixin
 
 from gpu_mte.arrays import is_dask
-from gpu_mte.backends import BackendUnavailableError, select_backend
+from gpu_mte.backends import select_backend
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import Frame, convert_output, read_frame, table_in
 from gpu_mte.encoding import training
@@ -22,6 +21,7 @@ from gpu_mte.encoding.merging import merge_states, require_mergeable
 from gpu_mte.encoding.schema import resolve_columns, resolve_crosses, wants_search
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.encoding.targets import fixed_priors
+from gpu_mte.errors import BackendUnavailableError, warn
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.storage import read_encoder, write_encoder
 
@@ -291,10 +291,7 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
             try:
                 select_backend(self.backend, "host", 0)
             except BackendUnavailableError:
-                warnings.warn(
-                    f"The {self.backend} backend cannot run here, so this encoder now has backend='auto'.",
-                    stacklevel=2,
-                )
+                warn(f"The {self.backend} backend cannot run here, so this encoder now has backend='auto'.")
                 self.backend = "auto"
 
     def __sklearn_tags__(self) -> Any:

@@ -1,6 +1,5 @@
 """The training arguments, each of which is either a column of its own or the name of one in X."""
 
-import warnings
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from gpu_mte.data.column import Column
 from gpu_mte.data.frames import Frame, read_frame
 from gpu_mte.data.numbers import require_length
 from gpu_mte.data.read import read_column
+from gpu_mte.errors import DataWarning, warn
 
 
 class TargetNames(list[Hashable]):
@@ -64,10 +64,10 @@ def settle_names(y: Any, known: Collection[Hashable]) -> Any:
 def warn_if_target_is_a_feature(inputs: Inputs, features: tuple[Hashable, ...]) -> None:
     for target in inputs.targets if inputs.has_target_names else ():
         if isinstance(target.name, str) and target.name in features:
-            warnings.warn(
+            warn(
                 f"X has a column {target.name!r}, named like the target. If it is the target, using it leaks: "
                 f"pass y={target.name!r}, or drop it from X.",
-                stacklevel=4,
+                DataWarning,
             )
 
 

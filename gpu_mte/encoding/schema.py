@@ -1,6 +1,5 @@
 """Which input columns play which part, and how a later frame's columns are matched to them."""
 
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array
 from gpu_mte.data.frames import Frame
+from gpu_mte.errors import DataWarning, warn
 
 Key: TypeAlias = tuple[Hashable, ...]
 """The names of one column, or of the columns of a cross."""
@@ -70,10 +70,10 @@ class Schema:
                 "Without names, columns are matched by position. Reshape your data, or pass a frame."
             )
         if len(own) > 1 and all(isinstance(name, str) for name in own):
-            warnings.warn(
+            warn(
                 "X does not have valid feature names, but TargetEncoder was fitted with feature names; "
                 "columns are matched by position.",
-                stacklevel=2,
+                DataWarning,
             )
         return dict(zip(own, theirs, strict=True))
 

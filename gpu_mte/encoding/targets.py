@@ -1,7 +1,6 @@
 """Turning a target column into numbers that can be summed."""
 
 import math
-import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,10 +9,11 @@ import numpy as np
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import FIRST, Backend, Response
-from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, Column, ColumnTypeError
+from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, Column
 from gpu_mte.data.numbers import as_floats
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.settings import Settings
+from gpu_mte.errors import ColumnTypeError, DataWarning, warn
 from gpu_mte.limits import MAX_OUTPUT_COLUMNS
 
 MAX_INFERRED_CLASSES = 20
@@ -90,7 +90,7 @@ def match_targets(known: Sequence[TargetSpec], names: Sequence[Hashable]) -> lis
     """The position in `names` of each known target."""
     if len(known) == len(names) == 1:
         if len({known[0].name, names[0]} - {"y"}) > 1:  # A target without a name is called "y".
-            warnings.warn(f"The targets {known[0].name!r} and {names[0]!r} are being taken for one.", stacklevel=2)
+            warn(f"The targets {known[0].name!r} and {names[0]!r} are being taken for one.", DataWarning)
         return [0]
     expected = [spec.name for spec in known]
     if len(names) != len(expected) or set(names) != set(expected):

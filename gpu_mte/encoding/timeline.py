@@ -7,9 +7,10 @@ from functools import cached_property
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.dealing import scramble
 from gpu_mte.backends.protocol import Backend, Decay
-from gpu_mte.data.column import DECIMAL, NANOSECONDS, Column, ColumnTypeError
+from gpu_mte.data.column import DECIMAL, NANOSECONDS, Column
 from gpu_mte.data.numbers import as_floats
 from gpu_mte.encoding.settings import Span
+from gpu_mte.errors import ColumnTypeError
 
 MOST_HALF_LIVES = 100
 """How far all of history may fade. A mean does not change by fading further, but could round to 0/0."""

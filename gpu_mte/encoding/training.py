@@ -1,6 +1,5 @@
 """Fitting: from a batch to a state and, for `fit_transform`, the encodings of its own rows."""
 
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 
@@ -20,6 +19,7 @@ from gpu_mte.encoding.settings import Expanding
 from gpu_mte.encoding.state import KeySums, State
 from gpu_mte.encoding.summary import Summary
 from gpu_mte.encoding.timeline import Timeline, random_order
+from gpu_mte.errors import warn
 from gpu_mte.limits import require_host_memory
 
 
@@ -79,10 +79,9 @@ def _cross_fits(batch: Batch) -> list[CrossFit]:
         return [PastFit(batch, number, timeline) for number in numbers]
     folds = make_folds(batch)
     if is_leave_one_out(training.cv) and inputs.fold_ids is None and not training.noise:
-        warnings.warn(
+        warn(
             "Leave-one-out encodings leak: within a category they differ only by the row's own target, "
-            "which a tree can read back. Set noise, or use K folds.",
-            stacklevel=5,
+            "which a tree can read back. Set noise, or use K folds."
         )
     scheme = SplitFit if folds.train_rows else FoldFit if folds.count <= MAX_FOLDS else ManyFoldFit
     return [scheme(batch, number, folds) for number in numbers]

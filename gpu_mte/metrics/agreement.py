@@ -8,9 +8,10 @@ import numpy as np
 from scipy.sparse import coo_array
 from sklearn.exceptions import UndefinedMetricWarning
 
+from gpu_mte.errors import warn
 from gpu_mte.metrics import formulas
 from gpu_mte.metrics.batch import Batch
-from gpu_mte.metrics.checks import require_option, warn, warn_of_single_label
+from gpu_mte.metrics.checks import require_option, warn_of_single_label
 from gpu_mte.metrics.counts import ClassCounts, count_classes
 from gpu_mte.metrics.formulas import Margins
 from gpu_mte.metrics.labels import read_labels

@@ -11,7 +11,8 @@ from sklearn.exceptions import UndefinedMetricWarning
 from gpu_mte.arrays import Array
 from gpu_mte.data.column import Column
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.metrics.checks import require_beta, require_option, undefined_value, warn
+from gpu_mte.errors import warn
+from gpu_mte.metrics.checks import require_beta, require_option, undefined_value
 from gpu_mte.metrics.counts import ClassCounts
 from gpu_mte.metrics.formulas import Margins, divide, fraction, mean
 from gpu_mte.metrics.labels import ABSENT, positions_of, read_labels

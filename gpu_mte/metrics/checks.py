@@ -1,10 +1,10 @@
-"""Checks of parameters, and warnings that point at the caller's line."""
+"""Checks of parameters, and warnings about them."""
 
-import inspect
 import math
-import warnings
 from numbers import Real
 from typing import Any
+
+from gpu_mte.errors import warn
 
 
 def require_option(name: str, value: Any, options: tuple[Any, ...]) -> None:
@@ -29,13 +29,6 @@ def undefined_value(zero_division: Any) -> float:
     if isinstance(zero_division, Real) and (zero_division in (0, 1) or math.isnan(zero_division)):
         return float(zero_division)
     raise ValueError(f"zero_division must be 'warn', 0, 1 or numpy.nan, got {zero_division!r}.")
-
-
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
 
 
 def warn_of_single_label(n_labels: int) -> None:

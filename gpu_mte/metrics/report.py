@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.data.column import Column, to_numpy
+from gpu_mte.errors import warn
 from gpu_mte.metrics.averaging import Averaging
-from gpu_mte.metrics.checks import undefined_value, warn
+from gpu_mte.metrics.checks import undefined_value
 from gpu_mte.metrics.counts import ClassCounts, count_classes
 from gpu_mte.metrics.labels import positions_of, read_labels
 from gpu_mte.metrics.partitions import summarise

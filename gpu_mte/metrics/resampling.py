@@ -17,9 +17,10 @@ from sklearn.utils import check_random_state
 
 from gpu_mte.arrays import Array
 from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.errors import warn
 from gpu_mte.metrics import formulas
 from gpu_mte.metrics.averaging import Averaging
-from gpu_mte.metrics.checks import require_option, warn
+from gpu_mte.metrics.checks import require_option
 from gpu_mte.metrics.formulas import Margins
 from gpu_mte.metrics.labels import pick, positions_of
 

@@ -12,7 +12,8 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.counting import label_counter
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.limits import MemoryLimitError, explain_memory_errors, require_host_memory
+from gpu_mte.errors import MemoryLimitError
+from gpu_mte.limits import explain_memory_errors, require_host_memory
 from gpu_mte.metrics.batch import Batch
 from gpu_mte.metrics.formulas import Margins, divide
 from gpu_mte.metrics.labels import ABSENT, HOST, are_same, code_columns, join_labels, positions_of

@@ -7,7 +7,8 @@ from typing import Any
 import pyarrow as pa
 
 from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.storage.container import FileFormatError, read_container, write_container
+from gpu_mte.errors import FileFormatError
+from gpu_mte.storage.container import read_container, write_container
 from gpu_mte.storage.parameters import params_from_json, params_to_json
 from gpu_mte.storage.state import state_from_parts, state_to_parts
 

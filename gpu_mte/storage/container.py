@@ -11,14 +11,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from gpu_mte.errors import FileFormatError
+
 MAGIC = b"GPU_MTE\0"
 VERSION = 1
 
 _HEADER = struct.Struct("<8sQQ32s")  # Magic, version, the payload's length, its SHA-256.
-
-
-class FileFormatError(ValueError):
-    """The file is not one that this release can open; the message gives the cause."""
 
 
 def write_container(path: str | os.PathLike[str], header: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -> None:

@@ -103,7 +103,8 @@ def test_ledger_sees_copies_and_waits():
 
 @pytest.mark.skipif(has_gpu(), reason="the real libraries are in use")
 def test_doubles_leave_nothing_behind():
-    from gpu_mte.backends import BackendUnavailableError, select_backend
+    from gpu_mte.backends import select_backend
+    from gpu_mte.errors import BackendUnavailableError
 
     for name in ("cupy", "cudf"):
         with gpu_libraries(name):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as reference
 
 from gpu_mte.arrays import to_host
-from gpu_mte.limits import MemoryLimitError
+from gpu_mte.errors import MemoryLimitError
 from gpu_mte.metrics import ConfusionMatrix, tally
 from tests.metrics.parity import assert_same, noisy_labels, placed
 

@@ -7,7 +7,7 @@ from sklearn import metrics as reference
 
 from gpu_mte import metrics
 from gpu_mte.arrays import is_cupy
-from gpu_mte.limits import MemoryLimitError
+from gpu_mte.errors import MemoryLimitError
 from tests.doubles import recording
 from tests.metrics.parity import FUNCTIONS, assert_same, noisy_labels, placed, usual_options
 

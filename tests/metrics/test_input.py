@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 from sklearn import metrics as reference
 
 from gpu_mte import metrics
-from gpu_mte.limits import MemoryLimitError
+from gpu_mte.errors import MemoryLimitError
 from tests.metrics.parity import FUNCTIONS, assert_same, noisy_labels, usual_options
 
 TRUE, PREDICTED = np.array([2, 0, 2, 2, 0, 1, 1]), np.array([0, 0, 2, 2, 0, 2, 1])

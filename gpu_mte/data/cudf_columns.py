@@ -10,25 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array
+from gpu_mte.backends.cudf_backend import positions_in, require_blocking_stream
 from gpu_mte.data.column import TEXT, Column, ValueType, array_column, categorical_column, empty_column
 from gpu_mte.data.read import read_array, read_arrow
-
-
-def require_blocking_stream() -> None:
-    """cuDF ignores CuPy's current stream, so only the default stream's implicit waits order the two."""
-    stream = cupy.cuda.get_current_stream()
-    if stream.ptr and stream.is_non_blocking:
-        raise ValueError(
-            "cuDF does not wait for a non-blocking CuPy stream, so results could be wrong. Leave that "
-            "stream for this call, or pass CuPy arrays to backend='cupy'."
-        )
-
-
-def positions_in(distinct: Any, values: Any) -> Array:
-    """Each value's int64 position in the cuDF Index `distinct`, or -1. One hash join, and no sort."""
-    if values.dtype != distinct.dtype:  # Left to `get_indexer`, a failed cast would silently match nothing.
-        values = values.astype(distinct.dtype)
-    return distinct.get_indexer(values)
 
 
 def read_cudf(data: Any, name: Hashable) -> Column:
