@@ -1,6 +1,7 @@
 """Target encoding one row at a time, from the definitions. It shares no code with the package."""
 
 import math
+from functools import cache
 
 import numpy as np
 from scipy.optimize import minimize_scalar
@@ -39,10 +40,12 @@ def encode(
     smooth=0,
     prior=None,
     skip_missing=False,
+    strength_from=None,
 ):
     """Encode `rows` (tuples of key values, None for missing) from `train` and its numeric `targets` columns.
 
     `usable(i)` gives, for row i, a dict from each training row that it may use to a factor on its weight.
+    `strength_from(i)` gives the same for the "bayes" strength where that differs, or None for a strength of 1.
     """
     weights = [1] * len(train) if weights is None else weights
     keys = [(column,) for column in range(len(train[0]))] if keys is None else keys
@@ -52,19 +55,31 @@ def encode(
             return set()
         return {j for j, other in enumerate(train) if all(other[column] == row[column] for column in key)}
 
-    def value(stat, key, row, y, allowed):
+    def strength(stat, key, y, i):
+        if smooth != "bayes":
+            return smooth
+        sample = (strength_from or usable)(i)
+        if sample is None:
+            return 1
+        cells = [tuple(other[column] for column in key) for other in train]
+        cells = [None if skip_missing and None in cell else cell for cell in cells]  # Skipped rows form one group.
+        found = bayes_strength(*zip(*((cells[j], y[j], weights[j] * sample[j]) for j in sample), strict=True))
+        return found if stat == "mean" else min(found, 10)
+
+    def value(stat, key, i, y, allowed):
+        row = rows[i]
         if stat == "logit":
-            mean = np.clip(value("mean", key, row, y, allowed), 1e-6, 1 - 1e-6)
+            mean = np.clip(value("mean", key, i, y, allowed), 1e-6, 1 - 1e-6)
             return math.log(mean / (1 - mean))
         toward = None
         if len(key) > 1:
             counted = {j for j in allowed if y[j] == y[j] and weights[j] > 0}
             known = [column for column in key if matches((column,), row) & counted]
-            toward = np.mean([value(stat, (column,), row, y, allowed) for column in known or key])
+            toward = np.mean([value(stat, (column,), i, y, allowed) for column in known or key])
         same = matches(key, row)
         everyone = {j: (y[j], weights[j] * factor) for j, factor in allowed.items()}
         own = [pair for j, pair in everyone.items() if j in same]
-        return statistic(stat, own, list(everyone.values()), smooth, prior, toward)
+        return statistic(stat, own, list(everyone.values()), strength(stat, key, y, i), prior, toward)
 
     def count(key, row):
         if len(key) == 1:
@@ -79,7 +94,7 @@ def encode(
                 if stat in ("count", "frequency"):
                     line.append(count(key, row) / (1 if stat == "count" else sum(weights)))
                 else:
-                    line += [value(stat, key, row, y, allowed) for y in targets]
+                    line += [value(stat, key, i, y, allowed) for y in targets]
         result.append(line)
     return np.array(result)
 
@@ -100,17 +115,52 @@ def the_past(times, delay=0, half_life=math.inf):
     }
 
 
-def bayes_strength(keys, y):
-    """Maximises the likelihood of the random-intercept model, written with its full covariance matrices."""
-    keys, centred = np.asarray(keys), np.asarray(y) - np.mean(y)
-    groups = [centred[keys == key] for key in np.unique(keys)]
+def the_past_at_checkpoints(times, weights, delay=0, half_life=math.inf):
+    """The past of the first row whose past reached 16, 64, ... in weight, for the last such mark that row i passed."""
+    past = the_past(times, delay)
+
+    def weight_before(i):
+        return sum(weights[j] for j in past(i))
+
+    def sample(i):
+        if weight_before(i) < 16:
+            return None
+        mark = 4 ** math.floor(math.log(weight_before(i), 4) + 1e-9)
+        rows = past(min((j for j in range(len(times)) if weight_before(j) >= mark), key=times.__getitem__))
+        return {j: 0.5 ** ((max(times[k] for k in rows) - times[j]) / half_life) for j in rows}
+
+    return sample
+
+
+def bayes_strength(keys, y, weights=None):
+    """The ratio m of variances, within categories over between them, that makes the targets most likely."""
+    rows = zip(keys, y, [1] * len(y) if weights is None else weights, strict=True)
+    return _most_likely_ratio(tuple((key, y, w) for key, y, w in rows if y == y and w > 0))
+
+
+@cache
+def _most_likely_ratio(rows):
+    """The random-intercept model with its full covariance matrix: a row of weight w has the error variance 1 / w."""
+    total = sum(w for _, _, w in rows)
+    ceiling = max(100, 0.05 * total)
+    if len({y for _, y, _ in rows}) < 2:
+        return ceiling
+    keys, y, w = zip(*rows, strict=True)
+    scaled = np.sqrt(w) * (np.array(y) - np.average(y, weights=w))
+    shared = np.sqrt(np.outer(w, w)) * [[a == b for a in keys] for b in keys]
+    # The covariance is I + shared / m, whose eigenvectors serve every m.
+    eigenvalues, eigenvectors = np.linalg.eigh(shared)
+    squares = (scaled @ eigenvectors) ** 2
 
     def loss(log_m):
-        matrices = [np.eye(len(group)) + math.exp(-log_m) for group in groups]
-        squares = sum(group @ np.linalg.solve(matrix, group) for group, matrix in zip(groups, matrices, strict=True))
-        return len(y) * math.log(squares) + sum(np.linalg.slogdet(matrix)[1] for matrix in matrices)
+        variances = 1 + np.multiply.outer(np.exp(-log_m), eigenvalues)
+        return total * np.log((squares / variances).sum(axis=-1)) + np.log(variances).sum(axis=-1)
 
-    return math.exp(minimize_scalar(loss, bounds=(-6, 12), method="bounded", options={"xatol": 1e-9}).x)
+    grid = np.linspace(math.log(1e-3), math.log(1e8), 1000)
+    losses = loss(grid)
+    best = np.flatnonzero(losses <= losses.min() + 1e-9 * total)[-1]  # Of equally likely ones, the strongest.
+    bounds = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
+    return min(math.exp(minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-10}).x), ceiling)
 
 
 def _mean(rows):

@@ -38,7 +38,7 @@ class Job:
     def X(self, rows):
         return CONTAINERS[self.container]({f"c{i}": list(part) for i, part in enumerate(zip(*rows, strict=True))})
 
-    def expect(self, rows, usable):
+    def expect(self, rows, usable, strength_from=None):
         keys = [(column,) for column in self.params["columns"]] + self.params["crosses"]
         shared = {name: self.params[name] for name in ("stats", "smooth", "prior")}
         skip_missing = self.params["handle_missing"] == "prior"
@@ -50,8 +50,18 @@ class Job:
             weights=self.weights,
             keys=keys,
             skip_missing=skip_missing,
+            strength_from=strength_from,
             **shared,
         )
+
+    def expect_from_the_past(self, times, delay, half_life=math.inf):
+        weights = [(self.weights[j] if self.weights else 1) * self.counted([j]) for j in range(len(times))]
+        checkpoints = oracle.the_past_at_checkpoints(times, weights, delay, half_life)
+        return self.expect(self.rows, oracle.the_past(times, delay, half_life), checkpoints)
+
+    def check(self, actual, expected, fades=False):
+        """The "bayes" strength is kept as float32, and pools categories whose faded weights are within 3%."""
+        check(actual, expected, 1e-7 if self.params["smooth"] != "bayes" else 1e-2 if fades else 1e-5)
 
     def counted(self, rows):
         return any(self.y[j] is not None and (self.weights is None or self.weights[j]) for j in rows)
@@ -89,7 +99,7 @@ def jobs(draw, quantiles=True):
         "columns": draw(st.sampled_from([[0], [2, 0], [0, 1, 2]])),
         "crosses": draw(st.sampled_from([[], [(0, 1)], [(1, 2), (2, 0, 1)]])),
         "stats": draw(st.lists(st.sampled_from(stats), min_size=1, max_size=3, unique=True)),
-        "smooth": draw(st.sampled_from([0, 0.5, 10, "auto"])),
+        "smooth": draw(st.sampled_from(["bayes", "bayes", 0, 0.5, 10, "auto"])),
         "prior": draw(st.sampled_from([None, None, 0.25])),
         "handle_missing": draw(st.sampled_from(["category", "prior"])),
         "target_type": kind,
@@ -99,8 +109,8 @@ def jobs(draw, quantiles=True):
     return job
 
 
-def check(actual, expected):
-    assert_allclose(values(actual), expected, rtol=1e-7, atol=1e-7)
+def check(actual, expected, tolerance=1e-7):
+    assert_allclose(values(actual), expected, rtol=tolerance, atol=tolerance)
 
 
 def per_row(data, job, elements):
@@ -111,11 +121,11 @@ def per_row(data, job, elements):
 def test_transform(backend, job):
     encoder = TargetEncoder(backend=backend, **job.params).fit(job.X(job.rows), job.y, sample_weight=job.weights)
     expected = job.expect(job.new_rows, oracle.all_rows(len(job.rows)))
-    check(encoder.transform(job.X(job.new_rows)), expected)
+    job.check(encoder.transform(job.X(job.new_rows)), expected)
     names = getattr(encoder, "feature_names_in_", range(3))
     served = [encoder.transform_one(dict(zip(names, row, strict=True))) for row in job.new_rows]
     assert list(served[0]) == list(encoder.get_feature_names_out())
-    check(np.array([list(row.values()) for row in served]), expected)
+    job.check(np.array([list(row.values()) for row in served]), expected)
 
 
 @pytest.mark.filterwarnings("ignore:Leave-one-out")
@@ -132,11 +142,11 @@ def test_cross_fitting(backend, job, data, scheme):
         usable = lambda i: dict.fromkeys(train[folds[i]], 1)  # noqa: E731
     assume(all(job.counted(usable(i)) for i in range(n_rows)))
     encoder = TargetEncoder(cv=cv, backend=backend, **job.params)
-    check(
+    job.check(
         encoder.fit_transform(job.X(job.rows), job.y, sample_weight=job.weights, **extras),
         job.expect(job.rows, usable),
     )
-    check(encoder.transform(job.X(job.new_rows)), job.expect(job.new_rows, oracle.all_rows(n_rows)))
+    job.check(encoder.transform(job.X(job.new_rows)), job.expect(job.new_rows, oracle.all_rows(n_rows)))
 
 
 @given(job=jobs(), data=st.data(), delay=st.sampled_from([0, 1, 2.5]), by_row=st.booleans())
@@ -144,7 +154,7 @@ def test_expanding(backend, job, data, delay, by_row):
     times = list(range(len(job.rows))) if by_row else per_row(data, job, st.integers(-3, 8))
     encoder = TargetEncoder(cv=Expanding(delay=delay), shuffle=False, backend=backend, **job.params)
     encoded = encoder.fit_transform(job.X(job.rows), job.y, sample_weight=job.weights, time=None if by_row else times)
-    check(encoded, job.expect(job.rows, oracle.the_past(times, delay)))
+    job.check(encoded, job.expect_from_the_past(times, delay))
 
 
 @given(
@@ -157,9 +167,9 @@ def test_half_life(backend, job, data, delay, half_life):
     times = per_row(data, job, st.integers(0, 12))
     encoder = TargetEncoder(cv=Expanding(delay, half_life), backend=backend, **job.params)
     encoded = encoder.fit_transform(job.X(job.rows), job.y, sample_weight=job.weights, time=times)
-    check(encoded, job.expect(job.rows, oracle.the_past(times, delay, half_life)))
+    job.check(encoded, job.expect_from_the_past(times, delay, half_life), fades=True)
     as_of_last = {j: 0.5 ** ((max(times) - time) / half_life) for j, time in enumerate(times)}
-    check(encoder.transform(job.X(job.new_rows)), job.expect(job.new_rows, lambda i: as_of_last))
+    job.check(encoder.transform(job.X(job.new_rows)), job.expect(job.new_rows, lambda i: as_of_last), fades=True)
 
 
 @given(job=jobs(quantiles=False), data=st.data(), half_life=st.sampled_from([None, 3]))
@@ -178,19 +188,22 @@ def test_batches_and_merges(backend, job, data, half_life):
     batched = clone(blank)
     for start, stop in pairwise(edges):
         feed(batched, start, stop)
-    check(batched.transform(job.X(job.new_rows)), expected)
+    job.check(batched.transform(job.X(job.new_rows)), expected, fades=bool(half_life))
     if job.counted(range(edges[1], n_rows)):
         merged = feed(clone(blank), 0, edges[1]).merge(feed(clone(blank), edges[1], n_rows))
-        check(merged.transform(job.X(job.new_rows)), expected)
+        job.check(merged.transform(job.X(job.new_rows)), expected, fades=bool(half_life))
 
 
-@pytest.mark.parametrize("smooth", [2, "auto"])
+@pytest.mark.parametrize("smooth", [2, "auto", "bayes"])
 def test_more_folds_than_a_table_holds(backend, smooth):
     rng = np.random.default_rng(0)
-    keys, y, folds = rng.integers(0, 6, 200), rng.normal(size=200), rng.integers(0, 90, 200)
+    keys, y, folds = rng.integers(0, 6, 200), rng.normal(size=200), rng.permutation(200) % 90
+    y += keys / 3
     stats, rows = ["mean", "std", "median"], [(key,) for key in keys]
     encoded = TargetEncoder(stats=stats, smooth=smooth, backend=backend).fit_transform(keys, y, fold_ids=folds)
-    check(encoded, oracle.encode(rows, [y], rows, oracle.other_folds(folds), stats=stats, smooth=smooth))
+    usable, fifths = oracle.other_folds(folds), oracle.other_folds(folds % 5)
+    expected = oracle.encode(rows, [y], rows, usable, stats=stats, smooth=smooth, strength_from=fifths)
+    check(encoded, expected, 1e-5 if smooth == "bayes" else 1e-7)
 
 
 def test_quantiles_of_a_long_faded_category(backend):
