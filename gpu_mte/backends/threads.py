@@ -1,77 +1,122 @@
-"""A small thread pool that may be nested, shared between threads and forked."""
+"""One pool of threads for the whole process. Calls may be nested, made from many threads, or made at exit."""
 
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from itertools import count
+from contextlib import suppress
+from contextvars import copy_context
+from typing import Any
 
 from gpu_mte.backends.protocol import Item, Result
 
-_this_thread = threading.local()
+
+class _Job:
+    """One call of `Threads.map`. Its caller works through the items, and idle threads join in."""
+
+    def __init__(self, owner: "Threads", function: Callable[[Any], Any], items: Sequence[Any], n_wanted: int) -> None:
+        self.owner, self.n_wanted, self.n_helping = owner, n_wanted, 0
+        self.context = copy_context()
+        self.results: dict[int, Any] = {}
+        self.errors: dict[int, BaseException] = {}
+        self._function, self._items, self._positions = function, items, iter(range(len(items)))
+
+    def work(self) -> None:
+        while not self.errors and (position := next(self._positions, None)) is not None:
+            try:
+                self.results[position] = self._function(self._items[position])
+            except BaseException as error:
+                self.errors[position] = error
 
 
-@cache
-def _pool(n_workers: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(n_workers, "gpu_mte", initializer=setattr, initargs=(_this_thread, "is_worker", True))
+class _Pool:
+    """As many threads as the largest `n_jobs` so far.
+
+    `concurrent.futures` would not do: it takes no work once the main thread has ended.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._open: list[_Job] = []
+        self._size = 0
+
+    def run(self, job: _Job) -> None:
+        """The caller needs no help to finish, so nesting cannot deadlock."""
+        me, working = threading.get_ident(), job.owner.working
+        is_nested = me in working
+        try:
+            with self._changed:
+                self._grow(job.owner.n_threads)
+                working.add(me)
+                self._open.append(job)
+                self._changed.notify_all()
+            job.work()
+            with self._changed:
+                job.n_wanted = 0
+                working.discard(me)  # While this thread waits, another may help with its helpers' nested work.
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: not job.n_helping)
+        except BaseException as interrupt:
+            job.errors[-1] = interrupt  # Stops the helpers at their next item.
+        with self._changed:
+            self._open = [other for other in self._open if other is not job]
+            (working.add if is_nested else working.discard)(me)
+
+    def _grow(self, size: int) -> None:
+        with suppress(RuntimeError):  # No thread can start at exit, or past a limit on their number.
+            while self._size < size:
+                threading.Thread(target=self._serve, name=f"gpu_mte_{self._size}", daemon=True).start()
+                self._size += 1
+
+    def _serve(self) -> None:
+        while True:
+            self._help_once()  # A call of its own, so that an idle thread holds on to no job's data.
+
+    def _help_once(self) -> None:
+        me = threading.get_ident()
+        with self._changed:
+            while (job := self._job_in_need()) is None:
+                self._changed.wait()
+            job.n_wanted -= 1
+            job.n_helping += 1
+            job.owner.working.add(me)
+        job.context.copy().run(job.work)
+        with self._changed:
+            job.n_wanted = 0
+            job.n_helping -= 1
+            job.owner.working.discard(me)
+            self._changed.notify_all()
+
+    def _job_in_need(self) -> _Job | None:
+        return next((job for job in self._open if job.n_wanted and len(job.owner.working) < job.owner.n_threads), None)
 
 
+_pool = _Pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
 class Threads:
+    """One job's share of the pool: at most `n_threads` work for it at a time."""
+
     def __init__(self, n_threads: int) -> None:
         self.n_threads = n_threads
-        self._working: set[int] = set()
+        self.working: set[int] = set()
 
     @property
     def n_free(self) -> int:
         """The threads that could start on something now, this one included."""
-        return max(1, self.n_threads - len(self._working - {threading.get_ident()}))
+        return max(1, self.n_threads - len(self.working - {threading.get_ident()}))
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item], most: int = 0) -> list[Result]:
-        """Results in order, from at most `most` threads if that is given.
-
-        A worker that calls this does the work itself, helped by any that fall idle, so nesting cannot
-        deadlock. Any other caller only waits: a core that it held could not help with nested work.
-        """
+        """Results in order, from at most `most` threads if that is given."""
         n_hands = min(self.n_threads, len(items), most or self.n_threads)
         if n_hands < 2:
             return [function(item) for item in items]
-        results: dict[int, Result] = {}
-        errors: dict[int, BaseException] = {}
-        tickets = count()
-
-        def work() -> None:
-            while not errors and (position := next(tickets)) < len(items):
-                try:
-                    results[position] = function(items[position])
-                except BaseException as error:
-                    errors[position] = error
-
-        def help_out() -> None:
-            self._working.add(threading.get_ident())
-            work()
-            self._working.discard(threading.get_ident())
-
-        # A cancelled helper stays queued for a while; emptying `job` stops it from holding on to the data.
-        job = [help_out]
-        is_worker = getattr(_this_thread, "is_worker", False)
-        helpers = [_pool(self.n_threads).submit(lambda: job[0]()) for _ in range(n_hands - is_worker)]
-        try:
-            if is_worker:
-                work()
-            for helper in helpers:
-                if not (is_worker and helper.cancel()):
-                    helper.result()
-        except BaseException as interrupt:
-            errors[-1] = interrupt  # Stops the helpers at their next item.
-        job.clear()
-        if errors:
-            raise errors[min(errors)]
-        return [results[position] for position in range(len(items))]
+        job = _Job(self, function, items, n_hands - 1)
+        _pool.run(job)
+        if job.errors:
+            raise job.errors[min(job.errors)]
+        return [job.results[position] for position in range(len(items))]
 
     def each_range(self, function: Callable[[int, int], Result], length: int, grain: int = 2**16) -> list[Result]:
         """Call `function(start, stop)` on ranges of at least `grain` that cover `length`."""
