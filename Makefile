@@ -3,10 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+# The oracle, leak, input and compatibility tests, on the backend that compiles nothing.
+QUICK := tests/released tests/data tests/metrics/test_functions.py tests/metrics/test_accumulator.py \
+	$(addprefix tests/encoding/test_,against_oracle.py batches.py errors.py known_answers.py leaks.py schemes.py)
+
+.PHONY: demo quick test lint bench
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
+
+quick: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -x -k "not (numba or cupy or cudf or dask)" $(QUICK) $(ARGS)
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup -q $(ARGS)

@@ -89,10 +89,10 @@ def convert_output(output: Any, library: str) -> Any:
 
 
 def table_in(library: str, table: pa.Table) -> Any:
-    """An Arrow table as a Polars frame if that is the `library`, else as pandas. It stays Arrow without either."""
+    """An Arrow table in the `library` if that is Polars or Arrow, else as pandas."""
     if library == "polars" and find_spec("polars"):
         return nw.from_native(table).to_polars()
-    if library == "pyarrow" or not find_spec("pandas"):
+    if library == "pyarrow":
         return table
     import pandas as pd
 

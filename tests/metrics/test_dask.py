@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -73,7 +71,7 @@ def test_bad_collections_are_named():
 
 
 def test_shared_work_runs_once_so_that_rows_stay_paired():
-    seeds = itertools.count()
+    seeds = iter(range(100))
     frame = dd.from_pandas(FRAME, npartitions=5).map_partitions(
         lambda part: part.sample(frac=1, random_state=next(seeds)), meta=FRAME.iloc[:0]
     )
