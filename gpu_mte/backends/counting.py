@@ -24,6 +24,9 @@ class LabelCounter(Protocol):
     def margins(self, true: Array, predicted: Array, weights: Array | None, size: int) -> Array:
         """Shape (3, size): the diagonal, row totals and column totals for int32 codes below `size`."""
 
+    def column_totals(self, flags: Array, weights: Array | None) -> Array:
+        """The count of the rows that are set in each column of a boolean matrix."""
+
     def cells(self, columns: Sequence[Array], weights: Array | None, size: int) -> tuple[Array, Array]:
         """The distinct rows of codes as ascending int64 numbers in base `size`, and the count of each.
 
@@ -57,6 +60,12 @@ class PortableCounter:
         # Hits and misses get a bin each, which spares a row-sized selection.
         by_outcome = self._table([true != predicted, true], weights, size, n_bins=2 * size).reshape(2, size)
         return self.xp.stack([by_outcome[0], by_outcome.sum(axis=0), self._table([predicted], weights, size)])
+
+    def column_totals(self, flags: Array, weights: Array | None) -> Array:
+        if weights is None:
+            return flags.sum(axis=0, dtype="int64")
+        step = max(1, 2**22 // flags.shape[1])  # The product turns its rows into floats.
+        return sum(weights[row : row + step] @ flags[row : row + step] for row in range(0, len(weights), step))
 
     def cells(self, columns: Sequence[Array], weights: Array | None, size: int) -> tuple[Array, Array]:
         xp = self.xp

@@ -1,19 +1,65 @@
 """The numeric primitives in plain array operations, for NumPy and CuPy alike."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
-from gpu_mte.arrays import Array, to_host
+from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.backends.dealing import deal
+from gpu_mte.backends.likelihood import maximise_likelihood
 from gpu_mte.backends.protocol import (
     SIZE_BIN_SHIFT,
     SIZE_BIN_ZERO,
     SIZE_BINS,
+    Backend,
+    Deal,
     Decay,
     Item,
+    Parent,
     Response,
     Result,
 )
+
+
+@dataclass(frozen=True)
+class DealtFolds:
+    """The `Deal` of folds that are known already."""
+
+    ids: Array
+    n_folds: int
+    backend: Backend
+
+    def sums(self, codes: Array | None, size: int, response: Response) -> Array:
+        if codes is None:
+            return self.backend.group_sums(None, size, self.ids, self.n_folds, response)
+        return self.backend.compact_sums(codes, size, self.ids, self.n_folds, response)
+
+
+def parents_prior(parents: Sequence[Parent]) -> Array:
+    """(width, rows): the average of each row's known parents, or of all if none is known."""
+    first, *others = parents
+    if not others:
+        return first.values
+    total = first.values + others[0].values
+    n_known = first.is_known.astype("uint8" if len(parents) < 256 else "int32") + others[0].is_known
+    for parent in others[1:]:
+        total += parent.values
+        n_known += parent.is_known
+    total /= len(parents)
+    xp = namespace(total)
+    partly = xp.flatnonzero(((n_known > 0) & (n_known < len(parents))).any(axis=0))
+    known_total = sum(xp.where(parent.is_known[:, partly], parent.values[:, partly], 0.0) for parent in parents)
+    total[:, partly] = xp.where(
+        n_known[:, partly] > 0, known_total / xp.maximum(n_known[:, partly], 1), total[:, partly]
+    )
+    return total
+
+
+def pair_words(left: Array, right: Array, right_size: int) -> Array:
+    words = left.astype("int64")
+    words *= right_size
+    words += right
+    return words
 
 
 class PortableBackend:
@@ -23,6 +69,12 @@ class PortableBackend:
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return [function(item) for item in items]
+
+    def factorize_pairs(self, left: Array, right: Array, left_size: int, right_size: int) -> tuple[Array, Array]:
+        return cast(Backend, self).factorize(pair_words(left, right, right_size))
+
+    def class_numbers(self, values: Array) -> tuple[Array, int] | None:
+        return None
 
     def take(self, table: Array, codes: Array) -> Array:
         return table.take(codes)
@@ -39,6 +91,9 @@ class PortableBackend:
         folds = xp.empty(n_rows, dtype="uint8")
         folds[order] = deal(positions - starts, starts, sizes[ordered], n_folds, seed).astype("uint8")
         return folds
+
+    def deal(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Deal:
+        return DealtFolds(self.assign_folds(strata, n_strata, n_rows, n_folds, seed), n_folds, cast(Backend, self))
 
     def group_squares(self, codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:
         cells = self._cells(codes, folds, centres.shape[1], len(response.values))
@@ -77,6 +132,12 @@ class PortableBackend:
         profile = [xp.bincount(bins, term.reshape(-1), n_folds * SIZE_BINS) for term in terms]
         return to_host(xp.stack(profile, axis=-1)).reshape(n_folds, SIZE_BINS, 2 + width)
 
+    def sum_others_and_profile(self, sums: Array, centre: Array) -> tuple[Array, Array]:
+        return self.sum_other_folds(sums), self.size_profile(sums, centre)
+
+    def likeliest_strength(self, profile: Array, squares: Array) -> Array:
+        return self.xp.asarray(maximise_likelihood(to_host(profile), to_host(squares)))
+
     def smoothed_means(
         self,
         sums: Array,
@@ -104,6 +165,17 @@ class PortableBackend:
             strength = strength.take(folds, axis=0)
             prior = prior if prior_by_row else prior.take(folds, axis=0)
         out[...] = self._smooth(rows, prior, strength).T
+
+    def means_toward_parents(
+        self,
+        sums: Array,
+        cells: Array | None,
+        folds: Array | None,
+        parents: Sequence[Parent],
+        strength: Array,
+        out: Array,
+    ) -> None:
+        self.smoothed_means(sums, cells, folds, parents_prior(parents).T, True, strength, out)
 
     def running_sums(
         self, codes: Array | None, size: int, response: Response, usable: Array | None, decay: Decay | None

@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 class Response(NamedTuple):
     """What is summed: finite float64 numbers, or int32 class numbers that stand for one-hot rows.
 
-    On the host, numbers that are all 0 or 1 may be uint8.
+    Numbers that are all 0 or 1 may be uint8, or on a device int32.
     """
 
     values: Array
@@ -62,6 +62,23 @@ class Decay(NamedTuple):
     """When each row reads them; no earlier than any row that it may use."""
 
 
+class Parent(NamedTuple):
+    """A key's encodings, (width, rows), and as (1, rows) whether each row's category has any rows to go by."""
+
+    values: Array
+    is_known: Array
+
+
+class Deal(Protocol):
+    """A fold for each row. A backend may put off dealing them until the first sums, and do both in one pass."""
+
+    @property
+    def ids(self) -> Array: ...
+
+    def sums(self, codes: Array | None, size: int, response: Response) -> Array:
+        """`compact_sums` by these folds, or `group_sums` where `codes` is None."""
+
+
 class KeyIndex(Protocol):
     def find(self, values: Values) -> Array:
         """A new array of codes: `FIRST` plus each value's position, or `UNKNOWN`. Thread-safe."""
@@ -87,6 +104,15 @@ class Backend(Protocol):
         share no memory that the caller can change.
         """
 
+    def factorize_pairs(self, left: Array, right: Array, left_size: int, right_size: int) -> tuple[Array, Array]:
+        """`factorize` of `left * right_size + right`, for two columns of codes below these sizes."""
+
+    def class_numbers(self, values: Array) -> tuple[Array, int] | None:
+        """A short cut for labels that are 0, 1, 2... with none left out: them as int32, and how many differ.
+
+        `values` is not empty, holds integers or booleans, and may be what is returned. None means "use `factorize`".
+        """
+
     def index(self, distinct: Values) -> KeyIndex:
         """A lookup structure over distinct values (at least one), which may live anywhere."""
 
@@ -95,6 +121,9 @@ class Backend(Protocol):
 
     def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
         """The uint8 fold that `dealing.deal` gives each row. `strata` is int32; None is one stratum."""
+
+    def deal(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Deal:
+        """The folds of `assign_folds`."""
 
     def group_sums(
         self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
@@ -126,6 +155,15 @@ class Backend(Protocol):
         `centre` is (n_folds, width).
         """
 
+    def sum_others_and_profile(self, sums: Array, centre: Array) -> tuple[Array, Array]:
+        """The results of `sum_other_folds` and then of `size_profile`."""
+
+    def likeliest_strength(self, profile: Array, squares: Array) -> Array:
+        """The "bayes" strength of `likelihood.py`, (n_folds, width), from a `size_profile`.
+
+        `squares`, of the same shape, is the rows' total squared distance from the profile's centre.
+        """
+
     def smoothed_means(
         self,
         sums: Array,
@@ -142,6 +180,17 @@ class Backend(Protocol):
         `cells` means i, and for `folds` 0. A fold axis of length 1 in `sums` serves every fold. `prior`
         and `strength` have `width` columns. `out` is contiguous, (width, rows), float32 or float64.
         """
+
+    def means_toward_parents(
+        self,
+        sums: Array,
+        cells: Array | None,
+        folds: Array | None,
+        parents: Sequence[Parent],
+        strength: Array,
+        out: Array,
+    ) -> None:
+        """`smoothed_means` with `portable.parents_prior` as each row's prior."""
 
     def running_sums(
         self, codes: Array | None, size: int, response: Response, usable: Array | None, decay: Decay | None
