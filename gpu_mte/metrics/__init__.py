@@ -1,4 +1,4 @@
-"""Classification metrics with scikit-learn's signatures and results, from one count of the labels."""
+"""Classification metrics with scikit-learn's signatures and results: of predicted labels, and of probabilities."""
 
 from gpu_mte.metrics.accumulator import ConfusionMatrix
 from gpu_mte.metrics.agreement import (
@@ -17,13 +17,19 @@ from gpu_mte.metrics.per_class import (
     precision_score,
     recall_score,
 )
+from gpu_mte.metrics.probabilities.areas import average_precision_score, roc_auc_score
+from gpu_mte.metrics.probabilities.curves import calibration_curve, precision_recall_curve, roc_curve
+from gpu_mte.metrics.probabilities.losses import brier_score_loss, log_loss, top_k_accuracy_score
 from gpu_mte.metrics.report import classification_report
 
 __all__ = [
     "Comparison",
     "ConfusionMatrix",
     "accuracy_score",
+    "average_precision_score",
     "balanced_accuracy_score",
+    "brier_score_loss",
+    "calibration_curve",
     "classification_report",
     "cohen_kappa_score",
     "compare_predictions",
@@ -31,9 +37,14 @@ __all__ = [
     "f1_score",
     "fbeta_score",
     "jaccard_score",
+    "log_loss",
     "matthews_corrcoef",
     "multilabel_confusion_matrix",
+    "precision_recall_curve",
     "precision_recall_fscore_support",
     "precision_score",
     "recall_score",
+    "roc_auc_score",
+    "roc_curve",
+    "top_k_accuracy_score",
 ]

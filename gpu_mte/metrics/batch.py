@@ -1,6 +1,6 @@
 """One call's labels and weights, checked and ready to count."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,9 @@ from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.numbers import as_floats, read_weights, require_length
 from gpu_mte.data.read import read_array, read_column, unwrap
+from gpu_mte.errors import DataWarning, warn
 from gpu_mte.limits import require_rows
+from gpu_mte.metrics.checks import brief_list
 from gpu_mte.metrics.labels import HOST, require_comparable, require_complete
 
 IN_BATCHES = "Add the rows in batches with ConfusionMatrix.update, or pass Dask collections."
@@ -68,8 +70,8 @@ def read_batch(
 ) -> Batch:
     """`targets` maps argument names to labels in any container."""
     names = list(targets)
-    read = [_read_target(data, name) for name, data in targets.items()]
-    n_rows = _n_rows(read[0])
+    read = [read_target(data, name) for name, data in targets.items()]
+    n_rows = n_rows_of(read[0])
     require_rows(n_rows, IN_BATCHES)
     n_jobs = 1 if n_rows < _THREADED_ROWS else None
     backend = select_backend(backend_name, place, n_rows * len(read), n_jobs)
@@ -84,7 +86,7 @@ def read_batch(
         )
     for column in columns[1:]:
         require_comparable(columns[0], require_length(column, n_rows, names[0]), names[0], column.name)
-    indicators = [] if columns else _read_indicators(read, names, backend)
+    indicators = [] if columns else read_indicators(read, names, backend)
 
     weights, is_whole = None, True
     if sample_weight is not None:
@@ -96,11 +98,32 @@ def read_batch(
     return Batch(columns, indicators, n_rows, weights, is_whole, backend, on_device)
 
 
-def _n_rows(target: Any) -> int:
+def column_names(data: Any) -> list[Hashable] | None:
+    """Those of a frame of any library, lazy or not."""
+    if is_instance(data, "polars", "LazyFrame"):
+        return list(data.collect_schema())
+    if is_instance(data, "pyarrow", "Table", "RecordBatch"):
+        return list(data.column_names)
+    return list(data.columns) if hasattr(type(data), "columns") else None
+
+
+def warn_of_column_order(targets: Mapping[str, Any]) -> None:
+    """Indicator columns pair by position, as in scikit-learn, even where their names say otherwise."""
+    (first, expected), *others = [(name, column_names(data)) for name, data in targets.items()]
+    for other, names in others:
+        if expected and names and names != expected and set(names) == set(expected):
+            warn(
+                f"{first} has the columns {brief_list(expected)} and {other} has them in another order, "
+                f"{brief_list(names)}. Columns pair by position, so pass {other}[{first}.columns].",
+                DataWarning,
+            )
+
+
+def n_rows_of(target: Any) -> int:
     return len(target) if isinstance(target, Column) else int(target.shape[0])
 
 
-def _read_target(data: Any, name: str) -> Any:
+def read_target(data: Any, name: str) -> Any:
     """A `Column`, or a numeric matrix with several columns."""
     data = unwrap(data)
     if type(data) is np.ndarray and data.ndim == 1:  # A stream of small batches notices the tests below.
@@ -154,7 +177,7 @@ def _are_column_numbers(true: Column, n_columns: int) -> bool:
     return bool((values.min() >= 0) & (values.max() < n_columns))
 
 
-def _read_indicators(matrices: list[Any], names: list[str], backend: Backend) -> list[Any]:
+def read_indicators(matrices: list[Any], names: list[str], backend: Backend) -> list[Any]:
     if len({matrix.shape for matrix in matrices}) > 1:
         shapes = " and ".join(f"{name} is {matrix.shape}" for name, matrix in zip(names, matrices, strict=True))
         raise ValueError(f"Found inconsistent numbers of samples or labels: {shapes}. Give them one shape.")

@@ -1,8 +1,11 @@
 """Checks of parameters, and warnings about them."""
 
 import math
-from numbers import Real
+from collections.abc import Sequence
+from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 from gpu_mte.errors import warn
 
@@ -10,6 +13,22 @@ from gpu_mte.errors import warn
 def require_option(name: str, value: Any, options: tuple[Any, ...]) -> None:
     if not isinstance(value, str | None) or value not in options:
         raise ValueError(f"{name} must be one of {options}, got {value!r}.")
+
+
+def require_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, got {value!r}.")
+
+
+def require_count(name: str, value: Any) -> None:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}.")
+
+
+def brief_list(values: Sequence[Any] | Any, most: int = 12) -> str:
+    """The first few values, for a message."""
+    shown = values[:most].tolist() if isinstance(values, np.ndarray) else list(values[:most])
+    return str(shown) if len(values) <= most else f"{str(shown)[:-1]}, ...]"
 
 
 def require_beta(beta: Any) -> None:

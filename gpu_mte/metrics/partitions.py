@@ -9,7 +9,7 @@ from gpu_mte.arrays import is_dask
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree, slice_rows
 from gpu_mte.data.read import place_of
 from gpu_mte.limits import explain_memory_errors
-from gpu_mte.metrics.batch import IN_BATCHES, Batch, ScoreColumns, read_batch
+from gpu_mte.metrics.batch import IN_BATCHES, Batch, ScoreColumns, read_batch, warn_of_column_order
 from gpu_mte.metrics.checks import require_weight
 
 _FAN_IN = 8
@@ -33,7 +33,10 @@ def summarise(
     count: Callable[[Batch], Summary], targets: Mapping[str, Any], sample_weight: Any, backend: str
 ) -> Summary:
     """`count` of all rows, of which some must have weight."""
-    summary = summarise_any(count, targets, sample_weight, backend)
+    return require_summary(summarise_any(count, targets, sample_weight, backend))
+
+
+def require_summary(summary: Summary | None) -> Summary:
     if summary is None:
         raise ValueError("Found empty input: a score needs at least 1 row of labels.")
     require_weight(summary.total)
@@ -48,8 +51,13 @@ def summarise_any(
     scores: ScoreColumns | None = None,
 ) -> Summary | None:
     """`count` of all rows, or None if there is none."""
+    warn_of_column_order(targets)
     inputs = dict(targets) if sample_weight is None else {**targets, "sample_weight": sample_weight}
-    count_rows = partial(_count_rows, count, list(inputs), backend, scores)
+    return reduce_rows(partial(_count_rows, count, list(inputs), backend, scores), inputs)
+
+
+def reduce_rows(count_rows: Callable[..., Summary | None], inputs: Mapping[str, Any]) -> Summary | None:
+    """`count_rows(*inputs.values())`; for Dask collections, of each partition and then merged."""
     if not any(map(is_dask, inputs.values())):
         return count_rows(*inputs.values())
     summary: Summary | None = _reduce_partitions(count_rows, inputs)

@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import sklearn
+from sklearn import calibration
 from sklearn import metrics as reference
 
 from gpu_mte import metrics
@@ -31,6 +32,20 @@ UNAVERAGED = [
     "classification_report",
 ]
 FUNCTIONS = BY_CLASS + UNAVERAGED
+OF_PROBABILITIES = [
+    "roc_auc_score",
+    "average_precision_score",
+    "roc_curve",
+    "precision_recall_curve",
+    "calibration_curve",
+    "log_loss",
+    "brier_score_loss",
+    "top_k_accuracy_score",
+]
+
+
+def reference_function(name):
+    return getattr(calibration if name == "calibration_curve" else reference, name)
 
 
 def usual_options(name):
@@ -53,6 +68,14 @@ def noisy_labels(n_rows, n_classes, seed=0):
     rng = np.random.default_rng(seed)
     true = (n_classes * rng.random(n_rows) ** 2).astype(np.int64)
     return true, np.where(rng.random(n_rows) < 0.7, true, rng.integers(0, n_classes, n_rows))
+
+
+def noisy_scores(n_rows, n_classes, seed=0):
+    """Labels of unequal classes, and their calibrated probabilities."""
+    rng = np.random.default_rng(seed)
+    proba = np.exp(1.5 * rng.standard_normal((n_rows, n_classes))) / np.arange(1, n_classes + 1) ** 2
+    proba /= proba.sum(axis=1, keepdims=True)
+    return (proba.cumsum(axis=1)[:, :-1] < rng.random((n_rows, 1))).sum(axis=1), proba
 
 
 def assert_same(ours, theirs):

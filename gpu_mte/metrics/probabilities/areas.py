@@ -1,0 +1,274 @@
+"""The areas under the ROC and the precision-recall curve, and their averages over classes."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import UndefinedMetricWarning
+
+from gpu_mte.arrays import Array, namespace, to_host
+from gpu_mte.errors import warn
+from gpu_mte.metrics.checks import brief_list, require_option
+from gpu_mte.metrics.formulas import divide
+from gpu_mte.metrics.probabilities.columns import Classes, match_classes, positive_class
+from gpu_mte.metrics.probabilities.ranking import Ranking, Steps, rank, rank_each_row
+from gpu_mte.metrics.probabilities.rows import Rows, Source
+from gpu_mte.metrics.probabilities.scores import count_unnormalised
+
+AVERAGES = ("micro", "macro", "samples", "weighted", None)
+NO_POSITIVES = "No positive class found in y_true, recall is set to one for all thresholds."
+_SUM_TOLERANCE = 1e-5
+
+
+def roc_auc_score(
+    y_true: Any,
+    y_score: Any,
+    *,
+    average: str | None = "macro",
+    sample_weight: Any = None,
+    max_fpr: float | None = None,
+    multi_class: str = "raise",
+    labels: Any = None,
+    backend: str = "auto",
+) -> Any:
+    """The area under the ROC curve: the chance that a positive row outscores a negative one, ties counting half.
+
+    For two classes `y_score` has shape (n_rows,) and scores the greater label. For more it holds probabilities
+    of shape (n_rows, n_classes), and `multi_class` is "ovr" (each class against the rest) or "ovo" (each pair).
+    `y_true` may also be an indicator matrix. `max_fpr` gives the standardised area up to that false positive rate.
+    Returns a float, or shape (n_classes,) if `average` is None; NaN, with a warning, for a class without rows.
+
+    >>> roc_auc_score([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
+    0.75
+    """
+    require_option("average", average, AVERAGES)
+    require_option("multi_class", multi_class, ("raise", "ovr", "ovo"))
+    if max_fpr is not None and not (isinstance(max_fpr, Real) and 0 < float(max_fpr) <= 1):
+        raise ValueError(f"max_fpr must be None or in the range (0, 1], got {max_fpr!r}.")
+    area = RocArea(1.0 if max_fpr is None else float(max_fpr))
+    with Source(y_true, y_score, sample_weight, backend).gathered() as rows:
+        present = rows.outline.labels
+        if present is None:
+            return _average(area, rows, match_classes(rows.outline, None), average)
+        if len(present) <= 2 and rows.scores.shape[1] <= 2:
+            if len(present) == 1:
+                area.warn_if_undefined(np.zeros(1), np.zeros(1))
+                return math.nan
+            return _binary(area, rows, present.to_numpy()[1])
+        classes = _check_multiclass(rows, average, area.max_fpr, multi_class, labels)
+        return _average(area, rows, classes, average) if multi_class == "ovr" else _one_vs_one(rows, classes, average)
+
+
+def average_precision_score(
+    y_true: Any,
+    y_score: Any,
+    *,
+    average: str | None = "macro",
+    pos_label: Any = 1,
+    sample_weight: Any = None,
+    backend: str = "auto",
+) -> Any:
+    """The mean, over the positive rows, of the precision at each one's score. It is not interpolated.
+
+    For two classes `y_score` has shape (n_rows,) and scores `pos_label`. For more, or for an indicator matrix,
+    it has shape (n_rows, n_classes). Returns a float, or shape (n_classes,) if `average` is None.
+
+    >>> round(average_precision_score([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8]), 3)
+    0.833
+    """
+    require_option("average", average, AVERAGES)
+    with Source(y_true, y_score, sample_weight, backend).gathered() as rows:
+        present = rows.outline.labels
+        if present is not None and len(present) <= 2 and rows.scores.shape[1] <= 2:
+            return _binary(PrecisionArea(), rows, pos_label)
+        if pos_label != 1:
+            kind = "multilabel-indicator" if present is None else "multiclass"
+            raise ValueError(
+                f"Parameter pos_label is fixed to 1 for {kind} y_true. Do not set pos_label or set pos_label to 1."
+            )
+        return _average(PrecisionArea(), rows, match_classes(rows.outline, None), average)
+
+
+class Area:
+    """A sum over the steps of a ranking. The totals are numbers, or arrays where many rankings go at once."""
+
+    def term(self, steps: Steps, positives: Array, negatives: Array) -> Array:
+        raise NotImplementedError
+
+    def finish(self, sums: Array, positives: Array, negatives: Array) -> Array:
+        raise NotImplementedError
+
+    def warn_if_undefined(self, positives: Array, negatives: Array, labels: Array | None = None) -> None:
+        raise NotImplementedError
+
+    def of(self, ranking: Ranking) -> float:
+        totals = np.float64(ranking.positives), np.float64(ranking.negatives)
+        return float(self.finish(ranking.add_up(lambda steps: self.term(steps, *totals)), *totals))
+
+
+@dataclass(frozen=True)
+class RocArea(Area):
+    max_fpr: float = 1.0
+
+    def term(self, steps: Steps, positives: Array, negatives: Array) -> Array:
+        """The horizontal strip that each step adds, from the curve to `max_fpr`."""
+        height = (steps.true - steps.true_before) / (positives + (positives == 0))
+        if self.max_fpr == 1:
+            return height * (negatives - 0.5 * (steps.false + steps.false_before))
+        room = (self.max_fpr * negatives - steps.false_before).clip(0, None)
+        width = steps.false - steps.false_before
+        inside = namespace(room).minimum(width, room)
+        return height * divide(inside, width, 1.0) * (room - 0.5 * inside)
+
+    def finish(self, sums: Array, positives: Array, negatives: Array) -> Array:
+        area = divide(sums, negatives * (positives > 0), math.nan)
+        if self.max_fpr == 1:
+            return area.clip(0, 1)
+        chance = self.max_fpr**2 / 2  # McClish's correction gives chance 0.5 and the best 1.
+        return 0.5 * (1 + (area - chance) / (self.max_fpr - chance))
+
+    def warn_if_undefined(self, positives: Array, negatives: Array, labels: Array | None = None) -> None:
+        lacking = (positives == 0) | (negatives == 0)
+        if lacking.any():
+            which = "" if labels is None else f" No row, or every row, has the class {brief_list(labels[lacking])}."
+            warn(
+                f"Only one class is present in y_true. ROC AUC score is not defined in that case.{which}",
+                UndefinedMetricWarning,
+            )
+
+
+class PrecisionArea(Area):
+    def term(self, steps: Steps, positives: Array, negatives: Array) -> Array:
+        return (steps.true - steps.true_before) * (steps.true / (steps.true + steps.false))
+
+    def finish(self, sums: Array, positives: Array, negatives: Array) -> Array:
+        return divide(sums, positives).clip(0, 1)
+
+    def warn_if_undefined(self, positives: Array, negatives: Array, labels: Array | None = None) -> None:
+        if not positives.all():
+            which = "" if labels is None else f" No row has the class {brief_list(labels[positives == 0])}."
+            warn(NO_POSITIVES + which)
+
+
+def rank_class(rows: Rows, position: int, column: int) -> Ranking:
+    """The class at this position of the truth against all other rows."""
+    return rank(rows.is_class(position), rows.scores[:, column], rows.weights, rows.outline.scores, rows.backend)
+
+
+def _binary(area: Area, rows: Rows, pos_label: Any) -> float:
+    return _single(area, rank_class(rows, *positive_class(rows.outline, pos_label)))
+
+
+def _single(area: Area, ranking: Ranking) -> float:
+    area.warn_if_undefined(np.float64(ranking.positives), np.float64(ranking.negatives))
+    return area.of(ranking)
+
+
+def _average(area: Area, rows: Rows, classes: Classes, average: str | None) -> Any:
+    if average == "samples":
+        return _average_over_rows(area, rows, classes)
+    if average == "micro":
+        weights = None if rows.weights is None else rows.weights.repeat(len(classes.labels))
+        pooled = _indicators(rows, classes).reshape(-1), rows.scores.reshape(-1)
+        return _single(area, rank(*pooled, weights, rows.outline.scores, rows.backend))
+
+    def score(pair: tuple[int, int]) -> tuple[float, float, float]:
+        ranking = rank_class(rows, *pair)
+        return area.of(ranking), ranking.positives, ranking.negatives
+
+    pairs = list(zip(classes.positions.tolist(), classes.columns.tolist(), strict=True))
+    areas, positives, negatives = np.array(rows.backend.map(score, pairs)).T
+    if average == "weighted" and not positives.any():
+        return 0.0
+    area.warn_if_undefined(positives, negatives, classes.labels)
+    if average is None:
+        return rows.outline.deliver(areas.copy())
+    return _mean(areas, positives if average == "weighted" else None)
+
+
+def _mean(areas: Array, weights: Array | None) -> float:
+    """An undefined area spoils the mean, unless it has no weight."""
+    if weights is None:
+        return float(areas.mean())
+    return float((namespace(areas).where(weights == 0, 0.0, areas) * weights).sum() / weights.sum())
+
+
+def _indicators(rows: Rows, classes: Classes) -> Array:
+    """The truth in the shape and column order of the scores."""
+    positions = rows.backend.asarray(classes.positions[classes.columns.argsort()])
+    return rows.truth[:, positions] if rows.truth.ndim == 2 else rows.truth[:, None] == positions
+
+
+def _average_over_rows(area: Area, rows: Rows, classes: Classes) -> float:
+    xp = rows.backend.xp
+
+    def score(block: Rows) -> tuple[Array, Array, Array]:
+        indicators = _indicators(block, classes)
+        steps, owners = rank_each_row(indicators, block.scores)
+        positives = indicators.sum(axis=1).astype("float64")
+        negatives = indicators.shape[1] - positives
+        sums = xp.bincount(owners, area.term(steps, positives[owners], negatives[owners]))
+        return area.finish(sums, positives, negatives), positives.min(), negatives.min()
+
+    areas, *fewest = zip(*rows.each_block(score), strict=True)
+    area.warn_if_undefined(*(to_host(xp.stack(counts)) for counts in fewest))
+    return _mean(xp.concatenate(areas), rows.weights)
+
+
+def _check_multiclass(rows: Rows, average: str | None, max_fpr: float, multi_class: str, labels: Any) -> Classes:
+    if max_fpr != 1:
+        raise ValueError(
+            "Partial AUC computation not available in multiclass setting, 'max_fpr' must be set to `None`, "
+            f"received `max_fpr={max_fpr}` instead. Score one class at a time."
+        )
+    if multi_class == "raise":
+        raise ValueError(
+            "multi_class must be in ('ovo', 'ovr') for more than two classes: 'ovr' scores each class against "
+            "the rest, and 'ovo' each pair of classes."
+        )
+    averages = ("micro", "macro", "weighted", None) if multi_class == "ovr" else ("macro", "weighted", None)
+    if average not in averages:
+        raise ValueError(f"average must be one of {averages} for multiclass problems, got {average!r}.")
+    if multi_class == "ovo" and average is None:
+        raise NotImplementedError("average=None is not implemented for multi_class='ovo'. Use 'ovr'.")
+    if multi_class == "ovo" and rows.weights is not None:
+        raise ValueError(
+            "sample_weight is not supported for multiclass one-vs-one ROC AUC, 'sample_weight' must be None in "
+            "this case. Use multi_class='ovr'."
+        )
+    if rows.scores.shape[1] > 1:
+        tolerance = max(_SUM_TOLERANCE, float(np.finfo(rows.scores.dtype).eps) if rows.scores.dtype.kind == "f" else 0)
+        if n_rows := sum(rows.each_block(lambda block: int(count_unnormalised(block.scores, tolerance)))):
+            raise ValueError(
+                "Target scores need to be probabilities for multiclass roc_auc, i.e. they should sum up to 1.0 over "
+                f"classes, and {n_rows:,} rows do not. Pass predict_proba, or divide each row by its sum."
+            )
+    return match_classes(rows.outline, labels)
+
+
+def _one_vs_one(rows: Rows, classes: Classes, average: str | None) -> float:
+    """Hand and Till's mean over the pairs of classes that have rows. One pass over a column serves all its pairs."""
+    xp, columns = rows.backend.xp, classes.column_by_position().tolist()
+    if len(columns) == 1:
+        RocArea().warn_if_undefined(np.zeros(1), np.zeros(1))
+        return math.nan
+    order = xp.argsort(rows.truth.astype(np.min_scalar_type(len(columns))), kind="stable")
+    truth = rows.truth.take(order)
+    sizes = to_host(xp.bincount(truth))
+    spans = [slice(end - size, end) for end, size in zip(sizes.cumsum().tolist(), sizes.tolist(), strict=True)]
+
+    def against_each(position: int) -> Array:
+        values = rows.scores[:, columns[position]][order]
+        # Searches in rising order stay in the host's cache. A device gains nothing by that.
+        for span in [spans[position]] if rows.backend.on_device else spans:
+            values[span].sort()
+        own = values[spans[position]]
+        not_above = xp.searchsorted(own, values, side="left") + xp.searchsorted(own, values, side="right")
+        return 1 - to_host(xp.bincount(truth, not_above.astype("float64"))) / (2.0 * len(own) * sizes)
+
+    areas = np.array(rows.backend.map(against_each, range(len(columns))))
+    weights = sizes[:, None] + sizes if average == "weighted" else np.ones(areas.shape)
+    np.fill_diagonal(weights, 0)
+    return _mean(areas, weights)

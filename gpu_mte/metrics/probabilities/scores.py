@@ -1,0 +1,122 @@
+"""A matrix of scores, read from any container and checked."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+
+from gpu_mte.arrays import Array, is_array, is_cupy, is_instance, namespace, to_host
+from gpu_mte.backends import Place, select_backend
+from gpu_mte.backends.protocol import Backend, Result
+from gpu_mte.backends.threads import blocks
+from gpu_mte.data.column import DECIMAL, EMPTY, Column
+from gpu_mte.data.frames import read_frame
+from gpu_mte.data.numbers import as_floats
+from gpu_mte.data.read import read_column, unwrap
+from gpu_mte.errors import ColumnTypeError
+from gpu_mte.metrics.labels import HOST
+
+_BLOCK_VALUES = 2**16
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What is known of the scores without their rows."""
+
+    argument: str
+    n_columns: int
+    names: list[Hashable] | None
+    dtype: np.dtype[Any]
+    lowest: float
+    highest: float
+
+    def require_probabilities(self) -> None:
+        remedy = "Probabilities cannot have values outside [0, 1]: pass predict_proba, not decision_function."
+        if self.highest > 1:
+            raise ValueError(f"{self.argument} contains values greater than 1: {self.highest}. {remedy}")
+        if self.lowest < 0:
+            raise ValueError(f"{self.argument} contains values less than 0: {self.lowest}. {remedy}")
+
+    def merge(self, other: "Scores") -> "Scores":
+        if (self.n_columns, self.names) != (other.n_columns, other.names):
+            raise ValueError(f"The partitions of {self.argument} have different columns. Give all the same ones.")
+        lowest, highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
+        return replace(self, dtype=np.promote_types(self.dtype, other.dtype), lowest=lowest, highest=highest)
+
+
+def each_block(function: Callable[[slice], Result], array: Array, backend: Backend) -> list[Result]:
+    """On the host, blocks of rows keep temporaries in cache and use every core. A device takes all rows at once."""
+    step = len(array) if backend.on_device else max(1, _BLOCK_VALUES * len(array) // array.size)
+    return backend.map(function, blocks(len(array), step))
+
+
+def array_backend(name: str, place: Place, n_values: int) -> Backend:
+    """On the host always NumPy, whose vectorised sort and logarithm leave a compiler little to gain."""
+    backend = select_backend(name, place, 0)
+    return backend if backend.on_device else select_backend("numpy", place, n_values)
+
+
+def read_scores(data: Any, argument: str) -> tuple[Array, list[Hashable] | None]:
+    """Shape (rows, columns), left where it lives and as narrow as it came, and the columns' names if any."""
+    data = unwrap(data)
+    if issparse(data):
+        raise TypeError(f"Sparse data was passed for {argument}, but dense data is required. Use .toarray().")
+    if isinstance(data, list | tuple) and data and is_array(data[0]) and data[0].ndim == 2:
+        raise ValueError(
+            f"{argument} is a list of matrices, as a multi-output model gives. Stack the positive column of "
+            "each: np.column_stack([p[:, 1] for p in proba])."
+        )
+    if is_array(data) and data.ndim in (1, 2) and data.dtype.char in "?bBhHiIlLqQefd" and not hasattr(data, "mask"):
+        matrix = data if is_cupy(data) else np.asarray(data, dtype=data.dtype.newbyteorder("="))
+        matrix, names = matrix[:, None] if matrix.ndim == 1 else matrix, None
+    elif is_instance(data, "pandas.api.extensions", "ExtensionArray") or isinstance(data, range):
+        matrix, names = _numbers(read_column(data, argument))[:, None], None
+    else:
+        frame = read_frame(data)
+        columns = [_numbers(read_column(frame.native_column(at), argument)) for at in range(len(frame.names))]
+        names = frame.names if frame.has_names else None
+        if len(columns) < 2:
+            matrix = columns[0][:, None] if columns else np.empty((frame.n_rows, 0))
+        else:
+            xp = namespace(columns[0])
+            matrix = xp.stack([xp.asarray(column) for column in columns]).T
+    if not matrix.shape[1]:
+        raise ValueError(f"{argument} has no columns. Pass one for each class, or the positive class's alone.")
+    return matrix, names
+
+
+def _numbers(column: Column) -> Array:
+    if column.type.kind != "number" and column.type != EMPTY:
+        raise ColumnTypeError(f"{column.name} must hold numbers, but holds {column.type}. Pass scores, not labels.")
+    if column.missing is not None:
+        raise _missing(column.name, int(column.missing.sum()))
+    return as_floats(column, HOST) if column.type == DECIMAL else column.decoded().values
+
+
+def check_scores(matrix: Array, names: list[Hashable] | None, argument: str, backend: Backend) -> Scores:
+    """Refuses NaN and infinity. `matrix` has rows, and lives where the backend computes."""
+    xp = backend.xp
+    ends = each_block(lambda rows: to_host(xp.stack([matrix[rows].min(), matrix[rows].max()])), matrix, backend)
+    lowest, highest = float(np.min(ends)), float(np.max(ends))
+    if math.isnan(highest):
+        raise _missing(argument, int(xp.isnan(matrix).any(axis=1).sum()))
+    if math.isinf(lowest) or math.isinf(highest):
+        raise ValueError(f"Input contains infinity in {argument}. Clip the scores to finite values.")
+    return Scores(argument, matrix.shape[1], names, matrix.dtype, lowest, highest)
+
+
+def _missing(argument: Hashable, n_rows: int) -> ValueError:
+    return ValueError(
+        f"Input contains NaN: {argument} has missing scores in {n_rows:,} rows. Drop those rows or fill the scores in."
+    )
+
+
+def count_unnormalised(matrix: Array, tolerance: float) -> Array:
+    """How many rows do not sum to one."""
+    dtype = matrix.dtype if matrix.dtype == "float32" else "float64"
+    xp = namespace(matrix)
+    # A product is several times as fast as a sum along short rows.
+    return xp.count_nonzero(abs(matrix.astype(dtype, copy=False) @ xp.ones(matrix.shape[1], dtype) - 1) > tolerance)
