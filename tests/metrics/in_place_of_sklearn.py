@@ -13,6 +13,8 @@ from gpu_mte import metrics
 from tests.metrics.parity import OF_PROBABILITIES
 
 _MARKS = [*OF_PROBABILITIES, "roc_auc", "average_precision", "brier_score"]
+# We take labels that are bytes, which it refuses, and have no setting for the array API.
+_OTHERWISE = ["bytes_pos_label", "array_api"]
 
 
 def _whatever_the_wording(expectation):
@@ -22,7 +24,7 @@ def _whatever_the_wording(expectation):
 def _bears_on_ours(item):
     marks = ["calibration_curve"] if item.module.__name__.endswith("test_calibration") else _MARKS
     text = item.name + inspect.getsource(item.function)
-    return "array_api" not in item.name and any(mark in text for mark in marks)
+    return any(mark in text for mark in marks) and not any(mark in item.name for mark in _OTHERWISE)
 
 
 def pytest_configure():

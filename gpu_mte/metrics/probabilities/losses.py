@@ -137,8 +137,8 @@ def _add_up_loss(source: Source, plan: Callable[[Outline], Terms]) -> tuple[Outl
     outline, (loss, n_unnormalised) = source.add_up(lambda outline: partial(_with_row_sums, plan(outline)))
     if n_unnormalised:
         warn(
-            f"The y_prob values do not sum to one. Make sure to pass probabilities: {n_unnormalised:,.0f} rows are not, "
-            "so divide each row by its sum.",
+            f"The y_prob values do not sum to one. That is so in {n_unnormalised:,.0f} rows: pass probabilities, "
+            "or divide each row by its sum.",
             DataWarning,
         )
     return outline, float(loss)
