@@ -72,6 +72,13 @@ class Column:
             return self
         return replace(self, values=take(self.values, self.indices), indices=None)
 
+    def take(self, rows: Array) -> "Column":
+        """The column of these rows, left where it lives."""
+        missing = None if self.missing is None else take(self.missing, rows)
+        if self.indices is None:
+            return replace(self, values=take(self.values, rows), missing=missing)
+        return replace(self, indices=take(self.indices, rows), missing=missing)
+
 
 def empty_column(name: Hashable, n_rows: int, xp: Any = np) -> Column:
     return Column(name, EMPTY, xp.zeros(n_rows, dtype="int8"), xp.ones(n_rows, dtype=bool) if n_rows else None)
@@ -139,3 +146,9 @@ def to_numpy(type: ValueType, values: Values) -> Array:
     if type.unit:
         return values.view(f"{'M' if type.name == 'datetime' else 'm'}8[{type.unit}]")
     return values.astype(object if type == EMPTY else type.name, copy=False)
+
+
+def to_python(type: ValueType, values: Values) -> list[Any]:
+    """Stored values as Python objects, for messages. Times are cut to microseconds, and a date is its midnight."""
+    array = to_numpy(type, values)
+    return (array.astype(f"{array.dtype.kind}8[us]") if array.dtype.kind in "Mm" else array).tolist()  # type: ignore[no-any-return]

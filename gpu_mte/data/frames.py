@@ -176,9 +176,7 @@ class _ArrayFrame(Frame):
     def __init__(self, data: Any) -> None:
         self.place = place_of(data)
         if isinstance(data, list | tuple):
-            if len({len(row) if isinstance(row, list | tuple | np.ndarray) else None for row in data}) > 1:
-                raise ValueError("The rows of the list differ in length. Give each one value per column.")
-            data = np.array(data, dtype=object)
+            data = _list_as_array(data)
         elif not is_cupy(data) and not isinstance(data, np.ma.MaskedArray):
             name = type(data).__name__
             data = np.asarray(data, dtype=object if hasattr(data, "isna") else None)
@@ -212,6 +210,14 @@ class _ArrayFrame(Frame):
                 )
             encoded, columns = encoded.astype(object), [column.astype(object) for column in columns]
         return xp.concatenate([encoded, xp.stack(columns, axis=1)], axis=1)
+
+
+def _list_as_array(rows: Sequence[Any]) -> Array:
+    lengths = {len(row) if isinstance(row, list | tuple) or getattr(row, "ndim", 0) else None for row in rows}
+    if len(lengths) > 1:
+        raise ValueError("The rows of the list differ in length. Give each one value per column.")
+    # NumPy would ask a device's scalars for their data, which they refuse.
+    return np.fromiter(rows, dtype=object, count=len(rows)) if lengths == {None} else np.array(rows, dtype=object)
 
 
 def _survives_as_float(column: Array) -> bool:

@@ -5,7 +5,9 @@ from typing import Any
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.protocol import Backend
-from gpu_mte.data.column import DECIMAL, EMPTY, Column
+from gpu_mte.data.column import DECIMAL, EMPTY, TEXT, Column
+from gpu_mte.data.doubts.spelling import show
+from gpu_mte.data.doubts.targets import first_word
 from gpu_mte.data.read import read_column
 from gpu_mte.errors import ColumnTypeError
 
@@ -13,7 +15,9 @@ from gpu_mte.errors import ColumnTypeError
 def as_floats(column: Column, backend: Backend) -> Array:
     """One float64 per row, where the backend computes."""
     if column.type.kind != "number" and column.type != EMPTY:
-        raise ColumnTypeError(f"{column.name!r} must hold numbers, but holds {column.type}. Convert it first.")
+        word = first_word(to_host(column.values).unique().to_pylist()) if column.type == TEXT else None
+        such_as = "" if word is None else f", such as {show(word)}"
+        raise ColumnTypeError(f"{column.name!r} must hold numbers, but holds {column.type}{such_as}. Convert it first.")
     values = column.decoded().values
     if column.type == DECIMAL:
         values = to_host(values).cast("float64").to_numpy()

@@ -62,7 +62,7 @@ def to_arrow(array: Array, name: Hashable) -> tuple[pa.Array, ValueType | None]:
         with suppress(OverflowError):
             return pa.array(array.astype(only)), None
 
-    values = [value.value if isinstance(value, Enum) else value for value in array]
+    values = list(map(_unboxed, array))
     values = [None if is_missing(value) else value for value in values]
     present = [value for value in values if value is not None]
     kinds = {_kind_of(cls) for cls in set(map(type, present))}
@@ -71,7 +71,7 @@ def to_arrow(array: Array, name: Hashable) -> tuple[pa.Array, ValueType | None]:
     if strange := kinds - {kind for _, kind in _KINDS} - {"interval", "period"}:
         raise unsupported(name, " and ".join(sorted(strange)))
     if len(kinds) > 1:
-        raise _mixed(name, " and ".join(sorted(kinds)))
+        raise _mixed_kinds(name, present)
     kind = kinds.pop()
     if kind == "number":
         return _numbers([value.item() if isinstance(value, np.generic) else value for value in values])
@@ -86,6 +86,17 @@ def to_arrow(array: Array, name: Hashable) -> tuple[pa.Array, ValueType | None]:
     return pa.array([None if value is None else spell(value) for value in values]), ValueType(kind)
 
 
+def _unboxed(value: Any) -> Any:
+    """The value of an enum's member, or of an array or tensor without dimensions."""
+    if isinstance(value, Enum):
+        return value.value
+    if getattr(value, "ndim", None) != 0 or isinstance(value, np.generic):
+        return value
+    if isinstance(value, np.ndarray):
+        return None if np.ma.is_masked(value) else value[()]
+    return value.item() if hasattr(value, "item") else value
+
+
 @cache
 def _kind_of(cls: type) -> str:
     if cls.__name__ in ("Interval", "Period") and cls.__module__.startswith("pandas"):
@@ -95,6 +106,19 @@ def _kind_of(cls: type) -> str:
 
 def _mixed(name: Hashable, what: str) -> ColumnTypeError:
     return ColumnTypeError(f"Column {name!r} mixes {what} values. Convert it to one kind, for example to text.")
+
+
+def _mixed_kinds(name: Hashable, values: list[Any]) -> ColumnTypeError:
+    firsts = {_kind_of(type(value)): value for value in reversed(values)}
+    kinds = sorted(firsts)
+    remedy = "Convert it to one kind, for example to text."
+    if kinds == ["number", "text"]:
+        remedy = (
+            "A file that is read in chunks can give this. Read it again with dtype=str for this column: "
+            "a cast to text afterwards cannot bring leading zeros back."
+        )
+    examples = " and ".join(repr(firsts[kind]) for kind in kinds)
+    return ColumnTypeError(f"Column {name!r} mixes {' and '.join(kinds)} values, such as {examples}. {remedy}")
 
 
 def _numbers(values: list[Any]) -> tuple[pa.Array, ValueType | None]:

@@ -1,0 +1,197 @@
+"""Noticing that new rows hold far more unseen keys than training led one to expect, and saying how they differ.
+
+The share of training rows whose category was seen once estimates the share of new rows that will be unseen (Good and
+Turing's estimate). A call only counts the unseen codes among some of its rows. Values are read when that count is odd.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from scipy.special import bdtrc
+
+from gpu_mte.arrays import Array, take
+from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN
+from gpu_mte.data.column import FLOAT, Column, ValueType, to_python
+from gpu_mte.data.doubts.spelling import MISSING_SPELLING, KnownSpellings, means_missing, show
+from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.sharing import cached_property
+
+MOST_KNOWN_COMPARED = 20_000
+MOST_UNSEEN_COMPARED = 512
+SURPRISE_TO_LOOK = 3.0
+"""In standard deviations of the expected count."""
+SURPRISE_TO_WARN = 5.0
+LOST_SHARE_TO_WARN = 0.3
+"""Of the rows that should have been known. Ordinary drift stays well below it."""
+COMMON_SHARE, COMMON_ROWS = 0.01, 10
+"""A category is common if it has this share of the rows, and should have this many among those looked at."""
+CALLS_BETWEEN_FULL_CHECKS = 16
+
+
+def rows_to_watch(n_rows: int) -> slice:
+    """Every row of a small call, and a thousand or more of a large one. A prime step avoids a table's own period."""
+    return slice(None, None, 1 if n_rows <= 2**14 else 17 if n_rows <= 2**17 else 61 if n_rows <= 2**20 else 509)
+
+
+class UnseenWatch:
+    """One column's watch. Threads may share it: a race costs at most a look too many or too few."""
+
+    def __init__(self, name: Hashable, vocabulary: Vocabulary, rows: Array, n_rows: float, is_declared: bool) -> None:
+        """`rows` has each code's number of training rows, on the host; under weights it is an estimate.
+
+        `is_declared` says that the vocabulary was given, so that a category seen once says nothing of new ones.
+        """
+        self._name, self._vocabulary, self._rows, self._n_rows = name, vocabulary, rows, n_rows
+        self._is_declared = is_declared
+        self._calls = self._values_met = 0
+        self._cleared_surprise = 0.0
+        self._markers_met: set[Any] = set()
+        self._spellings_by_rounding: dict[bool, KnownSpellings] = {}
+
+    def doubt(self, column: Column, codes: Array, rows: slice, is_large: bool) -> str | None:
+        """The warning, if one is due. `codes` are on the host, and are those of the column's `rows`."""
+        n_unseen = len(codes) - np.count_nonzero(codes)
+        has_new_gaps = column.missing is not None and not self._vocabulary.has_missing
+        if has_new_gaps:
+            n_unseen += np.count_nonzero(codes == MISSING)
+        if not n_unseen:
+            return None
+        expected = self._expected_share
+        surprise = (n_unseen - len(codes) * expected) / math.sqrt(len(codes) * expected * (1 - expected))
+        is_full_check = is_large or self._calls % CALLS_BETWEEN_FULL_CHECKS == 0
+        self._calls += 1
+        if surprise > SURPRISE_TO_LOOK:
+            # After a look that found nothing, like calls are mostly let through, so that drift costs little.
+            if not is_full_check and surprise < 1.5 * self._cleared_surprise:
+                return None
+            self._cleared_surprise = surprise
+        elif not is_full_check or n_unseen < COMMON_ROWS or not len(self._vanished(codes)):
+            return None
+        positions = np.flatnonzero(codes <= (MISSING if has_new_gaps else UNKNOWN))
+        unseen = Counter(_values_at(column, positions * (rows.step or 1)))
+        return (
+            self._respelled(unseen, len(codes), column.type)
+            or self._replaced(unseen, codes)
+            or self._mostly_unseen(unseen, len(codes), surprise)
+        )
+
+    def doubt_of_one(self, value: Any) -> str | None:
+        """The same for a single unseen value, where only another spelling can show, and only a quick look will do."""
+        self._values_met += 1
+        is_cheap = isinstance(value, str) and self._values_met <= 16 and len(self._vocabulary) <= 1000
+        is_first_marker = means_missing(value) and value not in self._markers_met
+        if is_first_marker:
+            self._markers_met.add(value)
+        return self._respelled(Counter([value]), 1, self._vocabulary.type) if is_cheap or is_first_marker else None
+
+    def _respelled(self, unseen: Counter[Any], n_rows: int, type: ValueType) -> str | None:
+        known = self._spellings(FLOAT in (type, self._vocabulary.type) or type.name == "datetime")
+        alike = {
+            value: likeness
+            for value, _ in unseen.most_common(MOST_UNSEEN_COMPARED)
+            if (likeness := known.resembled_by(value)) and likeness.known != value
+        }
+        count = sum(unseen[value] for value in alike)
+        # Where training had stray spellings of its own, as free text does, so will new rows.
+        strays = sum(self._most_common[value] < 1.5 for value in known.variants)
+        enough, chance = (5, 1e-6) if known.variants else (min(5, n_rows / 10), 0.01)
+        if count < enough or bdtrc(count - 1, n_rows, min((strays + 0.5) / (self._n_rows + 1), 1)) > chance:
+            return None
+        value, (old, difference) = next(iter(alike.items()))
+        remedy = (
+            "Read both tables with the same reader and options, or replace one spelling by the other."
+            if difference == MISSING_SPELLING
+            else "Keys match exactly, so clean or store the column the same way in training and here."
+        )
+        return (
+            f"Column {self._name!r} has {show(value)} where training had {show(old)}. They differ in {difference}, "
+            f"and so do not match. {self._shares(unseen, n_rows)} {remedy}"
+        )
+
+    def _replaced(self, unseen: Counter[Any], codes: Array) -> str | None:
+        vanished, ((value, count),) = self._vanished(codes), unseen.most_common(1)
+        # When many vanish, the rows are a slice of the table, or the whole vocabulary has changed.
+        if not 0 < len(vanished) <= min(3, len(self._common_codes) - 1) or count < COMMON_ROWS:
+            return None
+        shares = self._rows[vanished] / self._n_rows
+        ratios = np.abs(np.log2(shares * len(codes) / count))
+        if ratios.min() > 1:
+            return None
+        (old,) = self._values_of(vanished[[ratios.argmin()]])
+        return (
+            f"Column {self._name!r} no longer has {show(old)}, which was {shares[ratios.argmin()]:.1%} of the training "
+            f"rows, and has the unseen {show(value)} in {count / len(codes):.1%} of these. If they are one category, "
+            "replace one by the other; if not, fit on newer rows."
+        )
+
+    def _mostly_unseen(self, unseen: Counter[Any], n_rows: int, surprise: float) -> str | None:
+        share, expected = unseen.total() / n_rows, self._expected_share
+        is_far_more = share >= max(2 * expected, expected + LOST_SHARE_TO_WARN * (1 - expected))
+        # The many rows of one new customer are one surprise, not many.
+        is_varied = len(unseen) >= min(5, len(self._vocabulary))
+        if not (is_far_more and is_varied and surprise > SURPRISE_TO_WARN and unseen.total() >= COMMON_ROWS):
+            return None
+        new = ", ".join(show(value) for value, _ in unseen.most_common(3))
+        old = ", ".join(map(show, list(self._most_common)[:3]))
+        return (
+            f"Column {self._name!r} has many values that training did not, such as {new}; training had {old}. "
+            f"{self._shares(unseen, n_rows)} Check that it is coded as in training, or fit on newer rows."
+        )
+
+    def _shares(self, unseen: Counter[Any], n_rows: int) -> str:
+        if n_rows == 1:
+            return "The value is encoded as unknown."
+        return (
+            f"{unseen.total() / n_rows:.0%} of the rows are unseen and are encoded as unknown, where training "
+            f"led one to expect {self._expected_rows / self._n_rows:.0%}."
+        )
+
+    def _vanished(self, codes: Array) -> Array:
+        """The codes of the common categories that none of these rows has."""
+        common = self._common_codes
+        common = common[self._rows[common] * len(codes) >= COMMON_ROWS * self._n_rows]
+        return common[~np.isin(common, codes, kind="table")] if len(common) else common
+
+    @cached_property
+    def _expected_rows(self) -> float:
+        """How many training rows would have been unseen, had each been left out in turn."""
+        outside = max(self._n_rows - float(self._rows.sum()), 0.0)  # Undeclared or pruned.
+        alone = 0 if self._is_declared else np.count_nonzero((self._rows > 0) & (self._rows < 1.5))
+        return min(outside + alone, self._n_rows)
+
+    @cached_property
+    def _expected_share(self) -> float:
+        return (self._expected_rows + 0.5) / (self._n_rows + 1)
+
+    @cached_property
+    def _common_codes(self) -> Array:
+        return np.flatnonzero(self._rows >= COMMON_SHARE * self._n_rows)
+
+    @cached_property
+    def _most_common(self) -> dict[Any, float]:
+        """Known values and their rows, most common first."""
+        codes = np.arange(MISSING if self._vocabulary.has_missing else FIRST, self._vocabulary.size)
+        if len(codes) > MOST_KNOWN_COMPARED:
+            codes = codes[np.argpartition(-self._rows[codes], MOST_KNOWN_COMPARED)[:MOST_KNOWN_COMPARED]]
+        codes = codes[np.argsort(-self._rows[codes], kind="stable")]
+        return dict(zip(self._values_of(codes), self._rows[codes].tolist(), strict=True))
+
+    def _spellings(self, with_rounding: bool) -> KnownSpellings:
+        if with_rounding not in self._spellings_by_rounding:
+            self._spellings_by_rounding[with_rounding] = KnownSpellings(self._most_common, with_rounding)
+        return self._spellings_by_rounding[with_rounding]
+
+    def _values_of(self, codes: Array) -> list[Any]:
+        vocabulary = self._vocabulary
+        values = iter(to_python(vocabulary.type, take(vocabulary.values, codes[codes >= FIRST] - FIRST)))
+        return [next(values) if code >= FIRST else None for code in codes.tolist()]
+
+
+def _values_at(column: Column, rows: Array) -> list[Any]:
+    part = column.take(rows).decoded()
+    values = to_python(part.type, part.values)
+    gaps = [False] * len(values) if part.missing is None else part.missing.tolist()
+    return [None if is_gap else value for value, is_gap in zip(values, gaps, strict=True)]
