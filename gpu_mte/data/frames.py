@@ -213,7 +213,7 @@ class _ArrayFrame(Frame):
 
 
 def _list_as_array(rows: Sequence[Any]) -> Array:
-    lengths = {len(row) if isinstance(row, list | tuple) or getattr(row, "ndim", 0) else None for row in rows}
+    lengths = {len(row) if isinstance(row, list | tuple) or getattr(row, "ndim", 0) > 0 else None for row in rows}
     if len(lengths) > 1:
         raise ValueError("The rows of the list differ in length. Give each one value per column.")
     # NumPy would ask a device's scalars for their data, which they refuse.

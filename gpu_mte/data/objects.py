@@ -109,7 +109,7 @@ def _mixed(name: Hashable, what: str) -> ColumnTypeError:
 
 
 def _mixed_kinds(name: Hashable, values: list[Any]) -> ColumnTypeError:
-    firsts = {_kind_of(type(value)): value for value in reversed(values)}
+    firsts = dict(zip(map(_kind_of, map(type, values[::-1])), values[::-1], strict=True))
     kinds = sorted(firsts)
     remedy = "Convert it to one kind, for example to text."
     if kinds == ["number", "text"]:
