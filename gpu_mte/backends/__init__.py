@@ -6,6 +6,7 @@ from typing import Literal
 
 import joblib
 
+from gpu_mte.backends.auto import AutoBackend
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.errors import BackendUnavailableError
@@ -14,8 +15,12 @@ BACKENDS = ("numpy", "numba", "cupy", "cudf")
 
 Place = Literal["host", "cupy", "cudf"]
 
-MIN_COMPILED_VALUES = 200_000
-"""Below this many input values, `auto` neither loads compiled code nor starts threads."""
+MIN_COMPILED_VALUES = 50_000
+"""Below this many input values, `auto` never uses compiled code, so that serving a small batch never waits for it."""
+MIN_THREADED_VALUES = 200_000
+
+SAVED_PER_VALUE = 8e-9
+"""The least that compiled loops save on encoding one value, in seconds."""
 
 _INSTALL = {
     "numba": "pip install numba",
@@ -24,18 +29,21 @@ _INSTALL = {
 }
 
 
-def select_backend(name: str, place: Place, n_values: int, n_jobs: int | None = None) -> Backend:
+def select_backend(
+    name: str, place: Place, n_values: int, n_jobs: int | None = None, *, saved_per_value: float = SAVED_PER_VALUE
+) -> Backend:
     """The backend called `name`, or for "auto" the one that suits `n_values` values living in `place`."""
     source = "backend"
     if name == "auto":
         name, source = os.environ.get("GPU_MTE_BACKEND") or "auto", "GPU_MTE_BACKEND"
     if name not in ("auto", *BACKENDS):
         raise ValueError(f"{source} must be 'auto' or one of {BACKENDS}, got {name!r}.")
-    is_small = n_values < MIN_COMPILED_VALUES
-    if name == "auto":
-        name = place if place != "host" else "numpy" if is_small else "numba"
-    n_threads = _count_threads(n_jobs, is_small)
-    if name == "numpy":
+    if name == "auto" and place != "host":
+        name = place
+    n_threads = _count_threads(n_jobs, n_values < MIN_THREADED_VALUES)
+    if name == "auto" and n_values >= MIN_COMPILED_VALUES:
+        return AutoBackend(n_threads, n_values * saved_per_value)
+    if name in ("auto", "numpy"):
         return NumpyBackend(n_threads)
     try:
         return _load(name, n_threads)

@@ -39,7 +39,11 @@ def deal(rank: Any, stratum_start: Any, stratum_size: Any, n_folds: Any, seed: A
 def deal_stratum(stratum_start: int, stratum_size: int, n_folds: int, seed: int) -> Any:
     """`deal` for every rank of one stratum, as uint8 on the host. It hashes each column only once."""
     width, salt = stratum_size // n_folds, scramble(seed + stratum_start)
-    first_folds = ((scramble(scramble(salt) + np.arange(width)) * n_folds) >> 32).astype(np.uint8)
+    first_folds = np.empty(width, dtype=np.uint8)
+    for start in range(0, width, 2**14):  # In blocks that stay in cache.
+        columns = np.arange(start, min(start + 2**14, width))
+        first_folds[start : start + 2**14] = (scramble(scramble(salt) + columns) * n_folds) >> 32
     lines = [np.roll(first_folds, -((scramble(salt + line) * width) >> 32)) + line for line in range(n_folds)]
     left_over = (np.arange(width * n_folds, stratum_size) + stratum_start + seed) % n_folds
-    return np.concatenate([*lines, left_over.astype(np.uint8)]) % n_folds
+    folds = np.concatenate([*lines, left_over.astype(np.uint8)])
+    return np.minimum(folds, folds - n_folds)  # The remainder, since a difference below 0 wraps to a large one.

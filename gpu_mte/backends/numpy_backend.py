@@ -1,4 +1,8 @@
-"""The portable CPU backend and the reference for the others."""
+"""The CPU backend that needs no compiling, and the reference for the others.
+
+It also decides how work is shared among threads. The Numba backend replaces only the loops, so the two add the
+same numbers in the same order.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -7,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends import numpy_keys
+from gpu_mte.backends import numpy_keys, numpy_tables, smoothing
 from gpu_mte.backends.dealing import deal_stratum
 from gpu_mte.backends.portable import PortableBackend
-from gpu_mte.backends.protocol import Item, KeyIndex, Response, Result
+from gpu_mte.backends.protocol import Item, KeyIndex, Response, Result, Smoothing
 from gpu_mte.backends.threads import Threads, blocks, split
+
+_MOST_PARTS = 16
 
 
 class NumpyBackend(PortableBackend):
@@ -29,24 +35,46 @@ class NumpyBackend(PortableBackend):
         # Each item in flight holds its own scratch memory, so at most half of them run at once.
         return self.threads.map(function, items, most=max(2, len(items) // 2))
 
+    def factorize(self, values: Values) -> tuple[Array, Values]:
+        return numpy_keys.factorize(to_host(values))
+
+    def index(self, distinct: Values) -> KeyIndex:
+        return numpy_keys.index(to_host(distinct))
+
+    def take(self, table: Array, codes: Array) -> Array:
+        result = np.empty(len(codes), dtype=table.dtype)
+        numpy_tables.gather(np.ascontiguousarray(table)[None], codes, None, 1, result[None])
+        return result
+
     def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
         if strata is None:
             return deal_stratum(0, n_rows, n_folds, seed)
         if n_strata > 256:
             return super().assign_folds(strata, n_strata, n_rows, n_folds, seed)
-        sizes = np.bincount(strata, minlength=n_strata).tolist()
+        narrow = strata.astype(np.uint8)
+        sizes = [int(np.count_nonzero(narrow == stratum)) for stratum in range(n_strata)]
         starts = accumulate(sizes, initial=0)
         dealt = [deal_stratum(start, size, n_folds, seed) for start, size in zip(starts, sizes, strict=False)]
         folds = np.empty(n_rows, dtype=np.uint8)
-        folds[self._stable_order(strata, n_strata)] = np.concatenate(dealt)
+        if n_strata > 16:
+            folds[narrow.argsort(kind="stable")] = np.concatenate(dealt)
+            return folds
+        for rows in blocks(n_rows):
+            for stratum, left in enumerate(dealt):
+                own = np.flatnonzero(narrow[rows] == stratum)
+                folds[rows][own], dealt[stratum] = left[: len(own)], left[len(own) :]
         return folds
 
     def group_sums(
         self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
     ) -> Array:
-        return self._sums(codes, size, folds, n_folds, response, "float64")
+        if response.n_classes:  # Converting so wide a table would cost more than counting in int32 saves.
+            return self._sums(codes, size, folds, n_folds, response, "float64")
+        return self.compact_sums(codes, size, folds, n_folds, response).astype("float64", copy=False)
 
-    def compact_sums(self, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
+    def compact_sums(
+        self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
+    ) -> Array:
         """Counts of rows fit in int32, which halves a table whose speed is that of memory."""
         counts_rows = response.weights is None and response.values.dtype.kind != "f"
         return self._sums(codes, size, folds, n_folds, response, "int32" if counts_rows else "float64")
@@ -54,60 +82,92 @@ class NumpyBackend(PortableBackend):
     def _sums(
         self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response, dtype: str
     ) -> Array:
-        """In place and in blocks, where `bincount` would hold the table and the rows several times over."""
-        n_channels = 1 + response.width
-        table = np.zeros(size * n_folds * n_channels, dtype)
-        for rows in blocks(len(response.values)):
-            values, weights, n_classes = response.take(rows)
-            own_codes, own_folds = (None if ids is None else ids[rows] for ids in (codes, folds))
-            entries = self._cells(own_codes, own_folds, n_folds, len(values))
-            entries *= n_channels
-            weights = table.dtype.type(1) if weights is None else weights
-            np.add.at(table, entries, weights)
-            if n_classes:
-                np.add.at(table[1:], entries + values, weights)
-            else:
-                np.add.at(table[1:], entries, values * weights)
-        return table.reshape(size, n_folds, n_channels)
+        def add(table: Array, rows: slice) -> None:
+            self._add_rows(table, _part(codes, rows), _part(folds, rows), response.take(rows))
+
+        return self._add_in_parts(add, (size, n_folds, 1 + response.width), dtype, len(response.values))
+
+    def group_squares(self, codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:
+        centres = np.ascontiguousarray(centres)
+
+        def add(squares: Array, rows: slice) -> None:
+            self._add_squares(squares, centres, _part(codes, rows), _part(folds, rows), response.take(rows))
+
+        return self._add_in_parts(add, centres.shape, "float64", len(response.values))
+
+    def _add_in_parts(
+        self, add: Callable[[Array, slice], None], shape: tuple[int, ...], dtype: str, n_rows: int
+    ) -> Array:
+        """A table for each range of rows, added up in order. Where sums round, the ranges ignore the threads."""
+        most = _MOST_PARTS if dtype == "float64" else self.threads.n_threads
+        n_parts = min(most, n_rows // max(4 * int(np.prod(shape)), 2**16))
+
+        def fill(rows: tuple[int, int]) -> Array:
+            table = np.zeros(shape, dtype)
+            add(table, slice(*rows))
+            return table
+
+        return _total(self.threads.map(fill, split(n_rows, n_parts)))
 
     def sum_other_folds(self, sums: Array) -> Array:
         totals = np.empty((len(sums), sums.shape[2]))
-
-        def add_up(start: int, stop: int) -> None:
-            totals[start:stop] = PortableBackend.sum_other_folds(self, sums[start:stop])
-
-        self.threads.each_range(add_up, len(sums))
+        self.threads.each_range(lambda a, b: self._sum_other_folds(sums[a:b], totals[a:b]), len(sums), 2**14)
         return totals
 
     def size_profile(self, sums: Array, centre: Array) -> Array:
-        def profile(rows: slice) -> Array:
-            return PortableBackend.size_profile(self, sums[rows].astype("float64", copy=False), centre)
+        parts = split(len(sums), min(_MOST_PARTS, len(sums) // 2**16))
+        return _total(self.threads.map(lambda codes: self._size_profile(sums[slice(*codes)], centre), parts))
 
-        return sum(self.threads.map(profile, blocks(len(sums))))
+    def smoothed_moments(self, request: Smoothing, out: Array) -> None:
+        request = request._replace(sums=np.ascontiguousarray(request.sums))
+        codes, folds, size, n_folds = request.cells, request.folds, len(request.sums), request.n_folds
+        if codes is None or request.prior_by_row or request.variance_by_row or 2 * size * n_folds > len(codes):
+            self._smooth_in_ranges(request, out)
+            return
+        # With far more rows than cells, each cell is worked out once.
+        every_code = np.arange(size, dtype=np.int32).repeat(n_folds)
+        every_fold = None if folds is None else np.tile(np.arange(n_folds, dtype=np.uint8), size)
+        finished = np.empty((len(out), size * n_folds), out.dtype)
+        self._smooth_in_ranges(request._replace(cells=every_code, folds=every_fold), finished)
+        self.threads.each_range(lambda a, b: self._gather(finished, codes, folds, n_folds, out, a, b), len(codes))
 
-    def smoothed_means(
-        self,
-        sums: Array,
-        cells: Array | None,
-        folds: Array | None,
-        prior: Array,
-        prior_by_row: bool,
-        strength: Array,
-        out: Array,
+    def _smooth_in_ranges(self, request: Smoothing, out: Array) -> None:
+        self.threads.each_range(lambda a, b: self._smooth_rows(request, out, a, b), out.shape[1])
+
+    # The loops, each run by one thread.
+
+    def _add_rows(self, table: Array, codes: Array | None, folds: Array | None, response: Response) -> None:
+        numpy_tables.add_rows(table, codes, folds, response)
+
+    def _add_squares(
+        self, squares: Array, centres: Array, codes: Array | None, folds: Array | None, response: Response
     ) -> None:
-        def write(part: tuple[int, int]) -> None:
-            rows = slice(*part)
-            table, own_cells = (sums[rows], None) if cells is None else (sums, cells[rows])
-            own_folds, own_prior = None if folds is None else folds[rows], prior[rows] if prior_by_row else prior
-            PortableBackend.smoothed_means(
-                self, table, own_cells, own_folds, own_prior, prior_by_row, strength, out[:, rows]
-            )
+        numpy_tables.add_squares(squares, centres, codes, folds, response)
 
-        # In blocks, the temporaries stay in cache.
-        self.threads.map(write, split(out.shape[1], out.size // 2**17))
+    def _sum_other_folds(self, sums: Array, totals: Array) -> None:
+        numpy_tables.sum_other_folds(sums, totals)
 
-    def factorize(self, values: Values) -> tuple[Array, Values]:
-        return numpy_keys.factorize(to_host(values))
+    def _size_profile(self, sums: Array, centre: Array) -> Array:
+        return numpy_tables.size_profile(sums, centre)
 
-    def index(self, distinct: Values) -> KeyIndex:
-        return numpy_keys.index(to_host(distinct))
+    def _smooth_rows(self, request: Smoothing, out: Array, start: int, stop: int) -> None:
+        step = max(256, numpy_tables.BLOCK // 2 // len(out))
+        for first in range(start, stop, step):
+            rows = slice(first, min(first + step, stop))
+            out[:, rows] = smoothing.smoothed_moments(request.take(rows), np)
+
+    def _gather(
+        self, finished: Array, codes: Array, folds: Array | None, n_folds: int, out: Array, start: int, stop: int
+    ) -> None:
+        rows = slice(start, stop)
+        numpy_tables.gather(finished, codes[rows], _part(folds, rows), n_folds, out[:, rows])
+
+
+def _part(ids: Array | None, rows: slice) -> Array | None:
+    return None if ids is None else ids[rows]
+
+
+def _total(parts: list[Array]) -> Array:
+    for part in parts[1:]:
+        parts[0] += part
+    return parts[0]

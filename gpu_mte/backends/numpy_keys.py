@@ -19,21 +19,46 @@ def is_dense(low: int, high: int, n_values: int) -> bool:
     return high - low < min(2 * n_values + 256, 2**30)
 
 
+def fits_table(low: int, high: int, n_values: int) -> bool:
+    """`is_dense`, or so nearly that a table of a few megabytes, used once, beats hashing."""
+    return is_dense(low, high, max(n_values, min(4 * n_values, 2**20)))
+
+
 def factorize(values: Values) -> tuple[Array, Values]:
     if not isinstance(values, np.ndarray):
         encoded = values.dictionary_encode()
         return encoded.indices.to_numpy() + FIRST, encoded.dictionary
     low, high = int(values.min()), int(values.max())
-    if not is_dense(low, high, len(values)):
-        index = _WordIndex(_sorted_distinct(_mix(values)))
-        return index.positions(values), index.words()
-    seen = np.zeros(high - low + 1, dtype=bool)
+    if fits_table(low, high, len(values)):
+        return _factorize_dense(values, low, high)
+    index = _WordIndex(_sorted_distinct(_mix(values)))
+    return index.positions(values), index.words()
+
+
+def _factorize_dense(values: Array, low: int, high: int) -> tuple[Array, Array]:
+    origin = 0 if 0 <= low <= high // 2 else low  # Ids that start near 0 are their own positions.
+
+    def positions(rows: slice) -> Array:
+        return (
+            np.subtract(values[rows], origin, dtype=np.int64) if origin else values[rows].astype(np.int64, copy=False)
+        )
+
+    seen = np.zeros(high - origin + 1, dtype=bool)
     for rows in blocks(len(values)):
-        seen[np.subtract(values[rows], low, dtype=np.int64)] = True
-    table, codes = seen.cumsum(dtype=np.int32) + (FIRST - 1), np.empty(len(values), dtype=np.int32)
-    for rows in blocks(len(values)):
-        codes[rows] = table.take(np.subtract(values[rows], low, dtype=np.int64))
-    return codes, np.flatnonzero(seen) + low
+        seen[positions(rows)] = True
+        if len(seen) < 2**16 and seen[low - origin :].all():
+            break
+    present, codes = np.flatnonzero(seen), np.empty(len(values), dtype=np.int32)
+    if len(present) == high - low + 1:
+        for rows in blocks(len(values)):
+            codes[rows] = positions(rows)
+            codes[rows] += FIRST - (low - origin)
+    else:
+        table = np.empty(len(seen), dtype=np.int32)
+        table[present] = np.arange(FIRST, FIRST + len(present), dtype=np.int32)
+        for rows in blocks(len(values)):
+            table.take(positions(rows), out=codes[rows], mode="clip")
+    return codes, present + origin
 
 
 def index(distinct: Values) -> KeyIndex:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from gpu_mte.arrays import Array, namespace, to_host
+from gpu_mte.backends import smoothing
 from gpu_mte.backends.dealing import deal
 from gpu_mte.backends.likelihood import maximise_likelihood
 from gpu_mte.backends.protocol import (
@@ -18,6 +19,7 @@ from gpu_mte.backends.protocol import (
     Parent,
     Response,
     Result,
+    Smoothing,
 )
 
 
@@ -75,6 +77,9 @@ class PortableBackend:
 
     def class_numbers(self, values: Array) -> tuple[Array, int] | None:
         return None
+
+    def delegate(self, work: Callable[[Any], Result]) -> Result:
+        return work(self)
 
     def take(self, table: Array, codes: Array) -> Array:
         return table.take(codes)
@@ -148,23 +153,10 @@ class PortableBackend:
         strength: Array,
         out: Array,
     ) -> None:
-        size, n_folds, n_channels = sums.shape
-        n_rows = out.shape[1]
-        if cells is None and n_folds > 1:
-            cells = self.xp.arange(n_rows)
-        if cells is not None:
-            cells = self._cells(cells, folds if n_folds > 1 else None, n_folds, n_rows)
-        if cells is not None and not prior_by_row and len(strength) == n_folds and size * n_folds < n_rows:
-            table = self._smooth(sums, prior, strength).reshape(size * n_folds, -1)
-            out[...] = table.take(cells, axis=0).T
-            return
-        rows = sums.reshape(-1, n_channels)
-        if cells is not None:
-            rows = rows.take(cells, axis=0)
-        if folds is not None:
-            strength = strength.take(folds, axis=0)
-            prior = prior if prior_by_row else prior.take(folds, axis=0)
-        out[...] = self._smooth(rows, prior, strength).T
+        self.smoothed_moments(Smoothing(sums, cells, folds, prior, prior_by_row, strength), out)
+
+    def smoothed_moments(self, request: Smoothing, out: Array) -> None:
+        out[...] = smoothing.smoothed_moments(request, self.xp)
 
     def means_toward_parents(
         self,
@@ -220,10 +212,6 @@ class PortableBackend:
         values = response.values[:, None]
         sums[:, 1:] = values == xp.arange(response.n_classes) if response.n_classes else values
         return sums if response.weights is None else sums * response.weights[:, None]
-
-    def _smooth(self, sums: Array, prior: Array, strength: Array) -> Array:
-        n = sums[..., :1]
-        return self.xp.where(n > 0, (sums[..., 1:] + strength * prior) / (n + strength + (n == 0)), prior)
 
     def _cells(self, codes: Array | None, folds: Array | None, n_folds: int, n_rows: int) -> Array:
         cells = self.xp.zeros(n_rows, dtype="int64") if codes is None else codes.astype("int64")

@@ -79,6 +79,37 @@ class Deal(Protocol):
         """`compact_sums` by these folds, or `group_sums` where `codes` is None."""
 
 
+class Smoothing(NamedTuple):
+    """What `smoothed_moments` reads. The first five fields and `strength` are as in `smoothed_means`."""
+
+    sums: Array
+    cells: Array | None
+    folds: Array | None
+    prior: Array
+    prior_by_row: bool
+    strength: Array = None
+    variance: Array = None
+    """For `smooth="auto"`, in place of `strength`: a cell's strength is its own variance over this one."""
+    variance_by_row: bool = False
+    spread: Array = None
+    """(size, n_folds, 1): squared distances from each cell's mean. None for zeros and ones."""
+    is_std: bool = False
+    """Whether the standard deviation is wanted, and `prior` is one, rather than the mean."""
+
+    @property
+    def n_folds(self) -> int:
+        """How many folds the rows can be in."""
+        by_fold = [self.strength, None if self.prior_by_row else self.prior]
+        lengths = [len(values) for values in by_fold if values is not None]
+        return 1 if self.folds is None else max([self.sums.shape[1], *lengths])
+
+    def take(self, rows: slice) -> "Smoothing":
+        by_row = {"cells": True, "folds": True, "prior": self.prior_by_row, "variance": self.variance_by_row}
+        by_row["sums"] = by_row["spread"] = self.cells is None
+        parts = {name: getattr(self, name) for name, is_by_row in by_row.items() if is_by_row}
+        return self._replace(**{name: part[rows] for name, part in parts.items() if part is not None})
+
+
 class KeyIndex(Protocol):
     def find(self, values: Values) -> Array:
         """A new array of codes: `FIRST` plus each value's position, or `UNKNOWN`. Thread-safe."""
@@ -95,6 +126,12 @@ class Backend(Protocol):
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Apply `function` to independent items, several at once where that helps."""
+
+    def delegate(self, work: Callable[["Backend"], Result]) -> Result:
+        """Call `work` with the backend that is to do it: this one, or the one that `auto` chooses for now.
+
+        `auto` starts `work` again on NumPy if it meets a loop that is not compiled, so a start must do no harm.
+        """
 
     def factorize(self, values: Values) -> tuple[Array, Values]:
         """A new array of codes from `FIRST`, and the distinct values in code order (any order).
@@ -191,6 +228,9 @@ class Backend(Protocol):
         out: Array,
     ) -> None:
         """`smoothed_means` with `portable.parents_prior` as each row's prior."""
+
+    def smoothed_moments(self, request: Smoothing, out: Array) -> None:
+        """`smoothed_means` widened to `smooth="auto"` and to standard deviations. `smoothing.py` has the formulas."""
 
     def running_sums(
         self, codes: Array | None, size: int, response: Response, usable: Array | None, decay: Decay | None

@@ -58,12 +58,12 @@ class Vocabulary:
         if not len(self) or column.type == EMPTY:
             return _mark(backend.xp.full(len(column), UNKNOWN, dtype="int32"), column, backend)
         if column.type == self.type and column.indices is None:
-            return _mark(self._index(backend).find(_to_words(column.values)), column, backend)
+            return _mark(self._look_up(column.values, backend), column, backend)
         theirs, codes = Vocabulary.learn(column, backend)
         if theirs.type == self.type:
-            return recode(codes, self._index(backend).find(_to_words(theirs.values)), backend)
+            return recode(codes, self._look_up(theirs.values, backend), backend)
         converted, exact = convert(to_host(theirs.values), theirs.type, self.type)
-        found = self._index(backend).find(_to_words(converted))
+        found = self._look_up(converted, backend)
         found[backend.asarray(~exact)] = UNKNOWN
         return recode(codes, found, backend)
 
@@ -105,6 +105,10 @@ class Vocabulary:
 
     def to_numpy(self) -> Array:
         return to_numpy(self.type, self.values)
+
+    def _look_up(self, values: Values, backend: Backend) -> Array:
+        words = _to_words(values)
+        return backend.delegate(lambda chosen: self._index(chosen).find(words))
 
     def _index(self, backend: Backend) -> KeyIndex:
         # Threads that race here build equal indexes, and either may win.

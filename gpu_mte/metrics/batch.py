@@ -21,6 +21,8 @@ from gpu_mte.metrics.labels import HOST, require_comparable, require_complete
 
 IN_BATCHES = "Add the rows in batches with ConfusionMatrix.update, or pass Dask collections."
 
+_SAVED_PER_LABEL = 1e-9
+"""The seconds that a compiled count saves, which tell `auto` whether one is worth loading."""
 _THREADED_ROWS = 2**18
 """Below this, even asking how many cores there are costs more than they save."""
 
@@ -74,7 +76,7 @@ def read_batch(
     n_rows = n_rows_of(read[0])
     require_rows(n_rows, IN_BATCHES)
     n_jobs = 1 if n_rows < _THREADED_ROWS else None
-    backend = select_backend(backend_name, place, n_rows * len(read), n_jobs)
+    backend = select_backend(backend_name, place, n_rows * len(read), n_jobs, saved_per_value=_SAVED_PER_LABEL)
     if scores is not None and not isinstance(read[1], Column) and isinstance(read[0], Column):
         read[1] = _best_labels(read[1], read[0], scores.labels)
 

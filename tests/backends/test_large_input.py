@@ -62,6 +62,5 @@ def test_results_do_not_depend_on_the_threads(params, n_classes):
     y, weights = np.digitize(y, [1, 2]) if n_classes else y, rng.integers(0, 3, N_ROWS)
     expected = TargetEncoder(backend="numpy", n_jobs=1, **params).fit_transform(keys, y, sample_weight=weights)
     for n_jobs in (1, 2, 16):
-        encoder = TargetEncoder(n_jobs=n_jobs, **params)
+        encoder = TargetEncoder(backend="numba", n_jobs=n_jobs, **params)
         assert_allclose(encoder.fit_transform(keys, y, sample_weight=weights), expected, rtol=1e-7, atol=1e-9)
-        assert encoder.backend_ == "numba"

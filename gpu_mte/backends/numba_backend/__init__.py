@@ -6,14 +6,17 @@ import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
 from gpu_mte.backends.numba_backend import folds as fold_loops
-from gpu_mte.backends.numba_backend import strings, tables, words
-from gpu_mte.backends.numba_backend.jit import frozen
+from gpu_mte.backends.numba_backend import smoothing, strings, tables, words
+from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen
 from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import Decay, KeyIndex, Response
-from gpu_mte.backends.threads import Threads, split
+from gpu_mte.backends.numpy_tables import as_pairs, size_bins
+from gpu_mte.backends.protocol import SIZE_BINS, Decay, KeyIndex, Response, Smoothing
+from gpu_mte.backends.threads import Threads
 
 
 class NumbaBackend(NumpyBackend):
+    """`auto` reaches a primitive that is overridden here only if `AutoBackend` lists it."""
+
     name = "numba"
 
     def factorize(self, values: Values) -> tuple[Array, Values]:
@@ -31,75 +34,62 @@ class NumbaBackend(NumpyBackend):
     def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
         return fold_loops.assign_folds(strata, n_strata, n_rows, n_folds, seed, self.threads)
 
-    def _sums(
-        self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response, dtype: str
-    ) -> Array:
-        shape = (size, n_folds, 1 + response.width)
-        n_entries, n_rows = size * n_folds * shape[2], len(response.values)
-        arguments = (*shape[1:], frozen(codes), frozen(folds), *_unpack(response))
+    def _add_rows(self, table: Array, codes: Array | None, folds: Array | None, response: Response) -> None:
+        size, n_folds, n_channels = table.shape
+        numbers, classes, weights = _unpack(response)
+        terms = None, numbers, classes, weights
+        if _holds_counts(table) and classes is None:
+            table, n_channels, terms = as_pairs(table), 1, (numbers, None, None, None)
 
-        def add_part(part: tuple[int, int]) -> Array:
-            table = np.zeros(n_entries, dtype)
-            tables.add_rows(table, *arguments, *part)
-            return table
+        def add(owned: tuple[int, int]) -> None:
+            listed = np.zeros((2, tables.TILE + AHEAD), dtype=np.uint64)
+            tables.add_rows(
+                table.reshape(-1), n_folds, n_channels, frozen(codes), frozen(folds), *terms, *owned, listed
+            )
 
-        n_copies = self._count_copies(n_entries, n_rows)
-        if codes is None or not n_rows or 2 * n_copies > self.threads.n_threads:
-            return _total(self.threads.map(add_part, split(n_rows, n_copies))).reshape(shape)
-        shared = np.zeros(n_entries, dtype)
-        owners = _balanced_ranges(codes, size, self.threads.n_threads)
-        self.threads.map(lambda owned: tables.add_owned_rows(shared, *arguments, *owned), owners)
-        return shared.reshape(shape)
+        # Each thread reads every row, so only those that would otherwise idle are worth asking.
+        is_shared = codes is not None and table.nbytes > 8 * CACHED and len(codes) >= 2**17
+        self.threads.map(add, _balanced_ranges(codes, size, self.threads.n_free) if is_shared else [(0, size)])
 
-    def group_squares(self, codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:
-        numbers, _, weights = _unpack(response)
-        arguments = (
-            frozen(centres).reshape(-1),
-            centres.shape[1],
-            frozen(codes),
-            frozen(folds),
-            numbers,
-            weights,
-        )
-        parts = split(len(numbers), self._count_copies(centres.size, len(numbers)))
-        return _total(self.threads.map(lambda part: tables.add_squares(*arguments, *part), parts)).reshape(
-            centres.shape
-        )
-
-    def sum_other_folds(self, sums: Array) -> Array:
-        size, n_folds, n_channels = sums.shape
-        totals = np.empty((size, n_channels))
-        self.threads.each_range(
-            lambda a, b: tables.sum_other_folds(sums[a:b].reshape(-1), n_folds, n_channels, totals[a:b].reshape(-1)),
-            size,
-            grain=2**13,
-        )
-        return totals
-
-    def size_profile(self, sums: Array, centre: Array) -> Array:
-        sums, centre = frozen(sums), frozen(centre)
-        return _total(self.threads.each_range(lambda a, b: tables.size_profile(sums[a:b], centre), len(sums), 2**15))
-
-    def smoothed_means(
-        self,
-        sums: Array,
-        cells: Array | None,
-        folds: Array | None,
-        prior: Array,
-        prior_by_row: bool,
-        strength: Array,
-        out: Array,
+    def _add_squares(
+        self, squares: Array, centres: Array, codes: Array | None, folds: Array | None, response: Response
     ) -> None:
-        priors = (None, frozen(prior)) if prior_by_row else (frozen(prior), None)
-        arguments = (
-            frozen(sums).reshape(-1),
-            sums.shape[1],
-            frozen(cells),
-            frozen(folds),
-            *priors,
-            frozen(strength),
-        )
-        self.threads.each_range(lambda a, b: tables.smoothed_means(*arguments, out, a, b), out.shape[1])
+        numbers, _, weights = _unpack(response)
+        flat = squares.reshape(-1), frozen(centres).reshape(-1)
+        tables.add_squares(*flat, centres.shape[1], frozen(codes), frozen(folds), numbers, weights)
+
+    def _sum_other_folds(self, sums: Array, totals: Array) -> None:
+        size, n_folds, n_channels = sums.shape
+        if size == 1 or not sums.flags.c_contiguous:  # Not worth compiling for.
+            super()._sum_other_folds(sums, totals)
+        elif _holds_counts(sums):
+            tables.count_other_folds(as_pairs(sums).reshape(-1), n_folds, totals)
+        elif n_channels > 8:
+            scratch = np.zeros((n_folds + 1, n_channels), sums.dtype), np.empty(n_channels, sums.dtype)
+            tables.sum_other_wide_folds(sums, totals, *scratch)
+        else:
+            scratch = np.empty((n_folds, 64), sums.dtype), np.zeros(64, sums.dtype)
+            tables.sum_other_folds(sums.reshape(-1), n_folds, n_channels, totals.reshape(-1), *scratch)
+
+    def _size_profile(self, sums: Array, centre: Array) -> Array:
+        n_folds, width = centre.shape
+        profile = np.zeros((n_folds, SIZE_BINS, 2 + width))
+        tally = np.zeros((n_folds, tables.FEW, tables.FEW), dtype=np.int32) if _holds_counts(sums) else None
+        tables.size_profile(frozen(sums), frozen(centre), tally, profile)
+        if tally is not None:
+            n, positives = np.arange(1.0, tables.FEW), np.arange(tables.FEW)
+            squares = tally[:, 1:] * (positives - n[:, None] * centre[:, None]) ** 2
+            n_cells = tally[:, 1:].sum(axis=2)
+            profile[:, size_bins(n)] += np.stack([n_cells, n_cells * n, squares.sum(axis=2) / n], axis=2)
+        return profile
+
+    def _smooth_rows(self, request: Smoothing, out: Array, start: int, stop: int) -> None:
+        smoothing.smooth_rows(request, out, start, stop)
+
+    def _gather(
+        self, finished: Array, codes: Array, folds: Array | None, n_folds: int, out: Array, start: int, stop: int
+    ) -> None:
+        smoothing.gather(finished, frozen(codes), frozen(folds), n_folds, out, start, stop)
 
     def running_sums(
         self, codes: Array | None, size: int, response: Response, usable: Array | None, decay: Decay | None
@@ -109,10 +99,6 @@ class NumbaBackend(NumpyBackend):
         times = (None, None) if decay is None else map(frozen, decay)
         tables.running_sums(table, frozen(codes), *_unpack(response), frozen(usable), *times, out)
         return out
-
-    def _count_copies(self, n_entries: int, n_rows: int) -> int:
-        """How many threads can have a table of their own before adding those up outweighs the rows."""
-        return max(1, min(self.threads.n_threads, n_rows // max(2 * n_entries, 2**15)))
 
 
 class _Index:
@@ -131,10 +117,9 @@ def _unpack(response: Response) -> tuple[Array, Array, Array]:
     return (None, values, weights) if response.n_classes else (values, None, weights)
 
 
-def _total(parts: list[Array]) -> Array:
-    for part in parts[1:]:
-        parts[0] += part
-    return parts[0]
+def _holds_counts(table: Array) -> bool:
+    """Whether each cell is a pair of int32 counts: of its rows, and of the ones among them."""
+    return bool(table.dtype == np.int32 and table.shape[2] == 2)
 
 
 def _balanced_ranges(codes: Array, size: int, n_ranges: int) -> list[tuple[int, int]]:

@@ -4,16 +4,18 @@ import numpy as np
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends import dealing
-from gpu_mte.backends.numba_backend.jit import frozen, inline, kernel
+from gpu_mte.backends.numba_backend.jit import frozen, helper, kernel
 from gpu_mte.backends.threads import Threads, split
 
-_scramble = inline(dealing.scramble)
+_scramble = helper(dealing.scramble)
 
 
 def assign_folds(strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int, threads: Threads) -> Array:
     folds = np.empty(n_rows, dtype=np.uint8)
     if strata is None:
-        threads.each_range(lambda a, b: _deal_run(a, 0, n_rows, n_folds, seed, folds[a:b]), n_rows)
+        threads.each_range(
+            lambda a, b: _deal_strata(*np.array([[a], [b - a], [0], [n_rows]]), n_folds, seed, folds), n_rows
+        )
         return folds
     strata = frozen(strata)
     parts = [slice(*part) for part in split(n_rows, threads.n_threads)]
@@ -31,39 +33,35 @@ def assign_folds(strata: Array | None, n_strata: int, n_rows: int, n_folds: int,
     return folds
 
 
-@kernel
 def _count(strata: Array, n_strata: int) -> Array:
     counts = np.zeros((4, n_strata), dtype=np.int64)  # Four copies, so that equal neighbours need not wait.
-    for row in range(len(strata)):
-        counts[row & 3, np.uint32(strata[row])] += 1
-    return counts[0] + counts[1] + counts[2] + counts[3]
+    _add_counts(strata, counts)
+    return counts.sum(axis=0)
 
 
 @kernel
-def _deal_run(rank: int, stratum_start: int, stratum_size: int, n_folds: int, seed: int, out: Array) -> None:
-    """The folds of consecutive ranks in one stratum."""
-    width = stratum_size // n_folds
-    salt = _scramble(seed + stratum_start)
-    column_salt = _scramble(salt)
-    done = 0
-    while done < len(out) and rank < width * n_folds:
-        line = rank // width
-        column = (rank + ((_scramble(salt + line) * width) >> 32)) % width
-        run = out[done : done + min(width - column, (line + 1) * width - rank)]
-        for i in range(len(run)):
-            fold = line + ((_scramble(column_salt + column + i) * n_folds) >> 32)
-            run[i] = fold - n_folds * (fold >= n_folds)
-        done += len(run)
-        rank += len(run)
-    for i in range(done, len(out)):
-        out[i] = (stratum_start + rank + i - done + seed) % n_folds
+def _add_counts(strata: Array, counts: Array) -> None:
+    for row in range(len(strata)):
+        counts[row & 3, np.uint32(strata[row])] += 1
 
 
 @kernel
 def _deal_strata(ranks: Array, counts: Array, starts: Array, sizes: Array, n_folds: int, seed: int, out: Array) -> None:
+    """For each stratum, the folds of `counts` consecutive ranks. `out` lists the rows by stratum and rank."""
     for k in range(len(ranks)):
-        first = starts[k] + ranks[k]
-        _deal_run(ranks[k], starts[k], sizes[k], n_folds, seed, out[first : first + counts[k]])
+        rank, stop, start, width = ranks[k], ranks[k] + counts[k], starts[k], sizes[k] // n_folds
+        salt = _scramble(seed + start)
+        column_salt = _scramble(salt)
+        while rank < min(stop, width * n_folds):
+            line = rank // width
+            column = (rank + ((_scramble(salt + line) * width) >> 32)) % width
+            length = min(width - column, (line + 1) * width - rank, stop - rank)
+            for i in range(length):
+                fold = line + ((_scramble(column_salt + column + i) * n_folds) >> 32)
+                out[np.uint64(start + rank + i)] = fold - n_folds * (fold >= n_folds)
+            rank += length
+        for left_over in range(rank, stop):
+            out[start + left_over] = (start + left_over + seed) % n_folds
 
 
 @kernel

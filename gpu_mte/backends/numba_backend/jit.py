@@ -7,26 +7,88 @@ from typing import Any, cast
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from gpu_mte.arrays import Array
+from gpu_mte.backends.auto import NotCompiledError, may_compile
 
 AHEAD = 24
 """How many rows ahead a loop asks for the table entry that it will need."""
+CACHED = 2**19
+"""Bytes of a table that stays in a core's own cache, where prefetching only costs."""
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use, without the GIL, and keep the result on disk."""
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    # If neither the install nor the home folder is writable, each process compiles for itself.
-    with suppress(RuntimeError):
-        compiled.enable_caching()
-    return cast("Callable[..., Any]", compiled)
+    """Compile on first use, without the GIL, and keep the result on disk.
+
+    The loop cannot make or return arrays: without Numba's reference counts it compiles and loads faster.
+    """
+    return _cached(numba.njit(nogil=True, _nrt=False, **_OPTIONS)(function), needs_runtime=False)
+
+
+def allocating_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `kernel` that may make arrays."""
+    return _cached(numba.njit(nogil=True, error_model="numpy")(function), needs_runtime=True)
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """A helper of kernels. Keep it in its callers' file: the disk cache watches only that one."""
     return cast("Callable[..., Any]", numba.njit(inline="always", error_model="numpy")(function))
+
+
+def helper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`inline` for a function of scalars that a kernel calls in several places, where it compiles faster."""
+    return cast("Callable[..., Any]", numba.njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def _cached(dispatcher: Any, needs_runtime: bool) -> Callable[..., Any]:
+    dispatcher._cache = _Cache(dispatcher.py_func, needs_runtime)
+    return cast("Callable[..., Any]", dispatcher)
+
+
+class _Cache:
+    """Numba's disk cache, made optional: if it is damaged, full or cannot be written, the loop is compiled."""
+
+    def __init__(self, function: Callable[..., Any], needs_runtime: bool) -> None:
+        self._needs_runtime, self._disk = needs_runtime, None
+        with suppress(RuntimeError):  # Neither the install nor the home folder is writable.
+            self._disk = FunctionCache(function)
+        self.cache_path = None if self._disk is None else self._disk.cache_path
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        loaded = self._load(signature, context)
+        if loaded is None and not may_compile.get():
+            raise NotCompiledError
+        return loaded
+
+    def _load(self, signature: Any, context: Any) -> Any:
+        if self._disk is None:
+            return None
+        # Numba's own `load_overload` would first set up its whole compiler, which takes longer than all our loads.
+        if self._needs_runtime:
+            context.refresh()
+        rtsys.initialize(context)
+        try:
+            return self._disk._load_overload(signature, context)
+        except Exception:  # Unpickling a damaged file can raise nearly anything.
+            with suppress(OSError):
+                self._disk.flush()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            if self._disk is not None:
+                self._disk.save_overload(signature, compiled)
+        except Exception as error:
+            unsaved.append(error)
+
+
+unsaved: list[Exception] = []
+"""Why compiled loops of this process could not be written to disk."""
 
 
 def frozen(array: Array | None) -> Array:

@@ -68,7 +68,7 @@ def _from_buffers(type: pa.DataType, offsets: Array, data: Array) -> pa.Array:
 def _examples(strings: pa.Array, codes: Array, n_distinct: int, threads: Threads) -> pa.Array:
     """One row's string for each code."""
     offsets, data = _buffers(strings)
-    rows = np.empty(n_distinct, dtype=np.int32)
+    rows = np.full(n_distinct, -1, dtype=np.int32)
     if n_distinct < 2**16:  # Threads would fight over so small a table, and the first rows often fill it.
         _note_first_rows(codes, rows)
     else:
@@ -123,16 +123,20 @@ def _fingerprint(offsets: Array, data: Array, seed: int, out: Array) -> bool:
     return all_short
 
 
-@kernel
 def _unpack(packed: Array) -> tuple[Array, Array]:
-    offsets = np.zeros(len(packed) + 1, dtype=np.int64)
-    data = np.empty(8 * len(packed), dtype=np.uint8)
+    """The offsets and bytes of the short strings that these words are."""
+    offsets, data = np.zeros(len(packed) + 1, dtype=np.int64), np.empty(8 * len(packed), dtype=np.uint8)
+    _write_short(packed, offsets, data)
+    return offsets, data[: offsets[-1]]
+
+
+@kernel
+def _write_short(packed: Array, offsets: Array, data: Array) -> None:
     for i in range(len(packed)):
         word, start = packed[i], np.uint64(offsets[i])
         for byte in range(8):  # The next string overwrites the excess.
             data[start + np.uint64(byte)] = word >> (8 * byte)
         offsets[i + 1] = offsets[i] + (word >> 56)
-    return offsets, data[: offsets[-1]]
 
 
 @kernel
@@ -143,7 +147,6 @@ def _note_rows(codes: Array, start: int, stop: int, rows: Array) -> None:
 
 @kernel
 def _note_first_rows(codes: Array, rows: Array) -> None:
-    rows[:] = -1
     remaining = len(rows)
     for row in range(len(codes)):
         if rows[codes[row] - FIRST] < 0:

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.numba_backend.jit import AHEAD, inline, kernel, prefetch
+from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, inline, kernel, prefetch
 from gpu_mte.backends.protocol import SIZE_BIN_SHIFT, SIZE_BIN_ZERO, SIZE_BINS
 
-_BLOCK = 2048
-_CACHED = 2**18
-"""Bytes of a table that stays in a core's own cache, where prefetching only costs."""
+TILE = 2048
+"""Rows whose cells are listed at a time."""
+FEW = 32
+"""Cells of fewer rows than this are tallied by their two counts before they enter a size profile."""
 
 
 @inline
@@ -32,64 +33,89 @@ def _cell(codes: Array, folds: Array, n_folds: int, row: Any) -> Any:
 
 @kernel
 def add_rows(
-    sums: Array, n_folds: int, n_channels: int, codes: Array, folds: Array, numbers: Array, classes: Array,
-    weights: Array, start: int, stop: int,
+    sums: Array, n_folds: int, n_channels: int, codes: Array, folds: Array, flags: Array, numbers: Array,
+    classes: Array, weights: Array, low: int, high: int, listed: Array,
 ) -> None:  # fmt: skip
-    is_large, stride, end = sums.nbytes > _CACHED, np.uint64(n_channels), np.uint64(stop)
-    for row in range(np.uint64(start), end):
-        if is_large and row + np.uint64(AHEAD) < end:
-            prefetch(sums, _cell(codes, folds, n_folds, row + np.uint64(AHEAD)) * stride)
-        _add(sums, _cell(codes, folds, n_folds, row) * stride, row, numbers, classes, weights)
+    """Add the rows whose codes are from `low` up to `high`, so that threads can share one large table.
 
-
-@kernel
-def add_owned_rows(
-    sums: Array, n_folds: int, n_channels: int, codes: Array, folds: Array, numbers: Array, classes: Array,
-    weights: Array, low: int, high: int,
-) -> None:  # fmt: skip
-    """Add only the rows with codes from `low` up to `high`, so that threads can share one large table."""
-    owned = np.empty(_BLOCK, dtype=np.uint32)
-    stride = np.uint64(n_channels)
-    for start in range(0, len(codes), _BLOCK):
-        n_owned = np.uint64(0)
-        for row in range(np.uint64(start), np.uint64(min(start + _BLOCK, len(codes)))):
-            owned[n_owned] = row  # Written first and kept or not after, because a branch here is a coin toss.
-            n_owned += np.uint64(np.uint64(codes[row] - low) < np.uint64(high - low))
-        for i in range(n_owned):
-            if i + np.uint64(AHEAD) < n_owned:
-                prefetch(sums, _cell(codes, folds, n_folds, owned[i + np.uint64(AHEAD)]) * stride)
-            _add(sums, _cell(codes, folds, n_folds, owned[i]) * stride, owned[i], numbers, classes, weights)
+    `flags` are zeros and ones for a table of int32 pairs, which is passed as int64 with one channel.
+    """
+    n_rows = 0
+    if flags is not None:
+        n_rows = len(flags)
+    if numbers is not None:
+        n_rows = len(numbers)
+    if classes is not None:
+        n_rows = len(classes)
+    stride, n_owned = np.uint64(n_channels), np.uint64((high - low) * n_folds)
+    if len(sums) * sums.itemsize <= CACHED:
+        for row in range(np.uint64(n_rows)):
+            at = _cell(codes, folds, n_folds, row) * stride
+            if flags is None:
+                _add(sums, at, row, numbers, classes, weights)
+            else:
+                sums[at] += 1 + (np.int64(flags[row]) << 32)
+        return
+    for start in range(0, n_rows, TILE):
+        n_listed = np.uint64(0)
+        for row in range(np.uint64(start), np.uint64(min(start + TILE, n_rows))):
+            cell = _cell(codes, folds, n_folds, row)
+            # Written first and kept or not after, because a branch here is a coin toss.
+            listed[0, n_listed], listed[1, n_listed] = cell * stride, row
+            n_listed += np.uint64(cell - np.uint64(low * n_folds) < n_owned)
+        for i in range(n_listed):
+            prefetch(sums, listed[0, i + np.uint64(AHEAD)])
+            if classes is not None:
+                prefetch(
+                    sums, listed[0, i + np.uint64(AHEAD)] + np.uint64(1 + classes[listed[1, i + np.uint64(AHEAD)]])
+                )
+            if flags is None:
+                _add(sums, listed[0, i], listed[1, i], numbers, classes, weights)
+            else:
+                sums[listed[0, i]] += 1 + (np.int64(flags[listed[1, i]]) << 32)
 
 
 @kernel
 def add_squares(
-    centres: Array,
-    n_folds: int,
-    codes: Array,
-    folds: Array,
-    numbers: Array,
-    weights: Array,
-    start: int,
-    stop: int,
-) -> Array:
-    squares = np.zeros(len(centres))
-    for row in range(np.uint64(start), np.uint64(stop)):
+    squares: Array, centres: Array, n_folds: int, codes: Array, folds: Array, numbers: Array, weights: Array
+) -> None:
+    last_ahead = np.uint64(max(len(numbers) - AHEAD, 0) if len(squares) * 16 > CACHED else 0)
+    for row in range(np.uint64(len(numbers))):
+        if row < last_ahead:
+            ahead = _cell(codes, folds, n_folds, row + np.uint64(AHEAD))
+            prefetch(centres, ahead)
+            prefetch(squares, ahead)
         cell = _cell(codes, folds, n_folds, row)
-        squares[cell] += (1.0 if weights is None else weights[row]) * (numbers[row] - centres[cell]) ** 2
-    return squares
+        distance = numbers[row] - centres[cell]
+        squares[cell] += distance * distance * (1.0 if weights is None else weights[row])
 
 
 @kernel
-def sum_other_folds(sums: Array, n_folds: int, n_channels: int, totals: Array) -> None:
-    # Blocks of codes make the innermost loops long, though there are few folds and channels.
-    block = max(1, 128 // n_channels)
-    before = np.empty((n_folds, block), sums.dtype)
-    after = np.empty(block, sums.dtype)
-    stride, size = np.uint64(n_folds * n_channels), len(totals) // n_channels
+def count_other_folds(pairs: Array, n_folds: int, totals: Array) -> None:
+    """`sum_other_folds` for int32 pairs, passed as int64. Subtracting whole numbers leaves no trace of them."""
+    at, step = np.uint64(0), np.uint64(n_folds)
+    for code in range(len(totals)):
+        total = 0
+        for fold in range(step):
+            total += pairs[at + fold]
+            if total < 0:  # Never so, but it stops the compiler from vectorising a loop of five.
+                return
+        for fold in range(step):
+            pairs[at + fold] = total - pairs[at + fold]
+        totals[code, 0], totals[code, 1] = total & 0xFFFFFFFF, total >> 32
+        at += step
+
+
+@kernel
+def sum_other_folds(sums: Array, n_folds: int, n_channels: int, totals: Array, before: Array, after: Array) -> None:
+    """`before` is scratch of shape (n_folds, block) and `after` of (block,).
+
+    Blocks of codes make the innermost loops long, though there are few folds and channels.
+    """
+    block, stride, size = len(after), np.uint64(n_folds * n_channels), len(totals) // n_channels
     for start in range(0, size, block):
         n_codes = np.uint64(min(block, size - start))
         for channel in range(n_channels):
-            after[:] = 0
             for fold in range(n_folds):
                 at = np.uint64((start * n_folds + fold) * n_channels + channel)
                 for i in range(n_codes):
@@ -104,67 +130,48 @@ def sum_other_folds(sums: Array, n_folds: int, n_channels: int, totals: Array) -
                     own = sums[at + i * stride]
                     sums[at + i * stride] = before[fold, i] + after[i]
                     after[i] += own
+            for i in range(n_codes):
+                after[i] = 0
 
 
 @kernel
-def size_profile(sums: Array, centre: Array) -> Array:
-    n_folds, width = centre.shape
-    profile = np.zeros((n_folds, SIZE_BINS, 2 + width))
-    cells, bins = sums.reshape(-1), profile.reshape(-1)
-    one, cell = np.uint64(1), np.uint64(0)
-    for _ in range(len(sums)):
+def sum_other_wide_folds(sums: Array, totals: Array, before: Array, after: Array) -> None:
+    """For many classes, where the channels make the innermost loops long. `before[0]` holds zeros."""
+    size, n_folds, n_channels = sums.shape
+    for code in range(size):
         for fold in range(n_folds):
-            n = np.float64(cells[cell])
-            rounded = np.int64(np.float64(n).view(np.int64) + (1 << (SIZE_BIN_SHIFT - 1))) >> SIZE_BIN_SHIFT
-            at = np.uint64((fold * SIZE_BINS + min(max(int(rounded) - SIZE_BIN_ZERO, 0), SIZE_BINS - 1)) * (2 + width))
-            divisor = max(n, 1e-300)  # An empty cell has a sum of zero, and so adds nothing.
-            bins[at] += n > 0
-            bins[at + one] += n
-            bins[at + one + one] += (cells[cell + one] - n * centre[fold, 0]) ** 2 / divisor
-            if width > 1:
-                for k in range(one, np.uint64(width)):
-                    bins[at + one + one + k] += (cells[cell + one + k] - n * centre[fold, k]) ** 2 / divisor
-            cell += np.uint64(1 + width)
-    return profile
+            for channel in range(n_channels):
+                before[fold + 1, channel] = before[fold, channel] + sums[code, fold, channel]
+        for channel in range(n_channels):
+            totals[code, channel] = before[n_folds, channel]
+            after[channel] = 0
+        for fold in range(n_folds - 1, -1, -1):
+            cell, earlier = sums[code, np.uint64(fold)], before[np.uint64(fold)]
+            for channel in range(n_channels):
+                own = cell[channel]
+                cell[channel] = earlier[channel] + after[channel]
+                after[channel] += own
 
 
 @kernel
-def smoothed_means(
-    sums: Array, n_folds: int, cells: Array, folds: Array, fold_prior: Array, row_prior: Array, strength: Array,
-    out: Array, start: int, stop: int,
-) -> None:  # fmt: skip
-    width = len(out)
-    is_large, end = cells is not None and sums.nbytes > _CACHED, np.uint64(stop)
-    fold_stride = np.uint64((1 + width) * (n_folds > 1))
-    cell_stride = np.uint64((1 + width) * n_folds)
-    # One class at a time over a block of rows: the block's cells are still cached for the next class.
-    for first in range(start, stop, 512 if width > 1 else max(stop, 1)):
-        last = np.uint64(min(first + 512, stop) if width > 1 else stop)
-        for k in range(np.uint64(width)):
-            for row in range(np.uint64(first), last):
-                ahead = row + np.uint64(AHEAD)
-                if is_large and ahead < end:
-                    fold = np.uint64(0 if folds is None else folds[ahead])
-                    cell = np.uint64(ahead if cells is None else cells[ahead])
-                    prefetch(sums, cell * cell_stride + fold * fold_stride + k)
-                fold = np.uint64(0 if folds is None else folds[row])
-                cell = np.uint64(row if cells is None else cells[row])
-                at = cell * cell_stride + fold * fold_stride
-                prior = 0.0
-                if fold_prior is not None:
-                    prior = fold_prior[fold, k]
-                if row_prior is not None:
-                    prior = row_prior[row, k]
-                n, m = sums[at], strength[fold, k]
-                out[k, row] = _choose(n > 0, (sums[at + k + np.uint64(1)] + m * prior) / (n + m), prior)
-
-
-@inline
-def _choose(condition: Any, if_true: float, if_false: float) -> Any:
-    """Select by bit mask: whether a rare category has rows in other folds cannot be predicted."""
-    mask = -np.int64(condition)
-    bits = (np.float64(if_true).view(np.int64) & mask) | (np.float64(if_false).view(np.int64) & ~mask)
-    return np.int64(bits).view(np.float64)
+def size_profile(sums: Array, centre: Array, tally: Array, profile: Array) -> None:
+    """`sums` is (size, n_folds, 1 + width). With a `tally` of shape (n_folds, FEW, FEW), it holds pairs of counts."""
+    size, n_folds, n_channels = sums.shape
+    for code in range(size):
+        for fold in range(n_folds):
+            if tally is not None:  # noqa: SIM102 (Numba drops only a test that stands alone.)
+                if sums[code, fold, 0] < FEW:
+                    tally[fold, np.uint32(sums[code, fold, 0]), np.uint32(sums[code, fold, 1])] += 1
+                    continue
+            n = np.float64(sums[code, fold, 0])
+            rounded = (np.float64(n).view(np.int64) + (1 << (SIZE_BIN_SHIFT - 1))) >> SIZE_BIN_SHIFT
+            at = np.uint64(min(max(rounded - SIZE_BIN_ZERO, 0), SIZE_BINS - 1))
+            share = 1 / max(n, 1e-300)  # An empty cell has a sum of zero, and so adds nothing.
+            profile[fold, at, 0] += n > 0
+            profile[fold, at, 1] += n
+            for k in range(np.uint64(n_channels - 1)):
+                distance = sums[code, fold, k + np.uint64(1)] - n * centre[fold, k]
+                profile[fold, at, k + np.uint64(2)] += distance * distance * share
 
 
 @kernel
@@ -176,7 +183,7 @@ def running_sums(
     n_rows, n_channels = out.shape
     stamp = np.uint64(n_channels)
     stride = np.uint64(n_channels + (added is not None))
-    is_large = table.nbytes > _CACHED
+    is_large = len(table) * 8 > CACHED
     n_added = 0
     for row in range(n_rows):
         if is_large and row + AHEAD < n_rows:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
 from gpu_mte.backends.numba_backend.jit import AHEAD, fold_multiply, frozen, inline, kernel, prefetch
-from gpu_mte.backends.numpy_keys import is_dense
+from gpu_mte.backends.numpy_keys import fits_table, is_dense
 from gpu_mte.backends.protocol import FIRST, UNKNOWN
 from gpu_mte.backends.threads import Threads, split
 
@@ -22,9 +22,9 @@ def factorize(keys: Array, threads: Threads) -> tuple[Array, Array]:
     codes = np.empty(len(keys), dtype=np.int32)
     sample = frozen(keys[:: max(1, len(keys) // _SAMPLE)])
     low, high = _bounds(sample)
-    if is_dense(low, high, len(keys)):
+    if fits_table(low, high, len(keys)):
         lows, highs = zip(*threads.each_range(lambda a, b: _bounds(keys[a:b]), len(keys)), strict=True)
-        if is_dense(min(lows), max(highs), len(keys)):
+        if fits_table(min(lows), max(highs), len(keys)):
             return codes, _factorize_dense(keys, min(lows), max(highs), codes, threads)
     if len(keys) < 8 * _SAMPLE:
         return codes, _learn_all(keys, codes)
@@ -106,7 +106,8 @@ def _factorize_many(keys: Array, codes: Array, threads: Threads) -> Array:
     """Keys are dealt by hash into partitions, whose tables fit in cache and need no locks."""
     n_partitions = min(256, 1 << (len(keys) // _ROWS_PER_PARTITION).bit_length())
     parts = [slice(*part) for part in split(len(keys), 2 * threads.n_threads)]
-    counts = np.array(threads.map(lambda rows: _count_partitions(keys[rows], n_partitions), parts))
+    counts = np.zeros((len(parts), n_partitions), dtype=np.int64)
+    threads.map(lambda part: _count_partitions(keys[parts[part]], counts[part]), range(len(parts)))
     edges = np.append(0, counts.sum(axis=0).cumsum())
     cursors = edges[:-1] + counts.cumsum(axis=0) - counts
 
@@ -220,11 +221,9 @@ def _find(table: Array, keys: Array, codes: Array) -> None:
 
 
 @kernel
-def _count_partitions(keys: Array, n_partitions: int) -> Array:
-    counts = np.zeros(n_partitions, dtype=np.int64)
+def _count_partitions(keys: Array, counts: Array) -> None:
     for row in range(len(keys)):
-        counts[_partition(keys[row], n_partitions)] += 1
-    return counts
+        counts[_partition(keys[row], len(counts))] += 1
 
 
 @kernel

@@ -1,0 +1,101 @@
+"""Filling and reading tables of sums in NumPy, in blocks whose temporary arrays stay in cache."""
+
+import numpy as np
+
+from gpu_mte.arrays import Array
+from gpu_mte.backends.protocol import SIZE_BIN_SHIFT, SIZE_BIN_ZERO, SIZE_BINS, Response
+from gpu_mte.backends.smoothing import cell_numbers
+from gpu_mte.backends.threads import blocks
+
+BLOCK = 2**15
+
+
+def as_pairs(table: Array) -> Array:
+    """Each cell of a weight and one sum as a single number, so that one operation adds both."""
+    return table.view(np.int64 if table.dtype == np.int32 else np.complex128)[..., 0]
+
+
+def add_rows(table: Array, codes: Array | None, folds: Array | None, response: Response) -> None:
+    """Add the rows to a (size, n_folds, 1 + width) table, in order. `bincount` would need copies of both."""
+    _, n_folds, n_channels = table.shape
+    for rows in blocks(len(response.values), BLOCK):
+        values, weights, n_classes = response.take(rows)
+        cells = _cells(codes, folds, n_folds, rows, len(values))
+        if not n_classes:
+            terms = np.empty((len(values), 2), table.dtype)
+            terms[:, 0] = 1 if weights is None else weights
+            terms[:, 1] = values if weights is None else values * weights
+            np.add.at(as_pairs(table).reshape(-1), cells, as_pairs(terms))
+            continue
+        weights = table.dtype.type(1) if weights is None else weights
+        cells *= n_channels
+        np.add.at(table.reshape(-1), cells, weights)
+        cells += values
+        np.add.at(table.reshape(-1)[1:], cells, weights)
+
+
+def add_squares(squares: Array, centres: Array, codes: Array | None, folds: Array | None, response: Response) -> None:
+    for rows in blocks(len(response.values), BLOCK):
+        values, weights, _ = response.take(rows)
+        cells = _cells(codes, folds, centres.shape[1], rows, len(values))
+        terms = (values - centres.reshape(-1).take(cells)) ** 2
+        np.add.at(squares.reshape(-1), cells, terms if weights is None else terms * weights)
+
+
+def _cells(codes: Array | None, folds: Array | None, n_folds: int, rows: slice, n_rows: int) -> Array:
+    if codes is None:
+        return np.zeros(n_rows, dtype=np.int64) if folds is None else folds[rows].astype(np.int64)
+    return cell_numbers(codes[rows], None if folds is None else folds[rows], n_folds)
+
+
+def sum_other_folds(sums: Array, totals: Array) -> None:
+    size, n_folds, n_channels = sums.shape
+    is_paired = n_channels == 2 and sums.flags.c_contiguous
+    for codes in blocks(size, max(1, 2 * BLOCK // (n_folds * n_channels))):
+        block = (as_pairs(sums[codes]) if is_paired else sums[codes]).swapaxes(0, 1)
+        own = block.copy()  # With the fold axis first, each addition is contiguous.
+        others = np.zeros_like(own)
+        for fold in range(1, n_folds):
+            np.add(others[fold - 1], own[fold - 1], out=others[fold])
+        totals[codes] = (others[-1] + own[-1]).view(sums.dtype).reshape(-1, n_channels)
+        for fold in range(n_folds - 2, -1, -1):
+            others[fold] += own[fold + 1]
+            own[fold] += own[fold + 1]
+        for fold in range(n_folds):
+            block[fold] = others[fold]
+
+
+def size_bins(n: Array) -> Array:
+    bins = n.view(np.int64) + ((1 << SIZE_BIN_SHIFT - 1) - (SIZE_BIN_ZERO << SIZE_BIN_SHIFT))
+    bins >>= SIZE_BIN_SHIFT
+    return np.clip(bins, np.int64(0), np.int64(SIZE_BINS - 1), out=bins)
+
+
+def size_profile(sums: Array, centre: Array) -> Array:
+    n_folds, width = centre.shape
+    profile = np.zeros((2 + width, n_folds * SIZE_BINS))
+    step = max(1, min(len(sums), BLOCK // n_folds))
+    first_bins, centres = np.tile(np.arange(n_folds) * SIZE_BINS, step), np.tile(centre.T, step)
+    for codes in blocks(len(sums), step):
+        cells = sums[codes].reshape(-1, 1 + width)
+        n = cells[:, 0].astype(np.float64)
+        bins = size_bins(n)
+        bins += first_bins[: len(n)]
+        profile[0] += np.bincount(bins, n > 0, profile.shape[1])
+        profile[1] += np.bincount(bins, n, profile.shape[1])
+        divisor = np.maximum(n, 1e-300)  # An empty cell has a sum of zero, and so adds nothing.
+        for k in range(width):
+            terms = n * centres[k, : len(n)]
+            terms -= cells[:, 1 + k]
+            terms *= terms
+            terms /= divisor
+            profile[2 + k] += np.bincount(bins, terms, profile.shape[1])
+    return profile.T.reshape(n_folds, SIZE_BINS, 2 + width)
+
+
+def gather(finished: Array, codes: Array, folds: Array | None, n_folds: int, out: Array) -> None:
+    """`out[:, i] = finished[:, codes[i] * n_folds + folds[i]]`."""
+    for rows in blocks(len(codes), BLOCK):
+        cells = cell_numbers(codes[rows], None if folds is None else folds[rows], n_folds)
+        for column, part in zip(finished, out[:, rows], strict=True):
+            column.take(cells, out=part, mode="clip")  # The default mode writes through a buffer.
