@@ -1,7 +1,7 @@
 """Fast, leak-free mean target encoding and multiclass metrics, on a GPU or a CPU."""
 
-from gpu_mte import metrics
-from gpu_mte.encoding.encoder import TargetEncoder, load
+from gpu_mte import metrics, old_pickles
+from gpu_mte.encoder import TargetEncoder, load
 from gpu_mte.encoding.settings import Expanding
 from gpu_mte.errors import (
     BackendUnavailableError,
@@ -12,6 +12,8 @@ from gpu_mte.errors import (
     NoTargetError,
 )
 from gpu_mte.study import compare_encodings
+
+old_pickles.register()
 
 __version__ = "0.1.0"
 

@@ -13,6 +13,9 @@ MAX_ROWS = 2**31 - 3
 
 MAX_OUTPUT_COLUMNS = 100_000
 
+MOST_HALF_LIVES = 100
+"""How far all of history may fade. A mean does not change by fading further, but could round to 0/0."""
+
 IN_BATCHES = "Work in batches (partial_fit, then transform each batch), or pass a Dask DataFrame."
 
 _ALWAYS_FITS = 2**26

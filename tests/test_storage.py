@@ -119,8 +119,8 @@ def test_every_altered_byte_is_refused(path):
 
 def test_newer_and_foreign_files_are_refused(path):
     data = path.read_bytes()
-    path.write_bytes(data[:8] + b"\x02" + data[9:])
-    with pytest.raises(ValueError, match=r"version 2, newer .* Upgrade"):
+    path.write_bytes(data[:8] + b"\x03" + data[9:])
+    with pytest.raises(ValueError, match=r"version 3, newer .* Upgrade"):
         load(path)
     path.write_bytes(pickle.dumps(TargetEncoder()))
     with pytest.raises(ValueError, match="not a gpu_mte file"):

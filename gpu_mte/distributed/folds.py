@@ -14,24 +14,23 @@ from gpu_mte.backends.protocol import MAX_FOLDS
 from gpu_mte.data.partitions import reduce_as_tree
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.distributed.parts import Part, task_backend
-from gpu_mte.encoding import folds as in_memory
 from gpu_mte.encoding import training
-from gpu_mte.encoding.batch import Batch, Job
-from gpu_mte.encoding.crossfit import TargetFit, checked_baseline
+from gpu_mte.encoding.accumulators.summary import Cells, Summary, leave_folds_out
 from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.folds import Folds
+from gpu_mte.encoding.fitted.lookup import encode
 from gpu_mte.encoding.noise import add_noise, target_std
-from gpu_mte.encoding.schema import ALL_ROWS
+from gpu_mte.encoding.reading.batch import Batch, Plan
+from gpu_mte.encoding.schemes import folds as in_memory
+from gpu_mte.encoding.schemes.base import TargetRows, Totals, require_other_rows
+from gpu_mte.encoding.schemes.folds import Folds
 from gpu_mte.encoding.state import KeySums, State
-from gpu_mte.encoding.summary import Summary, leave_folds_out, summarise
-from gpu_mte.encoding.targets import fixed_priors
 
 Labels = tuple[Vocabulary, Array]
 """The values of `groups` or `fold_ids`, and a number for each code."""
 
 
 @dataclass(frozen=True)
-class FoldPlan:
+class FoldRule:
     """How any partition finds its rows' folds on its own."""
 
     count: int
@@ -53,11 +52,11 @@ class FoldPlan:
 
 
 def partition_seed(batch: Batch, number: int) -> int:
-    return (batch.training.seed + number * 0x3779B1) % 2**31
+    return (batch.options.seed + number * 0x3779B1) % 2**31
 
 
-def plan_folds(parts: list[Any], job: Job, backend_name: str, groups: Any, fold_ids: Any) -> FoldPlan:
-    cv = job.training.cv
+def choose_rule(parts: list[Any], plan: Plan, backend_name: str, groups: Any, fold_ids: Any) -> FoldRule:
+    cv = plan.options.cv
     if fold_ids is None and not isinstance(cv, int | np.integer):
         raise ValueError(
             "On Dask, cv must be a fold count or Expanding(): a splitter needs all rows in one place. "
@@ -67,25 +66,24 @@ def plan_folds(parts: list[Any], job: Job, backend_name: str, groups: Any, fold_
         counted = [delayed(_count_labels)(part, backend_name) for part in parts]
         vocabulary, sizes = reduce_as_tree(counted, _merge_labels, fan_in=4).compute()
         if fold_ids is None:
-            plan = FoldPlan(int(cv), (vocabulary, in_memory.folds_of_groups(vocabulary, sizes, job.training)))
+            rule = FoldRule(int(cv), (vocabulary, in_memory.folds_of_groups(vocabulary, sizes, plan.options)))
         else:
-            plan = FoldPlan(len(vocabulary), (vocabulary, in_memory.folds_of_ids(vocabulary)))
+            rule = FoldRule(len(vocabulary), (vocabulary, in_memory.folds_of_ids(vocabulary)))
     else:
-        starts = None if job.training.shuffle else [0, *accumulate(compute(*map(delayed(len), parts)))]
-        plan = FoldPlan(int(cv), starts=starts)
-    if plan.count > MAX_FOLDS:
+        starts = None if plan.options.shuffle else [0, *accumulate(compute(*map(delayed(len), parts)))]
+        rule = FoldRule(int(cv), starts=starts)
+    if rule.count > MAX_FOLDS:
         raise ValueError(
-            f"On Dask there can be at most {MAX_FOLDS} folds, got {plan.count:,}. Pass the labels as groups."
+            f"On Dask there can be at most {MAX_FOLDS} folds, got {rule.count:,}. Pass the labels as groups."
         )
-    return plan
+    return rule
 
 
-def sum_by_fold(part: Part, job: Job, backend_name: str, number: int, plan: FoldPlan) -> State | None:
+def sum_by_fold(part: Part, plan: Plan, backend_name: str, number: int, rule: FoldRule) -> State | None:
     if not len(part):
         return None
-    batch = part.batch(job, backend_name)
-    folds = plan.folds(batch, number)
-    return training.fit(batch, fits=[_OwnFolds(batch, target, folds) for target in range(len(batch.targets))])
+    batch = part.batch(plan, backend_name)
+    return training.fit(batch, totals=_TotalsByFold(batch, rule.folds(batch, number)))
 
 
 def drop_folds(state: State) -> State:
@@ -96,32 +94,32 @@ def drop_folds(state: State) -> State:
     def split(summary: Summary) -> tuple[Summary, Summary]:
         return leave_folds_out(summary.map(np.copy), backend)
 
-    priors = fixed_priors(state.settings, state.targets)
-    for spec, prior, summary in zip(state.targets, priors, state.sums[ALL_ROWS].summaries, strict=True):
-        checked_baseline(spec, prior, split(summary)[0], by_row=False)
-    sums = {
-        key: KeySums(sums.counts, tuple(split(own)[1] for own in sums.summaries)) for key, sums in state.sums.items()
-    }
-    return replace(state, sums=sums)
+    def over_all_folds(sums: KeySums) -> KeySums:
+        return KeySums(sums.counts, tuple(split(own)[1] for own in sums.summaries))
+
+    for spec, summary in zip(state.targets, state.overall.summaries, strict=True):
+        require_other_rows(spec, state.settings, split(summary)[0])
+    sums = {key: over_all_folds(sums) for key, sums in state.sums.items()}
+    return replace(state, sums=sums, overall=over_all_folds(state.overall))
 
 
-def encode_by_fold(part: Part, job: Job, backend_name: str, number: int, plan: FoldPlan, folded: Fitted) -> Array:
-    batch = part.batch(job, backend_name)
-    folds, model = plan.folds(batch, number), folded.model(batch.backend)
-    sheet = model.encode(batch.inputs.frame, batch.backend, folds.ids)
-    if job.training.noise:
-        stds = [target_std(evidence.at(None, folds.ids)) for evidence in model.evidence[job.schema.output_keys[0]]]
-        add_noise(sheet, stds, job.training.noise, partition_seed(batch, number))
-    return sheet.block
+def encode_by_fold(part: Part, plan: Plan, backend_name: str, number: int, rule: FoldRule, folded: Fitted) -> Array:
+    batch = part.batch(plan, backend_name)
+    folds, lookups = rule.folds(batch, number), folded.lookups(batch.backend)
+    features = encode(folded.state, lookups, batch.inputs.frame, batch.backend, folds.ids)
+    if plan.options.noise:
+        stds = [target_std(evidence.at(None, folds.ids)) for evidence in lookups[plan.schema.output_keys[0]].evidence]
+        add_noise(features, stds, plan.options.noise, partition_seed(batch, number))
+    return features.finish()
 
 
-class _OwnFolds(TargetFit):
-    def __init__(self, batch: Batch, number: int, folds: Folds) -> None:
-        super().__init__(batch, number)
+class _TotalsByFold(Totals):
+    def __init__(self, batch: Batch, folds: Folds) -> None:
+        super().__init__(batch)
         self._ids, self.n_folds = folds.ids, folds.count
 
-    def total(self, codes: Array | None, size: int) -> Summary:
-        return summarise(codes, size, self._ids, self.n_folds, self.response, self.with_spread(codes), self.backend)
+    def total(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
+        return target.summarise(Cells(codes, size, self._ids, self.n_folds))
 
 
 def _count_labels(part: Part, backend_name: str) -> Labels:

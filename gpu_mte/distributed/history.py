@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -10,15 +11,19 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.distributed.folds import partition_seed
 from gpu_mte.distributed.parts import Part, task_backend
 from gpu_mte.encoding import training
-from gpu_mte.encoding.batch import Batch, Job
+from gpu_mte.encoding.accumulators.summary import Summary
 from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.merging import merge_states
-from gpu_mte.encoding.model import Model
-from gpu_mte.encoding.running import STRENGTH_WITHOUT_PAST, PastFit, find_checkpoints
-from gpu_mte.encoding.schema import ALL_ROWS, Key
+from gpu_mte.encoding.fitted.lookup import build_lookups, coder_for, encode
+from gpu_mte.encoding.fitted.merging import merge_states
+from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.output import Layout
+from gpu_mte.encoding.reading.batch import Batch, Plan
+from gpu_mte.encoding.reading.times import Times
+from gpu_mte.encoding.schemes.base import TargetRows
+from gpu_mte.encoding.schemes.expanding import STRENGTH_WITHOUT_PAST, ExpandingScheme
+from gpu_mte.encoding.schemes.timeline import Timeline
 from gpu_mte.encoding.state import State
-from gpu_mte.encoding.summary import Summary
-from gpu_mte.encoding.timeline import Timeline, Times
+from gpu_mte.encoding.statistics.evidence import Evidence
 
 Strengths = dict[Key, Array]
 """For one target, each key's "bayes" strength, (1, width) on the host."""
@@ -57,60 +62,54 @@ def require_time_order(spans: Sequence[tuple[float, float] | None]) -> None:
             )
 
 
-def advance(past: Past, part: Part, job: Job, backend_name: str) -> Past:
+def advance(past: Past, part: Part, plan: Plan, backend_name: str) -> Past:
     if not len(part):
         return past
-    rows, batch, timeline = _continue(past, part, job, backend_name)
-    order = np.arange(batch.n_rows) if timeline.order is None else to_host(timeline.order)
+    rows, batch, timeline = _continue(past, part, plan, backend_name)
+    order = np.arange(batch.n_rows) if timeline.order.rows is None else to_host(timeline.order.rows)
 
     def state_up_to(stop: int) -> State | None:
         if not stop:
             return past.settled
-        state = training.fit(rows.take(order[:stop]).batch(job, backend_name))
+        state = training.fit(rows.take(order[:stop]).batch(plan, backend_name))
         return state if past.settled is None else merge_states(past.settled, state, batch.backend)
 
     n_settled = batch.n_rows - 1 if timeline.before is None else int(timeline.before[-1])
     weights, checkpoints = {}, {}
     for number, target in enumerate(batch.targets):
-        own, so_far = timeline.arrange(target.response.weights), past.weights.get(number, 0.0)
+        own, so_far = timeline.order.arrange(target.response.weights), past.weights.get(number, 0.0)
         weights[number] = so_far + (n_settled if own is None else float(own[:n_settled].sum()))
-        if job.settings.smooth != "bayes":
+        if plan.settings.smooth != "bayes":
             continue
         checkpoints[number] = [(0, past.checkpoints[number][-1][1] if past.checkpoints else {})]
-        for stop, first_row in find_checkpoints(timeline, own, batch.n_rows, batch.backend, so_far):
+        for stop, first_row in timeline.checkpoints(own, batch.n_rows, batch.backend, so_far):
             state = state_up_to(stop)
             assert state is not None
-            evidence = Model(state, batch.backend).evidence
+            evidence = {key: lookup.evidence for key, lookup in build_lookups(state, batch.backend).items()}
             checkpoints[number].append((first_row, {key: to_host(evidence[key][number].strength) for key in evidence}))
     return Past(state_up_to(n_settled), rows.take(order[n_settled:]), weights, checkpoints)
 
 
-def encode_after(part: Part, job: Job, backend_name: str, number: int, past: Past, now: Past, final: Fitted) -> Array:
+def encode_after(part: Part, plan: Plan, backend_name: str, number: int, past: Past, now: Past, final: Fitted) -> Array:
     """`now` is `past` advanced by this partition, and `final` is fitted on all rows."""
-    _, batch, timeline = _continue(past, part, job, backend_name)
-    batch.training = replace(batch.training, seed=partition_seed(batch, number))
+    _, batch, timeline = _continue(past, part, plan, backend_name)
+    options = replace(batch.options, seed=partition_seed(batch, number))
+    batch = replace(batch, plan=replace(batch.plan, options=options))
     settled = None if past.settled is None else _Settled(past.settled, batch)
-    fits = [
-        _ContinuedFit(batch, target, timeline, settled, now.checkpoints.get(target, []))
-        for target in range(len(batch.targets))
-    ]
-    _, sheet = training.fit_transform(batch, fits=fits)
-    if len(sheet.layout.target_columns) < sheet.layout.key_width:  # Counts are taken over all partitions.
-        model = final.model(batch.backend)
-        sums = model.state.sums
-
-        def write_counts(key: Key, codes: Array) -> None:
-            sheet.write_counts(key, sums[key].counts, sums[ALL_ROWS].counts, codes)
-
-        model.each_key(batch.inputs.frame, batch.backend, write_counts)
-    return sheet.block[:, batch.n_rows - len(part) :]
+    _, block = training.fit_transform(batch, scheme=_Continued(batch, timeline, settled, now.checkpoints))
+    layout = Layout.of(batch.schema, batch.settings, batch.specs)
+    if counted := set(range(layout.key_width)) - set(layout.target_columns):  # Counts are over all partitions.
+        totals = encode(final.state, final.lookups(batch.backend), batch.inputs.frame, batch.backend).block
+        for column in counted:
+            block[column :: layout.key_width] = totals[column :: layout.key_width]
+    return block[:, batch.n_rows - len(part) :]
 
 
-def _continue(past: Past, part: Part, job: Job, backend_name: str) -> tuple[Part, Batch, Timeline]:
+def _continue(past: Past, part: Part, plan: Plan, backend_name: str) -> tuple[Part, Batch, Timeline]:
     rows = part if past.pending is None else part.after(past.pending)
-    batch = rows.batch(job, backend_name)
+    batch = rows.batch(plan, backend_name)
     assert batch.times is not None
-    return rows, batch, batch.times.timeline(job.training.delay, job.settings.half_life)
+    return rows, batch, Timeline.of(batch.times, plan.options.delay, plan.settings.half_life)
 
 
 class _Settled:
@@ -119,11 +118,15 @@ class _Settled:
     def __init__(self, state: State, batch: Batch) -> None:
         self._xp = batch.backend.xp
         lenient = replace(state, settings=replace(state.settings, handle_unknown="prior", smooth=0.0))
-        model = Model(lenient, batch.backend)
-        self._tables = {key: [part.table for part in evidence] for key, evidence in model.evidence.items()}
-        self._tables[ALL_ROWS] = list(model.state.sums[ALL_ROWS].summaries)
-        self._codes = {ALL_ROWS: self._xp.zeros(batch.n_rows, dtype="int32")}
-        model.each_key(batch.inputs.frame, batch.backend, self._codes.__setitem__)
+        lookups, coder = build_lookups(lenient, batch.backend), coder_for(lenient, batch.inputs.frame, batch.backend)
+        self._tables: dict[Key | None, list[Summary]] = {
+            key: [part.table for part in lookup.evidence] for key, lookup in lookups.items()
+        }
+        self._tables[None] = list(state.overall.on(batch.backend).summaries)
+        self._codes: dict[Any, Array] = {
+            None: self._xp.zeros(batch.n_rows, dtype="int32"),
+            **{key: coder.code(key) for key in lookups},
+        }
         self._ages = None
         if state.clock and batch.times and state.settings.half_life:
             times = batch.times
@@ -132,37 +135,45 @@ class _Settled:
             elapsed = (times.ticks - first) * float(times.tick_length) + float(first * times.tick_length - last)
             self._ages = elapsed / state.settings.half_life.length
 
-    def rows(self, key: Key, target: int) -> Summary:
+    def rows(self, key: Key | None, target: int) -> Summary:
         summary = self._tables[key][target].map(lambda part: part[:, 0]).take(self._codes[key])
         if self._ages is None:
             return summary
-        kept = self._xp.exp2(-(self._ages.clip(0, 900) if key == ALL_ROWS else self._ages.clip(0, None)))[:, None]
-        return summary.map(lambda part: part * kept)
+        kept = self._xp.exp2(-(self._ages.clip(0, 900) if key is None else self._ages.clip(0, None)))[:, None]
+        return summary.faded(kept)
 
 
-class _ContinuedFit(PastFit):
+class _Continued(ExpandingScheme):
     def __init__(
         self,
         batch: Batch,
-        number: int,
         timeline: Timeline,
         settled: _Settled | None,
-        strengths: list[tuple[int, Strengths]],
+        strengths: dict[int, list[tuple[int, Strengths]]],
     ) -> None:
-        self._number, self._settled, self._strengths = number, settled, strengths
-        super().__init__(batch, number, timeline)
+        self._settled, self._strengths = settled, strengths
+        self._key: Key | None = None  # A Dask task has one thread.
+        super().__init__(batch, timeline)
 
-    def phase_starts(self) -> list[int]:
-        return [first_row for first_row, _ in self._strengths[1:]]
+    def cross_fit(self, target: TargetRows, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
+        self._key = key
+        return super().cross_fit(target, key, codes, size)
 
-    def usable(self, key: Key, codes: Array | None, size: int) -> Summary:
-        own = super().usable(key, codes, size)
+    def phase_starts(self, target: TargetRows) -> list[int]:
+        return [first_row for first_row, _ in self._strengths.get(self.targets.index(target), [])[1:]]
+
+    def usable(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
+        own = super().usable(target, codes, size)
         if self._settled is None:
             return own
-        return own + self._settled.rows(key, self._number).map(lambda part: self.timeline.arrange(part))
+        return own + self._settled.rows(self._key, self.targets.index(target)).map(self.order.arrange)
 
-    def key_strength(self, key: Key, ordered_codes: Array, total: Summary) -> Array | None:
-        if not self._strengths:
-            return super().key_strength(key, ordered_codes, total)
-        first = np.full((1, self.spec.width), STRENGTH_WITHOUT_PAST)
-        return self.backend.asarray(np.concatenate([by_key.get(key, first) for _, by_key in self._strengths]))
+    def strength(self, target: TargetRows, codes: Array, total: Summary) -> tuple[Array | None, Array | None]:
+        if not self._strengths or self._key is None:
+            return super().strength(target, codes, total)
+        first, found = (
+            np.full((1, target.spec.width), STRENGTH_WITHOUT_PAST),
+            self._strengths[self.targets.index(target)],
+        )
+        strengths = np.concatenate([by_key.get(self._key, first) for _, by_key in found])
+        return self.backend.asarray(strengths), self.phases[target]

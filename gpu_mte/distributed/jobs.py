@@ -28,9 +28,10 @@ from gpu_mte.distributed.parts import (
 )
 from gpu_mte.distributed.second_pass import SecondPass
 from gpu_mte.encoding import training
-from gpu_mte.encoding.batch import Batch, Job
 from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.merging import merge_states, require_mergeable
+from gpu_mte.encoding.fitted.merging import merge_states, require_mergeable
+from gpu_mte.encoding.reading.batch import Batch, Plan
+from gpu_mte.encoding.schemes import refuse_folds_with_expanding
 from gpu_mte.encoding.settings import Expanding, check_parameters
 from gpu_mte.encoding.state import State
 from gpu_mte.errors import NoTargetError, warn
@@ -38,15 +39,15 @@ from gpu_mte.errors import NoTargetError, warn
 
 def fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str, Any]) -> Fitted:
     parts = split_into_parts(X, arguments)
-    job, backend_name = _first_job(params, parts)
-    (state,) = _run([_fit_all(parts, job, params["backend"])], params["verbose"])
+    plan, backend_name = _first_plan(params, parts)
+    (state,) = _run([_fit_all(parts, plan, params["backend"])], params["verbose"])
     return Fitted([state.compute()], backend_name)
 
 
 def extend_by_partitions(
-    fitted: Fitted, job: Job, params: dict[str, Any], X: Any, arguments: Mapping[str, Any]
+    fitted: Fitted, plan: Plan, params: dict[str, Any], X: Any, arguments: Mapping[str, Any]
 ) -> Fitted:
-    (batch,) = _run([_fit_all(split_into_parts(X, arguments), job, params["backend"])], params["verbose"])
+    (batch,) = _run([_fit_all(split_into_parts(X, arguments), plan, params["backend"])], params["verbose"])
     state = batch.compute()
     return fitted if state is None else fitted.extended(state, _merging_backend(params["backend"], [state]))
 
@@ -54,12 +55,12 @@ def extend_by_partitions(
 def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str, Any]) -> tuple[Fitted, Any]:
     """Fits now. The lazy result reads the partitions a second time."""
     parts = split_into_parts(X, arguments)
-    job, backend_name = _first_job(params, parts)
-    fit = _fit_in_time_order if isinstance(job.training.cv, Expanding) else _fit_by_fold
-    state, fingerprints, encode, extras_of = fit(parts, job, params, arguments)
+    plan, backend_name = _first_plan(params, parts)
+    fit = _fit_in_time_order if isinstance(plan.options.cv, Expanding) else _fit_by_fold
+    state, fingerprints, encode, extras_of = fit(parts, plan, params, arguments)
     fitted = Fitted([state], backend_name)
-    job, meta = replace(job, known_targets=fitted.targets), _meta(X, fitted)
-    second_pass = SecondPass(job, params["backend"], fitted.names, fingerprints, encode)
+    plan, meta = replace(plan, known_targets=fitted.targets), _meta(X, fitted)
+    second_pass = SecondPass(plan, params["backend"], fitted.names, fingerprints, encode)
 
     names, values = sort_arguments(X, arguments)
     if fit is _fit_by_fold and second_pass.knows_parts_apart and all(map(keeps_partitions, [X, *values.values()])):
@@ -91,52 +92,54 @@ class _FirstPass(NamedTuple):
     """For a partition's number, the delayed arguments that `encode` needs."""
 
 
-def _fit_by_fold(parts: list[Any], job: Job, params: dict[str, Any], arguments: Mapping[str, Any]) -> _FirstPass:
-    backend, shared_job = params["backend"], _opaque(job)
-    plan = _opaque(folds.plan_folds(parts, job, backend, arguments["groups"], arguments["fold_ids"]))
-    states = [delayed(folds.sum_by_fold)(part, shared_job, backend, number, plan) for number, part in enumerate(parts)]
+def _fit_by_fold(parts: list[Any], plan: Plan, params: dict[str, Any], arguments: Mapping[str, Any]) -> _FirstPass:
+    backend, shared_plan = params["backend"], _opaque(plan)
+    rule = _opaque(folds.choose_rule(parts, plan, backend, arguments["groups"], arguments["fold_ids"]))
+    states = [delayed(folds.sum_by_fold)(part, shared_plan, backend, number, rule) for number, part in enumerate(parts)]
     folded = delayed(_share)(reduce_as_tree(states, partial(_merge, backend), fan_in=2))
-    folded, fingerprints = _run([folded, _fingerprints(parts, job)], params["verbose"])
+    folded, fingerprints = _run([folded, _fingerprints(parts, plan)], params["verbose"])
     state, fingerprints = compute(delayed(_without_folds)(folded), fingerprints)
-    return _FirstPass(state, fingerprints, folds.encode_by_fold, lambda number: (plan, folded))
+    return _FirstPass(state, fingerprints, folds.encode_by_fold, lambda number: (rule, folded))
 
 
-def _fit_in_time_order(parts: list[Any], job: Job, params: dict[str, Any], arguments: Mapping[str, Any]) -> _FirstPass:
+def _fit_in_time_order(
+    parts: list[Any], plan: Plan, params: dict[str, Any], arguments: Mapping[str, Any]
+) -> _FirstPass:
     backend = params["backend"]
-    training.refuse_folds_with_expanding(arguments["groups"], arguments["fold_ids"])
-    if arguments["time"] is None and job.training.shuffle:
+    refuse_folds_with_expanding(arguments["groups"], arguments["fold_ids"])
+    if arguments["time"] is None and plan.options.shuffle:
         raise ValueError("On Dask, Expanding() needs partitions in time order. Pass time=, or set shuffle=False.")
     spans = delayed(list)([delayed(history.time_span)(part, backend) for part in parts])
-    persisted = _run([_fit_all(parts, job, backend), _fingerprints(parts, job), spans], params["verbose"])
+    persisted = _run([_fit_all(parts, plan, backend), _fingerprints(parts, plan), spans], params["verbose"])
     state, fingerprints, spans = compute(*persisted)
     history.require_time_order(spans)
-    shared_job, final = _opaque(replace(job, known_targets=state.targets)), delayed(_share)(persisted[0])
+    shared_plan, final = _opaque(replace(plan, known_targets=state.targets)), delayed(_share)(persisted[0])
     pasts = [delayed(history.Past)()]
     for part in parts:
-        pasts.append(delayed(history.advance)(pasts[-1], part, shared_job, backend))
+        pasts.append(delayed(history.advance)(pasts[-1], part, shared_plan, backend))
     return _FirstPass(state, fingerprints, history.encode_after, lambda number: (*pasts[number : number + 2], final))
 
 
-def _fingerprints(parts: list[Any], job: Job) -> Any:
-    return delayed(list)([delayed(Part.fingerprint)(part, job.schema.read_columns) for part in parts])
+def _fingerprints(parts: list[Any], plan: Plan) -> Any:
+    return delayed(list)([delayed(Part.fingerprint)(part, plan.schema.read_columns) for part in parts])
 
 
-def _first_job(params: dict[str, Any], parts: Sequence[Any]) -> tuple[Job, str]:
+def _first_plan(params: dict[str, Any], parts: Sequence[Any]) -> tuple[Plan, str]:
     """Columns, crosses and target types are settled by the first partition that has targets."""
     settings, _ = check_parameters(params)
     require_mergeable(settings, settings)
     for part in parts:
         with suppress(NoTargetError):
-            return delayed(_read_job)(part, _opaque(params)).compute()  # type: ignore[no-any-return]
+            return delayed(_read_plan)(part, _opaque(params)).compute()  # type: ignore[no-any-return]
     raise NoTargetError(
         "X is empty, or no single partition has a weighted value of every target. Pass training rows, or repartition."
     )
 
 
-def _read_job(part: Part, params: dict[str, Any]) -> tuple[Job, str]:
+def _read_plan(part: Part, params: dict[str, Any]) -> tuple[Plan, str]:
     inputs = part.read()
     batch = Batch.first(params, inputs, task_backend(params["backend"], inputs.frame))
-    return Job(batch.schema, batch.settings, batch.training, params["categories"], batch.specs), batch.backend.name
+    return replace(batch.plan, known_targets=batch.specs), batch.backend.name
 
 
 def _opaque(value: Any) -> Any:
@@ -157,14 +160,14 @@ def _run(values: list[Any], verbose: bool) -> Any:
     return results
 
 
-def _fit_all(parts: Sequence[Any], job: Job, backend_name: str) -> Any:
-    shared_job = _opaque(job)
-    states = [delayed(_fit)(part, shared_job, backend_name) for part in parts]
+def _fit_all(parts: Sequence[Any], plan: Plan, backend_name: str) -> Any:
+    shared_plan = _opaque(plan)
+    states = [delayed(_fit)(part, shared_plan, backend_name) for part in parts]
     return reduce_as_tree(states, partial(_merge, backend_name), fan_in=2)
 
 
-def _fit(part: Part, job: Job, backend_name: str) -> State | None:
-    return training.fit(part.batch(job, backend_name)) if len(part) else None
+def _fit(part: Part, plan: Plan, backend_name: str) -> State | None:
+    return training.fit(part.batch(plan, backend_name)) if len(part) else None
 
 
 def _merge(backend_name: str, *states: State | None) -> State | None:
@@ -194,12 +197,12 @@ def _encode_rows(
     names: Mapping[str, Any],
     X: Any,
     second_pass: SecondPass,
-    plan: Any,
+    rule: Any,
     folded: Any,
     *values: Any,
 ) -> Any:
     # Dask's own partition numbers are no guide: they start again at 0 in a slice of the result.
-    return second_pass.encode(make_part(arguments, names, X, *values), None, plan, folded)
+    return second_pass.encode(make_part(arguments, names, X, *values), None, rule, folded)
 
 
 def _transform(backend_name: str, X: Any, fitted: Fitted) -> Any:

@@ -18,8 +18,8 @@ from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.column import Column
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of
-from gpu_mte.encoding.batch import Batch, Job
-from gpu_mte.encoding.inputs import Inputs, TargetNames, is_name, read_inputs, settle_names
+from gpu_mte.encoding.reading.batch import Batch, Plan
+from gpu_mte.encoding.reading.inputs import Inputs, TargetNames, is_name, read_inputs, settle_names
 
 _SAMPLE_ROWS = 128
 
@@ -42,9 +42,9 @@ class Part:
     def read(self) -> Inputs:
         return read_inputs(**self.rows, **self.names)
 
-    def batch(self, job: Job, backend_name: str) -> Batch:
+    def batch(self, plan: Plan, backend_name: str) -> Batch:
         inputs = self.read()
-        return Batch(job, inputs, task_backend(backend_name, inputs.frame))
+        return Batch.read(plan, inputs, task_backend(backend_name, inputs.frame))
 
     def take(self, positions: Any) -> "Part":
         return Part({name: _take(data, positions) for name, data in self.rows.items()}, self.names)

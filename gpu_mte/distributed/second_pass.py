@@ -9,12 +9,12 @@ import numpy as np
 from gpu_mte.arrays import Array
 from gpu_mte.data.frames import read_frame
 from gpu_mte.distributed.parts import Part
-from gpu_mte.encoding.batch import Job
+from gpu_mte.encoding.reading.batch import Plan
 
 
 @dataclass(frozen=True)
 class SecondPass:
-    job: Job
+    plan: Plan
     backend_name: str
     names: list[str]
     fingerprints: list[str]
@@ -28,7 +28,7 @@ class SecondPass:
 
     def encode(self, part: Part, number: int | None, *extras: Any) -> Any:
         """Without a `number`, the partition is recognised by its fingerprint."""
-        fingerprint = part.fingerprint(self.job.schema.read_columns)
+        fingerprint = part.fingerprint(self.plan.schema.read_columns)
         if number is None and fingerprint in self.fingerprints:
             number = self.fingerprints.index(fingerprint)
         if number is None or fingerprint != self.fingerprints[number]:
@@ -37,7 +37,7 @@ class SecondPass:
                 "targets. A shuffle, merge, sample or random column does this: persist X, or save it, before "
                 "fit_transform."
             )
-        block = np.empty((len(self.names), 0), self.job.settings.dtype)
+        block = np.empty((len(self.names), 0), self.plan.settings.dtype)
         if len(part):
-            block = self.encode_block(part, self.job, self.backend_name, number, *extras)
-        return self.job.schema.build(read_frame(part.rows["X"]), block, self.names)
+            block = self.encode_block(part, self.plan, self.backend_name, number, *extras)
+        return self.plan.schema.build(read_frame(part.rows["X"]), block, self.names)

@@ -5,9 +5,8 @@ import math
 from gpu_mte.arrays import Array
 from gpu_mte.backends.dealing import scramble
 from gpu_mte.backends.protocol import Backend
-from gpu_mte.encoding.output import Sheet
-from gpu_mte.encoding.statistics import Evidence
-from gpu_mte.encoding.summary import divide
+from gpu_mte.encoding.output import Features
+from gpu_mte.encoding.statistics.evidence import Evidence
 
 
 def target_std(evidence: Evidence) -> Array:
@@ -15,18 +14,16 @@ def target_std(evidence: Evidence) -> Array:
     return (evidence.baseline_rows(evidence.baseline.variance) ** 0.5).T
 
 
-def add_noise(sheet: Sheet, stds: list[Array], amount: float, seed: int) -> None:
+def add_noise(features: Features, stds: list[Array], amount: float, seed: int) -> None:
     """`stds` holds the `target_std` of each target."""
-    backend = sheet.backend
-    rows = scramble(backend.xp.arange(sheet.block.shape[1], dtype="int64"))
-    for key in sheet.layout.keys:
+    backend = features.backend
+    rows = scramble(backend.xp.arange(features.n_rows, dtype="int64"))
+    for key in features.layout.keys:
         for target, std in enumerate(stds):
-            for stat, part in sheet.target_parts(key, target):
-                # Around the prior, a step of one standard deviation moves the logit by its inverse.
-                scale = divide(std, std**2) if stat == "logit" else std
+            for stat, part in features.target_parts(key, target):
                 streams = scramble(seed + backend.xp.arange(len(part), dtype="int64"))[:, None]
                 seed += len(part)
-                part += (amount * scale * _normal(rows, streams, backend)).astype(part.dtype)
+                part += (amount * stat.noise_scale(std) * _normal(rows, streams, backend)).astype(part.dtype)
 
 
 def _normal(rows: Array, streams: Array, backend: Backend) -> Array:

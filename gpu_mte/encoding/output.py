@@ -7,10 +7,13 @@ from functools import cached_property
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import Backend
-from gpu_mte.encoding.schema import Key, Schema
-from gpu_mte.encoding.settings import COUNTING_STATS, Settings
-from gpu_mte.encoding.statistics import Evidence, Parent, logit, parents_prior, write_statistic
-from gpu_mte.encoding.targets import TargetSpec
+from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.keys.column import rows_to_blank
+from gpu_mte.encoding.reading.schema import Schema
+from gpu_mte.encoding.reading.targets import TargetSpec
+from gpu_mte.encoding.settings import Settings
+from gpu_mte.encoding.statistics.base import DerivedStatistic, KeyStatistic, Statistic, TargetStatistic
+from gpu_mte.encoding.statistics.evidence import Activity, Evidence, Parent, parents_prior
 from gpu_mte.limits import IN_BATCHES, MAX_OUTPUT_COLUMNS, require_host_memory
 
 
@@ -19,15 +22,20 @@ class Layout:
     """Columns go key by key, then by statistic, then by target and class."""
 
     keys: Sequence[Key]
-    stats: Sequence[str]
+    statistics: Sequence[Statistic]
     targets: Sequence[TargetSpec]
 
+    @classmethod
+    def of(cls, schema: Schema, settings: Settings, targets: Sequence[TargetSpec]) -> "Layout":
+        return cls(schema.output_keys, settings.statistics, targets)
+
     @cached_property
-    def parts(self) -> dict[tuple[str, int], slice]:
+    def parts(self) -> dict[tuple[Statistic, int], slice]:
         """Where each (statistic, target number) lies among one key's columns."""
         parts, start = {}, 0
-        for stat in self.stats:
-            for number, width in enumerate([1] if stat in COUNTING_STATS else [t.width for t in self.targets]):
+        for stat in self.statistics:
+            widths = [1] if isinstance(stat, KeyStatistic) else [spec.width for spec in self.targets]
+            for number, width in enumerate(widths):
                 parts[stat, number] = slice(start, start := start + width)
         return parts
 
@@ -35,22 +43,31 @@ class Layout:
     def key_width(self) -> int:
         return max(int(part.stop) for part in self.parts.values())
 
-    @property
+    @cached_property
     def target_columns(self) -> list[int]:
         """Those of one key's columns that involve a target."""
-        parts = [part for (stat, _), part in self.parts.items() if stat not in COUNTING_STATS]
+        parts = [part for (stat, _), part in self.parts.items() if not isinstance(stat, KeyStatistic)]
         return [column for part in parts for column in range(part.start, part.stop)]
+
+    @cached_property
+    def sources(self) -> list[TargetStatistic]:
+        """The statistics that are worked out from evidence, for their own columns or for those of others."""
+        sources = [stat.source if isinstance(stat, DerivedStatistic) else stat for stat in self.statistics]
+        return [stat for stat in dict.fromkeys(sources) if isinstance(stat, TargetStatistic)]
 
     def names(self, labels: Mapping[Hashable, str]) -> list[str]:
         suffixes = list(self._suffixes())
-        return ["_x_".join(labels[name] for name in key) + suffix for key in self.keys for suffix in suffixes]
+        return [key.label(labels) + suffix for key in self.keys for suffix in suffixes]
 
     def _suffixes(self) -> Iterator[str]:
         for stat, number in self.parts:
-            suffix, target = "" if stat == "mean" else f"_{stat}", self.targets[number]
-            if stat not in COUNTING_STATS and len(self.targets) > 1:
-                suffix += f"_{target.name}"
-            if stat not in COUNTING_STATS and target.classes is not None and target.type == "multiclass":
+            suffix = "" if stat.name == "mean" else f"_{stat.name}"
+            if isinstance(stat, KeyStatistic):
+                yield suffix
+                continue
+            target = self.targets[number]
+            suffix += f"_{target.name}" if len(self.targets) > 1 else ""
+            if target.classes is not None and target.type == "multiclass":
                 yield from (f"{suffix}_{label}" for label in target.classes.to_numpy())
             else:
                 yield suffix
@@ -58,7 +75,7 @@ class Layout:
 
 def output_names(schema: Schema, settings: Settings, targets: Sequence[TargetSpec]) -> list[str]:
     """The names of the encoded columns, or an error if there are too many or two are alike."""
-    layout, labels = Layout(schema.output_keys, settings.stats, targets), schema.labels
+    layout, labels = Layout.of(schema, settings, targets), schema.labels
     if (count := len(layout.keys) * layout.key_width) > MAX_OUTPUT_COLUMNS:
         raise ValueError(
             f"The output would have {count:,} columns, over the limit of {MAX_OUTPUT_COLUMNS:,}. "
@@ -71,72 +88,68 @@ def output_names(schema: Schema, settings: Settings, targets: Sequence[TargetSpe
     return names
 
 
-class Sheet:
-    """The output under construction. Columns are written first, then their crosses, and blanks last."""
+class Features:
+    """The output under construction. A key's parents must be written before it."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        parents: Sequence[Hashable],
-        settings: Settings,
-        n_rows: int,
-        dtype: str,
-        backend: Backend,
-    ) -> None:
-        self.layout, self._settings, self._n_rows, self.backend = layout, settings, n_rows, backend
-        self._parents = {(name,) for name in parents}
+    def __init__(self, layout: Layout, settings: Settings, n_rows: int, dtype: str, backend: Backend) -> None:
+        self.layout, self._settings, self.n_rows, self.backend = layout, settings, n_rows, backend
         n_columns = len(layout.keys) * layout.key_width
         if not backend.on_device:
             n_bytes = n_columns * n_rows * (4 if dtype == "float32" else 8)
             require_host_memory(n_bytes, f"An output of {n_rows:,} rows by {n_columns:,} columns", IN_BATCHES)
         self.block = backend.xp.empty((n_columns, n_rows), dtype=dtype)
         self._starts = {key: position * layout.key_width for position, key in enumerate(layout.keys)}
-        self._inherited: dict[tuple[Key, str, int], Parent] = {}
+        self._parents = {ancestor for key in layout.keys for ancestor in key.ancestors}
+        self._for_children: dict[tuple[Key, Statistic, int], Parent] = {}
+        self._blanks: dict[Key, Array] = {}
 
-    def part(self, key: Key, stat: str, target: int) -> Array | None:
+    def part(self, key: Key, stat: Statistic, target: int) -> Array | None:
         """The (width, rows) piece of the output, if it has one for these."""
         part = self.layout.parts.get((stat, target))
         if part is None or key not in self._starts:
             return None
         return self.block[self._starts[key] :][part]
 
-    def target_parts(self, key: Key, target: int) -> Iterator[tuple[str, Array]]:
-        for stat in self.layout.stats:
-            if stat not in COUNTING_STATS and (part := self.part(key, stat, target)) is not None:
+    def target_parts(self, key: Key, target: int) -> Iterator[tuple[Statistic, Array]]:
+        for stat in self.layout.statistics:
+            if not isinstance(stat, KeyStatistic) and (part := self.part(key, stat, target)) is not None:
                 yield stat, part
 
-    def write_counts(self, key: Key, counts: Array, total: Array, codes: Array) -> None:
-        """`counts[0]`, which belongs to unknown keys, is 0."""
-        for stat in COUNTING_STATS:
-            if (part := self.part(key, stat, 0)) is not None:
-                rows = self.backend.take(counts, codes)
-                part[0] = rows if stat == "count" else rows / total
+    def write_key(self, key: Key, codes: Array, activity: Activity) -> None:
+        """What involves no target: the key's own statistics, and which rows the policies make NaN."""
+        for stat, number in self.layout.parts:
+            if isinstance(stat, KeyStatistic) and (part := self.part(key, stat, number)) is not None:
+                part[0] = stat.formula(activity)
+        if not key.parts and (flags := rows_to_blank(codes, self._settings)) is not None:
+            self._blanks[key] = flags
 
-    def write(self, key: Key, target: int, evidence: Evidence) -> None:
-        spec, stats = self.layout.targets[target], self.layout.stats
-        for stat in dict.fromkeys("mean" if stat == "logit" else stat for stat in stats if stat not in COUNTING_STATS):
-            part = out = self.part(key, stat, target)
-            shift = 0.0 if stat == "std" else spec.shift
-            needs_logit = stat == "mean" and "logit" in stats and key in self._starts
-            if out is None or shift or (out.dtype != "float64" and (needs_logit or key in self._parents)):
-                out = self.backend.xp.empty((spec.width, self._n_rows))
-            write_statistic(stat, evidence, self._toward(key, stat, target), self._settings, self.backend, out)
-            if key in self._parents:
-                self._inherited[key, stat, target] = Parent(out, evidence.is_known)
-            if part is not None and part is not out:
-                part[...] = out + shift
-            if needs_logit and (logits := self.part(key, "logit", target)) is not None:
-                logits[...] = logit(out + shift)
+    def write_target(self, key: Key, target: int, evidence: Evidence) -> None:
+        spec, is_parent = self.layout.targets[target], key in self._parents
+        for stat in self.layout.sources if is_parent or key in self._starts else ():
+            derived = [
+                (other, part)
+                for other, part in self.target_parts(key, target)
+                if isinstance(other, DerivedStatistic) and other.source == stat
+            ]
+            shift = spec.shift if stat.is_location else 0.0
+            # The values go straight to the output, unless others need them unshifted or unrounded.
+            values = own = self.part(key, stat, target)
+            if values is None or shift or (values.dtype != "float64" and (derived or is_parent)):
+                values = self.backend.xp.empty((spec.width, self.n_rows))
+            parents = [self._for_children[parent, stat, target] for parent in key.parents]
+            stat.write(evidence, parents_prior(parents).T if parents else None, self.backend, values)
+            if is_parent:
+                self._for_children[key, stat, target] = Parent(values, evidence.is_known)
+            if own is not None and own is not values:
+                own[...] = values + shift
+            for other, part in derived:
+                part[...] = other.formula(values + shift)
 
-    def blank(self, flags: Mapping[Hashable, Array]) -> None:
-        """Write NaN for the flagged rows of these columns, in their crosses too."""
-        for key in self._starts:
-            for rows in (flags[name] for name in key if name in flags):
+    def finish(self) -> Array:
+        """The block, with NaN where a policy asks for it, in the keys made of that key too."""
+        for key in self._starts if self._blanks else ():
+            for rows in (self._blanks[leaf] for leaf in key.leaves if leaf in self._blanks):
                 for target in range(len(self.layout.targets)):
                     for _, part in self.target_parts(key, target):
                         part[...] = self.backend.xp.where(rows, float("nan"), part)
-
-    def _toward(self, key: Key, stat: str, target: int) -> Array | None:
-        if len(key) == 1:
-            return None
-        return parents_prior([self._inherited[(name,), stat, target] for name in key]).T
+        return self.block

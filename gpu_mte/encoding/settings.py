@@ -5,15 +5,18 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import cache
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from gpu_mte.backends import BACKENDS
-from gpu_mte.backends.protocol import FIRST, MISSING
+from gpu_mte.encoding.accumulators.spread import SPREAD
+from gpu_mte.encoding.accumulators.summary import Accumulator
+from gpu_mte.encoding.statistics.base import DerivedStatistic, Statistic
+from gpu_mte.encoding.statistics.registry import REGISTERED, find_statistic
 
-COUNTING_STATS = ("count", "frequency")
 TARGET_TYPES = ("auto", "binary", "multiclass", "continuous")
 
 
@@ -63,16 +66,16 @@ class Settings:
     half_life: Span | None
 
     @property
-    def quantiles(self) -> tuple[float, ...]:
-        return tuple(level for stat in self.stats if (level := quantile_level(stat)) is not None)
+    def statistics(self) -> tuple[Statistic, ...]:
+        return _statistics(self.stats)
 
-    @property
-    def needs_spread(self) -> bool:
-        return self.smooth == "auto" or "std" in self.stats
-
-    def first_used_code(self, n_columns: int) -> int:
-        """Rows of a key with a lower code than this are encoded as if their category had no rows."""
-        return MISSING if self.handle_missing == "category" and n_columns == 1 else FIRST
+    def accumulators(self, target_type: str, overall: bool = False) -> tuple[Accumulator, ...]:
+        """What a key keeps besides its sums. All rows together, `overall`, keep their spread for the strength."""
+        sources = [stat.source if isinstance(stat, DerivedStatistic) else stat for stat in self.statistics]
+        wanted = [accumulator for stat in sources for accumulator in stat.accumulators]
+        if overall or self.smooth == "auto":
+            wanted.insert(0, SPREAD)
+        return tuple(accumulator for accumulator in dict.fromkeys(wanted) if accumulator.width(target_type))
 
     def differences(self, other: "Settings") -> list[str]:
         names = [field.name for field in fields(self) if getattr(self, field.name) != getattr(other, field.name)]
@@ -80,7 +83,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingOptions:
     """The parameters that matter only while training rows are encoded."""
 
     cv: Any
@@ -90,13 +93,12 @@ class Training:
     delay: Span | None
 
 
-def quantile_level(stat: str) -> float | None:
-    if stat == "median":
-        return 0.5
-    return float(stat[1:]) if re.fullmatch(r"q(0?\.\d+|[01](\.0*)?)", stat) else None
+@cache
+def _statistics(names: tuple[str, ...]) -> tuple[Statistic, ...]:
+    return tuple(filter(None, (find_statistic(name, names) for name in names)))
 
 
-def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, Training]:
+def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, TrainingOptions]:
     """Settings from `get_params()`, or an error that names the bad parameter."""
     cv, smooth, categories = params["cv"], params["smooth"], params["categories"]
     _choose(params, "backend", "auto", *BACKENDS)
@@ -138,7 +140,8 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, Training]:
     if settings.half_life is not None:
         _require(settings.half_life.length > 0, "half_life", "above zero", expanding.half_life)
     delay = check_span(expanding.delay, "delay")
-    return settings, Training(cv, bool(params["shuffle"]), _seed(params["random_state"]), float(params["noise"]), delay)
+    seed = _seed(params["random_state"])
+    return settings, TrainingOptions(cv, bool(params["shuffle"]), seed, float(params["noise"]), delay)
 
 
 def _require(condition: bool, name: str, expected: str, got: Any) -> None:
@@ -169,9 +172,8 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 def _check_stats(stats: Any) -> tuple[str, ...]:
     names = _as_tuple(stats)
-    simple = ("mean", *COUNTING_STATS, "std", "logit")
-    is_known = all(isinstance(name, str) and (name in simple or quantile_level(name) is not None) for name in names)
-    expected = f"one or a list of {', '.join(simple)}, median or a quantile such as 'q0.9', without repeats"
+    is_known = all(isinstance(name, str) for name in names) and len(_statistics(names)) == len(names)
+    expected = f"one or a list of {', '.join(REGISTERED)} or a quantile such as 'q0.9', without repeats"
     _require(is_known and 0 < len(names) == len(set(names)), "stats", expected, stats)
     return names
 

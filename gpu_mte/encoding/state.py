@@ -1,18 +1,17 @@
-"""The fitted state: a vocabulary and mergeable sums for each key."""
+"""The fitted state: a codebook and mergeable sums for each key."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.protocol import Backend
-from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.crosses import Cross
-from gpu_mte.encoding.schema import Key, Schema
+from gpu_mte.encoding.accumulators.summary import Summary
+from gpu_mte.encoding.keys.base import Codebook, Key
+from gpu_mte.encoding.reading.schema import Schema
+from gpu_mte.encoding.reading.targets import TargetSpec
+from gpu_mte.encoding.reading.times import Clock
 from gpu_mte.encoding.settings import Settings
-from gpu_mte.encoding.summary import Summary
-from gpu_mte.encoding.targets import TargetSpec
-from gpu_mte.encoding.timeline import Clock
 
 
 @dataclass(frozen=True)
@@ -36,10 +35,10 @@ class State:
     settings: Settings
     schema: Schema
     targets: tuple[TargetSpec, ...]
-    vocabularies: Mapping[Hashable, Vocabulary]
-    crosses: Mapping[Key, Cross]
+    codebooks: Mapping[Key, Codebook]
     sums: Mapping[Key, KeySums]
-    """For `ALL_ROWS`, for each column that is read, and for each cross."""
+    overall: KeySums
+    """All rows as one category, which gives the prior."""
     clock: Clock | None
     """Set when there is a half-life."""
 
@@ -52,4 +51,5 @@ class State:
         return sum(len(sums.counts) for sums in self.sums.values())
 
     def on(self, backend: Backend) -> "State":
-        return replace(self, sums={key: sums.on(backend) for key, sums in self.sums.items()})
+        sums = {key: sums.on(backend) for key, sums in self.sums.items()}
+        return replace(self, sums=sums, overall=self.overall.on(backend))

@@ -14,7 +14,7 @@ import pyarrow as pa
 from gpu_mte.errors import FileFormatError
 
 MAGIC = b"GPU_MTE\0"
-VERSION = 1
+VERSION = 2
 
 _HEADER = struct.Struct("<8sQQ32s")  # Magic, version, the payload's length, its SHA-256.
 

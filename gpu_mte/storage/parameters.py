@@ -11,6 +11,8 @@ from sklearn import model_selection
 from gpu_mte.data.read import read_column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.fitted import Fitted
+from gpu_mte.encoding.keys import KEY_CLASSES
+from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.settings import Expanding, check_span
 
 _SPLITTERS = (
@@ -34,7 +36,9 @@ class UnsavedSplits:
 
 
 def to_json(value: Any) -> Any:
-    """JSON has no tuples, so those are tagged."""
+    """JSON has no tuples or keys, so those are tagged."""
+    if isinstance(value, Key):
+        return {"key": value.kind, "arguments": [to_json(argument) for argument in value.arguments]}
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
         return value.item()
     if value is None or isinstance(value, str | int | float):
@@ -47,6 +51,9 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(value: Any) -> Any:
+    if isinstance(value, dict) and "key" in value:
+        key_class: Any = {cls.kind: cls for cls in KEY_CLASSES}[value["key"]]
+        return key_class(*from_json(value["arguments"]))
     if isinstance(value, dict):
         return tuple(map(from_json, value["tuple"]))
     return list(map(from_json, value)) if isinstance(value, list) else value
@@ -67,7 +74,7 @@ def params_from_json(saved: Mapping[str, Any], fitted: Fitted) -> dict[str, Any]
     params = {name: _cv_from_json(value) if name == "cv" else from_json(value) for name, value in saved.items()}
     params["categories"] = "auto"
     if fitted.settings.fixed_categories:
-        params["categories"] = list(map(_categories, fitted.state.vocabularies.values()))
+        params["categories"] = [_categories(fitted.state.codebooks[key]) for key in fitted.schema.plain_keys]
     return params
 
 

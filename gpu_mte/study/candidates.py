@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
-from gpu_mte.encoding.encoder import TargetEncoder
+from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding.settings import Expanding
 
 Encoding = Callable[[Any, Any, Any], tuple[Any, Any]]

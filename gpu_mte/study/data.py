@@ -13,12 +13,12 @@ from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.data.column import FLOAT, Column, to_arrow
 from gpu_mte.data.frames import table_in
 from gpu_mte.data.numbers import as_floats
-from gpu_mte.encoding.encoder import TargetEncoder
-from gpu_mte.encoding.folds import row_numbers
-from gpu_mte.encoding.inputs import read_inputs, warn_if_target_is_a_feature
-from gpu_mte.encoding.schema import build_schema
+from gpu_mte.encoder import TargetEncoder
+from gpu_mte.encoding.reading.inputs import read_inputs, warn_if_target_is_a_feature
+from gpu_mte.encoding.reading.schema import build_schema
+from gpu_mte.encoding.reading.targets import read_targets
+from gpu_mte.encoding.schemes.folds import row_numbers
 from gpu_mte.encoding.settings import check_parameters
-from gpu_mte.encoding.targets import read_targets
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ class StudyData:
             raise ValueError("The target has fewer than two values, so there is nothing to compare. Pass more rows.")
 
         schema = build_schema(inputs.frame, columns, None, "passthrough", inputs.side_columns)
-        warn_if_target_is_a_feature(inputs, schema.columns + schema.kept)
-        read: dict[Hashable, Column] = {name: inputs.frame.column(name) for name in (*schema.columns, *schema.kept)}
-        names = list(schema.columns)
+        names = schema.read_columns
+        warn_if_target_is_a_feature(inputs, (*names, *schema.kept))
+        read: dict[Hashable, Column] = {name: inputs.frame.column(name) for name in (*names, *schema.kept)}
         if columns is None:
             names = [name for name in names if read[name].type != FLOAT or read[name].indices is not None] or names
         keys = {schema.labels[name]: _with_gaps(read.pop(name).decoded(), rows) for name in names}

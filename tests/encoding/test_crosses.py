@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 from benchmarks import quality
 from gpu_mte import TargetEncoder
-from gpu_mte.encoding import search
+from gpu_mte.encoding.reading import cross_search
 from tests import public_tables
 
 
@@ -85,5 +85,5 @@ def test_crosses_that_correct_others_lower_a_linear_models_loss(monkeypatch):
         return quality.losses(public_tables.load("employee_salaries"), features, ["linear"], 10_000, 1)["linear"]
 
     with_corrections = loss()
-    monkeypatch.setattr(search, "CORRECTING_Z", np.inf)
+    monkeypatch.setattr(cross_search, "CORRECTING_Z", np.inf)
     assert with_corrections < 0.98 * loss()

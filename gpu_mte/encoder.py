@@ -1,0 +1,310 @@
+"""The public estimator."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from sklearn import get_config
+from sklearn.base import BaseEstimator, TransformerMixin
+
+from gpu_mte.arrays import is_dask
+from gpu_mte.attributes import FittedAttributes
+from gpu_mte.backends import select_backend
+from gpu_mte.backends.protocol import Backend
+from gpu_mte.data.frames import Frame, convert_output, read_frame, table_in
+from gpu_mte.encoding import training
+from gpu_mte.encoding.fitted import Fitted
+from gpu_mte.encoding.fitted.merging import merge_states, require_mergeable
+from gpu_mte.encoding.reading.batch import Batch, Plan
+from gpu_mte.encoding.reading.inputs import read_inputs, settle_names
+from gpu_mte.encoding.reading.schema import resolve_columns, resolve_crosses, wants_search
+from gpu_mte.encoding.reading.targets import fixed_priors
+from gpu_mte.encoding.settings import check_parameters
+from gpu_mte.errors import BackendUnavailableError, warn
+from gpu_mte.limits import explain_memory_errors
+from gpu_mte.storage import read_encoder, write_encoder
+
+
+class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
+    """Encode categories by the smoothed mean of a target, without letting a row see its own.
+
+    Use `fit_transform` on training rows: it encodes each from other rows only. Use `transform` on new rows.
+
+    Parameters
+    ----------
+    columns : list of names or positions, optional
+        What to encode. None is every column, integer ids included; `[]` is crosses only.
+    crosses : list of tuples of columns, or "auto", optional
+        Combinations to encode as well. "auto" keeps the pairs and triples that add out-of-fold signal.
+    stats : str or list of str, default "mean"
+        From "mean", "count", "frequency", "std", "logit", "median" and quantiles such as "q0.9".
+    smooth : float, "auto" or "bayes", default "bayes"
+        How many rows' worth of the prior each category gets. "bayes" estimates one strength for each
+        key and target column by maximum likelihood; "auto" is scikit-learn's rule.
+    prior : float or list of float, optional
+        What small categories shrink to. None is the mean of the rows that may be used.
+    cv : int, splitter, (train, test) pairs or Expanding, default 5
+        Which rows each training row is encoded from.
+    shuffle : bool, default True
+        With False, a fold count gives contiguous blocks and `Expanding` takes row order for time.
+    random_state : int, NumPy generator or None, default 0
+        Seeds the folds, the order, the noise and the search for crosses, alike on every backend.
+    noise : float, default 0
+        Gaussian noise on the encodings of training rows, in standard deviations of the target.
+    target_type : "auto", "binary", "multiclass" or "continuous", or a list with one per target
+        "auto" takes floats as continuous, and text, booleans, categoricals and up to 20 integers as classes.
+    categories : "auto" or list of lists
+        The values of each column that count as known.
+    handle_unknown : "prior", "nan" or "error", default "prior"
+        What a value that was not seen in training gets.
+    handle_missing : "category", "prior", "nan" or "error", default "category"
+        What None, NaN, NaT and NA get.
+    remainder : "drop" or "passthrough", default "drop"
+        Whether the other columns follow the encoded ones.
+    dtype : "float64" or "float32", default "float64"
+        Of the output. Sums are float64 either way.
+    backend : "auto", "numpy", "numba", "cupy" or "cudf", default "auto"
+        "auto" follows the data, unless `GPU_MTE_BACKEND` is set.
+    n_jobs : int, optional
+        Threads on a CPU. None or -1 is every core that this process may use.
+    verbose : bool, default False
+        Show a progress bar.
+
+    Examples
+    --------
+    >>> encoder = TargetEncoder(smooth=2).fit(list("aaabbc"), [1, 0, 1, 0, 0, 1])
+    >>> encoder.transform(["a", "b", "new"]).tolist()
+    [[0.6], [0.25], [0.5]]
+    """
+
+    # Like a group splitter, the encoder takes routed groups unasked: ignoring them would leak.
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
+
+    def __init__(
+        self,
+        columns: Any = None,
+        *,
+        crosses: Any = None,
+        stats: Any = "mean",
+        smooth: float | str = "bayes",
+        prior: Any = None,
+        cv: Any = 5,
+        shuffle: bool = True,
+        random_state: Any = 0,
+        noise: float = 0.0,
+        target_type: Any = "auto",
+        categories: Any = "auto",
+        handle_unknown: str = "prior",
+        handle_missing: str = "category",
+        remainder: str = "drop",
+        dtype: Any = "float64",
+        backend: str = "auto",
+        n_jobs: int | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self.columns = columns
+        self.crosses = crosses
+        self.stats = stats
+        self.smooth = smooth
+        self.prior = prior
+        self.cv = cv
+        self.shuffle = shuffle
+        self.random_state = random_state
+        self.noise = noise
+        self.target_type = target_type
+        self.categories = categories
+        self.handle_unknown = handle_unknown
+        self.handle_missing = handle_missing
+        self.remainder = remainder
+        self.dtype = dtype
+        self.backend = backend
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        time: Any = None,
+        groups: Any = None,
+        fold_ids: Any = None,
+    ) -> Self:
+        """Learn from all rows, for `transform` on other rows. The arguments are those of `fit_transform`."""
+        extras = {"sample_weight": sample_weight, "groups": groups, "fold_ids": fold_ids, "time": time}
+        fitted = self._learn(X, y, extras)
+        fixed_priors(fitted.settings, fitted.targets)  # Refuses a prior that does not suit the classes.
+        self._learned = fitted
+        return self
+
+    def fit_transform(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        groups: Any = None,
+        fold_ids: Any = None,
+        time: Any = None,
+    ) -> Any:
+        """Learn from all rows, and encode each from the rows that `cv` allows it.
+
+        Parameters
+        ----------
+        X : frame, Series, array or list, shape (rows, columns) or (rows,)
+        y : shape (rows,) or (rows, targets)
+            A row whose target is missing is left out of the sums, and is still encoded.
+        sample_weight : shape (rows,), optional
+            A weight of w counts as w rows.
+        groups : shape (rows,), optional
+            Rows with one label stay in one fold.
+        fold_ids : shape (rows,), optional
+            Each row's fold, in place of `cv`.
+        time : shape (rows,), optional
+            Numbers or datetimes, for `Expanding`.
+
+        All but X may be the name of a column of X instead, which is then not encoded.
+
+        Returns
+        -------
+        The kind of container that X is, with the columns of `get_feature_names_out()`.
+        """
+        extras = {"sample_weight": sample_weight, "groups": groups, "fold_ids": fold_ids, "time": time}
+        if is_dask(X):
+            from gpu_mte.distributed import cross_fit_partitions
+
+            self._learned, encoded = cross_fit_partitions(self.get_params(deep=False), X, {"y": y, **extras})
+            return self._as_configured(encoded)
+        inputs = read_inputs(X, y, **extras)
+        backend = self._backend_for(inputs.frame)
+        with explain_memory_errors(backend.on_device):
+            batch = Batch.first(self.get_params(deep=False), inputs, backend)
+            state, block = training.fit_transform(batch, self.verbose)
+            fitted = Fitted([state], backend.name)
+            encoded = state.schema.build(inputs.frame, block, fitted.names)
+        self._learned = fitted
+        return self._as_configured(encoded)
+
+    def transform(self, X: Any) -> Any:
+        """Encode new rows from all training rows. On the training rows themselves this leaks the target."""
+        fitted = self._fitted
+        if is_dask(X):
+            from gpu_mte.distributed import transform_partitions
+
+            return self._as_configured(transform_partitions(fitted, X, self.backend))
+        frame = read_frame(X)
+        return self._as_configured(fitted.transform(frame, self._backend_for(frame)))
+
+    def partial_fit(self, X: Any, y: Any = None, *, sample_weight: Any = None, time: Any = None) -> Self:
+        """Add a batch of rows. The result equals one `fit` on all batches so far."""
+        extras = {"sample_weight": sample_weight, "time": time}
+        settings, options = check_parameters(self.get_params(deep=False))
+        if not self.__sklearn_is_fitted__():
+            require_mergeable(settings, settings)
+            if wants_search(self.crosses):
+                raise ValueError(
+                    "crosses='auto' chooses on all rows, so it cannot start from a batch. Call fit on a sample, "
+                    "then pass its crosses_ as crosses."
+                )
+            self._learned = self._learn(X, y, extras)
+            return self
+        fitted = self._fitted
+        require_mergeable(fitted.settings, settings)
+        self._require_same_keys()
+        plan = Plan(fitted.schema, settings, options, self.categories, fitted.targets)
+        y = settle_names(y, fitted.schema.side_columns)
+        if is_dask(X):
+            from gpu_mte.distributed import extend_by_partitions
+
+            self._learned = extend_by_partitions(fitted, plan, self.get_params(deep=False), X, {"y": y, **extras})
+            return self
+        inputs = read_inputs(X, y, **extras)
+        if inputs.frame.n_rows:
+            backend = self._backend_for(inputs.frame)
+            with explain_memory_errors(backend.on_device):
+                self._learned = fitted.extended(training.fit(Batch.read(plan, inputs, backend)), backend)
+        return self
+
+    def merge(self, other: "TargetEncoder") -> Self:
+        """A new encoder, equal to one fitted on the rows of this one and then those of `other`."""
+        if not isinstance(other, TargetEncoder):
+            raise TypeError(f"merge takes another fitted gpu_mte.TargetEncoder, got {type(other).__name__}.")
+        ours, theirs = self._fitted.state, other._fitted.state
+        backend = select_backend(self.backend, "host", ours.n_codes + theirs.n_codes, self.n_jobs)
+        merged = copy.copy(self)
+        merged._sklearn_output_config = dict(self._output_config)
+        merged._learned = Fitted([merge_states(ours, theirs, backend)], self.backend_)
+        return merged
+
+    def transform_one(self, row: Mapping[Any, Any]) -> dict[str, float]:
+        """Encode one row, a dict from column name to raw value. The first call builds the lookups."""
+        return self._fitted.row_encoder.encode(row)
+
+    def table(self, key: Any) -> Any:
+        """A lookup frame for a column or a cross: its values, their `count`, and their encodings.
+
+        It is Polars or Arrow if the encoder was fitted on those, and otherwise pandas.
+        """
+        fitted = self._fitted
+        return table_in(fitted.schema.library, fitted.listing.table(fitted.schema.resolve(key)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the encoder to one file that `gpu_mte.load` opens on any machine."""
+        write_encoder(path, self.get_params(deep=False), self._fitted, self._output_config)
+
+    def _learn(self, X: Any, y: Any, extras: dict[str, Any]) -> Fitted:
+        if is_dask(X):
+            from gpu_mte.distributed import fit_partitions
+
+            return fit_partitions(self.get_params(deep=False), X, {"y": y, **extras})
+        inputs = read_inputs(X, y, **extras)
+        backend = self._backend_for(inputs.frame)
+        with explain_memory_errors(backend.on_device):
+            batch = Batch.first(self.get_params(deep=False), inputs, backend)
+            return Fitted([training.fit(batch, self.verbose)], backend.name)
+
+    @property
+    def _output_config(self) -> dict[str, str]:
+        return getattr(self, "_sklearn_output_config", {})
+
+    def _as_configured(self, output: Any) -> Any:
+        """scikit-learn applies `set_output` afterwards, but knows only NumPy arrays and the library asked for."""
+        library = self._output_config.get("transform") or get_config()["transform_output"]
+        return output if library == "default" else convert_output(output, library)
+
+    def _backend_for(self, frame: Frame) -> Backend:
+        return select_backend(self.backend, frame.place, frame.n_rows * len(frame.names), self.n_jobs)
+
+    def _require_same_keys(self) -> None:
+        """Refuses a batch if `columns` or `crosses` were changed since the first."""
+        schema = self._fitted.schema
+        columns = schema.columns if self.columns is None else resolve_columns(self.columns, schema.names)
+        crosses = schema.crosses if wants_search(self.crosses) else resolve_crosses(self.crosses, schema.names)
+        if (columns, crosses) != (schema.columns, schema.crosses):
+            raise ValueError("columns or crosses differ from those of the earlier batches. Restore them, or fit again.")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.backend in ("cupy", "cudf") and self.__sklearn_is_fitted__():
+            try:
+                select_backend(self.backend, "host", 0)
+            except BackendUnavailableError:
+                warn(f"The {self.backend} backend cannot run here, so this encoder now has backend='auto'.")
+                self.backend = "auto"
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = tags.target_tags.multi_output = True
+        tags.input_tags.categorical = tags.input_tags.string = tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64"] if self.dtype == "float64" else []
+        return tags
+
+
+def load(path: str | os.PathLike[str]) -> TargetEncoder:
+    """Open a file written by `TargetEncoder.save`. Nothing in it is run, and no GPU is needed."""
+    params, fitted, output = read_encoder(path)
+    encoder = TargetEncoder(**params)
+    encoder._learned = fitted
+    return encoder.set_output(**output)  # type: ignore[no-any-return]

@@ -1,0 +1,198 @@
+"""A summary of a target over groups of rows, and the accumulators that it is made of."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from gpu_mte.arrays import Array, namespace, to_host
+from gpu_mte.backends.protocol import Backend, Decay, Response
+
+
+class Cells(NamedTuple):
+    """Each row's place in a table of `size` categories by `n_folds` folds. None puts all rows in the first."""
+
+    codes: Array | None = None
+    size: int = 1
+    folds: Array | None = None
+    n_folds: int = 1
+
+
+class Window(NamedTuple):
+    """For rows in some order: row i may use those of the first `before[i]` rows that share its code."""
+
+    codes: Array | None
+    size: int
+    before: Array | None
+    """None: all the rows that precede it."""
+    decay: Decay | None = None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The arrays share their leading axes, usually (codes, folds)."""
+
+    sums: Array
+    """The weight, then the weighted sum of each target column."""
+    parts: Mapping["Accumulator", Array] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Summary, (to_host(self.sums), {accumulator: to_host(part) for accumulator, part in self.parts.items()})
+
+    @property
+    def n(self) -> Array:
+        return self.sums[..., :1]
+
+    @property
+    def mean(self) -> Array:
+        """0 for an empty cell."""
+        return divide(self.sums[..., 1:], self.n)
+
+    def map(self, function: Callable[[Array], Array]) -> "Summary":
+        """For a function that moves or copies cells."""
+        return Summary(function(self.sums), {accumulator: function(part) for accumulator, part in self.parts.items()})
+
+    def with_part(self, accumulator: "Accumulator", part: Array) -> "Summary":
+        return Summary(self.sums, {**self.parts, accumulator: part})
+
+    def take(self, cells: Array) -> "Summary":
+        return self.map(lambda part: part.take(cells, axis=0))
+
+    def placed(self, positions: Array, size: int) -> "Summary":
+        """A table of `size` cells that is empty but for these, at `positions`."""
+
+        def place(part: Array, empty: float) -> Array:
+            table = namespace(part).full((size, *part.shape[1:]), empty)
+            table[positions] = part
+            return table
+
+        return Summary(place(self.sums, 0.0), {kind: place(part, kind.empty) for kind, part in self.parts.items()})
+
+    def faded(self, factor: Array | float) -> "Summary":
+        parts = {kind: part * factor if kind.fades else part for kind, part in self.parts.items()}
+        return Summary(self.sums * factor, parts)
+
+    def shifted(self, amount: float) -> "Summary":
+        """As if every target had been larger by `amount`."""
+        sums = namespace(self.sums).concatenate([self.n, self.sums[..., 1:] + self.n * amount], axis=-1)
+        return Summary(sums, {kind: part + amount if kind.holds_targets else part for kind, part in self.parts.items()})
+
+    def clear(self, cells: Array | slice) -> None:
+        """Empty these cells, in place."""
+        self.sums[cells] = 0
+        for accumulator, part in self.parts.items():
+            part[cells] = accumulator.empty
+
+    @classmethod
+    def join(cls, summaries: Sequence["Summary"]) -> "Summary":
+        """One after another along the first axis."""
+        concatenate = namespace(summaries[0].sums).concatenate
+        parts = {kind: concatenate([summary.parts[kind] for summary in summaries]) for kind in summaries[0].parts}
+        return cls(concatenate([summary.sums for summary in summaries]), parts)
+
+    def __add__(self, other: "Summary") -> "Summary":
+        """The summary of the rows of both, without the accumulators that cannot merge."""
+        mergeable = [kind for kind in self.parts if isinstance(kind, Mergeable)]
+        return Summary(self.sums + other.sums, {kind: kind.merge(self, other) for kind in mergeable})
+
+
+@dataclass(frozen=True)
+class Accumulator(ABC):
+    """Something other than sums that is kept for each cell. Subclass `Mergeable` or `Unmergeable`."""
+
+    name: ClassVar[str]
+    """Of its array in the saved file."""
+    empty: ClassVar[float] = 0.0
+    """What a cell without rows holds."""
+    fades: ClassVar[bool] = True
+    """Whether old rows count for less in it, under a half-life."""
+    holds_targets: ClassVar[bool] = False
+    """Whether it moves by as much as all targets do."""
+
+    def width(self, target_type: str) -> int:
+        """Numbers in each cell. With 0 it is not kept for such a target."""
+        return 1
+
+    @abstractmethod
+    def of_cells(self, cells: Cells, response: Response, sums: Summary, backend: Backend) -> Array:
+        """(size, n_folds, width), over each cell's own rows, whose `sums` are known."""
+
+    @abstractmethod
+    def of_windows(self, window: Window, response: Response, sums: Summary, backend: Backend) -> Array:
+        """(rows, width), over the rows that each row may use, whose `sums` are known."""
+
+
+class Mergeable(Accumulator):
+    """Two cells can be merged without their rows, which is all that folds, batches and Dask need."""
+
+    @abstractmethod
+    def merge(self, a: Summary, b: Summary) -> Array: ...
+
+    def of_earlier_folds(self, own: Summary, earlier_sums: Summary) -> Array:
+        """For each fold, over the folds before it."""
+        earlier = namespace(own.sums).full(own.parts[self].shape, self.empty)
+        so_far = Summary(earlier_sums.sums, {self: earlier})
+        for fold in range(1, earlier.shape[1]):
+            earlier[:, fold] = self.merge(*(_fold(summary, fold - 1) for summary in (so_far, own)))
+        return earlier
+
+
+class Unmergeable(Accumulator):
+    """It needs the rows themselves each time, and so one fit in memory."""
+
+    @abstractmethod
+    def of_other_folds(self, cells: Cells, response: Response, backend: Backend) -> tuple[Array, Array]:
+        """For each cell, over its category's other folds; and (size, 1, width) over all folds."""
+
+    @abstractmethod
+    def of_both_sides(self, window: Window, after: Array, response: Response, backend: Backend) -> Array:
+        """As `of_windows`, where row i may also use the rows from `after[i]` on."""
+
+
+def divide(numerator: Array, denominator: Array) -> Array:
+    """For a numerator that is 0 wherever the denominator is: 0/0 gives 0."""
+    return numerator / (denominator + (denominator == 0))
+
+
+def summarise(cells: Cells, response: Response, accumulators: Iterable[Accumulator], backend: Backend) -> Summary:
+    """Each cell's own rows."""
+    sums = Summary(backend.group_sums(*cells, response))
+    return Summary(sums.sums, {kind: kind.of_cells(cells, response, sums, backend) for kind in accumulators})
+
+
+def summarise_windows(
+    window: Window, response: Response, accumulators: Iterable[Accumulator], backend: Backend
+) -> Summary:
+    """For each row, the rows that it may use."""
+    sums = Summary(backend.running_sums(window.codes, window.size, response, window.before, window.decay))
+    return Summary(sums.sums, {kind: kind.of_windows(window, response, sums, backend) for kind in accumulators})
+
+
+def leave_folds_out(own: Summary, backend: Backend) -> tuple[Summary, Summary]:
+    """For each fold the summary of all the others, and the total over folds. `own` is used up."""
+    if not own.parts:
+        totals = backend.sum_other_folds(own.sums)
+        return own, Summary(totals[:, None])
+    before = _earlier_folds(own)
+    after = _earlier_folds(own.map(_reverse)).map(_reverse)
+    return before + after, _fold(before, slice(-1, None)) + _fold(own, slice(-1, None))
+
+
+def sum_earlier_folds(terms: Array) -> Array:
+    earlier = namespace(terms).zeros(terms.shape)
+    earlier[:, 1:] = terms[:, :-1].cumsum(axis=1)
+    return earlier
+
+
+def _earlier_folds(own: Summary) -> Summary:
+    sums = Summary(sum_earlier_folds(own.sums))
+    mergeable = [kind for kind in own.parts if isinstance(kind, Mergeable)]
+    return Summary(sums.sums, {kind: kind.of_earlier_folds(own, sums) for kind in mergeable})
+
+
+def _fold(summary: Summary, fold: int | slice) -> Summary:
+    return summary.map(lambda part: part[:, fold])
+
+
+def _reverse(part: Array) -> Array:
+    return part[:, ::-1]

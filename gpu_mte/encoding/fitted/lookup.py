@@ -1,0 +1,162 @@
+"""The finished table of each key. `transform`, `transform_one`, `table` and the exports all read these."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.protocol import UNKNOWN, Backend
+from gpu_mte.data.frames import Frame
+from gpu_mte.encoding.accumulators.summary import Summary, leave_folds_out
+from gpu_mte.encoding.keys.base import Coder, Key
+from gpu_mte.encoding.output import Features, Layout
+from gpu_mte.encoding.reading.targets import fixed_priors
+from gpu_mte.encoding.state import State
+from gpu_mte.encoding.statistics.base import DerivedStatistic, KeyStatistic, Statistic
+from gpu_mte.encoding.statistics.evidence import Activity, Baseline, Evidence
+from gpu_mte.encoding.statistics.strength import choose_strength
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """One key of a state, with its priors and strengths worked out. Read-only."""
+
+    key: Key
+    state: State
+    evidence: Sequence[Evidence]
+    """For each target. Read the sums through this, where the codes that policies skip are cleared."""
+    parents: Sequence["Lookup"]
+    backend: Backend
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Of `values`: the key's output columns, and after them any statistic that these are derived from."""
+        own = Layout([self.key], self.state.settings.statistics, self.state.targets)
+        return Layout([self.key], list(dict.fromkeys([*own.statistics, *own.sources])), own.targets)
+
+    @cached_property
+    def values(self) -> Array:
+        return self.table(self.layout.statistics)
+
+    @cached_property
+    def is_known(self) -> Array:
+        """On the host, (targets, codes): whether a category has any rows to go by."""
+        return np.stack([to_host(evidence.table.n[:, 0, 0] > 0) for evidence in self.evidence])
+
+    def table(self, statistics: Sequence[Statistic]) -> Array:
+        """On the host, (columns, codes) in float64: the encodings of each code, before any "nan" policy."""
+        size, layout = self.state.codebooks[self.key].size, Layout([self.key], statistics, self.state.targets)
+        features = Features(layout, self.state.settings, size, "float64", self.backend)
+        self._write_with_parents(features, np.arange(size, dtype="int32"))
+        return to_host(features.block)
+
+    def write(self, features: Features, codes: Array, folds: Array | None = None) -> None:
+        """`folds` is for a state that has them."""
+        counts, total = self.state.sums[self.key].counts, self.state.overall.counts
+        features.write_key(self.key, codes, Activity(counts, total, codes, features.backend))
+        for number, evidence in enumerate(self.evidence):
+            features.write_target(self.key, number, evidence.at(codes, folds))
+
+    def fall_back(self, parent_rows: Sequence[Sequence[float]], are_known: Sequence[Sequence[bool]]) -> list[float]:
+        """The `values` of a combination that was never seen, from its parents' `values` and `is_known`."""
+        row: list[float] = self.values[:, UNKNOWN].tolist()
+        for column, target in self.averaged_columns:
+            known = [values[column] for values, flags in zip(parent_rows, are_known, strict=True) if flags[target]]
+            chosen = known or [values[column] for values in parent_rows]
+            row[column] = sum(chosen) / len(chosen)
+        for column, stat, source in self.derived_columns:
+            row[column] = float(stat.formula(row[source]))
+        return row
+
+    @cached_property
+    def averaged_columns(self) -> list[tuple[int, int]]:
+        """Each column that falls back on the parents' average, with the number of its target."""
+        return [
+            (column, target)
+            for (stat, target), part in self.layout.parts.items()
+            if not isinstance(stat, KeyStatistic | DerivedStatistic)
+            for column in range(part.start, part.stop)
+        ]
+
+    @cached_property
+    def derived_columns(self) -> list[tuple[int, DerivedStatistic, int]]:
+        """Each column that is a function of another, with its statistic and that other."""
+        parts = self.layout.parts
+        return [
+            (column, stat, source)
+            for (stat, target), part in parts.items()
+            if isinstance(stat, DerivedStatistic)
+            for source, column in enumerate(range(part.start, part.stop), parts[stat.source, target].start)
+        ]
+
+    def _write_with_parents(self, features: Features, codes: Array) -> None:
+        if self.parents:
+            in_parts = dict(zip(self.key.parts, self.state.codebooks[self.key].part_codes(), strict=True))
+            for parent in self.parents:
+                parent._write_with_parents(features, in_parts[parent.key][codes])
+        self.write(features, self.backend.asarray(codes))
+
+
+def build_lookups(state: State, backend: Backend) -> dict[Key, Lookup]:
+    state = state.on(backend)
+    settings, overalls = state.settings, [_usable(summary, backend) for summary in state.overall.summaries]
+    baselines = [
+        Baseline(overall.map(lambda part: part[0]), False, prior, spec.type, settings.smooth)
+        for overall, prior, spec in zip(
+            overalls, fixed_priors(settings, state.targets, backend), state.targets, strict=True
+        )
+    ]
+    lookups: dict[Key, Lookup] = {}
+
+    def build(key: Key) -> Lookup:
+        unused, evidence = slice(key.first_used_code(settings)), []
+        for summary, overall, baseline in zip(state.sums[key].summaries, overalls, baselines, strict=True):
+            table = _usable(summary, backend)
+            shape, type = baseline.prior.shape, baseline.target_type
+            strength = choose_strength(settings.smooth, [(table, overall)], shape, type, backend)
+            if bool(table.n[unused].any()):
+                table = table.map(lambda part: part.copy())
+                table.clear(unused)
+            evidence.append(Evidence(table, None, None, baseline, strength))
+        return Lookup(key, state, evidence, [lookups[parent] for parent in key.parents], backend)
+
+    for keys in state.schema.stages:
+        lookups.update(zip(keys, backend.map(build, keys), strict=True))
+    return lookups
+
+
+def coder_for(state: State, frame: Frame, backend: Backend) -> Coder:
+    """Finds the codes that a new frame's rows have in a state."""
+    schema, names = state.schema, state.schema.match(frame)
+    return Coder(
+        lambda name: frame.column(names[name]),
+        schema.calibrations,
+        state.settings,
+        backend,
+        schema.parts,
+        dict(state.codebooks),
+    )
+
+
+def encode(
+    state: State, lookups: Mapping[Key, Lookup], frame: Frame, backend: Backend, folds: Array | None = None
+) -> Features:
+    schema, settings, coder = state.schema, state.settings, coder_for(state, frame, backend)
+    features = Features(Layout.of(schema, settings, state.targets), settings, frame.n_rows, settings.dtype, backend)
+
+    def write(key: Key) -> None:
+        if len(codes := coder.code(key)):
+            lookups[key].write(features, codes, folds)
+
+    for keys in schema.stages:
+        backend.map(write, keys)
+    return features
+
+
+def _usable(summary: Summary, backend: Backend) -> Summary:
+    """While a Dask job cross-fits, its state has each fold's own rows, and a row may use the other folds."""
+    if summary.sums.shape[1] == 1:
+        return summary
+    return leave_folds_out(summary.map(lambda part: part.copy()), backend)[0]

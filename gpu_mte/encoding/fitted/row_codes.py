@@ -1,0 +1,105 @@
+"""Finding the codes of a single row with dictionaries, in microseconds."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from gpu_mte.backends.numpy_backend import NumpyBackend
+from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN
+from gpu_mte.data.column import DECIMAL, EMPTY, to_arrow
+from gpu_mte.data.objects import is_missing
+from gpu_mte.data.read import read_column
+from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.encoding.keys.base import Coder
+from gpu_mte.encoding.keys.column import ColumnKey, SingleKey
+from gpu_mte.encoding.state import State
+
+# For these, Python's equality is exact and matches the encoder's, so a value not found really is new.
+_PLAIN_TYPES: dict[str, set[type]] = {
+    "number": {int, float, bool, np.int64, np.int32, np.float64},
+    "text": {str, np.str_},
+    "bytes": {bytes},
+}
+
+
+class RowCoder:
+    def __init__(self, state: State) -> None:
+        self._state, keys = state, state.schema.keys
+        self._singles = [
+            (key, key.column, isinstance(key, ColumnKey), *_index(state.codebooks[key]))
+            for key in state.schema.single_keys
+        ]
+        positions = {key: position for position, key in enumerate(keys)}
+        self._combined = [
+            ([positions[part] for part in key.parts], _index_combinations(state.codebooks[key].part_codes()))
+            for key in keys
+            if key.parts
+        ]
+
+    def codes(self, row: Mapping[Any, Any]) -> list[int]:
+        """In the order of the schema's keys."""
+        codes = []
+        for key, name, is_plain, known, plain_types in self._singles:
+            try:
+                value = row[name]
+            except (KeyError, TypeError, IndexError):
+                value = self.value(row, name)
+            code = known.get(value) if is_plain and type(value) in plain_types else None
+            codes.append(self._find(key, value, known, plain_types) if code is None else code)
+        for positions, known in self._combined:
+            codes.append(known.get(tuple([codes[position] for position in positions]), UNKNOWN))
+        return codes
+
+    def value(self, row: Mapping[Any, Any], name: Any) -> Any:
+        """A column goes by its name, or by its label such as "x0"."""
+        label = self._state.schema.labels[name]
+        try:
+            return row[name]
+        except KeyError:
+            if label not in row:
+                raise ValueError(
+                    f"The row lacks the column {label!r}. Give it a value, or None if it is missing."
+                ) from None
+            return row[label]
+        except (TypeError, IndexError):
+            raise TypeError(f"transform_one takes a dict from column name to value, got {row!r}.") from None
+
+    def _find(self, key: SingleKey, value: Any, known: dict[Any, int], plain_types: set[type]) -> int:
+        settings, calibrations = self._state.settings, self._state.schema.calibrations
+        vocabulary = self._state.codebooks[key]
+        if is_missing(value):
+            is_unseen = settings.handle_missing == "category" and not vocabulary.has_missing
+            if settings.handle_missing != "error" and not (is_unseen and settings.handle_unknown == "error"):
+                return UNKNOWN if is_unseen else MISSING
+        else:
+            category = key.categorise_one(value, calibrations.get(key, ()))
+            is_exact = type(category) in plain_types
+            if (is_exact or type(category).__name__ in ("datetime", "Timestamp", "date")) and category in known:
+                return known[category]
+            if is_exact and settings.handle_unknown != "error":
+                return UNKNOWN
+        coder = Coder(lambda name: read_column([value], name), calibrations, settings, NumpyBackend(), (), {})
+        return int(key.find(vocabulary, coder)[0])
+
+
+def _index(vocabulary: Vocabulary) -> tuple[dict[Any, int], set[type]]:
+    """The code of each value, and the types that can be looked up there."""
+    type = vocabulary.type
+    values: list[Any] = []
+    if type.kind in _PLAIN_TYPES:
+        values = vocabulary.to_numpy().tolist()
+    elif type.name == "datetime":
+        # In a zone that turns its clocks back, Python takes the two 01:00s for one.
+        values = to_arrow(replace(type, zone=type.zone and "UTC"), vocabulary.values).to_pylist()
+    plain_types = set().union(*_PLAIN_TYPES.values()) if type == EMPTY else _PLAIN_TYPES.get(type.kind, set())
+    if type == DECIMAL:
+        plain_types = {int, float, bool, Decimal}  # Decimals cannot be compared with NumPy integers.
+    return dict(zip(values, range(FIRST, FIRST + len(values)), strict=True)), plain_types
+
+
+def _index_combinations(part_codes: list[Any]) -> dict[Any, int]:
+    parts = [codes[FIRST:].tolist() for codes in part_codes]
+    return {codes: code for code, codes in enumerate(zip(*parts, strict=True), FIRST)}

@@ -1,0 +1,131 @@
+"""Keys whose categories are combinations of the categories of other keys."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Backend
+from gpu_mte.data.column import INTEGER, Column, array_column
+from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.encoding.keys.base import Codebook, Coder, Key, Recodings
+from gpu_mte.encoding.keys.column import as_key
+from gpu_mte.encoding.settings import Settings
+
+
+@dataclass(frozen=True)
+class Combinations:
+    """Coded one part at a time, (a, b) and then ((a, b), c), so that no product of sizes can overflow."""
+
+    steps: tuple[Vocabulary, ...]
+    """Each holds the pairs `code so far * next part's size + next part's code`."""
+    part_sizes: tuple[int, ...]
+    """Of the parts after the first."""
+
+    @property
+    def size(self) -> int:
+        return self.steps[-1].size
+
+    @classmethod
+    def learn(
+        cls, codes: Sequence[Array], sizes: Sequence[int], gaps: Array | None, backend: Backend
+    ) -> tuple["Combinations", Array]:
+        """The combinations of parts with these codes and sizes, and their codes. Rows in `gaps` are `UNKNOWN`."""
+        steps, left = [], codes[0]
+        for right, size in zip(codes[1:], sizes[1:], strict=True):
+            step, left = Vocabulary.learn(array_column("", INTEGER, _pair(left, right, size), gaps), backend)
+            steps.append(replace(step, has_missing=False))
+        if gaps is not None:
+            left[gaps] = UNKNOWN
+        return cls(tuple(steps), tuple(sizes[1:])), left
+
+    def find(self, codes: Sequence[Array], backend: Backend) -> Array:
+        left = codes[0]
+        for step, right, size in zip(self.steps, codes[1:], self.part_sizes, strict=True):
+            left = step.find(Column("", INTEGER, _pair(left, right, size)), backend)
+        return left
+
+    def part_codes(self) -> list[Array]:
+        """On the host, for each part: its code in each combination."""
+        parts, left = [], np.arange(self.size)
+        for step, size in zip(self.steps[::-1], self.part_sizes[::-1], strict=True):
+            pairs = np.append(np.full(FIRST, UNKNOWN), to_host(step.values))
+            left, right = np.divmod(pairs[left], size)
+            parts.append(right)
+        return [part.astype(np.int32) for part in [left, *reversed(parts)]]
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class CombinedKey(Key):
+    """A subclass says what it is called, and which `parts` and `parents` it has."""
+
+    members: tuple[Any, ...]
+    """Column names or keys, as the user gave them."""
+
+    def __init__(self, *members: Any) -> None:
+        object.__setattr__(self, "members", members)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}{self.members!r}"
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return self.members
+
+    def resolved(self, resolve: Callable[[Any], Hashable]) -> Self:
+        members = [as_key(member).resolved(resolve).given for member in self.members]
+        if repeated := [member for member in members if members.count(member) > 1]:
+            raise ValueError(f"{self.given!r} lists {repeated[0]!r} twice. Remove the duplicate.")
+        return type(self)(*members)
+
+    def first_used_code(self, settings: Settings) -> int:
+        return FIRST
+
+    def learn(self, coder: Coder) -> tuple[Combinations, Array]:
+        settings, gaps = coder.settings, None
+        for part in self.parts:
+            has_missing = any(coder.codebooks[leaf].has_missing for leaf in part.leaves)
+            if settings.fixed_categories or (has_missing and settings.handle_missing != "category"):
+                unused = coder.codes[part] < part.first_used_code(settings)
+                gaps = unused if gaps is None else gaps | unused
+        sizes = [coder.codebooks[part].size for part in self.parts]
+        return Combinations.learn([coder.codes[part] for part in self.parts], sizes, gaps, coder.backend)
+
+    def find(self, codebook: Combinations, coder: Coder) -> Array:
+        return codebook.find([coder.codes[part] for part in self.parts], coder.backend)
+
+    def unite(
+        self,
+        a: Combinations,
+        b: Combinations,
+        parts: Sequence[tuple[Codebook, Recodings]],
+        settings: Settings,
+        backend: Backend,
+    ) -> tuple[Combinations, Recodings]:
+        codes = [
+            backend.xp.concatenate([recode_a[backend.asarray(in_a)], recode_b[backend.asarray(in_b)]])
+            for (_, (recode_a, recode_b)), in_a, in_b in zip(parts, a.part_codes(), b.part_codes(), strict=True)
+        ]
+        united, both = Combinations.learn(codes, [codebook.size for codebook, _ in parts], codes[0] == UNKNOWN, backend)
+        # No row has the missing code here, but two old codes must not share a new one.
+        both[MISSING] = both[a.size + MISSING] = MISSING
+        return united, (both[: a.size], both[a.size :])
+
+    def to_vocabularies(self, codebook: Combinations) -> Sequence[Vocabulary]:
+        return codebook.steps
+
+    def from_vocabularies(self, vocabularies: Sequence[Vocabulary], part_sizes: Sequence[int]) -> Combinations:
+        left_sizes = [part_sizes[0], *(step.size for step in vocabularies[:-1])]
+        for step, left, right in zip(vocabularies, left_sizes, part_sizes[1:], strict=True):
+            if np.any((step.values < 0) | (step.values >= left * right)):
+                raise ValueError("a combination refers to a category that does not exist")
+        return Combinations(tuple(vocabularies), tuple(part_sizes[1:]))
+
+
+def _pair(left: Array, right: Array, right_size: int) -> Array:
+    pairs = left.astype("int64")
+    pairs *= right_size
+    pairs += right
+    return pairs

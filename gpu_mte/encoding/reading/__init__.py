@@ -1,0 +1,1 @@
+"""The parameters and arguments of a fit, read and checked into a `Batch`."""

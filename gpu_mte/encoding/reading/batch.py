@@ -1,0 +1,157 @@
+"""One batch of training rows, read and checked: its targets, weights and times."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from gpu_mte.arrays import Array
+from gpu_mte.backends.protocol import Backend
+from gpu_mte.data.numbers import read_weights
+from gpu_mte.encoding.keys.base import Calibration, Codebook, Coder, Key
+from gpu_mte.encoding.keys.column import ColumnKey, calibration_rows, fixed_vocabularies
+from gpu_mte.encoding.reading.cross_search import search_crosses
+from gpu_mte.encoding.reading.inputs import Inputs, warn_if_target_is_a_feature
+from gpu_mte.encoding.reading.schema import Schema, build_schema, wants_search
+from gpu_mte.encoding.reading.targets import Target, TargetSpec, read_targets
+from gpu_mte.encoding.reading.times import Times
+from gpu_mte.encoding.settings import Expanding, Settings, TrainingOptions, check_parameters
+from gpu_mte.errors import NoTargetError
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that is the same for every batch of one encoder."""
+
+    schema: Schema
+    settings: Settings
+    options: TrainingOptions
+    categories: Any
+    known_targets: tuple[TargetSpec, ...] = ()
+    """Those of earlier batches, whose types and classes are carried on."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    plan: Plan
+    inputs: Inputs
+    backend: Backend
+    frame_names: Mapping[Hashable, Hashable]
+    """What this frame calls each column of the first."""
+    weights: Array | None
+    targets: tuple[Target, ...]
+    times: Times | None
+    coded: Mapping[Key, tuple[Codebook, Array]] = field(default_factory=dict)
+    """Keys that the search for crosses has given codes already."""
+
+    @classmethod
+    def read(cls, plan: Plan, inputs: Inputs, backend: Backend) -> "Batch":
+        frame_names = plan.schema.match(inputs.frame, inputs.side_columns)
+        weights = inputs.sample_weight
+        weights = None if weights is None else read_weights(weights, inputs.frame.n_rows, backend)
+        targets = read_targets(inputs.targets, weights, plan.settings, backend, plan.known_targets)
+        return cls(plan, inputs, backend, frame_names, weights, tuple(targets), _read_times(plan, inputs, backend))
+
+    @classmethod
+    def first(cls, params: dict[str, Any], inputs: Inputs, backend: Backend) -> "Batch":
+        """The batch that settles an encoder's keys and target types."""
+        settings, options = check_parameters(params)
+        if not inputs.frame.n_rows:
+            raise NoTargetError("X is empty (0 samples), and fitting needs at least one row. Pass training rows.")
+        schema = build_schema(
+            inputs.frame, params["columns"], params["crosses"], settings.remainder, inputs.side_columns
+        )
+        warn_if_target_is_a_feature(inputs, tuple(schema.read_columns))
+        schema = replace(schema, calibrations=_calibrate(schema, inputs, backend))
+        batch = cls.read(Plan(schema, settings, options, params["categories"]), inputs, backend)
+        batch._require_targets()
+        return batch._with_chosen_crosses() if wants_search(params["crosses"]) else batch
+
+    @property
+    def schema(self) -> Schema:
+        return self.plan.schema
+
+    @property
+    def settings(self) -> Settings:
+        return self.plan.settings
+
+    @property
+    def options(self) -> TrainingOptions:
+        return self.plan.options
+
+    @property
+    def n_rows(self) -> int:
+        return self.inputs.frame.n_rows
+
+    @property
+    def specs(self) -> tuple[TargetSpec, ...]:
+        return tuple(target.spec for target in self.targets)
+
+    @cached_property
+    def total_weight(self) -> Array:
+        return self.n_rows if self.weights is None else self.weights.sum()
+
+    def coder(self) -> Coder:
+        schema, frame = self.schema, self.inputs.frame
+        codebooks = {key: codebook for key, (codebook, _) in self.coded.items()}
+        if self.settings.fixed_categories:
+            declared = [key for key in schema.plain_keys if key.column in self.frame_names]
+            codebooks = fixed_vocabularies(self.plan.categories, declared, self.backend) | codebooks
+        codes = {key: codes for key, (_, codes) in self.coded.items()}
+        return Coder(
+            lambda name: frame.column(self.frame_names.get(name, name)),
+            schema.calibrations,
+            self.settings,
+            self.backend,
+            schema.parts,
+            codebooks,
+            codes,
+        )
+
+    def _with_schema(self, schema: Schema) -> "Batch":
+        return replace(self, plan=replace(self.plan, schema=schema))
+
+    def _with_chosen_crosses(self) -> "Batch":
+        schema = self.schema
+        members = schema.columns or tuple(ColumnKey(name) for name in schema.names if name not in schema.side_columns)
+        candidates = replace(schema, columns=members)
+        coder = replace(self.coder(), kept=set(candidates.keys))
+        for stage in candidates.stages:
+            self.backend.map(coder.code, stage)
+        codes = {key: coder.codes[key] for key in members}
+        schema = replace(schema, crosses=search_crosses(codes, self.targets, self.options.seed, self.backend))
+        if not schema.output_keys:
+            raise ValueError("crosses='auto' found no cross that adds signal, and columns is empty. Name some columns.")
+        coded = {key: (coder.codebooks[key], coder.codes[key]) for key in schema.keys if key in coder.codes}
+        return replace(self._with_schema(schema), coded=coded)
+
+    def _require_targets(self) -> None:
+        if not float(self.total_weight):
+            raise NoTargetError("Sample weights must contain at least one non-zero number, but all weights are zero.")
+        for target in self.targets:
+            if target.response.weights is not None and not bool(target.response.weights.any()):
+                raise NoTargetError(
+                    f"Target {target.spec.name!r} is missing (NaN) or has zero weight in every row, so there "
+                    "is nothing to fit. Pass some rows with a target."
+                )
+
+
+def _calibrate(schema: Schema, inputs: Inputs, backend: Backend) -> dict[Key, Calibration]:
+    return {
+        key: key.calibrate(inputs.frame.column(key.column).take(calibration_rows(inputs.frame.n_rows)), backend)
+        for key in schema.single_keys
+        if key.calibrates
+    }
+
+
+def _read_times(plan: Plan, inputs: Inputs, backend: Backend) -> Times | None:
+    options, column = plan.options, inputs.time
+    if not isinstance(options.cv, Expanding):
+        if column is not None:
+            raise ValueError("time needs cv=Expanding(), since folds would let rows see the future. Set that cv.")
+        return None
+    if column is None and options.shuffle:
+        if options.delay or plan.settings.half_life:
+            raise ValueError("delay and half_life need an order of time. Pass time=, or set shuffle=False.")
+        return None
+    return Times.read(column, inputs.frame.n_rows, backend)

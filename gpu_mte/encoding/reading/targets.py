@@ -1,0 +1,213 @@
+"""Turning a target column into numbers that can be summed."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.numpy_backend import NumpyBackend
+from gpu_mte.backends.protocol import FIRST, Backend, Response
+from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, Column
+from gpu_mte.data.numbers import as_floats
+from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.encoding.settings import Settings
+from gpu_mte.errors import ColumnTypeError, DataWarning, warn
+from gpu_mte.limits import MAX_OUTPUT_COLUMNS
+
+MAX_INFERRED_CLASSES = 20
+_HOST = NumpyBackend()  # Classes are few.
+_LARGEST_TARGET = 1e140  # Squares of sums must stay finite.
+
+
+@dataclass(frozen=True)
+class TargetSpec:
+    """What a target's sums mean."""
+
+    name: Hashable
+    type: str
+    classes: Vocabulary | None = None
+    """Sorted, on the host."""
+    shift: float = 0.0
+    """Taken off every value before summing."""
+    is_guess: bool = False
+    """Whether integers were taken for classes without being told so."""
+
+    @property
+    def width(self) -> int:
+        return len(self.classes or ()) if self.type == "multiclass" else 1
+
+    @property
+    def positives(self) -> Array:
+        """For a binary target, 1 for the second class. A lone class is positive unless it is 0 or False."""
+        assert self.classes is not None
+        if len(self.classes) == 2:
+            return np.array([0.0, 1.0])
+        is_number = self.classes.type.kind == "number"
+        return np.array([float(not is_number or label != 0) for label in self.classes.to_numpy()])
+
+
+@dataclass(frozen=True)
+class Target:
+    spec: TargetSpec
+    response: Response
+    """A row without a target has weight 0."""
+    strata: Array | None = None
+    """Each row's class number, or the number of classes for a row without one."""
+
+
+def read_targets(
+    columns: Sequence[Column],
+    weights: Array | None,
+    settings: Settings,
+    backend: Backend,
+    known: Sequence[TargetSpec],
+) -> list[Target]:
+    """Read each target. `known` are the targets of earlier batches, whose type and classes are carried on."""
+    types = settings.target_type * (len(columns) if len(settings.target_type) == 1 else 1)
+    if len(types) != len(columns):
+        raise ValueError(f"target_type lists {len(types)} types for {len(columns)} targets. Give one, or one each.")
+    if known:
+        columns = [columns[position] for position in match_targets(known, [column.name for column in columns])]
+    targets = []
+    for position, (column, type) in enumerate(zip(columns, types, strict=True)):
+        earlier = known[position] if known else None
+        own_weights = weights
+        if column.missing is not None:
+            own_weights = backend.xp.where(backend.asarray(column.missing), 0.0, 1.0 if weights is None else weights)
+        if _is_continuous(column, type, earlier):
+            targets.append(_read_numbers(column, own_weights, backend, earlier))
+        else:
+            targets.append(_read_classes(column, own_weights, type, backend, earlier))
+        _check_stats(targets[-1], settings)
+    return targets
+
+
+def match_targets(known: Sequence[TargetSpec], names: Sequence[Hashable]) -> list[int]:
+    """The position in `names` of each known target."""
+    if len(known) == len(names) == 1:
+        if len({known[0].name, names[0]} - {"y"}) > 1:  # A target without a name is called "y".
+            warn(f"The targets {known[0].name!r} and {names[0]!r} are being taken for one.", DataWarning)
+        return [0]
+    expected = [spec.name for spec in known]
+    if len(names) != len(expected) or set(names) != set(expected):
+        raise ValueError(f"The targets were {expected} before and are {list(names)} now. Use the same throughout.")
+    return [names.index(name) for name in expected]
+
+
+def unite_targets(a: TargetSpec, b: TargetSpec, requested: str) -> TargetSpec:
+    """The spec of one target seen in two batches."""
+    if (a.classes is None) != (b.classes is None):
+        raise ValueError(
+            f"Target {a.name!r} is {a.type} in one part of the data and {b.type} in another. "
+            "Set target_type, and fit again."
+        )
+    if a.classes is None or b.classes is None:
+        return _suited_to(a, b.shift)
+    classes, _, _ = a.classes.union(b.classes, a.name, _HOST)
+    return _class_spec(a.name, classes, requested, a.is_guess or b.is_guess)
+
+
+def fixed_priors(settings: Settings, specs: Sequence[TargetSpec], backend: Backend = _HOST) -> list[Array | None]:
+    """For each target, the `prior` parameter as a shifted (1, width) array."""
+    if settings.prior is None:
+        return [None] * len(specs)
+    widths = [spec.width for spec in specs]
+    if len(settings.prior) not in (1, sum(widths)):
+        raise ValueError(
+            f"prior has {len(settings.prior)} values, but there are {sum(widths)} classes or targets to encode. "
+            "Give one number, or one each."
+        )
+    parts = np.split(np.broadcast_to(settings.prior, (1, sum(widths))), np.cumsum(widths)[:-1], axis=1)
+    return [backend.asarray(part - spec.shift) for part, spec in zip(parts, specs, strict=True)]
+
+
+def _is_continuous(column: Column, type: str, earlier: TargetSpec | None) -> bool:
+    if earlier is not None:
+        return earlier.type == "continuous"
+    if type != "auto":
+        return type == "continuous"
+    if column.indices is None and column.type.unit:
+        raise ColumnTypeError(f"Target {column.name!r} holds {column.type} values. Convert it to numbers or labels.")
+    return column.indices is None and column.type in (FLOAT, DECIMAL, EMPTY)
+
+
+def _read_numbers(column: Column, weights: Array | None, backend: Backend, earlier: TargetSpec | None) -> Target:
+    values = as_floats(column, backend)
+    low, high = to_host(backend.xp.stack([values.min(), values.max()])).tolist()
+    if max(-low, high) > _LARGEST_TARGET:
+        what = "infinite values" if math.isinf(max(-low, high)) else f"values beyond {_LARGEST_TARGET:g}"
+        raise ValueError(f"Target {column.name!r} has {what}. Clip them, or use NaN to leave those rows out.")
+    # Far from zero a sum would round the spread away. This close together, the subtraction is exact.
+    shift = low if high - low < 1e-3 * abs(low) else 0.0
+    spec = earlier or TargetSpec(column.name, "continuous", shift=shift)
+    if column.type != EMPTY:
+        spec = _suited_to(spec, low, high)
+    return Target(spec, Response(values - spec.shift if spec.shift else values, weights))
+
+
+def _suited_to(spec: TargetSpec, *values: float) -> TargetSpec:
+    """Without its shift if that is far from these values, which it would round away."""
+    return spec if all(abs(value - spec.shift) <= abs(spec.shift) / 2 for value in values) else replace(spec, shift=0.0)
+
+
+def _read_classes(
+    column: Column, weights: Array | None, type: str, backend: Backend, earlier: TargetSpec | None
+) -> Target:
+    seen, codes = Vocabulary.learn(column, backend)
+    seen = replace(seen, values=to_host(seen.values))
+    is_guess = type == "auto" and column.indices is None and column.type.kind == "number" and column.type.name != "bool"
+    spec = _class_spec(column.name, seen, type, is_guess)
+    if earlier is not None:
+        spec = unite_targets(earlier, spec, type)
+    assert spec.classes is not None
+    n_classes = len(spec.classes)
+    numbers = np.full(seen.size, n_classes, dtype=np.int32)
+    numbers[FIRST:] = spec.classes.find(Column(column.name, seen.type, seen.values), _HOST) - FIRST
+    strata = backend.take(backend.asarray(numbers), codes)
+    del codes
+    if spec.type == "binary":
+        positives = np.append(spec.positives, 0).astype("float64" if backend.on_device else "uint8")
+        values = backend.take(backend.asarray(positives), strata)
+        return Target(spec, Response(values, weights), strata)
+    labels = strata if column.missing is None else backend.xp.minimum(strata, n_classes - 1)
+    return Target(spec, Response(labels, weights, n_classes), strata)
+
+
+def _class_spec(name: Hashable, seen: Vocabulary, requested: str, is_guess: bool) -> TargetSpec:
+    count = len(seen)
+    is_fractional = is_guess and seen.type in (FLOAT, DECIMAL) and any(seen.to_numpy() % 1 != 0)
+    if is_guess and (count > MAX_INFERRED_CLASSES or is_fractional):
+        what = (
+            "whole numbers in one batch and fractions in another" if is_fractional else f"{count:,} distinct integers"
+        )
+        raise ValueError(
+            f"Target {name!r} has {what}, which may be amounts or classes. "
+            "Set target_type='continuous' or target_type='multiclass'."
+        )
+    if requested == "binary" and count > 2:
+        raise ValueError(f"target_type is 'binary', but target {name!r} has {count:,} classes. Use 'multiclass'.")
+    if count > MAX_OUTPUT_COLUMNS:
+        raise ValueError(
+            f"Target {name!r} has {count:,} classes, over the limit of {MAX_OUTPUT_COLUMNS:,} output columns. "
+            "Group the rare classes, or set target_type='continuous' if these are amounts."
+        )
+    type = "multiclass" if count > 2 or (requested == "multiclass" and count) else "binary"
+    return TargetSpec(name, type, replace(seen, has_missing=False).sorted()[0], is_guess=is_guess)
+
+
+def _check_stats(target: Target, settings: Settings) -> None:
+    spec, values = target.spec, target.response.values
+    for stat in settings.statistics:
+        if stat.needs_numbers and spec.type == "multiclass":
+            raise ValueError(
+                f"Statistics such as {stat.name!r} need numbers, but target {spec.name!r} is multiclass. "
+                "Drop it from stats, or set target_type='continuous'."
+            )
+        needs_shares = stat.needs_shares and spec.type == "continuous"
+        if needs_shares and (float(values.min()) + spec.shift < 0 or float(values.max()) + spec.shift > 1):
+            raise ValueError(
+                f"The {stat.name} needs classes or values from 0 to 1, but target {spec.name!r} has others. "
+                f"Drop {stat.name!r} from stats."
+            )

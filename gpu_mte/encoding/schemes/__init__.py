@@ -1,0 +1,41 @@
+"""Which rows a training row may use. A new scheme is a file here, and a case in `choose_scheme`."""
+
+from gpu_mte.backends.protocol import MAX_FOLDS
+from gpu_mte.encoding.reading.batch import Batch
+from gpu_mte.encoding.schemes.base import Scheme, Totals
+from gpu_mte.encoding.schemes.expanding import ExpandingScheme, FadedTotals
+from gpu_mte.encoding.schemes.folds import is_leave_one_out, make_folds
+from gpu_mte.encoding.schemes.k_fold import KFoldScheme
+from gpu_mte.encoding.schemes.many_folds import ManyFoldScheme
+from gpu_mte.encoding.schemes.shuffled import ShuffledScheme
+from gpu_mte.encoding.schemes.splits import SplitScheme
+from gpu_mte.encoding.schemes.timeline import Timeline
+from gpu_mte.encoding.settings import Expanding
+from gpu_mte.errors import warn
+
+
+def choose_totals(batch: Batch) -> Totals:
+    return Totals(batch) if batch.times is None else FadedTotals(batch)
+
+
+def choose_scheme(batch: Batch) -> Scheme:
+    inputs, options = batch.inputs, batch.options
+    if isinstance(options.cv, Expanding):
+        refuse_folds_with_expanding(inputs.groups, inputs.fold_ids)
+        if batch.times is None:
+            return ShuffledScheme(batch)
+        return ExpandingScheme(batch, Timeline.of(batch.times, options.delay, batch.settings.half_life))
+    folds = make_folds(batch)
+    if is_leave_one_out(options.cv) and inputs.fold_ids is None and not options.noise:
+        warn(
+            "Leave-one-out encodings leak: within a category they differ only by the row's own target, "
+            "which a tree can read back. Set noise, or use K folds."
+        )
+    if folds.train_rows:
+        return SplitScheme(batch, folds)
+    return KFoldScheme(batch, folds) if folds.count <= MAX_FOLDS else ManyFoldScheme(batch, folds)
+
+
+def refuse_folds_with_expanding(groups: object, fold_ids: object) -> None:
+    if groups is not None or fold_ids is not None:
+        raise ValueError("Expanding() has no folds, so it cannot honour groups or fold_ids. Use a fold count.")

@@ -1,0 +1,98 @@
+"""A scheme decides which rows a training row may use, and gives it the evidence of those alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from gpu_mte.arrays import Array
+from gpu_mte.backends.protocol import UNKNOWN, Backend, Response
+from gpu_mte.encoding.accumulators.summary import Accumulator, Cells, Summary, summarise
+from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.reading.batch import Batch
+from gpu_mte.encoding.reading.targets import TargetSpec, fixed_priors
+from gpu_mte.encoding.settings import Settings
+from gpu_mte.encoding.state import KeySums
+from gpu_mte.encoding.statistics.evidence import Activity, Baseline, Evidence
+from gpu_mte.encoding.statistics.strength import choose_strength
+
+
+@dataclass(frozen=True, eq=False)
+class TargetRows:
+    """One target of a batch. Wherever `codes` is None, all rows form one category."""
+
+    spec: TargetSpec
+    response: Response
+    settings: Settings
+    backend: Backend
+
+    def accumulators(self, codes: Array | None) -> tuple[Accumulator, ...]:
+        return self.settings.accumulators(self.spec.type, overall=codes is None)
+
+    def summarise(self, cells: Cells, response: Response | None = None) -> Summary:
+        return summarise(cells, response or self.response, self.accumulators(cells.codes), self.backend)
+
+    def strength(self, summaries: Iterable[tuple[Summary, Summary]], n_folds: int) -> Array | None:
+        shape = (n_folds, self.spec.width)
+        return choose_strength(self.settings.smooth, summaries, shape, self.spec.type, self.backend)
+
+
+class Totals:
+    """Sums each key over all rows of a batch, which is what `transform` will go by."""
+
+    n_folds = 1
+    """The longest fold axis that a key's table will have."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self.settings, self.backend = batch, batch.settings, batch.backend
+        self.targets = [
+            TargetRows(target.spec, target.response, self.settings, self.backend) for target in batch.targets
+        ]
+
+    def total(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
+        return target.summarise(Cells(codes, size))
+
+    @cached_property
+    def overall(self) -> dict[TargetRows, Summary]:
+        return {target: self.total(target, None, 1) for target in self.targets}
+
+    def overall_sums(self) -> KeySums:
+        return KeySums(self.backend.xp.ones(1) * self.batch.total_weight, tuple(self.overall.values()))
+
+    def key_sums(self, codes: Array, totals: Sequence[Summary]) -> KeySums:
+        """Adds the counts to the `total` of each target."""
+        sums = totals[0].sums
+        if not self.sums_hold_counts:
+            response = Response(self.backend.xp.zeros(self.batch.n_rows), self.batch.weights)
+            sums = self.backend.group_sums(codes, len(sums), None, 1, response)
+        counts = sums[:, 0, 0].copy() if sums.shape[1] == 1 else sums[:, :, 0].sum(axis=1)
+        counts[UNKNOWN] = 0
+        return KeySums(counts, tuple(totals))
+
+    @property
+    def sums_hold_counts(self) -> bool:
+        """They do not if some rows lack a target."""
+        return self.targets[0].response.weights is self.batch.weights
+
+
+class Scheme(Totals, ABC):
+    baselines: dict[TargetRows, Baseline]
+
+    @abstractmethod
+    def cross_fit(self, target: TargetRows, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
+        """What each training row may know of a target through this key, and the key's `total`."""
+
+    def activity(self, key: Key, codes: Array, sums: KeySums) -> Activity:
+        return Activity(sums.counts, self.batch.total_weight, codes, self.backend)
+
+    def baseline(self, target: TargetRows, summary: Summary, by_row: bool) -> Baseline:
+        prior = fixed_priors(self.settings, self.batch.specs, self.backend)[self.targets.index(target)]
+        return Baseline(summary, by_row, prior, target.spec.type, self.settings.smooth)
+
+
+def require_other_rows(spec: TargetSpec, settings: Settings, other_folds: Summary) -> None:
+    if settings.prior is None and not bool((other_folds.n > 0).all()):
+        raise ValueError(
+            f"Some rows cannot be encoded: outside their fold, target {spec.name!r} is always missing or has "
+            "zero weight. Pass more rows with a target, choose other folds, or set prior."
+        )

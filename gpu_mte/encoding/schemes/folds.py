@@ -1,0 +1,188 @@
+"""From `cv`, `groups` and `fold_ids` to a fold for each row."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpu_mte.arrays import Array, is_instance, to_host
+from gpu_mte.backends.dealing import scramble
+from gpu_mte.backends.protocol import FIRST, MAX_FOLDS, Backend
+from gpu_mte.data.column import Column, to_numpy
+from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.encoding.reading.batch import Batch
+from gpu_mte.encoding.reading.inputs import Inputs
+from gpu_mte.encoding.reading.targets import Target
+from gpu_mte.encoding.settings import TrainingOptions
+
+
+@dataclass(frozen=True)
+class Folds:
+    ids: Array
+    """uint8 up to `MAX_FOLDS` folds, else int32."""
+    count: int
+    train_rows: list[Array] | None = None
+    """Each fold's training rows, unless those are always all the other rows."""
+
+    @classmethod
+    def of(cls, ids: Array, count: int, train_rows: list[Array] | None = None) -> "Folds":
+        return cls(ids.astype(fold_dtype(count), copy=False), count, train_rows)
+
+
+def fold_dtype(count: int) -> str:
+    return "uint8" if count <= MAX_FOLDS else "int32"
+
+
+def is_leave_one_out(cv: Any) -> bool:
+    return is_instance(cv, "sklearn.model_selection", "LeaveOneOut")
+
+
+def make_folds(batch: Batch) -> Folds:
+    inputs, options, backend = batch.inputs, batch.options, batch.backend
+    cv, n_rows, target = options.cv, batch.n_rows, stratifying_target(batch)
+    is_count = isinstance(cv, int | np.integer)
+    if inputs.fold_ids is not None:
+        vocabulary, codes = learn_labels(inputs.fold_ids, backend)
+        return Folds(backend.take(backend.asarray(folds_of_ids(vocabulary)), codes), len(vocabulary))
+    if inputs.groups is not None and is_count:
+        vocabulary, codes = learn_labels(inputs.groups, backend)
+        sizes = to_host(backend.xp.bincount(codes, minlength=vocabulary.size))
+        return Folds(backend.take(backend.asarray(folds_of_groups(vocabulary, sizes, options)), codes), int(cv))
+    if is_count:
+        require_enough(n_rows, int(cv), "rows")
+        if not options.shuffle:
+            return block_folds(0, n_rows, n_rows, int(cv), backend)
+        return deal_folds(n_rows, int(cv), target, options.seed, backend)
+    if inputs.groups is not None and (is_leave_one_out(cv) or not hasattr(cv, "split")):
+        raise ValueError("This cv cannot keep groups together. Use a fold count or a group splitter, or drop groups.")
+    if is_leave_one_out(cv):
+        require_enough(n_rows, 2, "rows")
+        return Folds.of(backend.xp.arange(n_rows), n_rows)
+    if is_instance(cv, "sklearn.model_selection", "TimeSeriesSplit"):
+        raise ValueError(
+            "TimeSeriesSplit leaves the first rows out of every test set, so they could not be encoded. "
+            "Use cv=Expanding() with time=, or with shuffle=False if the rows are in time order."
+        )
+    return _from_pairs(_split(cv, inputs, target) if hasattr(cv, "split") else cv, n_rows, backend)
+
+
+def stratifying_target(batch: Batch) -> Target:
+    return next((target for target in batch.targets if target.strata is not None), batch.targets[0])
+
+
+def block_folds(first_row: int, n_rows: int, n_all_rows: int, count: int, backend: Backend) -> Folds:
+    """Contiguous folds over `n_all_rows`, of which these are `n_rows` from `first_row` on."""
+    size, n_longer = divmod(n_all_rows, count)
+    starts = np.array([fold * size + min(fold, n_longer) - first_row for fold in range(1, count)])
+    steps = backend.xp.zeros(n_rows, dtype=fold_dtype(count))
+    steps[backend.asarray(starts[(starts > 0) & (starts < n_rows)])] = 1
+    steps[0] = int((starts <= 0).sum())
+    return Folds(steps.cumsum(dtype=fold_dtype(count)), count)
+
+
+def deal_folds(n_rows: int, count: int, target: Target, seed: int, backend: Backend) -> Folds:
+    xp = backend.xp
+    n_strata = len(target.spec.classes or ()) + 1
+    if count <= MAX_FOLDS:
+        return Folds(backend.assign_folds(target.strata, n_strata, n_rows, count, seed), count)
+    order = random_order(n_rows, seed, backend)
+    if target.strata is not None:
+        order = order[xp.argsort(target.strata[order], kind="stable")]
+    ids = xp.empty(n_rows, dtype="int32")
+    ids[order] = xp.arange(n_rows, dtype="int32") % count
+    return Folds(ids, count)
+
+
+def random_order(n_rows: int, seed: int, backend: Backend) -> Array:
+    """A seeded permutation that is the same on every backend."""
+    rows = backend.xp.arange(n_rows, dtype="int64")
+    tagged = (scramble(scramble(rows) + seed) << 31) + rows
+    tagged.sort()
+    return tagged & (2**31 - 1)
+
+
+def learn_labels(column: Column, backend: Backend) -> tuple[Vocabulary, Array]:
+    if column.missing is not None:
+        raise ValueError(f"{column.name!r} has missing values. Give every row a label.")
+    return Vocabulary.learn(column, backend)
+
+
+def folds_of_ids(labels: Vocabulary) -> Array:
+    """A host table from each `fold_ids` code to its fold."""
+    if len(labels) < 2:
+        raise ValueError("fold_ids has a single value, which leaves no rows to encode from. Use two or more folds.")
+    return np.append([0] * FIRST, labels.sorted()[1]).astype(fold_dtype(len(labels)))
+
+
+def folds_of_groups(groups: Vocabulary, sizes: Array, options: TrainingOptions) -> Array:
+    """A host table from each group's code to its fold. It depends on the labels and sizes, not on the codes."""
+    count = int(options.cv)
+    require_enough(len(groups), count, "groups")
+    order = groups.sorted_positions() + FIRST
+    if options.shuffle:
+        order = order[np.random.RandomState(options.seed).permutation(len(order))]  # A stream that never changes.
+    order = order[np.argsort(-sizes[order], kind="stable")]
+    turn = np.arange(len(order)) % (2 * count)  # Largest first, back and forth, keeps the folds about even.
+    table = np.zeros(groups.size, dtype=fold_dtype(count))
+    table[order] = np.minimum(turn, 2 * count - 1 - turn)
+    return table
+
+
+def require_enough(available: int, n_folds: int, what: str) -> None:
+    if available < n_folds:
+        raise ValueError(
+            f"Cannot make {n_folds} folds from {available} {what} (n_samples={available}). Pass more {what}, "
+            "lower cv, or use fit and then transform on other rows."
+        )
+
+
+def _split(splitter: Any, inputs: Inputs, target: Target) -> Iterable[tuple[Any, Any]]:
+    X = inputs.source if hasattr(inputs.source, "shape") else np.zeros((inputs.frame.n_rows, 1))
+    y = to_host(target.response.values) + target.spec.shift if target.strata is None else to_host(target.strata)
+    if inputs.groups is None:
+        return splitter.split(X, y)  # type: ignore[no-any-return]
+    if inputs.groups.missing is not None:
+        raise ValueError(f"{inputs.groups.name!r} has missing values. Give every row a group.")
+    return splitter.split(X, y, to_numpy(inputs.groups.type, inputs.groups.decoded().values))  # type: ignore[no-any-return]
+
+
+def _from_pairs(pairs: Iterable[Any], n_rows: int, backend: Backend) -> Folds:
+    ids = np.full(n_rows, -1, dtype=np.int32)
+    partial: dict[int, Array] = {}
+    count = n_tested = 0
+    for pair in pairs:
+        if not hasattr(pair, "__len__") or len(pair) != 2:
+            raise ValueError("cv must give (train, test) pairs of row numbers. Pass a fold per row as fold_ids.")
+        train, test = (row_numbers(rows, n_rows) for rows in pair)
+        if not len(test):
+            continue
+        in_train = np.zeros(n_rows, dtype=bool)
+        in_train[train] = True
+        if in_train[test].any():
+            raise ValueError(f"Split {count} of cv has rows in both its training and test set, which leaks. Part them.")
+        if not len(train):
+            raise ValueError(f"Split {count} of cv has no training rows. Give each some, or use Expanding().")
+        if not len(train) == np.count_nonzero(in_train) == n_rows - len(test):
+            partial[count] = train
+        ids[test] = count
+        count, n_tested = count + 1, n_tested + len(test)
+    if n_tested != n_rows or ids.min() < 0:
+        raise ValueError(
+            f"The test sets of cv must cover each row exactly once, but {np.count_nonzero(ids < 0):,} rows are in "
+            f"none and there are {n_tested - np.count_nonzero(ids >= 0):,} repeats. Use a K-fold splitter, a list "
+            "rather than a used-up generator, or Expanding() for ordered rows."
+        )
+    if not partial:
+        return Folds.of(backend.asarray(ids), count)
+    train_rows = [partial[fold] if fold in partial else np.flatnonzero(ids != fold) for fold in range(count)]
+    return Folds.of(backend.asarray(ids), count, [backend.asarray(rows) for rows in train_rows])
+
+
+def row_numbers(rows: Any, n_rows: int) -> Array:
+    rows = np.asarray(to_host(rows))
+    if rows.dtype == bool and rows.shape == (n_rows,):
+        return np.flatnonzero(rows)
+    if rows.size and (rows.ndim != 1 or rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= n_rows):
+        raise ValueError(f"The splits of cv must hold row positions from 0 to {n_rows - 1}, not index labels.")
+    return rows.astype(np.int64, copy=False)

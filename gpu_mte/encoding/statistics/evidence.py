@@ -1,0 +1,134 @@
+"""What a row may know. A scheme or a fitted state supplies it, and a statistic turns it into a number."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from gpu_mte.arrays import Array, namespace
+from gpu_mte.backends.protocol import Backend
+from gpu_mte.encoding.accumulators.spread import squares
+from gpu_mte.encoding.accumulators.summary import Summary, divide
+
+STRONGEST_FOR_SHAPE = 10.0
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What all the usable rows say of a target, whatever their key: one entry per fold, or one per row."""
+
+    summary: Summary
+    by_row: bool
+    fixed_prior: Array | None
+    target_type: str
+    smooth: float | str
+
+    @cached_property
+    def prior(self) -> Array:
+        if self.fixed_prior is not None:
+            return namespace(self.summary.sums).zeros(self.summary.sums[..., 1:].shape) + self.fixed_prior
+        return self.where_known(self.summary.mean, float("nan"))
+
+    @cached_property
+    def variance(self) -> Array:
+        return divide(squares(self.summary, self.target_type), self.summary.n)
+
+    def where_known(self, values: Array, otherwise: Array) -> Array:
+        return namespace(values).where(self.summary.n > 0, values, otherwise)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What each row may know about one target through one key."""
+
+    table: Summary
+    """(cells, folds), where a fold axis of length 1 serves every fold."""
+    cells: Array | None
+    """Each row's cell; None means its own number."""
+    folds: Array | None
+    baseline: Baseline
+    strength: Array | None
+    """(folds, width), or None for `smooth="auto"`."""
+
+    def at(self, cells: Array | None, folds: Array | None = None) -> "Evidence":
+        """The same tables, read by other rows."""
+        return replace(self, cells=cells, folds=folds)
+
+    @cached_property
+    def rows(self) -> Summary:
+        """Each row's own cell."""
+        return self.table.map(self.by_row)
+
+    @cached_property
+    def is_known(self) -> Array:
+        """(1, rows): whether a row's category has any weight that it may use."""
+        if self.cells is not None and len(self.table.sums) > len(self.cells):
+            return self.rows.n.T > 0
+        return self.by_row(self.table.n > 0).T
+
+    def by_row(self, table: Array) -> Array:
+        """Each row's entry of a (cells, folds, any) array."""
+        flat, n_folds = table.reshape(-1, table.shape[-1]), table.shape[1]
+        if self.cells is None:
+            return flat
+        return flat.take(self.cells if n_folds == 1 else self.cells.astype("int64") * n_folds + self.folds, axis=0)
+
+    def baseline_rows(self, values: Array) -> Array:
+        """One of the baseline's arrays, in a shape that broadcasts against rows."""
+        return values if self.baseline.by_row else self._by_fold(values)
+
+    @cached_property
+    def row_strength(self) -> Array:
+        if self.strength is not None:
+            return self._by_fold(self.strength)
+        own_variance = divide(squares(self.rows, self.baseline.target_type), self.rows.n)
+        return divide(own_variance, self.baseline_rows(self.baseline.variance))
+
+    @property
+    def shape_strength(self) -> Array:
+        """For spreads and quantiles, which can differ where the means that "bayes" goes by do not."""
+        strength = self.row_strength
+        return strength.clip(None, STRONGEST_FOR_SHAPE) if self.baseline.smooth == "bayes" else strength
+
+    def _by_fold(self, values: Array) -> Array:
+        return values if self.folds is None or len(values) == 1 else values.take(self.folds, axis=0)
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What each row may know about how often its key occurs. No target is involved."""
+
+    counts: Array
+    """The weight of each code's rows, and 0 for unknown keys."""
+    total: Array
+    codes: Array
+    backend: Backend
+
+    @cached_property
+    def count(self) -> Array:
+        return self.backend.take(self.counts, self.codes)
+
+
+class Parent(NamedTuple):
+    """A key's encodings, (width, rows), and for each row whether its category has any rows to go by."""
+
+    values: Array
+    is_known: Array
+
+
+def parents_prior(parents: Sequence[Parent]) -> Array:
+    """What a combined key shrinks toward: the average of its known parents, or of all if none is known."""
+    first, *others = parents
+    if not others:
+        return first.values
+    total = first.values + others[0].values
+    n_known = first.is_known.astype("uint8" if len(parents) < 256 else "int32") + others[0].is_known
+    for parent in others[1:]:
+        total += parent.values
+        n_known += parent.is_known
+    total /= len(parents)
+    xp = namespace(total)
+    partly = xp.flatnonzero(((n_known > 0) & (n_known < len(parents))).any(axis=0))
+    known_total = sum(xp.where(parent.is_known[:, partly], parent.values[:, partly], 0.0) for parent in parents)
+    total[:, partly] = xp.where(n_known[:, partly] > 0, divide(known_total, n_known[:, partly]), total[:, partly])
+    return total
