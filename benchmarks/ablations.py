@@ -38,11 +38,11 @@ def without_twins(table: tables.Table) -> tables.Table:
     return replace(table, frame=table.frame.sample(frac=1, random_state=0).drop_duplicates(table.categorical))
 
 
-def compare(named: dict[str, tables.Table], methods: quality.Methods, families: Sequence[str]) -> None:
+def compare(named: dict[str, tables.Table], methods: dict[str, quality.Method], families: Sequence[str]) -> None:
     methods = {quality.BASELINE: quality.METHODS[quality.BASELINE], **methods}
     with warnings.catch_warnings(action="ignore"):
         results = {
-            name: {method: quality.losses(table, *how, quality.MOST_ROWS, N_SEEDS) for method, how in methods.items()}
+            name: {method: quality.losses(table, how, quality.MOST_ROWS, N_SEEDS) for method, how in methods.items()}
             for name, table in named.items()
         }
     print(quality.report(results, families), end="\n\n", flush=True)
@@ -50,10 +50,13 @@ def compare(named: dict[str, tables.Table], methods: quality.Methods, families: 
 
 def main() -> None:
     both, auto = quality.BOTH, {"auto crosses": quality.METHODS["auto crosses"]}
-    forced = {"ten pairs": (ten_pairs(False), both), "ten pairs, fold hidden": (ten_pairs(True), both)}
+    forced = {"ten pairs": quality.Method(ten_pairs(False)), "ten pairs, fold hidden": quality.Method(ten_pairs(True))}
     compare({"midwest_survey": tables.load("midwest_survey")}, forced, both)
 
-    more = {"20 folds": (quality.ours(crosses="auto", stats=STATS, cv=20), both), "all pairs": (all_pairs, both)}
+    more = {
+        "20 folds": quality.Method(quality.ours(crosses="auto", stats=STATS, cv=20)),
+        "all pairs": quality.Method(all_pairs),
+    }
     compare({name: tables.load(name) for name in ("amazon", "open_payments", "employee_salaries")}, auto | more, both)
 
     twinless = {"open_payments without twins": without_twins(tables.load("open_payments"))}

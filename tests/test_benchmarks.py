@@ -22,8 +22,8 @@ def test_speed(tmp_path, capsys):
 def test_quality(tmp_path, capsys):
     arguments = "--tables flights --rows 600 --seeds 1 --learners linear --methods defaults".split()  # noqa: SIM905
     quality.main([*arguments, "--out", str(tmp_path)])
-    losses = json.loads((tmp_path / "quality.json").read_text())["flights"]
-    ratio = losses["defaults"]["linear"] / losses["scikit-learn"]["linear"]
+    losses = json.loads((tmp_path / "quality-600-rows.json").read_text())["flights"]
+    ratio = sum(losses["defaults"]["linear"]) / sum(losses["scikit-learn"]["linear"])
     assert f"| geometric mean |  | {ratio:.3f} |" in capsys.readouterr().out
 
 

@@ -81,8 +81,8 @@ def test_few_valued_noise_is_seldom_crossed_beside_a_real_pair():
 
 def test_crosses_that_correct_others_lower_a_linear_models_loss(monkeypatch):
     def loss():
-        features = quality.ours(crosses="auto", stats=["mean", "count"])
-        return quality.losses(public_tables.load("employee_salaries"), features, ["linear"], 10_000, 1)["linear"]
+        method = quality.METHODS["auto crosses"]._replace(learners=["linear"])
+        return sum(quality.losses(public_tables.load("employee_salaries"), method, 10_000, 1)["linear"])
 
     with_corrections = loss()
     monkeypatch.setattr(cross_search, "CORRECTING_Z", np.inf)
