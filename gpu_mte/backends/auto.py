@@ -50,6 +50,8 @@ class AutoBackend(NumpyBackend):
     size_profile = _delegated("size_profile")
     smoothed_moments = _delegated("smoothed_moments")
     running_sums = _delegated("running_sums")
+    effect_sums = _delegated("effect_sums")
+    linked_sums = _delegated("linked_sums")
 
     def __init__(self, n_threads: int, expected_seconds: float) -> None:
         """`expected_seconds` is the least that compiled loops would save on the job at hand."""

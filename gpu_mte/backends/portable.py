@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from gpu_mte.arrays import Array, namespace, to_host
+from gpu_mte.arrays import Array, is_cupy, namespace, to_host
 from gpu_mte.backends import smoothing
 from gpu_mte.backends.dealing import deal
 from gpu_mte.backends.likelihood import maximise_likelihood
@@ -195,6 +195,44 @@ class PortableBackend:
         sums = xp.empty_like(inclusive)
         sums[order] = inclusive.take(last, axis=0) * scale[:, None]
         return sums
+
+    def effect_sums(
+        self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array
+    ) -> Array:
+        """Adds in the order of the rows, as the compiled loop does: a solver would magnify any other rounding."""
+        xp, first_slope = self.xp, table.shape[-1] - len(numbers)
+        sums = xp.zeros(table.shape)
+        n_block_rows = 2**22 if is_cupy(table) else 2**15
+
+        def sweep(model: int) -> None:
+            for start in range(0, slots.shape[1], n_block_rows):
+                rows = slice(start, start + n_block_rows)
+                own_slots, own_numbers = slots[:, rows].astype("int64"), numbers[:, rows]
+                counted = 1.0 if weights is None else weights[rows]
+                counted = counted if folds is None else counted * (folds[rows] != model)
+                for effects, intercept, out in zip(table[model], intercepts[model], sums[model], strict=True):
+                    fitted = xp.zeros(own_slots.shape[1]) + intercept
+                    for term in own_slots:
+                        fitted += effects.take(term)
+                    for slope, values in zip(effects[first_slope:], own_numbers, strict=True):
+                        fitted += slope * values
+                    fitted *= counted
+                    for term in own_slots:
+                        xp.add.at(out, term, fitted)
+                    if len(numbers):
+                        products = own_numbers * fitted
+                        products[:, 0] += out[first_slope:]
+                        out[first_slope:] = products.cumsum(axis=1)[:, -1]
+
+        self.map(sweep, range(len(table)))
+        return sums
+
+    def linked_sums(self, table: Array, sources: Array, targets: Array, factors: Array, size: int) -> Array:
+        lanes = table.reshape(-1, table.shape[-1])
+        sums = self.xp.zeros((len(lanes), size))
+        for lane, out in zip(lanes, sums, strict=True):
+            self.xp.add.at(out, targets, lane.take(sources) * factors)
+        return sums.reshape(*table.shape[:-1], size)
 
     def _scan(self, carried: Array, terms: Array) -> Array:
         """Solve `s[i] = carried[i] * s[i - 1] + terms[i]` by halving. Groups never mix, even in rounding."""

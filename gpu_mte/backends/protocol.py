@@ -239,3 +239,16 @@ class Backend(Protocol):
 
         `usable` is int64, non-decreasing and at most i; None means i.
         """
+
+    def effect_sums(
+        self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array
+    ) -> Array:
+        """A new array like `table`, (models, columns, slots): the weighted sums, by slot, of what each model predicts.
+
+        A row's prediction is `intercepts[model, column]`, plus the table at each of `slots[:, row]` (int32), plus
+        `numbers[:, row]` times the table's last slots. It is added to those same slots, times the same numbers.
+        Model f skips the rows of fold f. No model's result depends on another's table, even in rounding.
+        """
+
+    def linked_sums(self, table: Array, sources: Array, targets: Array, factors: Array, size: int) -> Array:
+        """(..., size): for each link i, `factors[i] * table[..., sources[i]]` is added at the int32 `targets[i]`."""

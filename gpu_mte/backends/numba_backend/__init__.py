@@ -5,8 +5,8 @@ from itertools import pairwise
 import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
+from gpu_mte.backends.numba_backend import effects, smoothing, strings, tables, words
 from gpu_mte.backends.numba_backend import folds as fold_loops
-from gpu_mte.backends.numba_backend import smoothing, strings, tables, words
 from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.numpy_tables import as_pairs, size_bins
@@ -99,6 +99,14 @@ class NumbaBackend(NumpyBackend):
         times = (None, None) if decay is None else map(frozen, decay)
         tables.running_sums(table, frozen(codes), *_unpack(response), frozen(usable), *times, out)
         return out
+
+    def effect_sums(
+        self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array
+    ) -> Array:
+        return effects.effect_sums(slots, numbers, weights, folds, table, intercepts, self.threads)
+
+    def linked_sums(self, table: Array, sources: Array, targets: Array, factors: Array, size: int) -> Array:
+        return effects.linked_sums(table, sources, targets, factors, size, self.threads)
 
 
 class _Index:

@@ -1,0 +1,1 @@
+"""`JointEncoder`: one additive model of the target over all keys, words and numbers."""
