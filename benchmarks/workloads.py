@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 LEVELS = (100, 10_000, 100_000, 1_000_000)
+FIRST_CALL_LEVELS = (300, 5_000, 70_000, 700_000)
 
 
 def hashed(ids: np.ndarray) -> np.ndarray:
@@ -34,12 +35,14 @@ KINDS = {
 def make_table(
     kind: str, n_rows: int, levels: Sequence[int] = LEVELS, n_classes: int = 2
 ) -> tuple[pd.DataFrame, pd.Series]:
-    """Skewed ids, `floor(levels * u**3)`, and a class target that each column says a little about."""
+    """Skewed ids, `floor(levels * u**3)`, and a target that each column says a little about. 0 classes: amounts."""
     rng = np.random.default_rng(0)
     columns, score = {}, rng.normal(size=n_rows)
     for count in levels:
         ids = (count * rng.random(n_rows) ** 3).astype(np.int64)
         score += 0.3 * rng.normal(size=count)[ids]
         columns[f"levels_{count}"] = KINDS[kind](ids)
+    if not n_classes:
+        return pd.DataFrame(columns), pd.Series(score)
     edges = np.quantile(score, np.arange(1, n_classes) / n_classes)
     return pd.DataFrame(columns), pd.Series(np.searchsorted(edges, score))
