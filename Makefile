@@ -2,12 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The real CuPy has a folder of its own, so that nothing else finds it.
+DRY_CUPY := $(VENV)/dry-cupy
 
 # The oracle, leak, input and compatibility tests, on the backend that compiles nothing.
 QUICK := tests/released tests/data tests/metrics/test_functions.py tests/metrics/test_accumulator.py \
 	$(addprefix tests/encoding/test_,against_oracle.py batches.py errors.py known_answers.py leaks.py schemes.py)
 
-.PHONY: demo quick test lint bench
+.PHONY: demo quick test test-gpu gpu-plan lint bench
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
@@ -17,6 +19,13 @@ quick: $(VENV)/.has-test
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup -q $(ARGS)
+
+# This one installs nothing: it uses the Python that has your CuPy.
+test-gpu:
+	$(PYTHON) -m tests.gpu.hardware $(ARGS)
+
+gpu-plan: $(VENV)/.has-test $(DRY_CUPY)/.installed
+	PYTHONPATH=$(DRY_CUPY) $(BIN)/python -m tests.gpu.plan $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -28,6 +37,10 @@ bench: $(VENV)/.has-bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(DRY_CUPY)/.installed: tests/gpu/dry-requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(DRY_CUPY) --requirement $<
+	touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"

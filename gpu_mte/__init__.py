@@ -4,6 +4,7 @@ from gpu_mte import metrics, old_pickles
 from gpu_mte.encoder import TargetEncoder, load
 from gpu_mte.encoding.settings import Expanding
 from gpu_mte.errors import (
+    BackendCheckError,
     BackendUnavailableError,
     ColumnTypeError,
     DataWarning,
@@ -18,6 +19,7 @@ old_pickles.register()
 __version__ = "0.1.0"
 
 __all__ = [
+    "BackendCheckError",
     "BackendUnavailableError",
     "ColumnTypeError",
     "DataWarning",

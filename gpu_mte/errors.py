@@ -11,6 +11,10 @@ class DataWarning(UserWarning):
     """The input is probably a mistake. The message names the column, the cause and the remedy."""
 
 
+class BackendCheckError(RuntimeError):
+    """A GPU backend disagreed with `numpy` in the check of its first use."""
+
+
 class BackendUnavailableError(RuntimeError):
     """The backend that was asked for cannot run on this machine."""
 

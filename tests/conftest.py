@@ -2,7 +2,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
-from tests.doubles import gpu_libraries
+from tests.doubles import gpu_libraries, has_driver, has_gpu
+
+collect_ignore = ["doubles/shadow.py", "gpu/plan.py"]  # Importing either loads the real CuPy.
 
 # Hypothesis draws literals from whichever local modules are loaded, so even seeded examples would follow test order.
 providers.is_local_module_file = lambda path: False
@@ -22,6 +24,20 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def _no_default_backend(monkeypatch):
     monkeypatch.delenv("GPU_MTE_BACKEND", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _no_self_check(monkeypatch):
+    """Which test came first would otherwise show in its counts of calls."""
+    monkeypatch.setenv("GPU_MTE_SELF_CHECK", "0")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if has_gpu():
+        terminalreporter.write_line("The GPU backends ran on a real GPU.")
+    elif has_driver():
+        message = "This machine has an NVIDIA driver but no working CuPy here, so the GPU backends ran on doubles."
+        terminalreporter.write_line(f"{message} Use `make test-gpu`.", yellow=True)
 
 
 @pytest.fixture(params=["numpy", "numba", "cupy", "cudf"])

@@ -9,6 +9,7 @@ import joblib
 from gpu_mte.backends.auto import AutoBackend
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends.self_check import check_once
 from gpu_mte.errors import BackendUnavailableError
 
 BACKENDS = ("numpy", "numba", "cupy", "cudf")
@@ -46,13 +47,15 @@ def select_backend(
     if name in ("auto", "numpy"):
         return NumpyBackend(n_threads)
     try:
-        return _load(name, n_threads)
+        backend = _load(name, n_threads)
     except (ImportError, RuntimeError) as error:
         needs = "" if name == "numba" else "It needs an NVIDIA GPU and driver. "
         raise BackendUnavailableError(
             f"The {name} backend cannot run here: {error}. {needs}Install it with: {_INSTALL[name]}. "
             "Or use backend='numpy'."
         ) from error
+    check_once(backend)
+    return backend
 
 
 def _load(name: str, n_threads: int) -> Backend:

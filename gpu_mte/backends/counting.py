@@ -119,6 +119,14 @@ def _counter(backend: Backend) -> LabelCounter:
         from gpu_mte.backends.numba_backend.counting import CompiledCounter
 
         return CompiledCounter(backend)
+    if backend.name == "cupy":
+        from gpu_mte.backends.cupy_backend.counting import KernelCounter
+
+        return KernelCounter(backend)
+    if backend.name == "cudf":
+        from gpu_mte.backends.cudf_backend import BincountCounter
+
+        return BincountCounter(backend)
     return PortableCounter(backend)
 
 

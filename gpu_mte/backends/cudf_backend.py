@@ -1,4 +1,4 @@
-"""The GPU backend that also keeps strings on the device, and sums targets by cuDF group-by."""
+"""The all-RAPIDS backend, and the reference on the device: cuDF matches text and sums targets by group-by."""
 
 from typing import Any
 
@@ -7,12 +7,15 @@ import cupy
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, Values, is_cudf
+from gpu_mte.backends.counting import PortableCounter
 from gpu_mte.backends.cupy_backend import CupyBackend
-from gpu_mte.backends.protocol import FIRST, UNKNOWN, KeyIndex, Response
+from gpu_mte.backends.cupy_backend.counting import column_totals
+from gpu_mte.backends.portable import DealtFolds
+from gpu_mte.backends.protocol import FIRST, UNKNOWN, Deal, KeyIndex, Response
 
 
 class CudfBackend(CupyBackend):
-    """cuDF has no type for bytes, so those are coded on the host, as the cupy backend does."""
+    """cuDF has no type for bytes, so those go to the kernels of the cupy backend."""
 
     name = "cudf"
 
@@ -29,6 +32,12 @@ class CudfBackend(CupyBackend):
 
     def index(self, distinct: Values) -> KeyIndex:
         return TextIndex(_on_device(distinct)) if _is_text(distinct) else super().index(distinct)
+
+    def deal(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Deal:
+        return DealtFolds(self.assign_folds(strata, n_strata, n_rows, n_folds, seed), n_folds, self)
+
+    def compact_sums(self, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
+        return self.group_sums(codes, size, folds, n_folds, response)
 
     def group_sums(
         self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
@@ -54,6 +63,13 @@ class CudfBackend(CupyBackend):
         return sums
 
 
+class BincountCounter(PortableCounter):
+    """CuPy's `bincount`, but for the one count that CuPy would run in a single block."""
+
+    def column_totals(self, flags: Array, weights: Array | None) -> Array:
+        return column_totals(flags, weights)
+
+
 class TextIndex:
     def __init__(self, distinct: Any) -> None:
         self._distinct = cudf.Index(distinct)
@@ -70,7 +86,7 @@ def _sum_by(groups: Array, weights: Array | None, terms: Array | None = None) ->
     columns = {"group": groups, "n": groups if weights is None else cupy.ascontiguousarray(weights)}
     statistics = {"n": "count" if weights is None else "sum"}
     if terms is not None:
-        columns["total"], statistics["total"] = cupy.ascontiguousarray(terms), "sum"
+        columns["total"], statistics["total"] = cupy.ascontiguousarray(terms, "float64"), "sum"
     # `sort` is left alone: under cudf.pandas, turning it off costs another pass over the rows.
     result = cudf.DataFrame(columns, nan_as_null=False).groupby("group").agg(statistics)
     return result.index.values, [result[name].values.astype("float64", copy=False) for name in statistics]

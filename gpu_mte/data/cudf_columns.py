@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cudf_backend import positions_in, require_blocking_stream
+from gpu_mte.backends.cudf_buffers import may_spill, numbers_of
 from gpu_mte.data.column import TEXT, Column, ValueType, array_column, categorical_column, empty_column
 from gpu_mte.data.read import read_array, read_arrow
 
@@ -35,8 +36,9 @@ def read_cudf(data: Any, name: Hashable) -> Column:
     first = 0 if missing is None else int(missing.argmin())
     if cudf.api.types.is_string_dtype(dtype):
         return Column(name, TEXT, series if missing is None else series.fillna(series.iloc[first]), missing)
-    read_arrow(series.iloc[first : first + 1].to_arrow(), name)  # Refuses lists and structs by name.
-    return _read_through_distinct(series, name)
+    sample = series.iloc[first : first + 1].to_arrow()
+    read_arrow(sample, name)  # Refuses lists and structs by name.
+    return _read_through_distinct(series, name, pa.types.is_decimal(sample.type))
 
 
 def build_cudf(block: Array, names: Sequence[Hashable], frame: Any, kept: Sequence[int]) -> Any:
@@ -46,6 +48,8 @@ def build_cudf(block: Array, names: Sequence[Hashable], frame: Any, kept: Sequen
     for position in kept:
         columns[frame.columns[position]] = frame.iloc[:, position].reset_index(drop=True).copy()
     built = cudf.DataFrame(columns, nan_as_null=False)
+    if may_spill():
+        built = built.copy()  # cuDF cannot spill memory that belongs to CuPy.
     built.index = frame.index
     return built
 
@@ -59,7 +63,7 @@ def _filled(series: Any) -> tuple[Array, Array | None]:
     missing = _missing(series)  # In floats, this and `fillna` both take in NaN too.
     if missing is not None:
         series = series.fillna(False if series.dtype.kind == "b" else 0)
-    return series.values, missing
+    return numbers_of(series), missing
 
 
 def _time_type(dtype: Any) -> ValueType | None:
@@ -74,12 +78,14 @@ def _time_type(dtype: Any) -> ValueType | None:
     return ValueType("datetime" if dtype.kind == "M" else "duration", unit, zone or "")
 
 
-def _read_through_distinct(series: Any, name: Hashable) -> Column:
+def _read_through_distinct(series: Any, name: Hashable, is_decimal: bool) -> Column:
     """For types that only the host can spell, such as decimals and intervals."""
     distinct = series.drop_duplicates(ignore_index=True).dropna()
     if len(distinct) == len(series):  # As the categories of a categorical always are.
         return read_arrow(series.to_arrow(), name)
-    positions = positions_in(cudf.Index(distinct), series)
+    # An Index cannot hold decimals. Within one column, equal ones are spelt alike.
+    known, rows = (distinct.astype("str"), series.astype("str")) if is_decimal else (distinct, series)
+    positions = positions_in(cudf.Index(known), rows)
     column = categorical_column(read_arrow(distinct.to_arrow(), name), positions, positions < 0)
     upload = cudf.Series.from_arrow if isinstance(column.values, pa.Array) else cupy.asarray
     # Left as a categorical, a decimal target would be taken for classes.

@@ -92,7 +92,7 @@ def _count_indicators(batch: Batch, by_row: bool, listed: Column | None) -> Clas
     labels = Vocabulary(INTEGER, np.arange(true.shape[1]))
     matrices = [true * predicted if issparse(true) else true & predicted, true, predicted]
     weights = to_host(batch.weights) if issparse(true) else batch.weights
-    margins = Margins(*(to_host(_column_totals(matrix, weights)) for matrix in matrices))
+    margins = Margins(*(to_host(_column_totals(matrix, weights, batch)) for matrix in matrices))
     rows = None
     if by_row:
         if listed is not None:
@@ -103,13 +103,10 @@ def _count_indicators(batch: Batch, by_row: bool, listed: Column | None) -> Clas
     return ClassCounts(labels, margins, batch.total, batch.on_device, is_multilabel=True, rows=rows)
 
 
-def _column_totals(matrix: Any, weights: Array | None) -> Array:
-    if weights is None:
-        return matrix.sum(axis=0, dtype="int64")
-    if issparse(matrix):
-        return weights @ matrix
-    step = max(1, 2**22 // matrix.shape[1])  # The product turns its rows into floats.
-    return sum(weights[row : row + step] @ matrix[row : row + step] for row in range(0, len(weights), step))
+def _column_totals(matrix: Any, weights: Array | None, batch: Batch) -> Array:
+    if not issparse(matrix):
+        return label_counter(batch.backend).column_totals(matrix, weights)
+    return matrix.sum(axis=0, dtype="int64") if weights is None else weights @ matrix
 
 
 def _columns_of(listed: Column, labels: Vocabulary) -> Array:

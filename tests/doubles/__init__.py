@@ -6,6 +6,7 @@ The doubles prove logic, not that the GPU path works. See docs/gpu.md.
 import ctypes
 import importlib
 import importlib.util
+import os
 import sys
 from contextlib import contextmanager
 from functools import cache
@@ -19,12 +20,19 @@ _OUR_GPU_MODULES = ("gpu_mte.backends.cupy_", "gpu_mte.backends.cudf_", "gpu_mte
 _built_on_doubles = {}
 
 
+def has_driver():
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
 @cache
 def has_gpu():
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")  # Quicker than the import.
-        return importlib.import_module("cupy").cuda.runtime.getDeviceCount() > 0
-    except (OSError, ImportError, RuntimeError):
+        return has_driver() and importlib.import_module("cupy").cuda.runtime.getDeviceCount() > 0
+    except (ImportError, RuntimeError):
         return False
 
 
@@ -32,19 +40,22 @@ def has_gpu():
 def gpu_libraries(name):
     """Inside this, the backend called `name` runs, and `import cupy` and `import cudf` give what it uses."""
     if has_gpu():
-        if name == "cudf" and importlib.util.find_spec("cudf") is None:
-            pytest.skip("there is a GPU, but cuDF is not installed")
+        pytest.importorskip(name, reason="there is a GPU, but cuDF is not installed")
         yield
         return
-    from tests.doubles import cudf, cupy, host_kernels
+    from tests.doubles import cudf, cupy, cupyx, host_kernels
 
     if host_kernels.COMPILER is None:
         pytest.skip("there is no GPU, and no g++ to build the kernels for the host")
+    if os.environ.get("GPU_MTE_TEST_DRY_CUPY"):
+        if name == "cudf":
+            pytest.skip("the real CuPy is run dry, and cuDF cannot be")
+        cupy, cudf = importlib.import_module("tests.doubles.shadow"), None
     if sys.modules.get("cupy") is cupy:
         yield
         return
     real = _remove_gpu_modules()
-    sys.modules.update(_built_on_doubles, cupy=cupy, cudf=cudf, cupyx=None, cuml=None, rmm=None)
+    sys.modules.update(_built_on_doubles, cupy=cupy, cudf=cudf, cupyx=cupyx, cuml=None, rmm=None)
     try:
         yield
     finally:
@@ -53,12 +64,33 @@ def gpu_libraries(name):
 
 
 @contextmanager
-def recording(**limits):
-    """A `Ledger` of the copies, waits and calls made inside this. Skips the test on real hardware."""
-    if has_gpu():
-        pytest.skip("only the doubles keep a ledger")
-    with ledger.recording(**limits) as book:
-        yield book
+def recording(largest_allocation=float("inf")):
+    """A `Ledger` of the copies, waits and calls made inside this, where a larger array runs out of memory.
+
+    Real hardware keeps no ledger. The code inside still runs there, and the test is skipped if it reads the ledger:
+    one that also checks values asks `is_kept` first.
+    """
+    if not has_gpu():
+        with ledger.recording(largest_allocation=largest_allocation) as book:
+            yield book
+        return
+    cuda = sys.modules["cupy"].cuda
+    allocate = cuda.get_allocator()
+
+    def allocate_within_limit(n_bytes):
+        if n_bytes > largest_allocation:
+            raise cuda.memory.OutOfMemoryError(n_bytes, 0)
+        return allocate(n_bytes)
+
+    with cuda.using_allocator(allocate_within_limit):
+        yield _NoLedger()
+
+
+class _NoLedger:
+    is_kept = False
+
+    def __getattr__(self, name):
+        pytest.skip("only the doubles count copies and waits")
 
 
 def _remove_gpu_modules():

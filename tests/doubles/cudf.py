@@ -19,6 +19,9 @@ __version__ = "26.10.2"
 
 CategoricalDtype = pd.CategoricalDtype
 
+options = {"spill": False}
+get_option = like("cudf.get_option")(lambda name: options[name])
+
 _shuffler = np.random.default_rng(0)
 
 
@@ -125,6 +128,8 @@ class Index(_OneColumn):
     def __init__(self, data=None, dtype=None, name=None):
         self._column, self._dtype = _to_column(data, dtype)
         self._name = getattr(data, "name", None) if name is None else name
+        if pa.types.is_decimal(self._column.type):
+            raise NotImplementedError("Unsupported column type passed to create an Index: decimal")
 
     def get_indexer(self, target):
         ledger.note_wait(2)
@@ -175,10 +180,18 @@ class Series(_OneColumn):
             return Series(self._column.cast(pa.int64()), self._index, name=self._name)
         if _is_string_dtype(self._dtype) and dtype != "category" and _is_string_dtype(dtype):
             return self._with(self._column, dtype=pd.api.types.pandas_dtype(dtype))
+        if pa.types.is_decimal(self._column.type) and dtype == "str":
+            return Series(self._column.cast(pa.large_string()), self._index, name=self._name)
         return Series(self, dtype=dtype)
 
     def copy(self):
-        return self._with(self._column)
+        return self._with(self._column.take(np.arange(len(self))))
+
+    def to_pylibcudf(self):
+        """For text only, which cuDF keeps with 32-bit offsets until it outgrows them."""
+        text = pa.concat_arrays([pa.array(["before the slice"]), self._column.cast(pa.string())])
+        _, offsets, data = text.buffers()
+        return _Column(data, 1, "STRING", _Column(offsets, 0, "INT32")), {}
 
     def drop_duplicates(self, ignore_index=False):
         ledger.note_wait()
@@ -274,6 +287,9 @@ class DataFrame(_OnDevice):
     def iloc(self):
         return _Indexer(self._at)
 
+    def copy(self):
+        return DataFrame({name: self[name].copy() for name in self._columns})
+
     def groupby(self, by):
         return _GroupBy(self, by)
 
@@ -291,6 +307,26 @@ class DataFrame(_OnDevice):
         if rows != slice(None):
             raise NotImplementedError
         return self[list(self._columns)[column]]
+
+
+@like_class("pylibcudf.Column")
+class _Column:
+    def __new__(cls, buffer, offset, type_name, *children):
+        column = super().__new__(cls)
+        column._buffer, column._offset, column._type_name, column._children = buffer, offset, type_name, children
+        return column
+
+    def data(self):
+        return ndarray(np.frombuffer(self._buffer, "uint8"))
+
+    def offset(self):
+        return self._offset
+
+    def child(self, index):
+        return self._children[index]
+
+    def type(self):
+        return SimpleNamespace(id=lambda: SimpleNamespace(name=self._type_name))
 
 
 class _Indexer:

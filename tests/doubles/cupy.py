@@ -1,6 +1,7 @@
 """A stand-in for the `cupy` module. A function that is not here may be added if real CuPy has it."""
 
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -91,6 +92,12 @@ def asnumpy(a):
 
 @like_class("cupy.cuda.Device")
 class _Device:
+    def __init__(self, device=None):
+        """There is one."""
+
+    def use(self):
+        """It is always in use."""
+
     @property
     def attributes(self):
         return {"MultiProcessorCount": 2}
@@ -118,12 +125,21 @@ class _Stream:
     def is_non_blocking(self):
         return self._non_blocking
 
+    def record(self):
+        event = _Event()
+        event.record()
+        return event
+
     def synchronize(self):
         ledger.note_wait()
 
 
 @like_class("cupy.cuda.Event")
 class _Event:
+    @property
+    def done(self):
+        return True
+
     def record(self):
         self._time = time.perf_counter()
 
@@ -136,8 +152,12 @@ class _MemoryPool:
     def free_all_blocks(self):
         """NumPy keeps no pool."""
 
+    def malloc(self, size):
+        raise NotImplementedError("NumPy allocates the doubles' arrays.")
 
-get_default_memory_pool = like("cupy.get_default_memory_pool")(lambda: _MemoryPool())
+
+_pool = _MemoryPool()
+get_default_memory_pool = like("cupy.get_default_memory_pool")(lambda: _pool)
 
 _streams = [_Stream()]
 
@@ -145,6 +165,8 @@ cuda = SimpleNamespace(
     Device=_Device,
     Event=_Event,
     Stream=_Stream,
+    get_allocator=like("cupy.cuda.get_allocator")(lambda: _pool.malloc),
+    using_allocator=like("cupy.cuda.using_allocator")(lambda allocator=None: nullcontext()),
     get_current_stream=like("cupy.cuda.get_current_stream")(lambda: _streams[-1]),
     get_elapsed_time=like("cupy.cuda.get_elapsed_time")(lambda start, end: 1e3 * (end._time - start._time)),
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),

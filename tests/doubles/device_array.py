@@ -70,9 +70,14 @@ class ndarray:
         return _unpickle, (self.get(),)
 
     @like("cupy.ndarray.get")
-    def get(self, order="C"):
-        ledger.note_copy(self.size)
-        return self._memory.copy(order)
+    def get(self, order="C", out=None, blocking=True):
+        ledger.note_copy(self.size, waits=blocking)
+        if out is None:
+            return self._memory.copy(order)
+        if (out.shape, out.dtype) != (self.shape, self.dtype):
+            raise ValueError(f"out is {out.dtype} {out.shape}, and the array {self.dtype} {self.shape}")
+        out[...] = self._memory
+        return out
 
     @like("cupy.ndarray.item")
     def item(self):
@@ -85,6 +90,10 @@ class ndarray:
     @property
     def T(self):
         return ndarray(self._memory.T)
+
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self._memory.ctypes.data)
 
     @property
     def flags(self):
@@ -184,5 +193,6 @@ for _type in (bool, int, float):
     setattr(ndarray, f"__{_type.__name__}__", lambda self, convert=_type: convert(self.get()))
 _BINARY = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor".split()  # noqa: SIM905
 _OTHERS = "abs divmod eq ge gt invert le lt ne neg pos".split()  # noqa: SIM905
-for _name in _OTHERS + [prefix + name for name in _BINARY for prefix in ("", "r", "i")]:
+OPERATORS = _OTHERS + [prefix + name for name in _BINARY for prefix in ("", "r", "i")]
+for _name in OPERATORS:
     setattr(ndarray, f"__{_name}__", _operator(getattr(np.ndarray, f"__{_name}__")))

@@ -35,8 +35,10 @@ _DTYPES = {
     "float": "float32",
     "double": "float64",
 }
-# (blocks, threads) changes from launch to launch, so that sums differ in rounding as they do on a GPU.
-_GRIDS = itertools.cycle([(1, 2), (2, 2), (1, 3), (3, 1), (2, 3), (2, 1), (1, 4)])
+# (blocks, threads a block, threads a warp) changes from launch to launch, so that races end differently as they do on
+# a GPU. Lanes meet at a barrier, which is slow here, so a launch over many values gets warps of one thread.
+GRIDS = itertools.cycle([(1, 2, 1), (2, 2, 1), (1, 3, 1), (3, 1, 1), (2, 2, 2), (2, 3, 1), (2, 1, 1)])
+MOST_VALUES_FOR_WARPS = 5000
 
 
 @like_class("cupy.RawModule")
@@ -51,7 +53,7 @@ class RawModule:
             ]
             arguments = ", ".join(f"({type})words[{number}]" for number, type in enumerate(types))
             entries.append(f'extern "C" void enter_{name}(long long* words) {{ {name}({arguments}); }}')
-        code = re.sub(r"__shared__ (\w+) (\w+)\[(\w+)\]", r"\1* \2 = (\1*)shared_memory(sizeof(\1) * \3)", code)
+        code = re.sub(r"__shared__ (\w+) (\w+)\[(.+)\]", r"\1* \2 = (\1*)shared_memory(sizeof(\1) * (\3))", code)
         self._library = _build("\n".join([(_HERE / "host_cuda.h").read_text(), code, *entries]))
 
     def get_function(self, name):
@@ -63,7 +65,10 @@ class RawModule:
                 raise ValueError(f"Invalid launch of {name}: grid {grid}, block {block}")
             ledger.note_call(name)
             words = [_word(name, value, *parameter) for value, parameter in zip(args, parameters, strict=True)]
-            self._library.run_grid(entry, (ctypes.c_int64 * len(words))(*words), *next(_GRIDS))
+            n_blocks, n_threads, warp_size = next(GRIDS)
+            if any(value.size > MOST_VALUES_FOR_WARPS for value in args):
+                warp_size = 1
+            self._library.run_grid(entry, (ctypes.c_int64 * len(words))(*words), n_blocks, n_threads, warp_size)
 
         return launch.__get__(self)
 

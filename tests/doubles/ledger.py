@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(eq=False)
 class Ledger:
+    is_kept = True
+
     copies: list = field(default_factory=list)
     """The number of values in each copy from the device to the host."""
     synchronisations: int = 0
@@ -38,7 +40,7 @@ def note_wait(times=1):
         ledger.synchronisations += times
 
 
-def note_copy(n_values):
-    note_wait()
+def note_copy(n_values, waits=True):
+    note_wait(waits)
     for ledger in active:
         ledger.copies.append(n_values)

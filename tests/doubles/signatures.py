@@ -108,10 +108,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", choices=["cupy", "cudf"], help="compare with this library instead")
     if library := parser.parse_args().check:
-        real = {name: read_real(name) for name in PARAMETERS if name.startswith(library)}
+        real = {name: read_real(name) for name in PARAMETERS if library in name.partition(".")[0]}
         changed = [f"{name}({now})" for name, now in real.items() if not still_accepts(PARAMETERS[name], now)]
         sys.exit("Changed in the installed library:\n" + "\n".join(changed) if changed else 0)
-    from tests.doubles import cudf, cupy, signatures  # noqa: F401
+    from tests.doubles import cudf, cupy, cupyx, signatures  # noqa: F401
 
     SNAPSHOT.write_text("".join(f"{name}({read_real(name)})\n" for name in sorted(signatures.DECLARED)))
 

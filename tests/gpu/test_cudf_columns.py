@@ -63,7 +63,7 @@ def test_keys_are_learnt_and_found_without_copying_rows(cudf, kind):
     with recording() as ledger:
         vocabulary, codes = Vocabulary.learn(read_column(on_device, "key"), engine)
         found = vocabulary.find(read_column(on_device, "key"), engine)
-    assert max(ledger.copies) <= 4
+    assert not ledger.is_kept or max(ledger.copies) <= 4
     assert len(vocabulary) == len(DISTINCT[kind])
     from_host = vocabulary.find(read_column(repeated(kind, True), "key"), engine)
     assert codes.tolist() == found.tolist() == from_host.tolist()
@@ -92,6 +92,24 @@ def test_text_matches_across_string_dtypes(cudf):
     first, second = (read_column(cudf.from_pandas(DISTINCT[kind]), "key") for kind in ("object text", "Arrow text"))
     vocabulary, codes = Vocabulary.learn(first, engine)
     assert vocabulary.find(second, engine).tolist() == codes.tolist() == [2, 3, 4]
+
+
+@pytest.mark.parametrize("words", [["", ""], ["b", "", "é", "b", "a longer word"]])
+def test_the_cupy_backend_reads_a_slice_of_text(cudf, words):
+    codes, distinct = select_backend("cupy", "cudf", 1).factorize(cudf.Series(["left out", *words]).iloc[1:])
+    assert len(distinct) == len(set(words))
+    assert to_host(distinct).take(codes.get() - FIRST).to_pylist() == words
+
+
+@pytest.mark.parametrize("spills", [False, True])
+def test_numbers_are_copied_only_where_cudf_may_spill_them(cudf, monkeypatch, spills):
+    monkeypatch.setattr(
+        cudf, "get_option", lambda name, real=cudf.get_option: spills if name == "spill" else real(name)
+    )
+    series = cudf.Series([1, 2, 3])
+    values = read_column(series, "key").values
+    assert values.tolist() == [1, 2, 3]
+    assert (values.data.ptr == series.values.data.ptr) != spills
 
 
 @pytest.mark.parametrize("values", [[None, [1], [2, 3]], [{"a": 1}]])

@@ -14,13 +14,12 @@ from gpu_mte.backends.protocol import FIRST, MAX_FOLDS
 from tests.doubles import recording
 
 KEY_TYPES = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"]
-BUILDS = [("keys.cu", item) for item in KEY_TYPES]
-BUILDS += [
-    ("folds.cu", "int64"),
-    ("sums.cu", "int64"),
-    ("smoothing.cu", "float32"),
-    ("smoothing.cu", "float64"),
-]
+BUILDS = [(file, item) for file in ("keys.cu", "folds.cu", "counting.cu") for item in KEY_TYPES]
+BUILDS += [("sums.cu", "int32"), ("sums.cu", "float64"), ("likelihood.cu", "int64")]
+BUILDS += [("smoothing.cu", "float32"), ("smoothing.cu", "float64")]
+# The oldest and the newest architecture see each file once, since they do not differ by integer type.
+TARGETS = [(*build, "sm_90") for build in BUILDS]
+TARGETS += [(*build, architecture) for build in dict(BUILDS).items() for architecture in ("sm_75", "sm_120")]
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +52,7 @@ def compile_for_gpu(nvrtc, source, architecture):
     return result
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
-@pytest.mark.parametrize(("file", "item"), BUILDS)
+@pytest.mark.parametrize(("file", "item", "architecture"), TARGETS)
 def test_kernels_compile_without_a_warning(nvrtc, cupy, file, item, architecture):
     from gpu_mte.backends.cupy_backend.launch import source
 
@@ -84,16 +82,16 @@ def test_hash_table_grows_until_every_key_fits(cupy, monkeypatch, room):
     monkeypatch.setattr(keys, "FIRST_ROOM", room)
     ids = np.random.default_rng(room).permutation(np.arange(5000) % 1000) << 32
     codes, distinct = keys.factorize(cupy.asarray(ids))
-    assert_array_equal(distinct.get(), np.arange(1000) << 32)
-    assert_array_equal(codes.get(), FIRST + (ids >> 32))
+    assert len(distinct) == 1000
+    assert_array_equal(distinct.get()[codes.get() - FIRST], ids)
 
 
-@pytest.mark.parametrize("step", [2**8, 2**16, 2**32, 2**48, 10**9, 0x9E3779B9])
-def test_patterned_ids_make_no_long_probe_sequences(cupy, step):
-    from gpu_mte.backends.cupy_backend.keys import HashedIndex
+@pytest.mark.parametrize("step", [2**16, 2**32, 2**48, 10**9 * 2**6])
+def test_ids_that_share_their_first_slot_spread_evenly(cupy, step):
+    from gpu_mte.backends.cupy_backend.keys import HashIndex
 
-    is_vacant = HashedIndex(cupy.arange(2**14) * step)._table.get()[:, 1] == 0
-    assert np.diff(np.flatnonzero(is_vacant)).max() < 80  # Random keys give about 35 at this load.
+    is_vacant = HashIndex(cupy.arange(2**14) * step)._slots.get() == 0
+    assert np.diff(np.flatnonzero(is_vacant)).max() < 80  # Random keys give about 15 at this load.
 
 
 def test_sparse_ids_take_little_memory(cupy):
@@ -101,7 +99,7 @@ def test_sparse_ids_take_little_memory(cupy):
         engine = select_backend("cupy", "cupy", 3)
         codes, distinct = engine.factorize(cupy.asarray([0, 30_000_000, -5]))
         assert engine.index(distinct).find(distinct).tolist() == [2, 3, 4]
-    assert codes.tolist() == [3, 4, 2]
+    assert distinct[codes - FIRST].tolist() == [0, 30_000_000, -5]
 
 
 def test_more_folds_than_a_thread_has_room_for_are_refused(cupy):

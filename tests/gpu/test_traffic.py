@@ -75,7 +75,13 @@ def test_the_metrics_copy_no_rows_to_the_host(cudf, labels):
 
 def test_the_check_for_copies_can_fail(cudf):
     with pytest.raises(AssertionError):
-        assert_copies_do_not_grow(cudf, lambda frame: TargetEncoder(["text"], backend="cupy").fit(frame, "label"))
+        assert_copies_do_not_grow(cudf, lambda frame: TargetEncoder(["text"], backend="numpy").fit(frame, "label"))
+
+
+def test_the_cupy_backend_reads_cudf_text_on_the_device(cudf):
+    assert_copies_do_not_grow(
+        cudf, lambda frame: TargetEncoder(["text"], backend="cupy").fit(frame, "label").transform(frame)
+    )
 
 
 def encode(backend, n_levels, n_classes, n_folds):

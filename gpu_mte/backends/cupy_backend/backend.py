@@ -1,13 +1,18 @@
 """The backend protocol as CUDA kernels."""
 
+from collections.abc import Callable, Sequence
+from functools import cache
+
 import cupy
 
-from gpu_mte.arrays import Array, Values, is_array, to_host
-from gpu_mte.backends import numpy_keys
+from gpu_mte.arrays import Array, Values
 from gpu_mte.backends.cupy_backend import keys
-from gpu_mte.backends.cupy_backend.launch import launch, packed
+from gpu_mte.backends.cupy_backend import sums as tables
+from gpu_mte.backends.cupy_backend.folds import LazyDeal, Strata
+from gpu_mte.backends.cupy_backend.launch import BLOCK_THREADS, launch, packed
+from gpu_mte.backends.cupy_backend.lockstep import map_in_lockstep
 from gpu_mte.backends.portable import PortableBackend
-from gpu_mte.backends.protocol import MAX_FOLDS, SIZE_BINS, KeyIndex, Response
+from gpu_mte.backends.protocol import Deal, Item, KeyIndex, Parent, Response, Result
 
 
 class CupyBackend(PortableBackend):
@@ -20,72 +25,63 @@ class CupyBackend(PortableBackend):
     def __init__(self) -> None:
         if not cupy.cuda.runtime.getDeviceCount():
             raise RuntimeError("no CUDA device is visible")
+        _require_compiler()
+        # What `class_numbers` has counted, which dealing would otherwise count again. A backend serves one call.
+        self._counted: dict[int, Strata] = {}
 
     def asarray(self, array: Array) -> Array:
         return cupy.asarray(array)
 
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        return map_in_lockstep(function, items)
+
     def factorize(self, values: Values) -> tuple[Array, Values]:
-        if is_array(values):
-            return keys.factorize(packed(values))
-        codes, distinct = numpy_keys.factorize(to_host(values))
-        return cupy.asarray(codes), distinct
+        return keys.factorize(values)
+
+    def factorize_pairs(self, left: Array, right: Array, left_size: int, right_size: int) -> tuple[Array, Array]:
+        return keys.factorize_pairs(left, right, left_size, right_size)
+
+    def class_numbers(self, values: Array) -> tuple[Array, int] | None:
+        if (strata := Strata.of_labels(values)) is None:
+            return None
+        self._counted[id(strata.ids)] = strata
+        return strata.ids, len(strata.counts)
 
     def index(self, distinct: Values) -> KeyIndex:
-        return keys.index(packed(distinct)) if is_array(distinct) else keys.HostTextIndex(to_host(distinct))
+        return keys.HashIndex(distinct)
 
     def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
-        if strata is None or not n_rows:
-            folds = cupy.empty(n_rows, dtype="uint8")
-            launch("folds.cu", "deal_rows", n_rows, n_rows, n_folds, seed, folds)
-            return folds
-        run_length = 8 * max(4, n_strata)  # The counts then take half a byte a row at most.
-        n_runs = -(-n_rows // run_length)
-        runs = (packed(strata, "int32"), n_rows, run_length, n_runs)
-        counts = cupy.zeros(n_strata * n_runs, dtype="int32")
-        launch("folds.cu", "count_strata", n_runs, *runs, counts)
-        ends = counts.cumsum(dtype="int32")
-        stratum_ends = ends[n_runs - 1 :: n_runs].copy()
-        words = cupy.empty(-(-n_rows // 8), dtype="uint64")
-        launch("folds.cu", "deal_strata", n_runs, *runs, ends, stratum_ends, n_folds, seed, words)
-        return words.view("uint8")[:n_rows]
+        return CupyBackend.deal(self, strata, n_strata, n_rows, n_folds, seed).ids
+
+    def deal(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Deal:
+        counted = None if strata is None else self._counted.pop(id(strata), None) or Strata.count(strata, n_strata)
+        return LazyDeal(counted, n_rows, n_folds, seed, self)
 
     def group_sums(
         self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
     ) -> Array:
-        values, n_rows, width = response.values, len(response.values), response.width
-        targets = (None, packed(values, "int32")) if response.n_classes else (packed(values, "float64"), None)
-        rows = (packed(codes, "int32"), packed(folds, "uint8"), *targets, packed(response.weights, "float64"))
-        sums = cupy.zeros((size, n_folds, 1 + width))
-        launch("sums.cu", "group_sums", n_rows, *rows, n_rows, size, n_folds, width, sums)
-        return sums
+        return tables.group_sums(codes, size, folds, n_folds, response, compact=False)
 
     def compact_sums(self, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
-        return self.group_sums(codes, size, folds, n_folds, response)
+        return tables.group_sums(codes, size, folds, n_folds, response, compact=True)
 
     def group_squares(self, codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:
-        n_rows, squares = len(response.values), cupy.zeros(centres.shape)
-        cells = (packed(codes, "int32"), packed(folds, "uint8"))
-        targets = (packed(response.values, "float64"), packed(response.weights, "float64"))
-        tables = (*centres.shape, packed(centres, "float64"), squares)
-        launch("sums.cu", "group_squares", n_rows, *cells, *targets, n_rows, *tables)
-        return squares
+        return tables.group_squares(codes, folds, response, centres)
 
     def sum_other_folds(self, sums: Array) -> Array:
-        size, n_folds, n_channels = sums.shape
-        if n_folds > MAX_FOLDS:
-            raise ValueError(f"A table of sums has at most {MAX_FOLDS} folds, got {n_folds}.")
-        others, totals = packed(sums, "float64"), cupy.empty((size, n_channels))
-        launch("sums.cu", "sum_other_folds", totals.size, others, size, n_folds, n_channels, totals)
-        if others is not sums:
-            sums[...] = others
-        return totals
+        return tables.sum_other_folds(sums)[0]
 
     def size_profile(self, sums: Array, centre: Array) -> Array:
-        size, (n_folds, width) = len(sums), centre.shape
-        profile = cupy.zeros((n_folds, SIZE_BINS, 2 + width))
-        tables = (packed(sums, "float64"), size, n_folds, width, packed(centre, "float64"), profile)
-        launch("sums.cu", "size_profile", size * n_folds, *tables)
-        return profile.get()
+        return tables.size_profile(sums, centre).get()
+
+    def sum_others_and_profile(self, sums: Array, centre: Array) -> tuple[Array, Array]:
+        return tables.sum_other_folds(sums, centre)
+
+    def likeliest_strength(self, profile: Array, squares: Array) -> Array:
+        strengths = cupy.empty(squares.shape)
+        arguments = (packed(profile, "float64"), packed(squares, "float64"), *squares.shape, strengths)
+        launch("likelihood.cu", "likeliest_strength", squares.size * BLOCK_THREADS, *arguments)
+        return strengths
 
     def smoothed_means(
         self,
@@ -97,8 +93,39 @@ class CupyBackend(PortableBackend):
         strength: Array,
         out: Array,
     ) -> None:
-        width, n_rows = out.shape
-        table = (packed(sums, "float64"), sums.shape[1], width)
-        rows = (packed(cells, "int32"), packed(folds, "uint8"))
-        shrinkage = (packed(prior, "float64"), prior_by_row, packed(strength, "float64"))
-        launch("smoothing.cu", "smoothed_means", n_rows, *table, *rows, *shrinkage, n_rows, out, item=out.dtype)
+        _smooth("smoothed_means", sums, cells, folds, strength, out, packed(prior, "float64"), prior_by_row)
+
+    def means_toward_parents(
+        self,
+        sums: Array,
+        cells: Array | None,
+        folds: Array | None,
+        parents: Sequence[Parent],
+        strength: Array,
+        out: Array,
+    ) -> None:
+        if len(parents) != 2:
+            super().means_toward_parents(sums, cells, folds, parents, strength, out)
+            return
+        arrays = [array for values, is_known in parents for array in (packed(values, "float64"), packed(is_known))]
+        _smooth("means_toward_pair", sums, cells, folds, strength, out, *arrays)
+
+
+def _smooth(kernel: str, sums: Array, cells: Array, folds: Array, strength: Array, out: Array, *prior: Array) -> None:
+    width, n_rows = out.shape
+    table = (packed(sums), None) if sums.dtype == "int32" else (None, packed(sums, "float64"))
+    rows = (packed(cells, "int32"), packed(folds, "uint8"), packed(strength, "float64"), n_rows, out)
+    launch("smoothing.cu", kernel, n_rows, *table, sums.shape[1], width, *rows, *prior, item=out.dtype)
+
+
+@cache
+def _require_compiler() -> None:
+    """CuPy imports and finds the device without NVRTC or the CUDA headers, and fails only at its first kernel."""
+    try:
+        cupy.arange(2)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise RuntimeError(
+            f"CuPy cannot compile kernels, most likely for want of the CUDA headers ({error})"
+        ) from error

@@ -1,92 +1,160 @@
-// Learning and finding integer keys of type `Item`. A hash table's capacity is a power of two.
+// Learning and finding keys in one kind of hash table: integers of type `Item`, pairs of codes, and strings.
+//
+// A slot is one word, so that it is claimed and published whole and needs no fence: a code above a 33-bit tag.
+// An integer that fits in 32 bits is its own tag. Any other key's tag is the number of a row that holds it, so
+// keys are always compared in full. The capacity is a power of two, and the table starts as zeros.
 
-// Widens extent[0..1] to the smallest and the largest key.
-KERNEL find_extent(const Item* keys, int64 n_rows, int64* extent) {
-    int64 low = keys[0], high = low;
-    GRID_STRIDE(row, n_rows) {
-        int64 key = keys[row];
-        low = key < low ? key : low;
-        high = key > high ? key : high;
-    }
-    if (low < peek(extent)) atomicMin(extent, low);
-    if (high > peek(extent + 1)) atomicMax(extent + 1, high);
+constexpr int CODE_SHIFT = 33;
+constexpr uint64 IS_ROW = 1ULL << 32, TAG = 2 * IS_ROW - 1, VACANT = 0, CODE_TO_COME = 1;
+
+// MurmurHash3's finaliser: each input bit reaches each output bit, so patterned ids spread evenly.
+__device__ inline uint64 mix(uint64 word) {
+    word = (word ^ (word >> 33)) * 0xFF51AFD7ED558CCDULL;
+    word = (word ^ (word >> 33)) * 0xC4CEB9FE1A85EC53ULL;
+    return word ^ (word >> 33);
 }
 
-// One bit per id keeps a million ids in 125 KB, and a hot key is written only until its bit shows.
-KERNEL mark_seen(const Item* keys, int64 n_rows, int64 low, uint32* seen) {
-    GRID_STRIDE(row, n_rows) {
-        int64 offset = keys[row] - low;
-        uint32 bit = 1u << (offset & 31);
-        if (!(peek(seen + (offset >> 5)) & bit)) atomicOr(seen + (offset >> 5), bit);
-    }
-}
+struct Word {
+    int64 value;
 
-KERNEL unpack_seen(const uint32* seen, int64 n_ids, uint8* flags) {
-    GRID_STRIDE(offset, n_ids) flags[offset] = (seen[offset >> 5] >> (offset & 31)) & 1;
-}
-
-// Appends each key other than `vacant` to `distinct` once, and counts them. `slots` starts full of `vacant`.
-// A count above `room` means that the table was too small and that the results are void.
-KERNEL collect_distinct(const Item* keys, int64 n_rows, int64 vacant, int64* slots, int64 capacity,
-                        int64* distinct, int64 room, uint64* count) {
-    GRID_STRIDE(row, n_rows) {
-        int64 key = keys[row];
-        if (key == vacant) continue;
-        uint64 start = mix(key);
-        for (int64 probe = 0;; ++probe) {
-            // Threads in flight can fill the table past `room`, so a long search checks for that.
-            if (probe % 64 == 63 && atomicAdd(count, 0ULL) > (uint64)room) return;
-            int64* slot = slots + ((start + probe) & (capacity - 1));
-            int64 held = peek(slot);
-            if (held == vacant) held = atomicCAS((uint64*)slot, (uint64)vacant, (uint64)key);
-            if (held == vacant) {
-                uint64 position = atomicAdd(count, 1ULL);
-                if (position >= (uint64)room) return;
-                distinct[position] = key;
-            }
-            if (held == vacant || held == key) break;
-        }
-    }
-}
-
-KERNEL fill_direct(const Item* distinct, int64 n_keys, int64 low, int* table) {
-    GRID_STRIDE(position, n_keys) table[distinct[position] - low] = FIRST + position;
-}
-
-KERNEL find_direct(const Item* keys, int64 n_rows, int64 low, const int* table, int64 n_ids, int* codes) {
-    GRID_STRIDE(row, n_rows) {
-        uint64 offset = (uint64)(int64)keys[row] - (uint64)low;  // A key below `low` wraps past the end.
-        codes[row] = offset < (uint64)n_ids ? table[offset] : UNKNOWN;
-    }
-}
-
-// One 16-byte load reads a whole slot. The code marks a vacant one, so that no key is reserved.
-struct alignas(16) Slot {
-    int64 key;
-    uint64 code;
+    __device__ uint64 hash() const { return value; }  // Dense ids then lie side by side, as in a direct table.
+    __device__ uint64 tag(int64 row) const { return value == (int)value ? (uint32)value : IS_ROW | row; }
+    __device__ int64 record(int64) const { return value; }
+    __device__ bool operator==(Word other) const { return value == other.value; }
 };
 
-// The keys are distinct, so a slot is claimed without reading a key that is still being written.
-KERNEL fill_hashed(const Item* distinct, int64 n_keys, int64* table, int64 capacity) {
-    Slot* slots = (Slot*)table;
-    GRID_STRIDE(position, n_keys) {
-        int64 key = distinct[position];
-        uint64 at = mix(key) & (capacity - 1);
-        while (atomicCAS(&slots[at].code, (uint64)UNKNOWN, (uint64)(FIRST + position)) != UNKNOWN) {
-            at = (at + 1) & (capacity - 1);
+struct Text {
+    const uint8* bytes;
+    int64 length;
+
+    __device__ uint64 hash() const {
+        uint64 state = length, word = 0;
+        for (int64 at = 0; at < length; ++at) {
+            word = word << 8 | bytes[at];
+            if (at % 8 == 7) state = mix(state ^ word), word = 0;
         }
-        slots[at].key = key;
+        return mix(state ^ word);
+    }
+    __device__ uint64 tag(int64 row) const { return IS_ROW | row; }
+    __device__ int64 record(int64 row) const { return row; }
+    __device__ bool operator==(Text other) const {
+        int64 at = 0;
+        while (length == other.length && at < length && bytes[at] == other.bytes[at]) ++at;
+        return length == other.length && at == length;
+    }
+};
+
+template <typename Integer>
+struct Integers {
+    const Integer* values;
+    __device__ Word operator[](int64 row) const { return {values[row]}; }
+};
+
+struct Pairs {
+    const int *left, *right;
+    int64 right_size;
+    __device__ Word operator[](int64 row) const { return {left[row] * right_size + right[row]}; }
+};
+
+// Arrow's layout, with 64-bit offsets.
+struct Strings {
+    const int64* offsets;
+    const uint8* bytes;
+    __device__ Text operator[](int64 row) const { return {bytes + offsets[row], offsets[row + 1] - offsets[row]}; }
+};
+
+// Double hashing: linear steps would crawl through a run of dense ids. An odd step reaches every slot.
+struct Probe {
+    uint64 hash, mask, at;
+
+    __device__ Probe(uint64 hash, int64 capacity) : hash(hash), mask(capacity - 1), at(hash & mask) {}
+    __device__ void next() { at = (at + (mix(hash) | 1)) & mask; }
+};
+
+// Whether a slot that was filled from `keys` holds this key, whose tag is `tag`.
+template <typename Keys, typename Key>
+__device__ inline bool holds(uint64 slot, const Keys& keys, Key key, uint64 tag) {
+    return slot & tag & IS_ROW ? keys[(uint32)slot] == key : (slot & TAG) == tag;
+}
+
+// One pass gives each row its code, in the order in which keys win a slot, and each key an entry in `records`.
+// A `count` above `room` means that the table was too small and that the results are void.
+template <typename Keys>
+__device__ void learn(Keys keys, int64 n_rows, uint64* slots, int64 capacity, int64 room, uint64* count,
+                      int64* records, int* codes) {
+    GRID_STRIDE(row, n_rows) {
+        auto key = keys[row];
+        uint64 tag = key.tag(row), slot;
+        Probe probe(key.hash(), capacity);
+        for (int n_probes = 1;; ++n_probes, probe.next()) {
+            // Threads in flight can fill the table past `room`, so a long search checks for that.
+            if (n_probes % 64 == 0 && atomicOr(count, 0ULL) > (uint64)room) return;
+            slot = peek(slots + probe.at);
+            if (slot == VACANT) slot = atomicCAS(slots + probe.at, VACANT, CODE_TO_COME << CODE_SHIFT | tag);
+            if (slot == VACANT) {
+                uint64 position = atomicAdd(count, 1ULL);
+                slot = (FIRST + position) << CODE_SHIFT | tag;
+                atomicExch(slots + probe.at, slot);
+                if (position >= (uint64)room) return;
+                records[position] = key.record(row);
+            }
+            if (holds(slot, keys, key, tag)) break;
+        }
+        // The winner of a slot publishes its code before it waits for anything, so this ends.
+        while (slot >> CODE_SHIFT == CODE_TO_COME) slot = atomicOr(slots + probe.at, 0ULL);
+        codes[row] = slot >> CODE_SHIFT;
     }
 }
 
-KERNEL find_hashed(const Item* keys, int64 n_rows, const int64* table, int64 capacity, int* codes) {
-    const Slot* slots = (const Slot*)table;
-    GRID_STRIDE(row, n_rows) {
-        int64 key = keys[row];
-        uint64 at = mix(key);
-        Slot slot;
-        do slot = slots[at++ & (capacity - 1)];
-        while (slot.code != UNKNOWN && slot.key != key);
-        codes[row] = slot.code;
+template <typename Keys>
+__device__ void fill(Keys distinct, int64 n_keys, uint64* slots, int64 capacity) {
+    GRID_STRIDE(position, n_keys) {
+        auto key = distinct[position];
+        uint64 slot = (uint64)(FIRST + position) << CODE_SHIFT | key.tag(position);
+        Probe probe(key.hash(), capacity);
+        while (atomicCAS(slots + probe.at, VACANT, slot) != VACANT) probe.next();
     }
+}
+
+template <typename Keys, typename Known>
+__device__ void find(Keys keys, int64 n_rows, Known distinct, const uint64* slots, int64 capacity, int* codes) {
+    GRID_STRIDE(row, n_rows) {
+        auto key = keys[row];
+        Probe probe(key.hash(), capacity);
+        while (slots[probe.at] != VACANT && !holds(slots[probe.at], distinct, key, key.tag(row))) probe.next();
+        codes[row] = slots[probe.at] == VACANT ? UNKNOWN : slots[probe.at] >> CODE_SHIFT;
+    }
+}
+
+KERNEL learn_integers(const Item* keys, int64 n_rows, uint64* slots, int64 capacity, int64 room, uint64* count,
+                      int64* distinct, int* codes) {
+    learn(Integers<Item>{keys}, n_rows, slots, capacity, room, count, distinct, codes);
+}
+
+KERNEL learn_pairs(const int* left, const int* right, int64 right_size, int64 n_rows, uint64* slots, int64 capacity,
+                   int64 room, uint64* count, int64* distinct, int* codes) {
+    learn(Pairs{left, right, right_size}, n_rows, slots, capacity, room, count, distinct, codes);
+}
+
+KERNEL learn_strings(const int64* offsets, const uint8* bytes, int64 n_rows, uint64* slots, int64 capacity, int64 room,
+                     uint64* count, int64* rows_of_distinct, int* codes) {
+    learn(Strings{offsets, bytes}, n_rows, slots, capacity, room, count, rows_of_distinct, codes);
+}
+
+KERNEL fill_integers(const int64* distinct, int64 n_keys, uint64* slots, int64 capacity) {
+    fill(Integers<int64>{distinct}, n_keys, slots, capacity);
+}
+
+KERNEL fill_strings(const int64* offsets, const uint8* bytes, int64 n_keys, uint64* slots, int64 capacity) {
+    fill(Strings{offsets, bytes}, n_keys, slots, capacity);
+}
+
+KERNEL find_integers(const Item* keys, int64 n_rows, const int64* distinct, const uint64* slots, int64 capacity,
+                     int* codes) {
+    find(Integers<Item>{keys}, n_rows, Integers<int64>{distinct}, slots, capacity, codes);
+}
+
+KERNEL find_strings(const int64* offsets, const uint8* bytes, int64 n_rows, const int64* known_offsets,
+                    const uint8* known_bytes, const uint64* slots, int64 capacity, int* codes) {
+    find(Strings{offsets, bytes}, n_rows, Strings{known_offsets, known_bytes}, slots, capacity, codes);
 }

@@ -1,101 +1,82 @@
-"""Learning and finding keys: integers on the device, and strings on the host."""
+"""Learning and finding keys on the device; `keys.cu` describes the hash table."""
+
+from typing import Any
 
 import cupy
 import numpy as np
 
-from gpu_mte.arrays import Array, Values
+from gpu_mte.arrays import Array, Values, is_array, is_cudf, take, to_host
 from gpu_mte.backends.cupy_backend.launch import launch, packed
-from gpu_mte.backends.numpy_keys import StringIndex, is_dense
-from gpu_mte.backends.protocol import KeyIndex
+from gpu_mte.backends.cupy_backend.lockstep import read_count
 
 FIRST_ROOM = 2**21
 """How many distinct keys the first hash table has room for. Its 32 MB stay in a large GPU's cache."""
 
 
-def factorize(keys: Array) -> tuple[Array, Array]:
-    """The distinct keys come out sorted, so that no code depends on which thread won a race."""
-    low, high = _extent(keys)
-    if is_dense(low, high, len(keys)):
-        distinct = _distinct_ids(keys, low, high)
-        return DirectIndex(distinct, low, high).find(keys), distinct
-    distinct = _distinct_words(keys, low)
-    return HashedIndex(distinct).find(keys), distinct
+def factorize(values: Values) -> tuple[Array, Values]:
+    if is_array(values):
+        keys = packed(values)
+        return _learn("learn_integers", (keys,), len(keys), 256**keys.itemsize, keys.dtype)
+    codes, rows = _learn("learn_strings", _buffers(values), len(values), len(values))
+    return codes, take(values, rows)
 
 
-def index(distinct: Array) -> KeyIndex:
-    low, high = _extent(distinct)
-    # Up to eight ids a key, a direct table is no larger than a hashed one.
-    is_direct = is_dense(low, high, 4 * len(distinct))
-    built = DirectIndex(distinct, low, high) if is_direct else HashedIndex(distinct)
-    cupy.cuda.get_current_stream().synchronize()  # Other threads will read it from streams of their own.
-    return built
+def factorize_pairs(left: Array, right: Array, left_size: int, right_size: int) -> tuple[Array, Array]:
+    pairs = (packed(left, "int32"), packed(right, "int32"), right_size)
+    return _learn("learn_pairs", pairs, len(left), left_size * right_size)
 
 
-class DirectIndex:
-    """A code for each id from `low` to `high`."""
+class HashIndex:
+    """Over integers or strings. It is at most half full."""
 
-    def __init__(self, distinct: Array, low: int, high: int) -> None:
-        self._low, self._table = low, cupy.zeros(high - low + 1, dtype="int32")
-        _over_keys("fill_direct", distinct, low, self._table)
+    def __init__(self, distinct: Values) -> None:
+        self._kind = "integers" if is_array(distinct) else "strings"
+        self._distinct = (packed(distinct, "int64"),) if is_array(distinct) else _buffers(distinct)
+        self._slots = _vacant_slots(len(distinct))
+        table = (self._slots, len(self._slots))
+        launch("keys.cu", f"fill_{self._kind}", len(distinct), *self._distinct, len(distinct), *table)
+        cupy.cuda.get_current_stream().synchronize()  # Other threads will read it from streams of their own.
 
     def find(self, values: Values) -> Array:
-        codes = cupy.empty(len(values), dtype="int32")
-        _over_keys("find_direct", packed(values), self._low, packed(self._table), len(self._table), codes)
+        n_rows, codes = len(values), cupy.empty(len(values), dtype="int32")
+        if n_rows:
+            keys, item = ((packed(values),), values.dtype) if is_array(values) else (_buffers(values), "int64")
+            table = (*map(packed, self._distinct), packed(self._slots), len(self._slots))
+            launch("keys.cu", f"find_{self._kind}", n_rows, *keys, n_rows, *table, codes, item=item)
         return codes
 
 
-class HashedIndex:
-    """Open addressing over (key, code) pairs, at most half full."""
-
-    def __init__(self, distinct: Array) -> None:
-        self._table = cupy.zeros((_capacity(len(distinct)), 2), dtype="int64")
-        _over_keys("fill_hashed", distinct, self._table, len(self._table))
-
-    def find(self, values: Values) -> Array:
-        codes = cupy.empty(len(values), dtype="int32")
-        _over_keys("find_hashed", packed(values), packed(self._table), len(self._table), codes)
-        return codes
-
-
-class HostTextIndex(StringIndex):
-    """Looks strings up on the host, and sends only their codes to the device."""
-
-    def find(self, values: Values) -> Array:
-        return cupy.asarray(super().find(values))
-
-
-def _extent(keys: Array) -> tuple[int, int]:
-    limits = np.iinfo(np.int64)
-    extent = cupy.asarray([limits.max, limits.min], dtype="int64")
-    _over_keys("find_extent", keys, extent)
-    low, high = extent.tolist()
-    return low, high
-
-
-def _distinct_ids(keys: Array, low: int, high: int) -> Array:
-    n_ids = high - low + 1
-    seen, flags = cupy.zeros(-(-n_ids // 32), dtype="uint32"), cupy.empty(n_ids, dtype="uint8")
-    _over_keys("mark_seen", keys, low, seen)
-    launch("keys.cu", "unpack_seen", n_ids, seen, n_ids, flags, item=keys.dtype)
-    return cupy.flatnonzero(flags) + low
-
-
-def _distinct_words(keys: Array, low: int) -> Array:
-    """`low` is known to be among the keys, so it can mark vacant slots without being mistaken for one."""
-    room = min(len(keys), FIRST_ROOM)
+def _learn(
+    kernel: str, keys: tuple[Any, ...], n_rows: int, n_possible: int, item: Any = "int64"
+) -> tuple[Array, Array]:
+    """The codes, and what the kernel records of each distinct key."""
+    codes, room = cupy.empty(n_rows, dtype="int32"), min(n_rows, n_possible, FIRST_ROOM)
     while True:
-        slots = cupy.full(_capacity(room), low, dtype="int64")
-        distinct, count = cupy.full(1 + room, low, dtype="int64"), cupy.zeros(1, dtype="uint64")
-        _over_keys("collect_distinct", keys, low, slots, len(slots), distinct[1:], room, count)
+        slots, records, count = _vacant_slots(room), cupy.empty(room, dtype="int64"), cupy.zeros(1, dtype="uint64")
+        launch("keys.cu", kernel, n_rows, *keys, n_rows, slots, len(slots), room, count, records, codes, item=item)
         del slots
-        if (n_found := count.item()) <= room:
-            return cupy.sort(distinct[: 1 + n_found])
-        room = min(len(keys), 8 * room)
+        if (n_found := read_count(count, codes.nbytes + records.nbytes)) <= room:
+            # The encoder keeps these, so they must not hold on to much more memory than they need.
+            return codes, records[:n_found] if 2 * n_found >= room else records[:n_found].copy()
+        room = min(n_rows, 8 * room)
 
 
-def _capacity(n_keys: int) -> int:
-    return 1 << (2 * n_keys - 1).bit_length()
+def _vacant_slots(n_keys: int) -> Array:
+    return cupy.zeros(1 << (2 * n_keys - 1).bit_length(), dtype="uint64")
 
 
-def _over_keys(kernel: str, keys: Array, *arguments: Array | int) -> None:
-    launch("keys.cu", kernel, len(keys), keys, len(keys), *arguments, item=keys.dtype)
+def _buffers(strings: Values) -> tuple[Array, Array]:
+    """The offsets and bytes of at least one string, on the device. Arrow's are sent as they are."""
+    if is_cudf(strings):
+        from gpu_mte.backends import cudf_buffers
+
+        if not cudf_buffers.may_spill():
+            return cudf_buffers.string_buffers(strings)
+    strings = to_host(strings)
+    _, offsets, data = strings.buffers()
+    offsets = np.frombuffer(offsets, np.int64, len(strings) + 1, 8 * strings.offset)
+    start, stop = int(offsets[0]), int(offsets[-1])
+    on_device = cupy.asarray(offsets)
+    if start:
+        on_device -= start
+    return on_device, cupy.asarray(np.frombuffer(data or b"", np.uint8)[start:stop])

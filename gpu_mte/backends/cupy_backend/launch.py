@@ -1,5 +1,6 @@
 """Compiling and launching the kernels in the `.cu` files beside this one."""
 
+import re
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -8,12 +9,14 @@ import cupy
 import numpy as np
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends import protocol
+from gpu_mte.backends import likelihood, protocol
+from gpu_mte.backends.protocol import Response
 
+WARP_THREADS = 32
 BLOCK_THREADS = 512
 BLOCKS_PER_PROCESSOR = 4
 STAGED_WORDS = 4096
-"""float64 words of shared memory per block: 32 KB, which every GPU grants without being asked."""
+"""8-byte words of shared memory per block: 32 KB, which every GPU grants without being asked."""
 
 C_TYPES = {
     "int8": "signed char",
@@ -27,17 +30,28 @@ C_TYPES = {
     "float64": "double",
 }
 
-_CONSTANTS = ("UNKNOWN", "FIRST", "MAX_FOLDS", "SIZE_BINS", "SIZE_BIN_SHIFT", "SIZE_BIN_ZERO")
+_FROM_PROTOCOL = ("UNKNOWN", "FIRST", "MAX_FOLDS", "SIZE_BINS", "SIZE_BIN_SHIFT", "SIZE_BIN_ZERO")
+_CONSTANTS = {name: getattr(protocol, name) for name in _FROM_PROTOCOL} | {
+    "BLOCK_THREADS": BLOCK_THREADS,
+    "STAGED_WORDS": STAGED_WORDS,
+    "LOG_GRID_START": float(likelihood.LOG_GRID[0]),
+    "LOG_GRID_STEP": float(likelihood.LOG_GRID[1] - likelihood.LOG_GRID[0]),
+    "N_CANDIDATES": len(likelihood.LOG_GRID),
+    "NEWTON_STEPS": likelihood.NEWTON_STEPS,
+    "STRONGEST_SHARE": likelihood.STRONGEST_SHARE,
+}
 
 
 def source(file: str, item: str) -> str:
     """The whole translation unit of a kernel file, with `Item` standing for the dtype named `item`."""
-    constants = {name: getattr(protocol, name) for name in _CONSTANTS}
-    constants |= {"BLOCK_THREADS": BLOCK_THREADS, "STAGED_WORDS": STAGED_WORDS}
-    lines = [f"#define {name} {value}" for name, value in constants.items()]
-    lines.append(f"typedef {C_TYPES[item]} Item;")
-    lines += [files(__package__).joinpath(name).read_text("utf-8") for name in ("common.cuh", file)]
-    return "\n".join(lines)
+    lines = [f"#define {name} ({value})" for name, value in _CONSTANTS.items()]
+    return "\n".join([*lines, f"typedef {C_TYPES[item]} Item;", _expanded("common.cuh"), _expanded(file)])
+
+
+def _expanded(file: str) -> str:
+    """Headers are pasted in, since CuPy's cache of compiled kernels would not notice a change to one."""
+    text = files(__package__).joinpath(file).read_text("utf-8")
+    return re.sub(r'^#include "(.+)"$', lambda include: _expanded(include[1]), text, flags=re.MULTILINE)
 
 
 def launch(file: str, kernel: str, n_items: int, *arguments: Array | int | None, item: Any = "int64") -> None:
@@ -47,16 +61,34 @@ def launch(file: str, kernel: str, n_items: int, *arguments: Array | int | None,
     """
     if not n_items:
         return
-    most_blocks = cupy.cuda.Device().attributes["MultiProcessorCount"] * BLOCKS_PER_PROCESSOR
-    n_blocks = min(-(-int(n_items) // BLOCK_THREADS), most_blocks)
+    n_blocks = min(-(-int(n_items) // BLOCK_THREADS), _most_blocks(cupy.cuda.Device().id))
     # CuPy passes a scalar's bytes unchecked, so each is made 8 wide. Zero is also the null pointer.
     words = tuple(value if isinstance(value, cupy.ndarray) else np.int64(value or 0) for value in arguments)
     _kernel(file, kernel, np.dtype(item).name)((n_blocks,), (BLOCK_THREADS,), words)
 
 
 def packed(array: Array | None, dtype: Any = None) -> Array:
-    """The array on the current device, contiguous and of `dtype`, copied only if need be; or None."""
-    return None if array is None else cupy.asarray(array, dtype=dtype, order="C")
+    """The array on the current device, contiguous and of `dtype`, copied only if need be; or None.
+
+    Booleans come back as bytes.
+    """
+    if array is None:
+        return None
+    array = cupy.asarray(array, dtype=dtype, order="C")
+    return array.view("uint8") if array.dtype == bool else array
+
+
+def packed_response(response: Response) -> tuple[Array, Array, Array, int]:
+    """The fields of the kernels' `Response`."""
+    values, weights, n_classes = response
+    numbers, labels = (packed(values, "float64"), None) if values.dtype.kind == "f" else (None, packed(values, "int32"))
+    return numbers, labels, packed(weights, "float64"), n_classes
+
+
+@cache
+def _most_blocks(device: int) -> int:
+    """Kept, because CuPy asks the driver for every attribute each time."""
+    return int(cupy.cuda.Device().attributes["MultiProcessorCount"]) * BLOCKS_PER_PROCESSOR
 
 
 @cache

@@ -76,7 +76,9 @@ class KnownSpellings:
             if (form := _plain_form(value)) not in self._by_form:
                 return None
             known = self._by_form[form]
-            return Likeness(known, MISSING_SPELLING if value is None or form is None else _text_difference(known, value))
+            return Likeness(
+                known, MISSING_SPELLING if value is None or form is None else _text_difference(known, value)
+            )
         for difference in self._roundings:
             if (difference, value) in self._by_form:
                 return Likeness(self._by_form[difference, value], difference)

@@ -1,0 +1,102 @@
+"""Dealing folds on the device; `dealing.cuh` has the method."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gpu_mte.arrays import Array
+from gpu_mte.backends.cupy_backend.launch import WARP_THREADS, launch, packed
+from gpu_mte.backends.cupy_backend.sums import Table
+from gpu_mte.backends.dealing import deal
+from gpu_mte.backends.protocol import Backend, Response
+
+MOST_CHUNKS = 132 * 64
+"""A chunk of rows for each warp that an H100 runs at once."""
+MOST_NUMBERED_CLASSES = 64
+
+
+@dataclass(frozen=True)
+class Strata:
+    """The stratum of each row, and how many rows of each stratum each chunk has."""
+
+    ids: Array
+    counts: Array
+    sizes: list[int] | None = None
+    """The rows of each stratum, if the host knows them."""
+
+    @classmethod
+    def count(cls, ids: Array, n_strata: int) -> "Strata":
+        ids = packed(ids, "int32")
+        return cls(ids, _count(ids, n_strata, None)[0])
+
+    @classmethod
+    def of_labels(cls, labels: Array) -> "Strata | None":
+        """One pass checks that the labels are 0, 1, 2..., makes them int32 and counts them."""
+        labels = packed(labels.view("int64") if labels.dtype == "uint64" else labels)
+        copy = None if labels.dtype == "int32" else cupy.empty(len(labels), dtype="int32")
+        counts, found = _count(labels, MOST_NUMBERED_CLASSES, copy)
+        *sizes, n_others = found.tolist()
+        sizes = sizes[: np.count_nonzero(sizes)]
+        if n_others or not all(sizes):
+            return None
+        return cls(labels if copy is None else copy, counts[: len(sizes)], sizes)
+
+
+class LazyDeal:
+    """Deals the folds in the pass that first sums by them, unless they are asked for sooner."""
+
+    def __init__(self, strata: Strata | None, n_rows: int, n_folds: int, seed: int, backend: Backend) -> None:
+        self._strata, self._n_rows, self._n_folds, self._seed, self._backend = strata, n_rows, n_folds, seed, backend
+        self._ids: Array = None
+
+    @property
+    def ids(self) -> Array:
+        if self._ids is None:
+            self._deal("folds.cu", "deal_folds", (), "int32")
+        return self._ids
+
+    def sums(self, codes: Array | None, size: int, response: Response) -> Array:
+        strata = self._strata
+        if codes is None and strata and strata.sizes and response.values is strata.ids and response.weights is None:
+            by_class = _fold_sizes(strata.sizes, self._n_folds, self._seed).T
+            columns = by_class if response.n_classes else by_class[:, 1:].sum(axis=1)
+            return cupy.asarray(np.column_stack([by_class.sum(axis=1), columns])[None].astype("float64"))
+        if self._ids is not None:
+            add_up = self._backend.group_sums if codes is None else self._backend.compact_sums
+            return add_up(codes, size, self._ids, self._n_folds, response)
+        table = Table.empty(codes, size, self._n_folds, response, compact=codes is not None)
+        self._deal("sums.cu", "deal_and_sum", table, table.sums.dtype)
+        return table.sums
+
+    def _deal(self, file: str, kernel: str, table: tuple[Any, ...], item: Any) -> None:
+        n_rows, ids = self._n_rows, cupy.empty(self._n_rows, dtype="uint8")
+        n_threads, rows = n_rows, (None, n_rows, 0, None, None)
+        if self._strata:
+            counts = self._strata.counts
+            n_threads = counts.shape[1] * WARP_THREADS
+            rows = (self._strata.ids, n_rows, counts.shape[1], counts, counts.cumsum(dtype="int32"))
+        launch(file, kernel, n_threads, *table, *rows, self._n_folds, self._seed, ids, item=item)
+        self._ids = ids
+
+
+def _fold_sizes(sizes: list[int], n_folds: int, seed: int) -> Array:
+    """(strata, folds): how many rows the deal puts in each, which needs no look at the rows."""
+    table, start = np.empty((len(sizes), n_folds), dtype=np.int64), 0
+    for stratum, size in enumerate(sizes):
+        left_over = deal(np.arange(size - size % n_folds, size), start, size, n_folds, seed)
+        table[stratum] = size // n_folds + np.bincount(left_over, minlength=n_folds)
+        start += size
+    return table
+
+
+def _count(strata: Array, n_strata: int, copy: Array | None) -> tuple[Array, Array]:
+    """The counts by stratum and chunk, and the totals by stratum followed by that of all other values."""
+    n_rows = len(strata)
+    # With very many strata, fewer chunks keep the counts to half a byte a row.
+    n_chunks = max(1, min(-(-n_rows // WARP_THREADS), MOST_CHUNKS, max(2**20, n_rows // 8) // n_strata))
+    counts, sizes = cupy.zeros((n_strata, n_chunks), dtype="int32"), cupy.zeros(n_strata + 1, dtype="int32")
+    arguments = (strata, n_rows, n_strata, n_chunks, counts, sizes, copy)
+    launch("folds.cu", "count_strata", n_chunks * WARP_THREADS, *arguments, item=strata.dtype)
+    return counts, sizes

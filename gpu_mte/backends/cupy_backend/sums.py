@@ -1,0 +1,73 @@
+"""Tables of sums on the device."""
+
+from typing import NamedTuple
+
+import cupy
+
+from gpu_mte.arrays import Array
+from gpu_mte.backends.cupy_backend.launch import launch, packed, packed_response
+from gpu_mte.backends.protocol import MAX_FOLDS, SIZE_BINS, Response
+
+
+class Table(NamedTuple):
+    """A table of zeros and the rows to add to it, as the first arguments of the kernels in `sums.cu`."""
+
+    codes: Array
+    size: int
+    numbers: Array
+    labels: Array
+    weights: Array
+    n_classes: int
+    sums: Array
+
+    @classmethod
+    def empty(cls, codes: Array | None, size: int, n_folds: int, response: Response, compact: bool) -> "Table":
+        """If `compact`, counts of rows are int32: half the memory, with atomics that never have to retry."""
+        counts_rows = compact and response.weights is None and response.values.dtype.kind != "f"
+        sums = cupy.zeros((size, n_folds, 1 + response.width), dtype="int32" if counts_rows else "float64")
+        return cls(packed(codes, "int32"), size, *packed_response(response), sums)
+
+
+def group_sums(
+    codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response, compact: bool
+) -> Array:
+    table, n_rows = Table.empty(codes, size, n_folds, response, compact), len(response.values)
+    launch("sums.cu", "group_sums", n_rows, *table, n_rows, packed(folds, "uint8"), n_folds, item=table.sums.dtype)
+    return table.sums
+
+
+def group_squares(codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:
+    n_rows, squares = len(response.values), cupy.zeros(centres.shape)
+    cells = (packed(codes, "int32"), packed(folds, "uint8"))
+    targets = (packed(response.values, "float64"), packed(response.weights, "float64"))
+    tables = (*centres.shape, packed(centres, "float64"), squares)
+    launch("sums.cu", "group_squares", n_rows, *cells, *targets, n_rows, *tables, item="float64")
+    return squares
+
+
+def sum_other_folds(sums: Array, centre: Array | None = None) -> tuple[Array, Array]:
+    """The totals, and given a `centre` the profile of sizes."""
+    size, n_folds, n_channels = sums.shape
+    if n_folds > MAX_FOLDS:
+        raise ValueError(f"A table of sums has at most {MAX_FOLDS} folds, got {n_folds}.")
+    others, totals, profile = packed(sums), cupy.empty((size, n_channels)), None
+    table = (others, size, n_folds, n_channels - 1, totals)
+    if centre is None:
+        launch("sums.cu", "sum_other_folds", totals.size, *table, item=sums.dtype)
+    else:
+        profile = _empty_profile(centre)
+        launch("sums.cu", "sum_others_and_profile", size, *table, packed(centre, "float64"), profile, item=sums.dtype)
+    if others is not sums:
+        sums[...] = others
+    return totals, profile
+
+
+def size_profile(sums: Array, centre: Array) -> Array:
+    profile, table = _empty_profile(centre), (packed(sums), len(sums), *centre.shape, packed(centre, "float64"))
+    launch("sums.cu", "size_profile", len(sums) * len(centre), *table, profile, item=sums.dtype)
+    return profile
+
+
+def _empty_profile(centre: Array) -> Array:
+    n_folds, width = centre.shape
+    return cupy.zeros((n_folds, SIZE_BINS, 2 + width))

@@ -1,0 +1,88 @@
+"""A small job on the primitives, by which a backend that has never run on hardware is checked at its first use."""
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.counting import label_counter
+from gpu_mte.backends.numpy_backend import NumpyBackend
+from gpu_mte.backends.protocol import FIRST, Backend, Decay, Parent, Response
+from gpu_mte.errors import BackendCheckError
+
+UNPROVEN = ("cupy", "cudf")
+SWITCH = "GPU_MTE_SELF_CHECK"
+
+_N_ROWS, _N_FOLDS = 4000, 3
+
+_passed: set[str] = set()
+
+
+def check_once(backend: Backend) -> None:
+    """Raise `BackendCheckError` unless the backend agrees with NumPy. One success serves the whole process."""
+    if backend.name not in UNPROVEN or backend.name in _passed or os.environ.get(SWITCH) == "0":
+        return
+    results = _job(backend)
+    for step, expected in _job(NumpyBackend()):
+        try:
+            actual = to_host(next(results)[1])
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise _failure(backend, f"it raised {error!r} in {step}") from error
+        if np.shape(actual) != np.shape(expected) or not np.allclose(actual, expected, rtol=1e-5):
+            raise _failure(backend, f"it differs from numpy in {step}")
+    _passed.add(backend.name)
+
+
+def _failure(backend: Backend, cause: str) -> BackendCheckError:
+    return BackendCheckError(
+        f"The {backend.name} backend failed the check of its first use: {cause}. Its results cannot be trusted on this "
+        f"machine. Use backend='numba', and report this with the output of `python -m gpu_mte`. "
+        f"{SWITCH}=0 skips the check."
+    )
+
+
+def _job(backend: Backend) -> Iterator[tuple[str, Array]]:
+    """Each step's name and result. No result depends on the order of the codes."""
+    rng, move, xp = np.random.default_rng(0), backend.asarray, backend.xp
+    ids = (200 * rng.random(_N_ROWS) ** 2).astype(np.int64)
+    amounts = rng.normal(ids % 5, 2)
+    labels = move((amounts > 2).astype(np.int64))
+
+    codes, distinct = backend.factorize(move(np.where(ids % 2, ids, ids << 40)))
+    size = FIRST + len(distinct)
+    yield "learning keys", distinct[codes - FIRST]
+    yield "finding keys", backend.index(distinct).find(move(ids)) == codes
+    text = pa.array([f"customer {id}" for id in ids.tolist()], pa.large_string())
+    text_codes, names = backend.factorize(text)
+    yield "learning text", to_host(names).take(to_host(text_codes) - FIRST).equals(text)
+    yield "finding text", backend.index(names).find(text) == text_codes
+    pair_codes, pairs = backend.factorize_pairs(codes, text_codes, size, size)
+    yield "crosses", pairs[pair_codes - FIRST] == codes * size + text_codes
+
+    strata, _ = backend.class_numbers(labels) or (labels.astype("int32"), 2)
+    deal = backend.deal(strata, 2, _N_ROWS, _N_FOLDS, 7)
+    response = Response(strata if backend.on_device else strata.astype("uint8"))
+    sums = deal.sums(codes, size, response)
+    yield "folds", deal.ids
+    yield "counts", sums[codes]
+    yield "sums", backend.group_sums(codes, size, None, 1, Response(move(amounts), move(amounts**2)))[codes]
+
+    prior = xp.full((_N_FOLDS, 1), 0.5)
+    _, profile = backend.sum_others_and_profile(sums, prior)
+    strength = backend.likeliest_strength(profile, xp.full((_N_FOLDS, 1), _N_ROWS / 6))
+    yield "the strength", strength
+    means, crossed = xp.empty((2, 1, _N_ROWS))
+    backend.smoothed_means(sums, codes, deal.ids, prior, False, strength, means)
+    yield "means", means
+    parents = [Parent(means, move(ids[None] > 5)), Parent(1 - means, move(ids[None] < 99))]
+    backend.means_toward_parents(sums, codes, deal.ids, parents, strength, crossed)
+    yield "means of crosses", crossed
+
+    ages = move(np.linspace(0, 9, _N_ROWS))
+    yield "running sums", backend.running_sums(codes, size, response, None, Decay(ages, ages))
+    matrix = label_counter(backend).matrix(move(ids % 7), move(ids % 3), None, 128)
+    yield "the confusion matrix", to_host(matrix)[:7, :7]
