@@ -1,7 +1,7 @@
 """Fast, leak-free mean target encoding and multiclass metrics, on a GPU or a CPU."""
 
 from gpu_mte import metrics, old_pickles
-from gpu_mte.encoder import TargetEncoder, load
+from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding.settings import Expanding
 from gpu_mte.errors import (
     BackendCheckError,
@@ -12,6 +12,7 @@ from gpu_mte.errors import (
     MemoryLimitError,
     NoTargetError,
 )
+from gpu_mte.loading import load
 from gpu_mte.study import compare_encodings
 
 old_pickles.register()

@@ -3,16 +3,12 @@
 import copy
 import os
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
-
-from sklearn import get_config
-from sklearn.base import BaseEstimator, TransformerMixin
+from typing import Any, Self
 
 from gpu_mte.arrays import is_dask
 from gpu_mte.attributes import FittedAttributes
 from gpu_mte.backends import select_backend
-from gpu_mte.backends.protocol import Backend
-from gpu_mte.data.frames import Frame, convert_output, read_frame, table_in
+from gpu_mte.data.frames import read_frame, table_in
 from gpu_mte.encoding import training
 from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.fitted.merging import merge_states, require_mergeable
@@ -21,12 +17,11 @@ from gpu_mte.encoding.reading.inputs import read_inputs, settle_names
 from gpu_mte.encoding.reading.schema import resolve_columns, resolve_crosses, wants_search
 from gpu_mte.encoding.reading.targets import fixed_priors
 from gpu_mte.encoding.settings import check_parameters
-from gpu_mte.errors import BackendUnavailableError, warn
 from gpu_mte.limits import explain_memory_errors
-from gpu_mte.storage import read_encoder, write_encoder
+from gpu_mte.storage import write_encoder
 
 
-class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
+class TargetEncoder(FittedAttributes):
     """Encode categories by the smoothed mean of a target, without letting a row see its own.
 
     Use `fit_transform` on training rows: it encodes each from other rows only. Use `transform` on new rows.
@@ -77,9 +72,6 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
     >>> encoder.transform(["a", "b", "new"]).tolist()
     [[0.6], [0.25], [0.5]]
     """
-
-    # Like a group splitter, the encoder takes routed groups unasked: ignoring them would leak.
-    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
 
     def __init__(
         self,
@@ -265,18 +257,6 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
             batch = Batch.first(self.get_params(deep=False), inputs, backend)
             return Fitted([training.fit(batch, self.verbose)], backend.name)
 
-    @property
-    def _output_config(self) -> dict[str, str]:
-        return getattr(self, "_sklearn_output_config", {})
-
-    def _as_configured(self, output: Any) -> Any:
-        """scikit-learn applies `set_output` afterwards, but knows only NumPy arrays and the library asked for."""
-        library = self._output_config.get("transform") or get_config()["transform_output"]
-        return output if library == "default" else convert_output(output, library)
-
-    def _backend_for(self, frame: Frame) -> Backend:
-        return select_backend(self.backend, frame.place, frame.n_rows * len(frame.names), self.n_jobs)
-
     def _require_same_keys(self) -> None:
         """Refuses a batch if `columns` or `crosses` were changed since the first."""
         schema = self._fitted.schema
@@ -284,27 +264,3 @@ class TargetEncoder(FittedAttributes, TransformerMixin, BaseEstimator):
         crosses = schema.crosses if wants_search(self.crosses) else resolve_crosses(self.crosses, schema.names)
         if (columns, crosses) != (schema.columns, schema.crosses):
             raise ValueError("columns or crosses differ from those of the earlier batches. Restore them, or fit again.")
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self.backend in ("cupy", "cudf") and self.__sklearn_is_fitted__():
-            try:
-                select_backend(self.backend, "host", 0)
-            except BackendUnavailableError:
-                warn(f"The {self.backend} backend cannot run here, so this encoder now has backend='auto'.")
-                self.backend = "auto"
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.required = tags.target_tags.multi_output = True
-        tags.input_tags.categorical = tags.input_tags.string = tags.input_tags.allow_nan = True
-        tags.transformer_tags.preserves_dtype = ["float64"] if self.dtype == "float64" else []
-        return tags
-
-
-def load(path: str | os.PathLike[str]) -> TargetEncoder:
-    """Open a file written by `TargetEncoder.save`. Nothing in it is run, and no GPU is needed."""
-    params, fitted, output = read_encoder(path)
-    encoder = TargetEncoder(**params)
-    encoder._learned = fitted
-    return encoder.set_output(**output)  # type: ignore[no-any-return]

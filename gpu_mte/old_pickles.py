@@ -5,7 +5,7 @@ from dataclasses import fields
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from gpu_mte.encoder import TargetEncoder, load
+from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding import state
 from gpu_mte.encoding.accumulators.summary import Summary
 from gpu_mte.encoding.keys.base import Key
@@ -16,6 +16,7 @@ from gpu_mte.encoding.reading.schema import Schema
 from gpu_mte.encoding.reading.targets import TargetSpec
 from gpu_mte.encoding.reading.times import Clock
 from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.loading import load
 
 
 def register() -> None:

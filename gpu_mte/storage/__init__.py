@@ -1,8 +1,9 @@
 """The saved file. docs/file-format.md describes it."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -13,10 +14,24 @@ from gpu_mte.storage.parameters import params_from_json, params_to_json
 from gpu_mte.storage.state import state_from_parts, state_to_parts
 
 
+class Saved(NamedTuple):
+    params: dict[str, Any]
+    fitted: Fitted
+    header: dict[str, Any]
+    arrays: dict[str, pa.Array]
+
+
 def write_encoder(
-    path: str | os.PathLike[str], params: Mapping[str, Any], fitted: Fitted, output: Mapping[str, str]
+    path: str | os.PathLike[str],
+    params: Mapping[str, Any],
+    fitted: Fitted,
+    output: Mapping[str, str],
+    model: tuple[dict[str, Any], dict[str, pa.Array]] | None = None,
 ) -> None:
+    """`model` is the header entries and the arrays of an encoder that learns more than its keys' sums."""
     description, arrays = state_to_parts(fitted.state)
+    if model is not None:
+        description, arrays = description | model[0], arrays | model[1]
     header = {
         "params": params_to_json(params),
         "fitted_on": fitted.backend_name,
@@ -26,12 +41,13 @@ def write_encoder(
     write_container(path, header, arrays)
 
 
-def read_encoder(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Fitted, dict[str, str]]:
-    """The encoder's parameters, what it learned, and its `set_output` arguments."""
+@contextmanager
+def read_encoder(path: str | os.PathLike[str]) -> Iterator[Saved]:
+    """What the file holds. An error while the caller makes an encoder of that is blamed on the file too."""
     try:
         header, arrays = read_container(path)
         fitted = Fitted([state_from_parts(header, arrays)], header["fitted_on"])
-        return params_from_json(header["params"], fitted), fitted, header["output"]
+        yield Saved(params_from_json(header["params"], fitted), fitted, header, arrays)
     except FileFormatError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, pa.ArrowException) as error:

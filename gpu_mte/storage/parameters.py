@@ -72,7 +72,8 @@ def params_to_json(params: Mapping[str, Any]) -> dict[str, Any]:
 
 def params_from_json(saved: Mapping[str, Any], fitted: Fitted) -> dict[str, Any]:
     params = {name: _cv_from_json(value) if name == "cv" else from_json(value) for name, value in saved.items()}
-    params["categories"] = "auto"
+    if "categories" in params:
+        params["categories"] = "auto"
     if fitted.settings.fixed_categories:
         params["categories"] = [_categories(fitted.state.codebooks[key]) for key in fitted.schema.plain_keys]
     return params

@@ -57,6 +57,8 @@ def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
         "half_life": half_life and [half_life.length, half_life.is_duration],
         "clock": clock and [clock.kind, clock.last],
         "schema": _fields(schema, _SCHEMA) | {"columns": _given(schema.columns), "crosses": _given(schema.crosses)},
+        "unwritten": to_json(schema.unwritten),
+        "also_read": to_json(schema.also_read),
         "calibrations": to_json(list(schema.calibrations.items())),
         "targets": [
             _fields(spec, _TARGET)
@@ -90,6 +92,8 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
         **_restore(saved["schema"], _SCHEMA),
         columns=tuple(map(as_key, from_json(saved["schema"]["columns"]))),
         crosses=tuple(Cross(*members) for members in from_json(saved["schema"]["crosses"])),
+        unwritten=tuple(from_json(saved.get("unwritten", []))),
+        also_read=tuple(from_json(saved.get("also_read", []))),
         calibrations=dict(from_json(saved.get("calibrations", []))),
     )
     targets = [

@@ -141,9 +141,15 @@ def coder_for(state: State, frame: Frame, backend: Backend) -> Coder:
 
 
 def encode(
-    state: State, lookups: Mapping[Key, Lookup], frame: Frame, backend: Backend, folds: Array | None = None
+    state: State,
+    lookups: Mapping[Key, Lookup],
+    frame: Frame,
+    backend: Backend,
+    folds: Array | None = None,
+    coder: Coder | None = None,
 ) -> Features:
-    schema, settings, coder = state.schema, state.settings, coder_for(state, frame, backend)
+    """Pass a `coder` to read the codes afterwards."""
+    schema, settings, coder = state.schema, state.settings, coder or coder_for(state, frame, backend)
     features = Features(Layout.of(schema, settings, state.targets), settings, frame.n_rows, settings.dtype, backend)
 
     def write(key: Key) -> None:

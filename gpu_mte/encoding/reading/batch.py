@@ -1,6 +1,6 @@
 """One batch of training rows, read and checked: its targets, weights and times."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -42,7 +42,7 @@ class Batch:
     targets: tuple[Target, ...]
     times: Times | None
     coded: Mapping[Key, tuple[Codebook, Array]] = field(default_factory=dict)
-    """Keys that the search for crosses has given codes already."""
+    """Keys that have their codes already."""
 
     @classmethod
     def read(cls, plan: Plan, inputs: Inputs, backend: Backend) -> "Batch":
@@ -53,13 +53,15 @@ class Batch:
         return cls(plan, inputs, backend, frame_names, weights, tuple(targets), _read_times(plan, inputs, backend))
 
     @classmethod
-    def first(cls, params: dict[str, Any], inputs: Inputs, backend: Backend) -> "Batch":
+    def first(
+        cls, params: dict[str, Any], inputs: Inputs, backend: Backend, also_read: Sequence[Hashable] = ()
+    ) -> "Batch":
         """The batch that settles an encoder's keys and target types."""
         settings, options = check_parameters(params)
         if not inputs.frame.n_rows:
             raise NoTargetError("X is empty (0 samples), and fitting needs at least one row. Pass training rows.")
         schema = build_schema(
-            inputs.frame, params["columns"], params["crosses"], settings.remainder, inputs.side_columns
+            inputs.frame, params["columns"], params["crosses"], settings.remainder, inputs.side_columns, also_read
         )
         warn_if_target_is_a_feature(inputs, tuple(schema.read_columns))
         schema = replace(schema, calibrations=_calibrate(schema, inputs, backend))
@@ -108,22 +110,25 @@ class Batch:
             codes,
         )
 
-    def _with_schema(self, schema: Schema) -> "Batch":
+    def with_codes(self) -> "Batch":
+        """With the codes of all keys at once, which takes more memory than coding one key at a time."""
+        coder = replace(self.coder(), kept=set(self.schema.keys))
+        for stage in self.schema.stages:
+            self.backend.map(coder.code, stage)
+        return replace(self, coded={key: (coder.codebooks[key], coder.codes[key]) for key in self.schema.keys})
+
+    def with_schema(self, schema: Schema) -> "Batch":
         return replace(self, plan=replace(self.plan, schema=schema))
 
     def _with_chosen_crosses(self) -> "Batch":
         schema = self.schema
         members = schema.columns or tuple(ColumnKey(name) for name in schema.names if name not in schema.side_columns)
-        candidates = replace(schema, columns=members)
-        coder = replace(self.coder(), kept=set(candidates.keys))
-        for stage in candidates.stages:
-            self.backend.map(coder.code, stage)
-        codes = {key: coder.codes[key] for key in members}
+        coded = self.with_schema(replace(schema, columns=members)).with_codes().coded
+        codes = {key: coded[key][1] for key in members}
         schema = replace(schema, crosses=search_crosses(codes, self.targets, self.options.seed, self.backend))
         if not schema.output_keys:
             raise ValueError("crosses='auto' found no cross that adds signal, and columns is empty. Name some columns.")
-        coded = {key: (coder.codebooks[key], coder.codes[key]) for key in schema.keys if key in coder.codes}
-        return replace(self._with_schema(schema), coded=coded)
+        return replace(self.with_schema(schema), coded={key: coded[key] for key in schema.keys if key in coded})
 
     def _require_targets(self) -> None:
         if not float(self.total_weight):

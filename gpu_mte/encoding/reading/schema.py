@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -30,6 +30,10 @@ class Schema:
     library: str
     """Whose frames `table` returns."""
     calibrations: Mapping[Key, Calibration] = field(default_factory=dict)
+    unwritten: tuple[Key, ...] = ()
+    """Keys that get codes and sums for a joint model, and no output columns."""
+    also_read: tuple[Hashable, ...] = ()
+    """Columns that are used as numbers or words."""
 
     @cached_property
     def output_keys(self) -> list[Key]:
@@ -43,7 +47,7 @@ class Schema:
         def visit(key: Key) -> int:
             return stage_of.setdefault(key, 1 + max(map(visit, key.parts), default=-1))
 
-        last = max(map(visit, self.output_keys), default=-1)
+        last = max(map(visit, [*self.output_keys, *self.unwritten]), default=-1)
         return [[key for key, own in stage_of.items() if own == stage] for stage in range(last + 1)]
 
     @cached_property
@@ -65,7 +69,7 @@ class Schema:
 
     @cached_property
     def read_columns(self) -> list[Hashable]:
-        return list(dict.fromkeys(key.column for key in self.single_keys))
+        return list(dict.fromkeys([*(key.column for key in self.single_keys), *self.also_read]))
 
     @cached_property
     def labels(self) -> dict[Hashable, str]:
@@ -87,12 +91,12 @@ class Schema:
             own, theirs = list(self.names), frame.names
         if len(own) != len(theirs):
             raise ValueError(
-                f"X has {len(theirs)} features, but TargetEncoder is expecting {len(own)} features as input. "
+                f"X has {len(theirs)} features, but gpu_mte is expecting {len(own)} features as input. "
                 "Without names, columns are matched by position. Reshape your data, or pass a frame."
             )
         if len(own) > 1 and all(isinstance(name, str) for name in own):
             warn(
-                "X does not have valid feature names, but TargetEncoder was fitted with feature names; "
+                "X does not have valid feature names, but the encoder was fitted with feature names; "
                 "columns are matched by position.",
                 DataWarning,
             )
@@ -117,7 +121,14 @@ def wants_search(crosses: Any) -> bool:
     return isinstance(crosses, str) and crosses == "auto"
 
 
-def build_schema(frame: Frame, columns: Any, crosses: Any, remainder: str, side_columns: Sequence[Hashable]) -> Schema:
+def build_schema(
+    frame: Frame,
+    columns: Any,
+    crosses: Any,
+    remainder: str,
+    side_columns: Sequence[Hashable],
+    also_read: Sequence[Hashable] = (),
+) -> Schema:
     """The schema that the parameters ask for. With `crosses="auto"`, the crosses are still to be filled in."""
     if not frame.names:
         raise ValueError(f"Found X with 0 feature(s) (shape=({frame.n_rows}, 0)) while a minimum of 1 is required.")
@@ -127,6 +138,7 @@ def build_schema(frame: Frame, columns: Any, crosses: Any, remainder: str, side_
     encoded = set(chosen)
     kept = [name for name in others if ColumnKey(name) not in encoded] if remainder == "passthrough" else []
     schema = Schema(tuple(frame.names), frame.has_names, tuple(side_columns), chosen, keys, tuple(kept), frame.library)
+    schema = replace(schema, also_read=tuple(also_read))
     used = schema.read_columns
     if not used and not (wants_search(crosses) and len(others) > 1):
         raise ValueError("There is nothing to encode. Name at least one column in `columns` or `crosses`.")

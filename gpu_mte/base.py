@@ -1,0 +1,132 @@
+"""What every encoder has as a scikit-learn transformer: fitted attributes, output settings and a backend."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn import get_config
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.exceptions import NotFittedError
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends import select_backend
+from gpu_mte.backends.protocol import Backend
+from gpu_mte.data.frames import Frame, convert_output
+from gpu_mte.encoding.fitted import Fitted
+from gpu_mte.errors import BackendUnavailableError, warn
+
+
+class BaseEncoder(TransformerMixin, BaseEstimator):
+    """With several targets, the attributes that describe a target are lists."""
+
+    # Like a group splitter, the encoder takes routed groups unasked: ignoring them would leak.
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
+
+    backend: str
+    n_jobs: int | None
+    dtype: Any
+    _learned: Fitted
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_learned")
+
+    @property
+    def _fitted(self) -> Fitted:
+        try:
+            return self._learned
+        except AttributeError:
+            raise NotFittedError(
+                f"This {type(self).__name__} is not fitted yet. Call fit or fit_transform first."
+            ) from None
+
+    @property
+    def target_mean_(self) -> Any:
+        """The weighted mean of the target; one per class if it is multiclass."""
+        state = self._fitted.state
+        means = [to_host(summary.mean)[0, 0] for summary in state.overall.summaries]
+        pairs = zip(means, state.targets, strict=True)
+        return one_or_all([mean if spec.type == "multiclass" else mean[0] + spec.shift for mean, spec in pairs])
+
+    @property
+    def target_type_(self) -> Any:
+        """One of "binary", "multiclass" and "continuous"."""
+        return one_or_all([spec.type for spec in self._fitted.targets])
+
+    @property
+    def classes_(self) -> Any:
+        """The sorted classes, or None for a continuous target."""
+        classes = [spec.classes for spec in self._fitted.targets]
+        return one_or_all([None if labels is None else labels.to_numpy().copy() for labels in classes])
+
+    @property
+    def crosses_(self) -> list[tuple[Any, ...]]:
+        """The crosses that are encoded, as tuples of column names."""
+        return [cross.given for cross in self._fitted.schema.crosses]
+
+    @property
+    def backend_(self) -> str:
+        """The backend that did the last fit."""
+        return self._fitted.backend_name
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self._fitted.schema.names)
+
+    @property
+    def feature_names_in_(self) -> Array:
+        """Only where all of X's column names were text."""
+        names = self._fitted.schema.names
+        if not all(isinstance(name, str) for name in names):
+            raise AttributeError("feature_names_in_ is set only when X has text column names.")
+        return np.array(names, dtype=object)
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """The output's column names. `input_features` names the columns of an X that had no text names."""
+        fitted = self._fitted
+        labels = fitted.schema.labels
+        if input_features is not None:
+            if len(input_features) != self.n_features_in_:
+                raise ValueError(
+                    f"input_features should have length equal to number of features ({self.n_features_in_}), "
+                    f"got {len(input_features)}."
+                )
+            if hasattr(self, "feature_names_in_") and list(input_features) != list(fitted.schema.names):
+                raise ValueError("input_features is not equal to feature_names_in_. Leave it out.")
+            labels = dict(zip(fitted.schema.names, map(str, input_features), strict=True))
+        return np.array(self._feature_names(labels), dtype=object)
+
+    def _feature_names(self, labels: Mapping[Hashable, str]) -> list[str]:
+        """The output's names, from those of the input columns."""
+        raise NotImplementedError
+
+    @property
+    def _output_config(self) -> dict[str, str]:
+        return getattr(self, "_sklearn_output_config", {})
+
+    def _as_configured(self, output: Any) -> Any:
+        """scikit-learn applies `set_output` afterwards, but knows only NumPy arrays and the library asked for."""
+        library = self._output_config.get("transform") or get_config()["transform_output"]
+        return output if library == "default" else convert_output(output, library)
+
+    def _backend_for(self, frame: Frame) -> Backend:
+        return select_backend(self.backend, frame.place, frame.n_rows * len(frame.names), self.n_jobs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.backend in ("cupy", "cudf") and self.__sklearn_is_fitted__():
+            try:
+                select_backend(self.backend, "host", 0)
+            except BackendUnavailableError:
+                warn(f"The {self.backend} backend cannot run here, so this encoder now has backend='auto'.")
+                self.backend = "auto"
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = tags.target_tags.multi_output = True
+        tags.input_tags.categorical = tags.input_tags.string = tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64"] if self.dtype == "float64" else []
+        return tags
+
+
+def one_or_all(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else values
