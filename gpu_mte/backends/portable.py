@@ -234,6 +234,37 @@ class PortableBackend:
             self.xp.add.at(out, targets, lane.take(sources) * factors)
         return sums.reshape(*table.shape[:-1], size)
 
+    def group_minima(self, codes: Array | None, size: int, folds: Array | None, n_folds: int, values: Array) -> Array:
+        minima = self.xp.full(size * n_folds, float("inf"))
+        self.xp.minimum.at(minima, self._cells(codes, folds, n_folds, len(values)), values)
+        return minima.reshape(size, n_folds)
+
+    def running_minima(self, codes: Array | None, size: int, values: Array, usable: Array | None) -> Array:
+        xp, positions = self.xp, self.xp.arange(len(values), dtype="int64")
+        order = positions if codes is None else self._stable_order(codes, size)
+        groups = xp.zeros(len(values), dtype="int64") if codes is None else codes[order].astype("int64")
+        inclusive = self._scan_minima(groups, values[order])
+        last = positions - 1
+        if usable is not None:
+            last = xp.searchsorted((groups << 32) + order, (groups << 32) + usable[order]) - 1
+        minima = xp.empty(len(values))
+        minima[order] = xp.where((last >= 0) & (groups[last] == groups), inclusive[last], float("inf"))
+        return minima
+
+    def _scan_minima(self, groups: Array, values: Array) -> Array:
+        """The least value so far within each run of one group, by halving."""
+        if len(values) < 2:
+            return values
+
+        def joined(earlier: slice, later: slice, values: Array) -> Array:
+            least = self.xp.minimum(values[earlier], values[later])
+            return self.xp.where(groups[earlier] == groups[later], least, values[later])
+
+        odd, result = slice(1, None, 2), values.copy()
+        result[odd] = self._scan_minima(groups[odd], joined(slice(0, -1, 2), odd, values))
+        result[2::2] = joined(slice(1, -1, 2), slice(2, None, 2), result)
+        return result
+
     def _scan(self, carried: Array, terms: Array) -> Array:
         """Solve `s[i] = carried[i] * s[i - 1] + terms[i]` by halving. Groups never mix, even in rounding."""
         if len(terms) < 2:

@@ -252,3 +252,9 @@ class Backend(Protocol):
 
     def linked_sums(self, table: Array, sources: Array, targets: Array, factors: Array, size: int) -> Array:
         """(..., size): for each link i, `factors[i] * table[..., sources[i]]` is added at the int32 `targets[i]`."""
+
+    def group_minima(self, codes: Array | None, size: int, folds: Array | None, n_folds: int, values: Array) -> Array:
+        """Shape (size, n_folds): each cell's least float64 value, or infinity."""
+
+    def running_minima(self, codes: Array | None, size: int, values: Array, usable: Array | None) -> Array:
+        """Shape (rows,): the least value among the rows that `running_sums` would add up, or infinity."""
