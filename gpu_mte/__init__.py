@@ -1,7 +1,8 @@
 """Fast, leak-free mean target encoding and multiclass metrics, on a GPU or a CPU."""
 
 from gpu_mte import metrics, old_pickles
-from gpu_mte.encoder import TargetEncoder
+from gpu_mte.encoder import TargetEncoder, load
+from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.settings import Expanding
 from gpu_mte.errors import (
     BackendCheckError,
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendCheckError",
     "BackendUnavailableError",
+    "Bins",
     "ColumnTypeError",
     "DataWarning",
     "Expanding",

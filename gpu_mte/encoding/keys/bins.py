@@ -1,0 +1,80 @@
+"""Ranges of a number as categories."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from gpu_mte.arrays import to_host
+from gpu_mte.backends.protocol import Backend
+from gpu_mte.data.column import EMPTY, FLOAT, Column
+from gpu_mte.data.numbers import as_floats
+from gpu_mte.encoding.keys.base import Calibration
+from gpu_mte.encoding.keys.column import MAX_CALIBRATION_ROWS, SingleKey
+
+
+@dataclass(frozen=True)
+class Bins(SingleKey):
+    """A key that puts a column of numbers into bins. Its output is named like `price_bin`.
+
+    Parameters
+    ----------
+    column : name or position
+    bins : int or list of numbers
+        A count of quantile bins, which are learned without the target, or the rising inner edges. Bins are
+        closed on the left, and the outer two are unbounded. Each goes by its lower edge in `categories_`.
+    """
+
+    bins: Any
+
+    kind = "bins"
+    calibrates = True
+
+    def __post_init__(self) -> None:
+        bins = self.bins
+        if isinstance(bins, Integral) and not isinstance(bins, bool) and 2 <= int(bins) <= MAX_CALIBRATION_ROWS:
+            object.__setattr__(self, "bins", int(bins))
+            return
+        edges = list(bins) if np.ndim(bins) == 1 or isinstance(bins, list) else []
+        are_finite = all(isinstance(edge, Real) and math.isfinite(edge) for edge in edges)
+        if not edges or not are_finite or any(float(low) >= float(high) for low, high in pairwise(edges)):
+            raise ValueError(
+                f"The bins of column {self.column!r} must be a count from 2 to {MAX_CALIBRATION_ROWS:,}, or a list "
+                f"of finite inner edges that rise, such as [10, 100], got {bins!r}."
+            )
+        object.__setattr__(self, "bins", tuple(map(float, edges)))
+
+    def label(self, labels: Mapping[Hashable, str]) -> str:
+        return f"{labels[self.column]}_bin"
+
+    def calibrate(self, sample: Column, backend: Backend) -> Calibration:
+        """The inner edges."""
+        if isinstance(self.bins, tuple):
+            return self.bins
+        values = to_host(as_floats(sample, backend))
+        is_usable = np.isfinite(values) if sample.missing is None else np.isfinite(values) & ~to_host(sample.missing)
+        values = np.sort(values[is_usable])
+        if not len(values):
+            return ()
+        edges, repeats = np.unique(np.quantile(values, np.arange(self.bins) / self.bins), return_counts=True)
+        # A value that fills a bin, as zero often does, gets one to itself: its spare edge goes to the next value.
+        following = np.searchsorted(values, edges[repeats > 1], side="right")
+        return tuple(np.union1d(edges[1:], values[following[following < len(values)]]).tolist())
+
+    def categorise(self, column: Column, calibration: Calibration, backend: Backend) -> Column:
+        if column.type == EMPTY:
+            return column
+        lower_edges = backend.asarray(np.array([-math.inf, *calibration]))
+        positions = backend.xp.searchsorted(lower_edges[1:], as_floats(column, backend), side="right")
+        return Column(column.name, FLOAT, lower_edges, column.missing, positions)
+
+    def categorise_one(self, value: Any, calibration: Calibration) -> Any:
+        if type(value) not in (float, int, np.float64, np.int64):
+            return NotImplemented
+        position = bisect_right(calibration, float(value))
+        return calibration[position - 1] if position else -math.inf
