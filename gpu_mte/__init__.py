@@ -3,6 +3,7 @@
 from gpu_mte import metrics, old_pickles
 from gpu_mte.encoder import TargetEncoder, load
 from gpu_mte.encoding.keys.bins import Bins
+from gpu_mte.encoding.keys.date_part import DatePart
 from gpu_mte.encoding.settings import Expanding
 from gpu_mte.errors import (
     BackendCheckError,
@@ -26,6 +27,7 @@ __all__ = [
     "Bins",
     "ColumnTypeError",
     "DataWarning",
+    "DatePart",
     "Expanding",
     "FileFormatError",
     "MemoryLimitError",

@@ -1,10 +1,11 @@
 """From columns to codes. A new key is a file here, and a line below."""
 
-from gpu_mte.encoding.keys import bins, column, cross
+from gpu_mte.encoding.keys import bins, column, cross, date_part
 from gpu_mte.encoding.keys.base import Key
 
 KEY_CLASSES: tuple[type[Key], ...] = (
     column.ColumnKey,
     cross.Cross,
     bins.Bins,
+    date_part.DatePart,
 )
