@@ -4,6 +4,7 @@ from gpu_mte import metrics, old_pickles
 from gpu_mte.encoder import TargetEncoder, load
 from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.keys.date_part import DatePart
+from gpu_mte.encoding.keys.within import Within
 from gpu_mte.encoding.settings import Expanding
 from gpu_mte.errors import (
     BackendCheckError,
@@ -33,6 +34,7 @@ __all__ = [
     "MemoryLimitError",
     "NoTargetError",
     "TargetEncoder",
+    "Within",
     "compare_encodings",
     "load",
     "metrics",

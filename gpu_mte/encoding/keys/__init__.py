@@ -1,6 +1,6 @@
 """From columns to codes. A new key is a file here, and a line below."""
 
-from gpu_mte.encoding.keys import bins, column, cross, date_part
+from gpu_mte.encoding.keys import bins, column, cross, date_part, within
 from gpu_mte.encoding.keys.base import Key
 
 KEY_CLASSES: tuple[type[Key], ...] = (
@@ -8,4 +8,5 @@ KEY_CLASSES: tuple[type[Key], ...] = (
     cross.Cross,
     bins.Bins,
     date_part.DatePart,
+    within.Within,
 )
