@@ -7,6 +7,10 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 
+class Nested(tuple):
+    """A key of a child column and then its parents, where a plain tuple is a cross."""
+
+
 def statistic(stat, own, everyone, smooth, prior=None, toward=None):
     """One encoding. `own` and `everyone` are lists of (target, weight); `toward` is a cross's parent value."""
     own, everyone = ([(y, w) for y, w in rows if y == y and w > 0] for rows in (own, everyone))
@@ -15,6 +19,9 @@ def statistic(stat, own, everyone, smooth, prior=None, toward=None):
         variance = _squares(everyone) / total if everyone else 0
         smooth = _squares(own) / n / variance if own and variance > 1e-20 else 0
     fallback = math.nan if prior is None else prior
+    if stat in ("min", "max"):
+        toward = statistic("mean", [], everyone, 0, prior, toward)
+        return {"min": min, "max": max}[stat](y for y, _ in own) if own else toward
     if stat == "std":
         if toward is None:
             toward = math.sqrt(_squares(everyone) / max(total - 1, total / 2)) if everyone else math.nan
@@ -71,8 +78,12 @@ def encode(
         if stat == "logit":
             mean = np.clip(value("mean", key, i, y, allowed), 1e-6, 1 - 1e-6)
             return math.log(mean / (1 - mean))
+        if stat == "var":
+            return value("std", key, i, y, allowed) ** 2
         toward = None
-        if len(key) > 1:
+        if isinstance(key, Nested):
+            toward = value(stat, Nested(key[1:]) if len(key) > 2 else key[1:], i, y, allowed)
+        elif len(key) > 1:
             counted = {j for j in allowed if y[j] == y[j] and weights[j] > 0}
             known = [column for column in key if matches((column,), row) & counted]
             toward = np.mean([value(stat, (column,), i, y, allowed) for column in known or key])

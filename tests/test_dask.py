@@ -18,7 +18,7 @@ from sklearn import metrics as sklearn_metrics
 from sklearn.base import clone
 from sklearn.model_selection import KFold
 
-from gpu_mte import Expanding, TargetEncoder, metrics
+from gpu_mte import Bins, DatePart, Expanding, TargetEncoder, Within, metrics
 from gpu_mte.encoding.fitted import Fitted
 
 KEYS = ["city", "user"]
@@ -82,6 +82,14 @@ def test_expanding_equals_in_memory(frame, y, cv, time, smooth):
         KEYS, crosses=[KEYS], stats=["mean", "frequency", "std"], cv=cv, shuffle=False, smooth=smooth
     )
     assert_same(encoder, partitioned(frame), y, time=time, sample_weight="weight")
+
+
+def test_every_kind_of_key_and_statistic_equals_in_memory(frame):
+    keys = [Bins("user", 7), DatePart("time", "weekday"), Within("user", "city")]
+    encoder = TargetEncoder(keys, crosses=[tuple(keys[:2])], stats=["mean", "var", "min", "max"], prior=0)
+    assert_same(encoder, partitioned(frame.sort_values("user").reset_index(drop=True)), "amount", fold_ids="fold")
+    encoder.set_params(cv=Expanding(), shuffle=False, smooth=3)
+    assert_same(encoder, partitioned(frame), "amount")
 
 
 def test_every_backend(frame, backend):

@@ -66,12 +66,6 @@ class Column:
     def __len__(self) -> int:
         return len(self.values if self.indices is None else self.indices)
 
-    def take(self, rows: Array) -> "Column":
-        missing = None if self.missing is None else take(self.missing, rows)
-        if self.indices is None:
-            return replace(self, values=take(self.values, rows), missing=missing)
-        return replace(self, indices=take(self.indices, rows), missing=missing)
-
     def decoded(self) -> "Column":
         """The same column with one value per row."""
         if self.indices is None:

@@ -22,6 +22,7 @@ from gpu_mte.distributed.parts import (
     keeps_partitions,
     make_part,
     require_frame,
+    sample_parts,
     sort_arguments,
     split_into_parts,
     task_backend,
@@ -30,7 +31,7 @@ from gpu_mte.distributed.second_pass import SecondPass
 from gpu_mte.encoding import training
 from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.fitted.merging import merge_states, require_mergeable
-from gpu_mte.encoding.reading.batch import Batch, Plan
+from gpu_mte.encoding.reading.batch import Batch, Plan, calibrate
 from gpu_mte.encoding.schemes import refuse_folds_with_expanding
 from gpu_mte.encoding.settings import Expanding, check_parameters
 from gpu_mte.encoding.state import State
@@ -130,7 +131,10 @@ def _first_plan(params: dict[str, Any], parts: Sequence[Any]) -> tuple[Plan, str
     require_mergeable(settings, settings)
     for part in parts:
         with suppress(NoTargetError):
-            return delayed(_read_plan)(part, _opaque(params)).compute()  # type: ignore[no-any-return]
+            plan, backend_name = delayed(_read_plan)(part, _opaque(params)).compute()
+            if any(key.samples_rows for key in plan.schema.single_keys):
+                plan = delayed(_calibrated)(_opaque(plan), sample_parts(parts), params["backend"]).compute()
+            return plan, backend_name
     raise NoTargetError(
         "X is empty, or no single partition has a weighted value of every target. Pass training rows, or repartition."
     )
@@ -140,6 +144,12 @@ def _read_plan(part: Part, params: dict[str, Any]) -> tuple[Plan, str]:
     inputs = part.read()
     batch = Batch.first(params, inputs, task_backend(params["backend"], inputs.frame))
     return replace(batch.plan, known_targets=batch.specs), batch.backend.name
+
+
+def _calibrated(plan: Plan, sample: Part, backend_name: str) -> Plan:
+    inputs = sample.read()
+    calibrations = calibrate(plan.schema, inputs, task_backend(backend_name, inputs.frame))
+    return replace(plan, schema=replace(plan.schema, calibrations=calibrations))
 
 
 def _opaque(value: Any) -> Any:

@@ -1,9 +1,10 @@
 """One partition of X together with its share of the other training arguments."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from gpu_mte.backends import select_backend
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.column import Column
 from gpu_mte.data.frames import Frame
-from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of
+from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree
+from gpu_mte.encoding.keys.column import calibration_rows
 from gpu_mte.encoding.reading.batch import Batch, Plan
 from gpu_mte.encoding.reading.inputs import Inputs, TargetNames, is_name, read_inputs, settle_names
 
@@ -104,6 +106,15 @@ def split_into_parts(X: Any, arguments: Mapping[str, Any]) -> list[Any]:
             raise ValueError(_misaligned(name, f"{length_of(value):,} rows and X has {cuts[-1]:,}"))
         rows[name] = cut_in_memory(_as_array_or_pandas(value), cuts)
     return [delayed(make_part)(list(rows), names, *pieces) for pieces in zip(*rows.values(), strict=True)]
+
+
+def sample_parts(parts: Sequence[Any]) -> Any:
+    """A delayed `Part` of the rows that would calibrate the keys of a fit in memory."""
+    starts = [0, *accumulate(compute(*map(delayed(len), parts)))]
+    rows = calibration_rows(starts[-1])
+    own_rows = [rows[(rows >= start) & (rows < stop)] - start for start, stop in pairwise(starts)]
+    samples = [delayed(Part.take)(part, own) for part, own in zip(parts, own_rows, strict=True) if len(own)]
+    return reduce_as_tree(samples[::-1], lambda later, *earlier: reduce(Part.after, earlier, later), fan_in=2)
 
 
 def require_frame(X: Any) -> None:

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from sklearn.base import clone
 from sklearn.model_selection import LeaveOneOut
 
-from gpu_mte import Expanding, TargetEncoder
+from gpu_mte import Expanding, TargetEncoder, Within
 from tests import oracle
 from tests.containers import CONTAINERS, values
 
@@ -39,7 +39,8 @@ class Job:
         return CONTAINERS[self.container]({f"c{i}": list(part) for i, part in enumerate(zip(*rows, strict=True))})
 
     def expect(self, rows, usable, strength_from=None):
-        keys = [(column,) for column in self.params["columns"]] + self.params["crosses"]
+        keys = [oracle.Nested(key.members) if isinstance(key, Within) else (key,) for key in self.params["columns"]]
+        keys += self.params["crosses"]
         shared = {name: self.params[name] for name in ("stats", "smooth", "prior")}
         skip_missing = self.params["handle_missing"] == "prior"
         return oracle.encode(
@@ -93,10 +94,11 @@ def jobs(draw, quantiles=True):
         indicators = [[math.nan if label is None else float(label == one) for label in y] for one in encoded]
     weight_pool = draw(st.sampled_from([None, None, [0, 1, 1, 2, 3], [0, 0.25, 1, 2.5]]))
     weights = weight_pool and per_row(st.sampled_from(weight_pool))
-    stats = ["mean", "count", "frequency", "std"] + ["logit"] * (kind != "continuous")
+    stats = ["mean", "count", "frequency", "std", "var"] + ["logit"] * (kind != "continuous")
+    stats += ["min", "max"] * (kind != "multiclass")
     stats += ["median", "q0.9"] * (quantiles and kind != "multiclass")
     params = {
-        "columns": draw(st.sampled_from([[0], [2, 0], [0, 1, 2]])),
+        "columns": draw(st.sampled_from([[0], [2, 0], [0, 1, 2], [Within(0, 2)], [1, Within(1, 0, 2)]])),
         "crosses": draw(st.sampled_from([[], [(0, 1)], [(1, 2), (2, 0, 1)]])),
         "stats": draw(st.lists(st.sampled_from(stats), min_size=1, max_size=3, unique=True)),
         "smooth": draw(st.sampled_from(["bayes", "bayes", 0, 0.5, 10, "auto"])),

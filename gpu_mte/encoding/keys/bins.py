@@ -52,10 +52,14 @@ class Bins(SingleKey):
     def label(self, labels: Mapping[Hashable, str]) -> str:
         return f"{labels[self.column]}_bin"
 
+    @property
+    def samples_rows(self) -> bool:
+        return isinstance(self.bins, int)
+
     def calibrate(self, sample: Column, backend: Backend) -> Calibration:
         """The inner edges."""
-        if isinstance(self.bins, tuple):
-            return self.bins
+        if not self.samples_rows:
+            return tuple(self.bins)
         values = to_host(as_floats(sample, backend))
         is_usable = np.isfinite(values) if sample.missing is None else np.isfinite(values) & ~to_host(sample.missing)
         values = np.sort(values[is_usable])

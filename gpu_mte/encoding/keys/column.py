@@ -26,6 +26,11 @@ class SingleKey(Key):
 
     calibrates: ClassVar[bool] = False
 
+    @property
+    def samples_rows(self) -> bool:
+        """Whether its calibration depends on the values, so that a Dask job must sample every partition."""
+        return False
+
     def calibrate(self, sample: Column, backend: Backend) -> Calibration:
         """Asked once, if the key `calibrates`, with the `calibration_rows` of the first batch."""
         return ()

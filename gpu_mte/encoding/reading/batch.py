@@ -64,7 +64,7 @@ class Batch:
             inputs.frame, params["columns"], params["crosses"], settings.remainder, inputs.side_columns, also_read
         )
         warn_if_target_is_a_feature(inputs, tuple(schema.read_columns))
-        schema = replace(schema, calibrations=_calibrate(schema, inputs, backend))
+        schema = replace(schema, calibrations=calibrate(schema, inputs, backend))
         batch = cls.read(Plan(schema, settings, options, params["categories"]), inputs, backend)
         batch._require_targets()
         return batch._with_chosen_crosses() if wants_search(params["crosses"]) else batch
@@ -141,7 +141,7 @@ class Batch:
                 )
 
 
-def _calibrate(schema: Schema, inputs: Inputs, backend: Backend) -> dict[Key, Calibration]:
+def calibrate(schema: Schema, inputs: Inputs, backend: Backend) -> dict[Key, Calibration]:
     return {
         key: key.calibrate(inputs.frame.column(key.column).take(calibration_rows(inputs.frame.n_rows)), backend)
         for key in schema.single_keys
