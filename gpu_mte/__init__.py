@@ -1,7 +1,7 @@
 """Fast, leak-free mean target encoding and multiclass metrics, on a GPU or a CPU."""
 
 from gpu_mte import metrics, old_pickles
-from gpu_mte.encoder import TargetEncoder, load
+from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.keys.date_part import DatePart
 from gpu_mte.encoding.keys.within import Within
