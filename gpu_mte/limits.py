@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,6 +16,10 @@ MAX_OUTPUT_COLUMNS = 100_000
 MOST_HALF_LIVES = 100
 """How far all of history may fade. A mean does not change by fading further, but could round to 0/0."""
 
+LARGEST_TARGET = 1e140
+# Spreads, the estimated strengths and noise take squares of sums, which float64 holds from about 1e-308 to 1e308.
+LARGEST_SUM, LARGEST_SQUARED_SUM, SMALLEST_SQUARED_SUM = 1e300, 1e150, 1e-150
+
 IN_BATCHES = "Work in batches (partial_fit, then transform each batch), or pass a Dask DataFrame."
 
 _ALWAYS_FITS = 2**26
@@ -24,6 +28,24 @@ _ALWAYS_FITS = 2**26
 def require_rows(n_rows: int, remedy: str = IN_BATCHES) -> None:
     if n_rows > MAX_ROWS:
         raise ValueError(f"One call takes at most {MAX_ROWS:,} rows, got {n_rows:,}. {remedy}")
+
+
+def require_summable(name: Hashable, largest: float, span: float, total_weight: float, takes_squares: bool) -> None:
+    """Refuse a target whose sums float64 cannot hold. `largest` is its size as summed, and `span` its range."""
+    scale_weights = "Scale the weights to a mean of 1"
+    limit = LARGEST_SQUARED_SUM if takes_squares else LARGEST_SUM
+    if total_weight * max(largest, 1) > limit:
+        raise ValueError(
+            f"The weights add up to {total_weight:.3g}, so sums of target {name!r} would pass the limit of {limit:g}. "
+            f"{scale_weights}."
+        )
+    if not (takes_squares and span and total_weight):
+        return
+    lost = f"so the spread of target {name!r} would be lost in rounding"
+    if total_weight < SMALLEST_SQUARED_SUM:
+        raise ValueError(f"The weights add up to only {total_weight:.3g}, {lost}. {scale_weights}.")
+    if span * min(total_weight, 1) ** 0.5 < SMALLEST_SQUARED_SUM:
+        raise ValueError(f"All values lie within {span:.3g}, {lost}. To keep it, multiply the target by a constant.")
 
 
 def require_host_memory(n_bytes: int, what: str, remedy: str) -> None:

@@ -1,9 +1,10 @@
 """The distinct values of a column, and the codes that stand for them."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, Values, is_array, take, to_host
 from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Backend, KeyIndex
-from gpu_mte.data.column import DECIMAL, EMPTY, Column, ValueType, require_same_kind, to_numpy
+from gpu_mte.data.column import DECIMAL, EMPTY, NANOSECONDS, Column, ValueType, require_same_kind, to_numpy
 from gpu_mte.data.convert import common_types, convert
 from gpu_mte.limits import MAX_ROWS
+from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +105,12 @@ class Vocabulary:
         ranks[order] = np.arange(len(self))
         return Vocabulary(self.type, to_host(self.values).take(order), self.has_missing), ranks
 
+    @cached_property
+    def exact_units(self) -> set[str]:
+        """For times, the units that hold every value exactly."""
+        values = to_host(self.values)
+        return {unit for unit in NANOSECONDS if convert(values, self.type, replace(self.type, unit=unit))[1].all()}
+
     def to_numpy(self) -> Array:
         return to_numpy(self.type, self.values)
 
@@ -125,6 +133,15 @@ class Vocabulary:
                 arrays = [values for values, _ in parts]
                 return type, np.concatenate(arrays) if is_array(arrays[0]) else pa.concat_arrays(arrays)
         raise ValueError(f"No time unit holds all values of column {name!r}. Convert every batch to one unit.")
+
+
+def can_always_unite(name: Hashable, vocabularies: Sequence[Vocabulary]) -> bool:
+    """Whether `union` is sure to work on these in any order. Only times in several units may leave that open."""
+    present = [vocabulary for vocabulary in vocabularies if vocabulary.type != EMPTY]
+    for earlier, later in pairwise(present):
+        require_same_kind(name, earlier.type, later.type)
+    units = sorted({vocabulary.type.unit for vocabulary in present} - {""}, key=NANOSECONDS.__getitem__)
+    return len(units) < 2 or any(all(unit in part.exact_units for part in present) for unit in (units[0], units[-1]))
 
 
 def recode(codes: Array, new_codes: Array, backend: Backend) -> Array:

@@ -3,15 +3,14 @@
 import hashlib
 import json
 import os
-import secrets
 import struct
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from gpu_mte.errors import FileFormatError
+from gpu_mte.storage.drafts import replacing
 
 MAGIC = b"GPU_MTE\0"
 VERSION = 2
@@ -28,21 +27,9 @@ def write_container(path: str | os.PathLike[str], header: Mapping[str, Any], arr
         writer.write_table(table)
     payload = sink.getvalue()
 
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist. Create it first.")
-    draft = target.with_name(f".gpu_mte-{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(_HEADER.pack(MAGIC, VERSION, len(payload), hashlib.sha256(payload).digest()))
-            file.write(payload)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.is_file():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(_HEADER.pack(MAGIC, VERSION, len(payload), hashlib.sha256(payload).digest()))
+        file.write(payload)
 
 
 def read_container(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, pa.Array]]:

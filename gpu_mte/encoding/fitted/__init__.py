@@ -7,14 +7,13 @@ from typing import Any
 
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import Backend
-from gpu_mte.data.column import EMPTY, require_same_kind
 from gpu_mte.data.frames import Frame
+from gpu_mte.data.vocabulary import can_always_unite
 from gpu_mte.encoding.fitted.listing import Listing
 from gpu_mte.encoding.fitted.lookup import Lookup, build_lookups, encode
 from gpu_mte.encoding.fitted.merging import merge_states, unite_clocks
 from gpu_mte.encoding.fitted.serving import RowEncoder
 from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.keys.column import SingleKey
 from gpu_mte.encoding.output import output_names
 from gpu_mte.encoding.reading.targets import fixed_priors
 from gpu_mte.encoding.state import State
@@ -56,8 +55,10 @@ class Fitted:
     def extended(self, batch: State, backend: Backend) -> "Fitted":
         pieces = list(self._pieces)
         unite_clocks(pieces[-1].clock, batch.clock, self.settings)
-        changes = [self._changes_unit(key, batch) for key in batch.schema.single_keys]
-        must_merge = any(changes)
+        # What a later merge might refuse is merged now, so that it is this batch that fails.
+        must_merge = False
+        for key in batch.schema.single_keys:
+            must_merge |= not can_always_unite(key.column, [piece.codebooks[key] for piece in [*pieces, batch]])
         if self.settings.fixed_categories:
             for key in batch.schema.plain_keys:  # Refuses other lists now, and not at some later merge.
                 key.unite(pieces[-1].codebooks[key], batch.codebooks[key], [], self.settings, backend)
@@ -84,11 +85,3 @@ class Fitted:
     @cached_property
     def row_encoder(self) -> RowEncoder:
         return RowEncoder(self.state, self.lookups())
-
-    def _changes_unit(self, key: SingleKey, batch: State) -> bool:
-        """Checks the kind now, so that a later merge cannot fail. Only a change of time unit still could."""
-        now = batch.codebooks[key].type
-        earlier = {piece.codebooks[key].type for piece in self._pieces} - {EMPTY}
-        for type in earlier:
-            require_same_kind(key.column, type, now)
-        return bool(now.unit) and any(type.unit != now.unit for type in earlier)

@@ -3,22 +3,24 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from gpu_mte.arrays import Array, to_host
+from gpu_mte.arrays import Array, namespace, take, to_host
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import FIRST, Backend, Response
-from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, Column
+from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, Column, to_python
+from gpu_mte.data.doubts.targets import MAX_INFERRED_CLASSES, doubt_classes, doubt_floats_with_gaps
 from gpu_mte.data.numbers import as_floats
 from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.encoding.accumulators.spread import SPREAD
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.errors import ColumnTypeError, DataWarning, warn
-from gpu_mte.limits import MAX_OUTPUT_COLUMNS
+from gpu_mte.limits import LARGEST_TARGET, MAX_OUTPUT_COLUMNS, require_summable
 
-MAX_INFERRED_CLASSES = 20
 _HOST = NumpyBackend()  # Classes are few.
-_LARGEST_TARGET = 1e140  # Squares of sums must stay finite.
+_ROWS_SAMPLED = 1000
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class TargetSpec:
     """Taken off every value before summing."""
     is_guess: bool = False
     """Whether integers were taken for classes without being told so."""
+    doubt: str | None = None
+    """A warning that some batch's rows gave cause for, and that the sums could not. It is not saved."""
 
     @property
     def width(self) -> int:
@@ -63,6 +67,7 @@ def read_targets(
     settings: Settings,
     backend: Backend,
     known: Sequence[TargetSpec],
+    is_noisy: bool = False,
 ) -> list[Target]:
     """Read each target. `known` are the targets of earlier batches, whose type and classes are carried on."""
     types = settings.target_type * (len(columns) if len(settings.target_type) == 1 else 1)
@@ -70,18 +75,39 @@ def read_targets(
         raise ValueError(f"target_type lists {len(types)} types for {len(columns)} targets. Give one, or one each.")
     if known:
         columns = [columns[position] for position in match_targets(known, [column.name for column in columns])]
+    with np.errstate(over="ignore"):
+        total_weight = float(len(columns[0]) if weights is None else weights.sum())
+    takes_squares = is_noisy or settings.smooth == "bayes" or SPREAD in settings.accumulators("continuous")
     targets = []
     for position, (column, type) in enumerate(zip(columns, types, strict=True)):
         earlier = known[position] if known else None
         own_weights = weights
         if column.missing is not None:
             own_weights = backend.xp.where(backend.asarray(column.missing), 0.0, 1.0 if weights is None else weights)
-        if _is_continuous(column, type, earlier):
-            targets.append(_read_numbers(column, own_weights, backend, earlier))
+        if _is_continuous(column, type, earlier, settings):
+            values = as_floats(column, backend)
+            if weights is not None:
+                values = _without_weightless(values, own_weights)
+            target, low, high = _read_numbers(column, values, own_weights, type, earlier)
         else:
-            targets.append(_read_classes(column, own_weights, type, backend, earlier))
-        _check_stats(targets[-1], settings)
+            target, low, high = _read_classes(column, own_weights, type, backend, earlier), 0.0, 1.0
+        require_summable(column.name, max(-low, high), high - low, total_weight, takes_squares)
+        _check_stats(target, settings)
+        targets.append(target)
     return targets
+
+
+def warn_of_doubtful_targets(specs: Sequence[TargetSpec], earlier: Sequence[TargetSpec], settings: Settings) -> None:
+    """`earlier` is the same targets before the latest rows, if any. What was said of them is not repeated."""
+    for number, (spec, requested) in enumerate(zip(specs, settings.target_type * len(specs), strict=False)):
+        before = earlier[number] if earlier else TargetSpec(spec.name, spec.type)
+        doubt = None if before.doubt else spec.doubt
+        if len(spec.classes or ()) > len(before.classes or ()):
+            labels, old_labels = _labels(spec.classes), _labels(before.classes)
+            is_inferred = spec.is_guess or (requested == "auto" and isinstance(labels[0], str | bytes))
+            doubt = doubt_classes(spec.name, labels, is_inferred, old_labels)
+        if doubt:
+            warn(doubt, DataWarning)
 
 
 def match_targets(known: Sequence[TargetSpec], names: Sequence[Hashable]) -> list[int]:
@@ -104,7 +130,7 @@ def unite_targets(a: TargetSpec, b: TargetSpec, requested: str) -> TargetSpec:
             "Set target_type, and fit again."
         )
     if a.classes is None or b.classes is None:
-        return _suited_to(a, b.shift)
+        return _suited_to(replace(a, doubt=a.doubt or b.doubt), b.shift)
     classes, _, _ = a.classes.union(b.classes, a.name, _HOST)
     return _class_spec(a.name, classes, requested, a.is_guess or b.is_guess)
 
@@ -123,28 +149,50 @@ def fixed_priors(settings: Settings, specs: Sequence[TargetSpec], backend: Backe
     return [backend.asarray(part - spec.shift) for part, spec in zip(parts, specs, strict=True)]
 
 
-def _is_continuous(column: Column, type: str, earlier: TargetSpec | None) -> bool:
+def _is_continuous(column: Column, type: str, earlier: TargetSpec | None, settings: Settings) -> bool:
     if earlier is not None:
         return earlier.type == "continuous"
     if type != "auto":
         return type == "continuous"
     if column.indices is None and column.type.unit:
         raise ColumnTypeError(f"Target {column.name!r} holds {column.type} values. Convert it to numbers or labels.")
-    return column.indices is None and column.type in (FLOAT, DECIMAL, EMPTY)
+    if column.indices is not None:
+        return False
+    if column.type.name in ("int64", "uint64") and any(stat.needs_numbers for stat in settings.statistics):
+        values = column.values  # Several classes have no median, so more than two integers can only be amounts.
+        return bool(((values != values.min()) & (values != values.max())).any())
+    return column.type in (FLOAT, DECIMAL, EMPTY)
 
 
-def _read_numbers(column: Column, weights: Array | None, backend: Backend, earlier: TargetSpec | None) -> Target:
-    values = as_floats(column, backend)
-    low, high = to_host(backend.xp.stack([values.min(), values.max()])).tolist()
-    if max(-low, high) > _LARGEST_TARGET:
-        what = "infinite values" if math.isinf(max(-low, high)) else f"values beyond {_LARGEST_TARGET:g}"
+def _without_weightless(values: Array, weights: Array) -> Array:
+    """Rows of no weight get the value of one that counts, so that they do not decide the shift."""
+    return namespace(values).where(weights > 0, values, values[weights.argmax()])
+
+
+def _read_numbers(
+    column: Column, values: Array, weights: Array | None, requested: str, earlier: TargetSpec | None
+) -> tuple[Target, float, float]:
+    """The target, and the lowest and highest of its values as they are summed."""
+    extent = [values.min(), values.max(), *([] if weights is None else [weights.max()])]
+    low, high, *heaviest = to_host(namespace(values).stack(extent)).tolist()
+    if max(-low, high) > LARGEST_TARGET:
+        what = "infinite values" if math.isinf(max(-low, high)) else f"values beyond {LARGEST_TARGET:g}"
         raise ValueError(f"Target {column.name!r} has {what}. Clip them, or use NaN to leave those rows out.")
     # Far from zero a sum would round the spread away. This close together, the subtraction is exact.
     shift = low if high - low < 1e-3 * abs(low) else 0.0
     spec = earlier or TargetSpec(column.name, "continuous", shift=shift)
-    if column.type != EMPTY:
+    if heaviest != [0]:
         spec = _suited_to(spec, low, high)
-    return Target(spec, Response(values - spec.shift if spec.shift else values, weights))
+    may_be_codes = column.type == FLOAT and low in (-1, 0, 1) and high - low in range(2, MAX_INFERRED_CLASSES)
+    if may_be_codes and column.missing is not None and requested == "auto" and not spec.doubt:
+        sample = to_host(take(values, np.unique(np.random.default_rng(0).integers(0, len(values), _ROWS_SAMPLED))))
+        spec = replace(spec, doubt=doubt_floats_with_gaps(column.name, [low, high, *sample.tolist()]))
+    response = Response(values - spec.shift if spec.shift else values, weights)
+    return Target(spec, response), low - spec.shift, high - spec.shift
+
+
+def _labels(classes: Vocabulary | None) -> list[Any]:
+    return [] if classes is None else to_python(classes.type, classes.values)
 
 
 def _suited_to(spec: TargetSpec, *values: float) -> TargetSpec:
@@ -189,9 +237,10 @@ def _class_spec(name: Hashable, seen: Vocabulary, requested: str, is_guess: bool
     if requested == "binary" and count > 2:
         raise ValueError(f"target_type is 'binary', but target {name!r} has {count:,} classes. Use 'multiclass'.")
     if count > MAX_OUTPUT_COLUMNS:
+        remedy = "Group the rare classes, or set target_type='continuous' if these are amounts."
         raise ValueError(
             f"Target {name!r} has {count:,} classes, over the limit of {MAX_OUTPUT_COLUMNS:,} output columns. "
-            "Group the rare classes, or set target_type='continuous' if these are amounts."
+            + (doubt_classes(name, _labels(seen), seen.type.kind == "text") or remedy)
         )
     type = "multiclass" if count > 2 or (requested == "multiclass" and count) else "binary"
     return TargetSpec(name, type, replace(seen, has_missing=False).sorted()[0], is_guess=is_guess)
