@@ -13,11 +13,13 @@ import numpy as np
 from gpu_mte.arrays import Array, Values, to_host
 from gpu_mte.backends import numpy_keys, numpy_tables, smoothing
 from gpu_mte.backends.dealing import deal_stratum
+from gpu_mte.backends.numpy_tables import FEW, holds_counts
 from gpu_mte.backends.portable import PortableBackend
 from gpu_mte.backends.protocol import Item, KeyIndex, Response, Result, Smoothing
 from gpu_mte.backends.threads import Threads, blocks, split
 
 _MOST_PARTS = 16
+_MANY_CODES = 4096
 
 
 class NumpyBackend(PortableBackend):
@@ -38,12 +40,24 @@ class NumpyBackend(PortableBackend):
     def factorize(self, values: Values) -> tuple[Array, Values]:
         return numpy_keys.factorize(to_host(values))
 
+    def class_numbers(self, values: Array) -> tuple[Array, int] | None:
+        values = to_host(values)
+        n_classes = int(values.view(f"uint{8 * values.itemsize}").max()) + 1  # Negative labels become large.
+        if n_classes > 128:
+            return None
+        numbers, counts = values.astype(np.int32, copy=False), np.zeros(n_classes, dtype=np.int64)
+        for rows in blocks(len(numbers), 2**14):
+            counts += np.bincount(numbers[rows], minlength=n_classes)
+            if counts.all():
+                return numbers, n_classes
+        return None
+
     def index(self, distinct: Values) -> KeyIndex:
         return numpy_keys.index(to_host(distinct))
 
     def take(self, table: Array, codes: Array) -> Array:
         result = np.empty(len(codes), dtype=table.dtype)
-        numpy_tables.gather(np.ascontiguousarray(table)[None], codes, None, 1, result[None])
+        numpy_tables.gather(np.ascontiguousarray(table)[None], None, codes, None, 1, result[None])
         return result
 
     def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
@@ -68,16 +82,11 @@ class NumpyBackend(PortableBackend):
     def group_sums(
         self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
     ) -> Array:
-        if response.n_classes:  # Converting so wide a table would cost more than counting in int32 saves.
-            return self._sums(codes, size, folds, n_folds, response, "float64")
-        return self.compact_sums(codes, size, folds, n_folds, response).astype("float64", copy=False)
+        return self._sums(codes, size, folds, n_folds, response, "float64")
 
-    def compact_sums(
-        self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
-    ) -> Array:
+    def compact_sums(self, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
         """Counts of rows fit in int32, which halves a table whose speed is that of memory."""
-        counts_rows = response.weights is None and response.values.dtype.kind != "f"
-        return self._sums(codes, size, folds, n_folds, response, "int32" if counts_rows else "float64")
+        return self._sums(codes, size, folds, n_folds, response, "int32" if counts_rows(response) else "float64")
 
     def _sums(
         self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response, dtype: str
@@ -99,7 +108,7 @@ class NumpyBackend(PortableBackend):
         self, add: Callable[[Array, slice], None], shape: tuple[int, ...], dtype: str, n_rows: int
     ) -> Array:
         """A table for each range of rows, added up in order. Where sums round, the ranges ignore the threads."""
-        most = _MOST_PARTS if dtype == "float64" else self.threads.n_threads
+        most = _MOST_PARTS if dtype == "float64" else self.threads.n_free
         n_parts = min(most, n_rows // max(4 * int(np.prod(shape)), 2**16))
 
         def fill(rows: tuple[int, int]) -> Array:
@@ -115,21 +124,62 @@ class NumpyBackend(PortableBackend):
         return totals
 
     def size_profile(self, sums: Array, centre: Array) -> Array:
+        is_tallied = holds_counts(sums) and len(sums) >= _MANY_CODES
+        profile = self._profile_by_kind if is_tallied else self._size_profile
         parts = split(len(sums), min(_MOST_PARTS, len(sums) // 2**16))
-        return _total(self.threads.map(lambda codes: self._size_profile(sums[slice(*codes)], centre), parts))
+        return _total(self.threads.map(lambda codes: profile(sums[slice(*codes)], centre), parts))
+
+    def _profile_by_kind(self, sums: Array, centre: Array) -> Array:
+        size, n_folds, _ = sums.shape
+        kinds = np.empty((size, n_folds), dtype=np.uint16)
+        is_large = np.zeros(size, dtype=bool)
+        is_large[self._classify_cells(np.ascontiguousarray(sums), kinds.reshape(-1)) // n_folds] = True
+        large = np.flatnonzero(is_large)
+        kinds[large] = 0  # That of an empty cell.
+        small = numpy_tables.tallied_profile(self._tally(kinds.reshape(-1), n_folds * FEW**2), centre)
+        return small + self._size_profile(sums.take(large, axis=0), centre)
 
     def smoothed_moments(self, request: Smoothing, out: Array) -> None:
-        request = request._replace(sums=np.ascontiguousarray(request.sums))
-        codes, folds, size, n_folds = request.cells, request.folds, len(request.sums), request.n_folds
-        if codes is None or request.prior_by_row or request.variance_by_row or 2 * size * n_folds > len(codes):
+        """Where many rows must get the same number, it is worked out once."""
+        sums = np.ascontiguousarray(request.sums)
+        request = request._replace(sums=sums)
+        codes, folds, size, n_folds = request.cells, request.folds, len(sums), request.n_folds
+        is_shared = codes is not None and not request.prior_by_row and not request.variance_by_row
+        if is_shared and holds_counts(sums) and size >= _MANY_CODES and sums.shape[1] == n_folds:
+            kinds, once = self._each_kind_once(request)
+        elif is_shared and 2 * size * n_folds <= out.shape[1]:
+            every_fold = None if folds is None else np.tile(np.arange(n_folds, dtype=np.uint8), size)
+            kinds, once = (
+                None,
+                request._replace(cells=np.arange(size, dtype=np.int32).repeat(n_folds), folds=every_fold),
+            )
+        else:
             self._smooth_in_ranges(request, out)
             return
-        # With far more rows than cells, each cell is worked out once.
-        every_code = np.arange(size, dtype=np.int32).repeat(n_folds)
-        every_fold = None if folds is None else np.tile(np.arange(n_folds, dtype=np.uint8), size)
-        finished = np.empty((len(out), size * n_folds), out.dtype)
-        self._smooth_in_ranges(request._replace(cells=every_code, folds=every_fold), finished)
-        self.threads.each_range(lambda a, b: self._gather(finished, codes, folds, n_folds, out, a, b), len(codes))
+        finished = np.empty((len(out), len(once.cells)), out.dtype)
+        self._smooth_in_ranges(once, finished)
+        self.threads.each_range(
+            lambda a, b: self._gather(finished, kinds, codes, folds, n_folds, out, a, b), len(codes)
+        )
+
+    def _each_kind_once(self, request: Smoothing) -> tuple[Array, Smoothing]:
+        """The kind of each cell of counts, and a request with a row for each kind. A large cell is its own kind."""
+        sums, n_folds = request.sums, request.n_folds
+        kinds = np.empty(len(sums) * n_folds, dtype=np.uint16)
+
+        def classify(start: int, stop: int) -> Array:
+            return self._classify_cells(sums[start:stop], kinds[start * n_folds : stop * n_folds]) + start * n_folds
+
+        large = np.concatenate(self.threads.each_range(classify, len(sums)))
+        cells = np.concatenate(
+            [numpy_tables.small_cells(n_folds).reshape(-1, 2), sums.reshape(-1, 2).take(large, axis=0)]
+        )
+        folds = np.concatenate([np.arange(n_folds).repeat(FEW**2), large % n_folds]).astype(np.uint8)
+        numbers = np.arange(len(cells), dtype=np.int32)
+        if len(cells) > 2**16:
+            kinds = kinds.astype(np.uint32)
+        kinds[large] = numbers[n_folds * FEW**2 :]
+        return kinds, request._replace(sums=cells[:, None], cells=numbers, folds=folds)
 
     def _smooth_in_ranges(self, request: Smoothing, out: Array) -> None:
         self.threads.each_range(lambda a, b: self._smooth_rows(request, out, a, b), out.shape[1])
@@ -156,11 +206,22 @@ class NumpyBackend(PortableBackend):
             rows = slice(first, min(first + step, stop))
             out[:, rows] = smoothing.smoothed_moments(request.take(rows), np)
 
+    def _classify_cells(self, sums: Array, kinds: Array) -> Array:
+        return numpy_tables.classify_cells(sums, kinds)
+
+    def _tally(self, kinds: Array, n_kinds: int) -> Array:
+        return sum(np.bincount(kinds[block], minlength=n_kinds) for block in blocks(len(kinds)))
+
     def _gather(
-        self, finished: Array, codes: Array, folds: Array | None, n_folds: int, out: Array, start: int, stop: int
+        self, finished: Array, kinds: Array, codes: Array, folds: Array, n_folds: int, out: Array, start: int, stop: int
     ) -> None:
         rows = slice(start, stop)
-        numpy_tables.gather(finished, codes[rows], _part(folds, rows), n_folds, out[:, rows])
+        numpy_tables.gather(finished, kinds, codes[rows], _part(folds, rows), n_folds, out[:, rows])
+
+
+def counts_rows(response: Response) -> bool:
+    """Whether its sums are whole counts, which are the same in whatever order they are added."""
+    return response.weights is None and response.values.dtype.kind != "f"
 
 
 def _part(ids: Array | None, rows: slice) -> Array | None:

@@ -8,6 +8,13 @@ from gpu_mte.backends.smoothing import cell_numbers
 from gpu_mte.backends.threads import blocks
 
 BLOCK = 2**15
+FEW = 32
+"""A cell of counts is small if it has fewer rows than this."""
+
+
+def holds_counts(table: Array) -> bool:
+    """Whether each cell is a pair of int32 counts: of its rows, and of the ones among them."""
+    return bool(table.dtype == np.int32 and table.shape[2] == 2)
 
 
 def as_pairs(table: Array) -> Array:
@@ -93,9 +100,43 @@ def size_profile(sums: Array, centre: Array) -> Array:
     return profile.T.reshape(n_folds, SIZE_BINS, 2 + width)
 
 
-def gather(finished: Array, codes: Array, folds: Array | None, n_folds: int, out: Array) -> None:
-    """`out[:, i] = finished[:, codes[i] * n_folds + folds[i]]`."""
+def classify_cells(sums: Array, kinds: Array) -> Array:
+    """Write each small cell's kind, its flat position in `small_cells`, and return the positions of the large cells.
+
+    A wide column has millions of small cells of counts, but only a few thousand kinds of them.
+    """
+    n_folds, cells = sums.shape[1], sums.reshape(-1, 2)
+    step, large = BLOCK // n_folds * n_folds, []
+    fold_starts = np.tile(np.arange(n_folds, dtype=np.int32) * FEW**2, step // n_folds)
+    for block in blocks(len(cells), step):
+        numbers = cells[block, 0] * np.int64(FEW)
+        large.append(np.flatnonzero(numbers >= FEW**2) + block.start)
+        numbers += cells[block, 1]
+        numbers += fold_starts[: len(numbers)]
+        kinds[block] = numbers
+    return np.concatenate(large)
+
+
+def small_cells(n_folds: int) -> Array:
+    """Shape (n_folds, FEW, FEW, 2): every small cell that there can be in each fold."""
+    return np.stack(np.indices((n_folds, FEW, FEW), dtype=np.int32)[1:], axis=-1)
+
+
+def tallied_profile(tally: Array, centre: Array) -> Array:
+    """The `size_profile` of small cells, from how many there are of each kind."""
+    tally = tally.reshape(-1, FEW, FEW)[:, 1:]
+    n, ones, n_cells = np.arange(1.0, FEW), np.arange(FEW), tally.sum(axis=2)
+    squares = (tally * (ones - n[:, None] * centre[:, None]) ** 2).sum(axis=2)
+    profile = np.zeros((len(centre), SIZE_BINS, 3))
+    profile[:, size_bins(n)] = np.stack([n_cells, n_cells * n, squares / n], axis=2)
+    return profile
+
+
+def gather(finished: Array, kinds: Array | None, codes: Array, folds: Array | None, n_folds: int, out: Array) -> None:
+    """`out[:, i] = finished[:, kinds[codes[i] * n_folds + folds[i]]]`, where None makes each cell its own kind."""
     for rows in blocks(len(codes), BLOCK):
         cells = cell_numbers(codes[rows], None if folds is None else folds[rows], n_folds)
+        if kinds is not None:
+            cells = kinds.take(cells, mode="clip").astype(np.int64)
         for column, part in zip(finished, out[:, rows], strict=True):
             column.take(cells, out=part, mode="clip")  # The default mode writes through a buffer.

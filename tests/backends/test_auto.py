@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from gpu_mte import TargetEncoder
 from gpu_mte.backends import auto
-from gpu_mte.backends.numba_backend import NumbaBackend, jit, tables
+from gpu_mte.backends.numba_backend import NumbaBackend, counts, jit, smoothing, tables
 from tests.test_process import run_python
 
 COUNTING = """
@@ -50,14 +50,17 @@ def test_a_loop_ends_on_compiled_code(monkeypatch):
 
 
 @pytest.mark.parametrize("is_binary", [True, False])
-@pytest.mark.parametrize("missing_loop", [None, "add_rows", "count_other_folds", "sum_other_folds", "size_profile"])
+@pytest.mark.parametrize(
+    "missing_loop",
+    [None, (counts, "_widen"), (counts, "count_other_folds"), (tables, "sum_other_folds"), (smoothing, "gather")],
+)
 def test_a_switch_within_a_job_changes_no_bit(monkeypatch, missing_loop, is_binary):
     def not_compiled(*arguments):
         raise auto.NotCompiledError
 
     monkeypatch.setattr(auto._Account, "seconds_in_numpy", auto.SECONDS_TO_COMPILE)
     if missing_loop:
-        monkeypatch.setattr(tables, missing_loop, not_compiled)
+        monkeypatch.setattr(*missing_loop, not_compiled)
     keys, y = table()
     y = y > 1 if is_binary else y
     expected = TargetEncoder(backend="numpy", n_jobs=1).fit_transform(keys, y)

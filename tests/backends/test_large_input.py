@@ -22,6 +22,12 @@ KINDS = {
     "sparse int32": lambda ids: (ids * 2001).astype("int32"),
     "short": lambda ids: pa.array(ids).cast(pa.large_string()),
     "long shared prefix": lambda ids: pc.utf8_lpad(KINDS["short"](ids), 41, "x"),
+    "long, no shared prefix": lambda ids: pc.utf8_reverse(KINDS["long shared prefix"](ids)),
+    "one row lacks the prefix": lambda ids: pc.if_else(
+        np.arange(len(ids)) == len(ids) - 2,
+        pc.utf8_lpad(KINDS["short"](ids), 41, "y"),
+        KINDS["long shared prefix"](ids),
+    ),
     "mixed lengths": lambda ids: pa.array(ids * 37).cast(pa.large_string()),
 }
 
@@ -47,7 +53,7 @@ def test_strings_whose_hashes_collide_stay_apart(monkeypatch):
         return (np.full_like(words, -1) if seed == 0 else words), all_short
 
     monkeypatch.setattr(strings, "fingerprints", weak_at_first)
-    keys = ["a long key, first", "a long key, other", "a longer key, first"]
+    keys = ["a long key, first", "another long key!", "a longer key, first"]
     encoder = TargetEncoder(smooth=0, prior=0, backend="numba")
     assert list(encoder.fit(keys, [1.0, 2, 3]).transform(keys).ravel()) == [1, 2, 3]
     assert list(encoder.fit(keys[:1], [1.0]).transform(keys).ravel()) == [1, 0, 0]

@@ -1,17 +1,18 @@
 """The tuned CPU backend: fused loops without the GIL, on threads."""
 
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends.numba_backend import effects, smoothing, strings, tables, words
+from gpu_mte.backends.numba_backend import counts, effects, smoothing, strings, tables, words
 from gpu_mte.backends.numba_backend import folds as fold_loops
 from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.numpy_tables import as_pairs, size_bins
+from gpu_mte.backends.numpy_backend import NumpyBackend, counts_rows
+from gpu_mte.backends.numpy_tables import as_pairs, holds_counts
 from gpu_mte.backends.protocol import SIZE_BINS, Decay, KeyIndex, Response, Smoothing
-from gpu_mte.backends.threads import Threads
+from gpu_mte.backends.threads import Threads, split
 
 
 class NumbaBackend(NumpyBackend):
@@ -34,22 +35,27 @@ class NumbaBackend(NumpyBackend):
     def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
         return fold_loops.assign_folds(strata, n_strata, n_rows, n_folds, seed, self.threads)
 
+    def _sums(
+        self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response, dtype: str
+    ) -> Array:
+        if not counts_rows(response):
+            return super()._sums(codes, size, folds, n_folds, response, dtype)
+        table = np.empty((size, n_folds, 1 + response.width), dtype)
+        counts.count_rows(table, codes, folds, response, self.threads)
+        return table
+
     def _add_rows(self, table: Array, codes: Array | None, folds: Array | None, response: Response) -> None:
         size, n_folds, n_channels = table.shape
-        numbers, classes, weights = _unpack(response)
-        terms = None, numbers, classes, weights
-        if _holds_counts(table) and classes is None:
-            table, n_channels, terms = as_pairs(table), 1, (numbers, None, None, None)
+        arguments = table.reshape(-1), n_folds, n_channels, frozen(codes), frozen(folds), *_unpack(response)
+        is_shared = codes is not None and table.nbytes > 8 * CACHED
 
-        def add(owned: tuple[int, int]) -> None:
-            listed = np.zeros((2, tables.TILE + AHEAD), dtype=np.uint64)
-            tables.add_rows(
-                table.reshape(-1), n_folds, n_channels, frozen(codes), frozen(folds), *terms, *owned, listed
-            )
+        def add(rows: tuple[int, int], owned: tuple[int, int]) -> None:
+            tables.add_rows(*arguments, *rows, *owned, np.zeros((2, tables.TILE + AHEAD), dtype=np.uint64))
 
-        # Each thread reads every row, so only those that would otherwise idle are worth asking.
-        is_shared = codes is not None and table.nbytes > 8 * CACHED and len(codes) >= 2**17
-        self.threads.map(add, _balanced_ranges(codes, size, self.threads.n_free) if is_shared else [(0, size)])
+        # Each thread reads every row, so only those that are idle are asked, and asked again now and then.
+        for rows in split(len(response.values), len(response.values) // 2**19 if is_shared else 1):
+            n_owners = self.threads.n_free if is_shared and rows[1] >= 2**17 else 1
+            self.threads.map(partial(add, rows), _balanced_ranges(codes, size, n_owners))
 
     def _add_squares(
         self, squares: Array, centres: Array, codes: Array | None, folds: Array | None, response: Response
@@ -62,8 +68,8 @@ class NumbaBackend(NumpyBackend):
         size, n_folds, n_channels = sums.shape
         if size == 1 or not sums.flags.c_contiguous:  # Not worth compiling for.
             super()._sum_other_folds(sums, totals)
-        elif _holds_counts(sums):
-            tables.count_other_folds(as_pairs(sums).reshape(-1), n_folds, totals)
+        elif holds_counts(sums):
+            counts.count_other_folds(as_pairs(sums).reshape(-1), n_folds, totals)
         elif n_channels > 8:
             scratch = np.zeros((n_folds + 1, n_channels), sums.dtype), np.empty(n_channels, sums.dtype)
             tables.sum_other_wide_folds(sums, totals, *scratch)
@@ -74,22 +80,25 @@ class NumbaBackend(NumpyBackend):
     def _size_profile(self, sums: Array, centre: Array) -> Array:
         n_folds, width = centre.shape
         profile = np.zeros((n_folds, SIZE_BINS, 2 + width))
-        tally = np.zeros((n_folds, tables.FEW, tables.FEW), dtype=np.int32) if _holds_counts(sums) else None
-        tables.size_profile(frozen(sums), frozen(centre), tally, profile)
-        if tally is not None:
-            n, positives = np.arange(1.0, tables.FEW), np.arange(tables.FEW)
-            squares = tally[:, 1:] * (positives - n[:, None] * centre[:, None]) ** 2
-            n_cells = tally[:, 1:].sum(axis=2)
-            profile[:, size_bins(n)] += np.stack([n_cells, n_cells * n, squares.sum(axis=2) / n], axis=2)
+        tables.size_profile(frozen(sums), frozen(centre), profile)
         return profile
+
+    def _classify_cells(self, sums: Array, kinds: Array) -> Array:
+        large = np.empty(len(kinds), dtype=np.int64)  # Pages that are never written cost nothing.
+        return large[: counts.classify_cells(frozen(as_pairs(sums)).reshape(-1), sums.shape[1], kinds, large)]
+
+    def _tally(self, kinds: Array, n_kinds: int) -> Array:
+        tally = np.zeros(n_kinds, dtype=np.int64)
+        counts.tally(kinds, tally)
+        return tally
 
     def _smooth_rows(self, request: Smoothing, out: Array, start: int, stop: int) -> None:
         smoothing.smooth_rows(request, out, start, stop)
 
     def _gather(
-        self, finished: Array, codes: Array, folds: Array | None, n_folds: int, out: Array, start: int, stop: int
+        self, finished: Array, kinds: Array, codes: Array, folds: Array, n_folds: int, out: Array, start: int, stop: int
     ) -> None:
-        smoothing.gather(finished, frozen(codes), frozen(folds), n_folds, out, start, stop)
+        smoothing.gather(finished, kinds, frozen(codes), frozen(folds), n_folds, out, start, stop)
 
     def running_sums(
         self, codes: Array | None, size: int, response: Response, usable: Array | None, decay: Decay | None
@@ -125,13 +134,10 @@ def _unpack(response: Response) -> tuple[Array, Array, Array]:
     return (None, values, weights) if response.n_classes else (values, None, weights)
 
 
-def _holds_counts(table: Array) -> bool:
-    """Whether each cell is a pair of int32 counts: of its rows, and of the ones among them."""
-    return bool(table.dtype == np.int32 and table.shape[2] == 2)
-
-
 def _balanced_ranges(codes: Array, size: int, n_ranges: int) -> list[tuple[int, int]]:
     """Ranges of codes with about as many rows each."""
+    if n_ranges == 1:
+        return [(0, size)]
     sample = np.sort(codes[:: max(1, len(codes) // 2048)])
     edges = sorted({0, size, *sample[len(sample) * np.arange(1, n_ranges) // n_ranges].tolist()})
     return list(pairwise(edges))

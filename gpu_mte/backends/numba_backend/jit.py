@@ -41,8 +41,10 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`inline` for a function of scalars that a kernel calls in several places, where it compiles faster."""
-    return cast("Callable[..., Any]", numba.njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS)(function))
+    """`inline` where no argument may be None. It is compiled once however many places call it."""
+    return cast(
+        "Callable[..., Any]", numba.njit(_nrt=False, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    )
 
 
 def _cached(dispatcher: Any, needs_runtime: bool) -> Callable[..., Any]:
@@ -125,6 +127,15 @@ def _load_word(typing_context: Any, array: Any, position: Any) -> Any:
     return numba.uint64(array, position), generate
 
 
+def _store_word(typing_context: Any, array: Any, position: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, signature, arguments)
+        builder.store(arguments[2], builder.bitcast(address, ir.IntType(64).as_pointer()), align=1)
+        return context.get_dummy_value()
+
+    return numba.void(array, position, numba.uint64), generate
+
+
 def _fold_multiply(typing_context: Any, a: Any, b: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         wide, word = ir.IntType(128), ir.IntType(64)
@@ -134,6 +145,12 @@ def _fold_multiply(typing_context: Any, a: Any, b: Any) -> Any:
     return numba.uint64(numba.uint64, numba.uint64), generate
 
 
+def _count_bits(typing_context: Any, word: Any) -> Any:
+    return numba.uint64(numba.uint64), lambda context, builder, signature, arguments: builder.ctpop(*arguments)
+
+
+count_bits: Callable[[Any], Any] = intrinsic(_count_bits)
+
 fold_multiply: Callable[[Any, Any], Any] = intrinsic(_fold_multiply)
 """The two halves of a 128-bit product, combined by exclusive or."""
 
@@ -142,3 +159,6 @@ prefetch: Callable[[Array, Any], None] = intrinsic(_prefetch)
 
 load_word: Callable[[Array, Any], Any] = intrinsic(_load_word)
 """Eight bytes from a flat position, aligned or not. The caller checks the bounds."""
+
+store_word: Callable[[Array, Any, Any], None] = intrinsic(_store_word)
+"""Write eight bytes at a flat position, aligned or not. The caller checks the bounds."""

@@ -114,9 +114,20 @@ def _smooth(
 
 
 @kernel
-def gather(finished: Array, codes: Array, folds: Array, n_folds: int, out: Array, start: int, stop: int) -> None:
-    """`out[:, i] = finished[:, codes[i] * n_folds + folds[i]]`."""
+def gather(
+    finished: Array, kinds: Array, codes: Array, folds: Array, n_folds: int, out: Array, start: int, stop: int
+) -> None:
+    """See `numpy_tables.gather`."""
+    last_ahead = np.uint64(0)
+    if kinds is not None:
+        last_ahead = np.uint64(stop - _AHEAD if len(kinds) > CACHED and stop > _AHEAD else 0)
     for k in range(len(out)):
         column, part = finished[k], out[k]
         for row in range(np.uint64(start), np.uint64(stop)):
-            part[row] = column[np.uint64(codes[row] * n_folds + (0 if folds is None else folds[row]))]
+            cell = np.uint64(codes[row] * n_folds + (0 if folds is None else folds[row]))
+            if kinds is not None:
+                if row < last_ahead:
+                    ahead = row + np.uint64(_AHEAD)
+                    prefetch(kinds, codes[ahead] * n_folds + (0 if folds is None else folds[ahead]))
+                cell = np.uint64(kinds[cell])
+            part[row] = column[cell]

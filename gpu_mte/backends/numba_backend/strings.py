@@ -1,7 +1,8 @@
 """Learning and finding strings straight from Arrow's buffers, through one 64-bit word each.
 
-A string of up to seven bytes is its own word. A longer one is hashed, and every row is then compared
-byte by byte with the string that its code stands for; a collision makes the job start over with a new seed.
+A string of up to seven bytes is its own word, and so is what follows a prefix that a whole column shares. A longer
+one is hashed, and every row is then compared byte by byte with the string that its code stands for; a collision makes
+the job start over with a new seed.
 """
 
 from itertools import count
@@ -12,22 +13,49 @@ import pyarrow as pa
 
 from gpu_mte.arrays import Array, Values, to_host
 from gpu_mte.backends.numba_backend import words
-from gpu_mte.backends.numba_backend.jit import AHEAD, frozen, inline, kernel, load_word, prefetch
+from gpu_mte.backends.numba_backend.jit import (
+    AHEAD,
+    fold_multiply,
+    frozen,
+    helper,
+    kernel,
+    load_word,
+    prefetch,
+    store_word,
+)
 from gpu_mte.backends.protocol import FIRST, UNKNOWN
 from gpu_mte.backends.threads import Threads
 
 
 def factorize(strings: pa.Array, threads: Threads) -> tuple[Array, pa.Array]:
+    if (packed := _factorize_suffixes(strings, threads)) is not None:
+        return packed
     seeds = count()
     while True:
-        row_words, all_short = fingerprints(strings, next(seeds), threads)
+        row_words, _ = fingerprints(strings, next(seeds), threads)
         codes, distinct_words = words.factorize(row_words, threads)
         del row_words
-        if all_short:
-            return codes, _from_buffers(strings.type, *_unpack(distinct_words))
         distinct = _examples(strings, codes, len(distinct_words), threads)
         if not _reject_mismatches(strings, codes, distinct, threads):
             return codes, distinct
+
+
+def _factorize_suffixes(strings: pa.Array, threads: Threads) -> tuple[Array, pa.Array] | None:
+    """For ids such as "user_1234567", which need no hashing or comparing. None if some row is not of that form."""
+    offsets, data = _buffers(strings)
+    n_shared = max(0, max(threads.each_range(lambda a, b: _longest(offsets[a : b + 1]), len(strings))) - 7)
+    if n_shared > offsets[1] - offsets[0]:
+        return None
+    prefix = frozen(np.append(data[offsets[0] :][:n_shared], np.zeros(8, dtype=np.uint8)))
+    row_words = np.empty(len(strings), dtype=np.int64)
+    if not all(threads.each_range(lambda a, b: _pack(offsets[a : b + 1], data, prefix, row_words[a:b]), len(strings))):
+        return None
+    codes, packed = words.factorize(row_words, threads)
+    new_offsets = np.zeros(len(packed) + 1, dtype=np.int64)
+    np.cumsum((packed >> 56) + n_shared, out=new_offsets[1:])
+    new_data = np.empty(new_offsets[-1] + 8, dtype=np.uint8)
+    _unpack(packed, prefix, new_offsets, new_data)
+    return codes, _from_buffers(strings.type, new_offsets, new_data[:-8])
 
 
 class StringIndex:
@@ -89,54 +117,87 @@ def _reject_mismatches(strings: pa.Array, codes: Array, distinct: pa.Array, thre
     return sum(threads.each_range(lambda a, b: _compare(offsets[a : b + 1], data, codes[a:b], *known), len(codes)))
 
 
-@inline
-def _absorb(state: Any, word: Any) -> Any:
-    state ^= word
-    state = (state ^ (state >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(29))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(32))
+@helper
+def _short_word(data: Array, start: int, length: int) -> Any:
+    """Up to seven bytes, and above them their number."""
+    word = np.uint64(length << 56)
+    if start + 8 <= len(data):
+        return word | load_word(data, start) & ((np.uint64(1) << np.uint64(8 * length)) - np.uint64(1))
+    for byte in range(length):
+        word |= np.uint64(data[start + byte]) << np.uint64(8 * byte)
+    return word
+
+
+@helper
+def _prefetch_string(data: Array, start: int, length: int) -> None:
+    """Every cache line of it, up to where the processor sees the pattern for itself."""
+    prefetch(data, start + length - 1)
+    done = 0
+    while done < length and done < 256:
+        prefetch(data, start + done)
+        done += 64
+
+
+@kernel
+def _longest(offsets: Array) -> int:
+    longest = 0
+    for row in range(len(offsets) - 1):
+        length = offsets[row + 1] - offsets[row]
+        longest = length if length > longest else longest
+    return longest
+
+
+@kernel
+def _pack(offsets: Array, data: Array, prefix: Array, out: Array) -> bool:
+    """The word of what follows `prefix`, which is padded by eight bytes. False at the first row that lacks it."""
+    n_shared = len(prefix) - 8
+    n_whole, n_left = n_shared & ~7, n_shared & 7
+    last_word = _short_word(prefix, n_whole, n_left)
+    for row in range(len(out)):
+        start, length = offsets[row], offsets[row + 1] - offsets[row]
+        if length < n_shared or _short_word(data, start + n_whole, n_left) != last_word:
+            return False
+        done = 0
+        while done < n_whole:
+            if load_word(data, start + done) != load_word(prefix, done):
+                return False
+            done += 8
+        out[row] = _short_word(data, start + n_shared, length - n_shared)
+    return True
+
+
+@kernel
+def _unpack(packed: Array, prefix: Array, offsets: Array, data: Array) -> None:
+    """Whole words are written, and what follows overwrites their excess."""
+    n_shared = len(prefix) - 8
+    for i in range(len(packed)):
+        done = 0
+        while done < n_shared:
+            store_word(data, offsets[i] + done, load_word(prefix, done))
+            done += 8
+        store_word(data, offsets[i] + n_shared, packed[i])
 
 
 @kernel
 def _fingerprint(offsets: Array, data: Array, seed: int, out: Array) -> bool:
     all_short = True
-    salt = _absorb(np.uint64(seed), np.uint64(0x9E3779B97F4A7C15))
+    # Bytes that equal one of these make a product 0, so both change with the seed.
+    salt = fold_multiply(np.uint64(seed + 1), np.uint64(0x9E3779B97F4A7C15))
+    pepper = fold_multiply(salt, np.uint64(0xBF58476D1CE4E5B9))
     for row in range(len(out)):
         start, stop = offsets[row], offsets[row + 1]
-        length = np.uint64(stop - start)
-        if length < np.uint64(8):
-            word = np.uint64(0)
-            if start + 8 <= len(data):
-                word = load_word(data, start) & ((np.uint64(1) << (np.uint64(8) * length)) - np.uint64(1))
-            else:
-                for position in range(start, stop):
-                    word |= np.uint64(data[position]) << np.uint64(8 * (position - start))
-            out[row] = word | (length << np.uint64(56))
-        else:
-            all_short = False
-            word = salt * (np.uint64(2) * length + np.uint64(1))
-            while start < stop - 8:
-                word = _absorb(word, load_word(data, start))
-                start += 8
-            # The top bit keeps hashes apart from short strings.
-            out[row] = _absorb(word, load_word(data, stop - 8)) | np.uint64(1 << 63)
+        if stop - start < 8:
+            out[row] = _short_word(data, start, stop - start)
+            continue
+        all_short = False
+        word = pepper * np.uint64(2 * (stop - start) + 1)
+        while start < stop - 16:
+            word = fold_multiply(load_word(data, start) ^ salt, load_word(data, start + 8) ^ word)
+            start += 16
+        start = start if start < stop - 8 else stop - 8
+        word = fold_multiply(load_word(data, start) ^ salt, load_word(data, stop - 8) ^ word)
+        out[row] = word | np.uint64(1 << 63)  # The top bit keeps hashes apart from short strings.
     return all_short
-
-
-def _unpack(packed: Array) -> tuple[Array, Array]:
-    """The offsets and bytes of the short strings that these words are."""
-    offsets, data = np.zeros(len(packed) + 1, dtype=np.int64), np.empty(8 * len(packed), dtype=np.uint8)
-    _write_short(packed, offsets, data)
-    return offsets, data[: offsets[-1]]
-
-
-@kernel
-def _write_short(packed: Array, offsets: Array, data: Array) -> None:
-    for i in range(len(packed)):
-        word, start = packed[i], np.uint64(offsets[i])
-        for byte in range(8):  # The next string overwrites the excess.
-            data[start + np.uint64(byte)] = word >> (8 * byte)
-        offsets[i + 1] = offsets[i] + (word >> 56)
 
 
 @kernel
@@ -167,10 +228,17 @@ def _locate(offsets: Array, rows: Array, starts: Array, lengths: Array) -> None:
 def _copy(data: Array, starts: Array, new_offsets: Array, new_data: Array) -> None:
     for i in range(len(starts)):
         if i + AHEAD < len(starts):
-            prefetch(data, starts[i + AHEAD])
-        source, target = np.uint64(starts[i]), np.uint64(new_offsets[i])
-        for byte in range(np.uint64(new_offsets[i + 1]) - target):
-            new_data[target + byte] = data[source + byte]
+            _prefetch_string(data, starts[i + AHEAD], new_offsets[i + AHEAD + 1] - new_offsets[i + AHEAD])
+        source, target, length = starts[i], new_offsets[i], new_offsets[i + 1] - new_offsets[i]
+        if length < 8:
+            for byte in range(length):
+                new_data[target + byte] = data[source + byte]
+            continue
+        done = 0
+        while done < length - 8:
+            store_word(new_data, target + done, load_word(data, source + done))
+            done += 8
+        store_word(new_data, target + length - 8, load_word(data, source + length - 8))
 
 
 @kernel
@@ -180,7 +248,8 @@ def _compare(offsets: Array, data: Array, codes: Array, known_offsets: Array, kn
     for row in range(len(codes)):
         if is_large and row + 2 * AHEAD < len(codes):
             prefetch(known_offsets, codes[row + 2 * AHEAD] - FIRST)
-            prefetch(known_data, known_offsets[max(codes[row + AHEAD] - FIRST, 0)])
+            known = known_offsets[max(codes[row + AHEAD] - FIRST, 0)]
+            _prefetch_string(known_data, known, offsets[row + AHEAD + 1] - offsets[row + AHEAD])
         start, length = offsets[row], offsets[row + 1] - offsets[row]
         if length < 8 or codes[row] == UNKNOWN:
             continue

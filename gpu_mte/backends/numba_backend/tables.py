@@ -10,8 +10,6 @@ from gpu_mte.backends.protocol import SIZE_BIN_SHIFT, SIZE_BIN_ZERO, SIZE_BINS
 
 TILE = 2048
 """Rows whose cells are listed at a time."""
-FEW = 32
-"""Cells of fewer rows than this are tallied by their two counts before they enter a size profile."""
 
 
 @inline
@@ -33,46 +31,25 @@ def _cell(codes: Array, folds: Array, n_folds: int, row: Any) -> Any:
 
 @kernel
 def add_rows(
-    sums: Array, n_folds: int, n_channels: int, codes: Array, folds: Array, flags: Array, numbers: Array,
-    classes: Array, weights: Array, low: int, high: int, listed: Array,
+    sums: Array, n_folds: int, n_channels: int, codes: Array, folds: Array, numbers: Array, classes: Array,
+    weights: Array, start: int, stop: int, low: int, high: int, listed: Array,
 ) -> None:  # fmt: skip
-    """Add the rows whose codes are from `low` up to `high`, so that threads can share one large table.
-
-    `flags` are zeros and ones for a table of int32 pairs, which is passed as int64 with one channel.
-    """
-    n_rows = 0
-    if flags is not None:
-        n_rows = len(flags)
-    if numbers is not None:
-        n_rows = len(numbers)
-    if classes is not None:
-        n_rows = len(classes)
+    """A large table gets only the rows whose codes are from `low` up to `high`, so that threads can share it."""
     stride, n_owned = np.uint64(n_channels), np.uint64((high - low) * n_folds)
     if len(sums) * sums.itemsize <= CACHED:
-        for row in range(np.uint64(n_rows)):
-            at = _cell(codes, folds, n_folds, row) * stride
-            if flags is None:
-                _add(sums, at, row, numbers, classes, weights)
-            else:
-                sums[at] += 1 + (np.int64(flags[row]) << 32)
+        for row in range(np.uint64(start), np.uint64(stop)):
+            _add(sums, _cell(codes, folds, n_folds, row) * stride, row, numbers, classes, weights)
         return
-    for start in range(0, n_rows, TILE):
+    for first in range(start, stop, TILE):
         n_listed = np.uint64(0)
-        for row in range(np.uint64(start), np.uint64(min(start + TILE, n_rows))):
+        for row in range(np.uint64(first), np.uint64(min(first + TILE, stop))):
             cell = _cell(codes, folds, n_folds, row)
             # Written first and kept or not after, because a branch here is a coin toss.
             listed[0, n_listed], listed[1, n_listed] = cell * stride, row
             n_listed += np.uint64(cell - np.uint64(low * n_folds) < n_owned)
         for i in range(n_listed):
             prefetch(sums, listed[0, i + np.uint64(AHEAD)])
-            if classes is not None:
-                prefetch(
-                    sums, listed[0, i + np.uint64(AHEAD)] + np.uint64(1 + classes[listed[1, i + np.uint64(AHEAD)]])
-                )
-            if flags is None:
-                _add(sums, listed[0, i], listed[1, i], numbers, classes, weights)
-            else:
-                sums[listed[0, i]] += 1 + (np.int64(flags[listed[1, i]]) << 32)
+            _add(sums, listed[0, i], listed[1, i], numbers, classes, weights)
 
 
 @kernel
@@ -88,22 +65,6 @@ def add_squares(
         cell = _cell(codes, folds, n_folds, row)
         distance = numbers[row] - centres[cell]
         squares[cell] += distance * distance * (1.0 if weights is None else weights[row])
-
-
-@kernel
-def count_other_folds(pairs: Array, n_folds: int, totals: Array) -> None:
-    """`sum_other_folds` for int32 pairs, passed as int64. Subtracting whole numbers leaves no trace of them."""
-    at, step = np.uint64(0), np.uint64(n_folds)
-    for code in range(len(totals)):
-        total = 0
-        for fold in range(step):
-            total += pairs[at + fold]
-            if total < 0:  # Never so, but it stops the compiler from vectorising a loop of five.
-                return
-        for fold in range(step):
-            pairs[at + fold] = total - pairs[at + fold]
-        totals[code, 0], totals[code, 1] = total & 0xFFFFFFFF, total >> 32
-        at += step
 
 
 @kernel
@@ -154,15 +115,10 @@ def sum_other_wide_folds(sums: Array, totals: Array, before: Array, after: Array
 
 
 @kernel
-def size_profile(sums: Array, centre: Array, tally: Array, profile: Array) -> None:
-    """`sums` is (size, n_folds, 1 + width). With a `tally` of shape (n_folds, FEW, FEW), it holds pairs of counts."""
+def size_profile(sums: Array, centre: Array, profile: Array) -> None:
     size, n_folds, n_channels = sums.shape
     for code in range(size):
         for fold in range(n_folds):
-            if tally is not None:  # noqa: SIM102 (Numba drops only a test that stands alone.)
-                if sums[code, fold, 0] < FEW:
-                    tally[fold, np.uint32(sums[code, fold, 0]), np.uint32(sums[code, fold, 1])] += 1
-                    continue
             n = np.float64(sums[code, fold, 0])
             rounded = (np.float64(n).view(np.int64) + (1 << (SIZE_BIN_SHIFT - 1))) >> SIZE_BIN_SHIFT
             at = np.uint64(min(max(rounded - SIZE_BIN_ZERO, 0), SIZE_BINS - 1))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends.numba_backend.jit import AHEAD, fold_multiply, frozen, inline, kernel, prefetch
+from gpu_mte.backends.numba_backend.jit import AHEAD, count_bits, fold_multiply, frozen, inline, kernel, prefetch
 from gpu_mte.backends.numpy_keys import fits_table, is_dense
 from gpu_mte.backends.protocol import FIRST, UNKNOWN
 from gpu_mte.backends.threads import Threads, split
@@ -69,13 +69,25 @@ def _widened(keys: Array) -> Array:
 
 
 def _factorize_dense(keys: Array, low: int, high: int, codes: Array, threads: Threads) -> Array:
-    seen = np.zeros(high - low + 1, dtype=np.uint8)
-    threads.each_range(lambda a, b: _mark_seen(seen, low, keys[a:b]), len(keys))
-    table = np.empty(len(seen), dtype=np.int32)
-    distinct = np.empty(np.count_nonzero(seen), dtype=np.int64)
-    _number_seen(seen, low, table, distinct)
-    table = frozen(table)
-    threads.each_range(lambda a, b: _find_dense(table, low, keys[a:b], codes[a:b]), len(keys))
+    span = high - low + 1
+    seen = np.zeros(-(-span // 32) * 32, dtype=np.uint8)
+
+    def mark(part: Array) -> None:
+        threads.each_range(lambda a, b: _mark_seen(seen, low, part[a:b]), len(part))
+
+    n_first = 64 * span + _SAMPLE
+    mark(keys[:n_first])
+    if not seen[:span].all():  # The first rows often hold every id.
+        mark(keys[n_first:])
+    distinct = np.flatnonzero(seen.view(bool))
+    ranks = None
+    if len(distinct) < span:
+        # A word for 32 ids has a bit for each, and above those the first one's code. That stays in cache.
+        ranks = np.packbits(seen, bitorder="little").view(np.uint32).astype(np.uint64)
+        counts = np.bitwise_count(ranks).astype(np.uint64)
+        ranks |= (counts.cumsum() - counts + FIRST) << 32
+    threads.each_range(lambda a, b: _rank(ranks, low, keys[a:b], codes[a:b]), len(keys))
+    distinct += low
     return distinct
 
 
@@ -136,11 +148,11 @@ def _learn_all(keys: Array, codes: Array) -> Array:
 
 def _learn(keys: Array, codes: Array, distinct: Array, room: int) -> int:
     """Code keys by first appearance and return their number. `distinct` may be the memory of `keys`."""
-    row = count = 0
+    row, count, homes = 0, 0, np.empty(256, dtype=np.uint64)
     while row < len(keys):
         table = np.zeros(2 * _capacity(min(room, len(keys))), dtype=np.int64)
         _fill(table, frozen(distinct[:count]))
-        row, count = _learn_until_full(table, keys, codes, distinct, row, count, room)
+        row, count = _learn_until_full(table, keys, codes, distinct, homes, row, count, room)
         room *= 4 if room < 2**14 else 2
     return count
 
@@ -171,9 +183,8 @@ def _home(table: Array, key: Any) -> Any:
 
 
 @inline
-def _probe(table: Array, key: Any) -> Any:
-    """The position of the key's code, or of the free slot where that belongs."""
-    slot = _home(table, key)
+def _probe(table: Array, key: Any, slot: Any) -> Any:
+    """From the key's home, the position of its code, or of the free slot where that belongs."""
     while table[slot] != key and table[slot + np.uint64(1)] != UNKNOWN:
         slot = (slot + np.uint64(2)) & np.uint64(len(table) - 2)
     return slot + np.uint64(1)
@@ -184,30 +195,33 @@ def _fill(table: Array, distinct: Array) -> None:
     for i in range(len(distinct)):
         if i + AHEAD < len(distinct):
             prefetch(table, _home(table, distinct[i + AHEAD]))
-        slot = _probe(table, distinct[i])
+        slot = _probe(table, distinct[i], _home(table, distinct[i]))
         table[slot - np.uint64(1)] = distinct[i]
         table[slot] = FIRST + i
 
 
 @kernel
 def _learn_until_full(
-    table: Array, keys: Array, codes: Array, distinct: Array, start: int, count: int, room: int
+    table: Array, keys: Array, codes: Array, distinct: Array, homes: Array, start: int, count: int, room: int
 ) -> tuple[int, int]:
-    is_large = len(table) > 2**16
-    for row in range(np.uint64(start), np.uint64(len(keys))):
-        if is_large and row + AHEAD < len(keys):
-            prefetch(table, _home(table, keys[row + np.uint64(AHEAD)]))
-        key = keys[row]
-        slot = _probe(table, key)
-        code = table[slot]
-        if code == UNKNOWN:
-            if count == room:
-                return np.int64(row), count  # type: ignore[return-value]
-            code = FIRST + count
-            table[slot - np.uint64(1)] = distinct[count] = key
-            table[slot] = code
-            count += 1
-        codes[row] = code
+    """Keys are hashed a few at a time before they are looked up, so that their slots arrive from memory meanwhile."""
+    for first in range(start, len(keys), len(homes)):
+        base, length = np.uint64(first), np.uint64(min(len(homes), len(keys) - first))
+        for i in range(length):
+            homes[i] = _home(table, keys[base + i])
+            prefetch(table, homes[i])
+        for i in range(length):
+            key = keys[base + i]
+            slot = _probe(table, key, homes[i])
+            code = table[slot]
+            if code == UNKNOWN:
+                if count == room:
+                    return np.int64(base + i), count  # type: ignore[return-value]
+                code = FIRST + count
+                table[slot - np.uint64(1)] = distinct[count] = key
+                table[slot] = code
+                count += 1
+            codes[base + i] = code
     return len(keys), count
 
 
@@ -217,7 +231,7 @@ def _find(table: Array, keys: Array, codes: Array) -> None:
     for row in range(len(keys)):
         if is_large and row + AHEAD < len(keys):
             prefetch(table, _home(table, keys[row + AHEAD]))
-        codes[row] = table[_probe(table, keys[row])]
+        codes[row] = table[_probe(table, keys[row], _home(table, keys[row]))]
 
 
 @kernel
@@ -265,12 +279,15 @@ def _mark_seen(seen: Array, low: int, keys: Array) -> None:
 
 
 @kernel
-def _number_seen(seen: Array, low: int, table: Array, distinct: Array) -> None:
-    count = 0
-    for offset in range(len(seen)):  # The last id is always seen, so `count` stays in range.
-        table[offset] = FIRST + count
-        distinct[count] = low + offset
-        count += seen[offset]
+def _rank(ranks: Array, low: int, keys: Array, codes: Array) -> None:
+    """None for `ranks` means that no id is left out."""
+    for row in range(len(keys)):
+        offset = np.uint64(keys[row] - low)
+        if ranks is None:
+            codes[row] = offset + np.uint64(FIRST)
+        else:
+            word, below = ranks[offset >> np.uint64(5)], (np.uint64(1) << (offset & np.uint64(31))) - np.uint64(1)
+            codes[row] = (word >> np.uint64(32)) + count_bits(word & below)
 
 
 @kernel
