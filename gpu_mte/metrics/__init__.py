@@ -7,7 +7,7 @@ from gpu_mte.metrics.agreement import (
     cohen_kappa_score,
     matthews_corrcoef,
 )
-from gpu_mte.metrics.comparison import Comparison, compare_predictions
+from gpu_mte.metrics.comparison import Comparison, compare_predictions, score_interval
 from gpu_mte.metrics.matrices import confusion_matrix, multilabel_confusion_matrix
 from gpu_mte.metrics.per_class import (
     f1_score,
@@ -19,12 +19,15 @@ from gpu_mte.metrics.per_class import (
 )
 from gpu_mte.metrics.probabilities.areas import average_precision_score, roc_auc_score
 from gpu_mte.metrics.probabilities.curves import calibration_curve, precision_recall_curve, roc_curve
+from gpu_mte.metrics.probabilities.decisions import Decisions, tune_decisions
 from gpu_mte.metrics.probabilities.losses import brier_score_loss, log_loss, top_k_accuracy_score
+from gpu_mte.metrics.probabilities.plots import plot_calibration_curve, plot_precision_recall_curve, plot_roc_curve
 from gpu_mte.metrics.report import classification_report
 
 __all__ = [
     "Comparison",
     "ConfusionMatrix",
+    "Decisions",
     "accuracy_score",
     "average_precision_score",
     "balanced_accuracy_score",
@@ -40,11 +43,16 @@ __all__ = [
     "log_loss",
     "matthews_corrcoef",
     "multilabel_confusion_matrix",
+    "plot_calibration_curve",
+    "plot_precision_recall_curve",
+    "plot_roc_curve",
     "precision_recall_curve",
     "precision_recall_fscore_support",
     "precision_score",
     "recall_score",
     "roc_auc_score",
     "roc_curve",
+    "score_interval",
     "top_k_accuracy_score",
+    "tune_decisions",
 ]

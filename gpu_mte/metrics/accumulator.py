@@ -18,8 +18,9 @@ from gpu_mte.metrics.labels import read_labels, require_comparable, require_dist
 from gpu_mte.metrics.matrices import NORMALIZATIONS
 from gpu_mte.metrics.partitions import summarise_any
 from gpu_mte.metrics.report import build_report, lists_every_label
-from gpu_mte.metrics.resampling import Metric, Model, Sampling, resample
+from gpu_mte.metrics.resampling import Metric, Sampling, resample
 from gpu_mte.metrics.tally import Tally, count_pairs, to_dense
+from gpu_mte.metrics.units import Units
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -150,19 +151,19 @@ class ConfusionMatrix:
 
         `metric` is "precision", "recall", "f1", "fbeta" or "jaccard", which take `average` (None gives two
         arrays of shape (n_classes,)), or "accuracy", "balanced_accuracy", "matthews_corrcoef" or
-        "cohen_kappa", which use all rows. Rows are taken as independent, and a weight of w as w rows.
+        "cohen_kappa", which use all rows. Rows are taken as independent (`score_interval` takes groups),
+        and a weight of w as w rows.
         `n_resamples` is by default 4,000, falling to 200 as the occupied cells pass 100,000.
         """
         scorer = Metric(metric, Averaging(average, self._listed, pos_label, 0, beta))
         sampling = Sampling(level, n_resamples, random_state)
         tally = self._history.tally()
         counts = self._counts()
-        cells, n_classes = coo_array(tally.matrix), len(tally.labels)
+        cells = coo_array(tally.matrix)
         kept = slice(None) if cells.data.all() else cells.data > 0
-        weights = cells.data[kept].astype(np.float64)
-        model = Model(cells.row[kept], cells.col[kept], weights, n_classes)
-        classes = scorer.classes(tally.labels, np.arange(n_classes))
-        ((estimate, draws),) = resample(scorer, [model], [classes], weights, sampling)
+        units = Units([cells.row[kept], cells.col[kept]], cells.data[kept].astype(np.float64))
+        classes = scorer.classes(tally.labels, np.arange(len(tally.labels)))
+        ((estimate, draws),) = resample(scorer, units, tally.labels, [classes], sampling)
         low, high = sampling.bounds(draws, estimate)
         return (counts.deliver(low), counts.deliver(high)) if scorer.is_per_class else (float(low), float(high))
 

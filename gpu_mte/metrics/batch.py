@@ -1,5 +1,6 @@
 """One call's labels and weights, checked and ready to count."""
 
+import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
-from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_instance, namespace
+from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_instance, namespace, to_host
 from gpu_mte.backends import Place, select_backend
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.column import INTEGER, Column
@@ -39,6 +40,7 @@ class Batch:
     backend: Backend
     on_device: bool
     """Whether the caller holds the labels on a GPU, and so expects arrays there."""
+    groups: Column | None = None
 
     @property
     def total(self) -> float:
@@ -95,9 +97,30 @@ def read_batch(
         column = read_column(sample_weight, "sample_weight")
         weights = read_weights(column, n_rows, backend, names[0])
         is_whole = not n_rows or column.type.name in ("bool", "int64", "uint64")
-    # A cudf.pandas proxy may live on the GPU, but its user expects NumPy arrays.
-    on_device = place != "host" and any(is_cupy(data) or is_cudf(data) for data in targets.values())
+    on_device = place != "host" and is_on_device(*targets.values())
     return Batch(columns, indicators, n_rows, weights, is_whole, backend, on_device)
+
+
+def read_groups(data: Any, n_rows: int) -> Column:
+    if (shape := getattr(data, "shape", ()))[1:] > (1,):
+        raise ValueError(f"groups must be one column, got shape {shape}. Join the columns, or pass the coarsest.")
+    column = read_column(read_frame(data).native_column(0) if len(shape) == 2 else data, "groups")
+    if column.missing is not None:
+        raise ValueError(
+            f"groups has {int(column.missing.sum()):,} missing values. Give those rows a group each if they are "
+            "independent, or else one for all."
+        )
+    return require_length(column, n_rows, "y_true")
+
+
+def is_on_device(*inputs: Any) -> bool:
+    """Unlike `place_of`, false for a `cudf.pandas` proxy: it may live on the GPU, but its user expects NumPy arrays."""
+    return any(is_cupy(data) or is_cudf(data) for data in inputs)
+
+
+def deliver(array: Array, on_device: bool) -> Array:
+    """The array, where the caller holds the labels."""
+    return sys.modules["cupy"].asarray(array) if on_device else to_host(array)
 
 
 def column_names(data: Any) -> list[Hashable] | None:

@@ -1,22 +1,53 @@
-"""Whether one model scores better than another on the same rows."""
+"""How uncertain a score is, and whether one model scores better than another on the same rows."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.counting import label_counter
-from gpu_mte.backends.protocol import Backend
-from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.metrics.averaging import Averaging
-from gpu_mte.metrics.batch import Batch
-from gpu_mte.metrics.labels import HOST, code_columns, join_labels, read_labels
+from gpu_mte.metrics.batch import deliver
+from gpu_mte.metrics.cells import count_cells
+from gpu_mte.metrics.labels import read_labels
 from gpu_mte.metrics.partitions import summarise
-from gpu_mte.metrics.resampling import Metric, Model, Sampling, resample
+from gpu_mte.metrics.resampling import Metric, Sampling, resample
+from gpu_mte.metrics.units import units_of
 
-MAX_COMPARED_CLASSES = 2**21 - 1
-"""Three codes share one int64."""
+
+def score_interval(
+    y_true: Any,
+    y_pred: Any,
+    metric: str = "f1",
+    average: str | None = "macro",
+    groups: Any = None,
+    level: float = 0.95,
+    *,
+    labels: Any = None,
+    pos_label: Any = 1,
+    beta: float = 1.0,
+    sample_weight: Any = None,
+    n_resamples: int | None = None,
+    random_state: Any = 0,
+    backend: str = "auto",
+) -> tuple[Any, Any]:
+    """A confidence interval `(low, high)` for the score on the population that the rows came from.
+
+    `groups` gives each row its user, day or whatever else makes rows alike. Whole groups are then resampled,
+    and taken as independent. Without it this is `ConfusionMatrix.interval`, which see for the other options.
+
+    >>> users = np.arange(30).repeat(20)
+    >>> truth, predicted = np.ones(600, dtype=int), (users % 3 > 0).astype(int)
+    >>> [np.round(score_interval(truth, predicted, "accuracy", groups=given), 1).tolist() for given in (None, users)]
+    [[0.6, 0.7], [0.5, 0.8]]
+    """
+    scorer = Metric(metric, Averaging(average, read_labels(labels), pos_label, 0, beta))
+    sampling = Sampling(level, n_resamples, random_state)
+    cells = summarise(count_cells, {"y_true": y_true, "y_pred": y_pred}, sample_weight, backend, groups)
+    classes = scorer.classes(cells.labels, np.arange(len(cells.labels)))
+    ((estimate, draws),) = resample(scorer, units_of(cells), cells.labels, [classes], sampling)
+    low, high = sampling.bounds(draws, estimate)
+    if scorer.is_per_class:
+        return deliver(low, cells.on_device), deliver(high, cells.on_device)
+    return float(low), float(high)
 
 
 class Comparison(NamedTuple):
@@ -45,11 +76,13 @@ def compare_predictions(
     n_resamples: int | None = None,
     random_state: Any = 0,
     backend: str = "auto",
+    groups: Any = None,
 ) -> Comparison:
     """The score of `pred_a` less that of `pred_b`, with an interval and a p-value, from the paired rows.
 
     All three hold labels of shape (n_rows,). Each score is what the function of that name gives, with 0
-    for 0/0. See `ConfusionMatrix.interval` for `metric` and the options of the interval.
+    for 0/0. See `ConfusionMatrix.interval` for `metric` and the options of the interval, and
+    `score_interval` for `groups`.
 
     >>> truth = [0, 1, 2] * 40
     >>> result = compare_predictions(truth, truth, [0, 1, 1] * 10 + truth[30:], metric="accuracy")
@@ -61,46 +94,14 @@ def compare_predictions(
         raise ValueError("A comparison needs one score. Choose an average, or one class with labels=[label].")
     sampling = Sampling(level, n_resamples, random_state)
     targets = {"y_true": y_true, "pred_a": pred_a, "pred_b": pred_b}
-    triples = summarise(_count_triples, targets, sample_weight, backend)
+    cells = summarise(count_cells, targets, sample_weight, backend, groups)
 
-    true, *predictions = triples.codes
-    models = [Model(true, predicted, triples.counts, len(triples.labels)) for predicted in predictions]
-    classes = [scorer.classes(triples.labels, np.union1d(true, predicted)) for predicted in predictions]
-    (score_a, draws_a), (score_b, draws_b) = resample(scorer, models, classes, triples.counts, sampling)
+    units = units_of(cells)
+    true, *predictions = units.codes
+    classes = [scorer.classes(cells.labels, np.union1d(true, predicted)) for predicted in predictions]
+    (score_a, draws_a), (score_b, draws_b) = resample(scorer, units, cells.labels, classes, sampling)
     difference, draws = score_a - score_b, draws_a - draws_b
     low, high = sampling.bounds(draws, difference)
     rarer_side = min(np.count_nonzero(draws <= 0), np.count_nonzero(draws >= 0))
     p_value = np.nan if np.isnan(low) else min(1.0, 2 * (rarer_side + 1) / (len(draws) + 1))
     return Comparison(*map(float, (difference, low, high, p_value, score_a, score_b)))
-
-
-@dataclass(frozen=True)
-class _Triples:
-    """The distinct (true, a, b) rows, on the host."""
-
-    labels: Vocabulary
-    codes: list[Array]
-    counts: Array
-
-    @property
-    def total(self) -> float:
-        return float(self.counts.sum())
-
-    def merge(self, other: "_Triples") -> "_Triples":
-        labels, (own, others) = join_labels([self.labels, other.labels])
-        codes = [np.concatenate([own[a], others[b]]) for a, b in zip(self.codes, other.codes, strict=True)]
-        return _distinct(labels, codes, np.concatenate([self.counts, other.counts]), HOST)
-
-
-def _count_triples(batch: Batch) -> _Triples:
-    batch.require_single_label()
-    return _distinct(*code_columns(batch.columns, batch.backend), batch.weights, batch.backend)
-
-
-def _distinct(labels: Vocabulary, codes: list[Array], weights: Array | None, backend: Backend) -> _Triples:
-    size = len(labels)
-    if size > MAX_COMPARED_CLASSES:
-        raise ValueError(f"A comparison takes at most {MAX_COMPARED_CLASSES:,} classes. Group the rare ones.")
-    keys, counts = map(to_host, label_counter(backend).cells(codes, weights, size))
-    digits = [(keys // size**place % size).astype(np.int32) for place in (2, 1, 0)]
-    return _Triples(labels, digits, counts.astype(np.float64))

@@ -28,12 +28,16 @@ def amount(count: float) -> str:
     return f"{count:,.0f}" if count == round(count) or count >= 100 else f"{count:.3g}"
 
 
-def plot(matrix: Any, labels: Array, ax: Any, normalize: str | None, cmap: Any) -> Any:
+def import_matplotlib() -> Any:
     try:
-        from matplotlib import colors, pyplot
+        import matplotlib.pyplot
     except ImportError as error:
         raise ImportError('plot needs Matplotlib. Install it with: pip install "gpu_mte[plot]"') from error
+    return matplotlib
 
+
+def plot(matrix: Any, labels: Array, ax: Any, normalize: str | None, cmap: Any) -> Any:
+    matplotlib = import_matplotlib()
     n_classes = len(labels)
     pooled = math.ceil(n_classes / _MOST_PIXELS)
     side, cells = math.ceil(n_classes / pooled), coo_array(matrix)
@@ -41,12 +45,12 @@ def plot(matrix: Any, labels: Array, ax: Any, normalize: str | None, cmap: Any) 
     shades = to_dense(counts, normalize)
     if ax is None:
         inches = min(3.5 + 0.3 * n_classes, 9)
-        ax = pyplot.subplots(figsize=(inches + 1, inches), layout="constrained")[1]
+        ax = matplotlib.pyplot.subplots(figsize=(inches + 1, inches), layout="constrained")[1]
 
     is_annotated = n_classes <= _MOST_ANNOTATED
     top = 1 if normalize in ("true", "pred") and pooled == 1 else shades.max() or 1
     # With many classes each error is a small share, which a linear scale would leave white.
-    norm = colors.PowerNorm(1 if is_annotated else 0.4, vmin=0, vmax=top)
+    norm = matplotlib.colors.PowerNorm(1 if is_annotated else 0.4, vmin=0, vmax=top)
     end = side * pooled - 0.5
     image = ax.imshow(shades, cmap=cmap, norm=norm, interpolation="nearest", extent=(-0.5, end, end, -0.5))
     ax.figure.colorbar(image, ax=ax, label=_SCALES[normalize], shrink=0.8)
@@ -62,7 +66,7 @@ def plot(matrix: Any, labels: Array, ax: Any, normalize: str | None, cmap: Any) 
 
 def _name_ticks(ax: Any, labels: Array) -> None:
     ticks = np.arange(0, len(labels), math.ceil(len(labels) / _MOST_TICKS))
-    names = [_shorten(str(label)) for label in labels[ticks]]
+    names = [shorten(str(label)) for label in labels[ticks]]
     style = {"parse_math": False, "fontsize": 10 if len(labels) <= _MOST_ANNOTATED else 8}
     is_crowded = len(names) * max(map(len, names)) > 40
     ax.set_xticks(ticks, names, rotation=90 if is_crowded else 0, **style)
@@ -88,7 +92,7 @@ def _brief(count: float) -> str:
     return amount(count)
 
 
-def _shorten(name: str) -> str:
+def shorten(name: str) -> str:
     half = _LONGEST_NAME // 2
     return name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
 

@@ -1,6 +1,7 @@
 """Summarising labels, whether they are in memory or in Dask partitions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import accumulate, pairwise
 from typing import Any, Protocol, Self, TypeVar
@@ -9,7 +10,7 @@ from gpu_mte.arrays import is_dask
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree, slice_rows
 from gpu_mte.data.read import place_of
 from gpu_mte.limits import explain_memory_errors
-from gpu_mte.metrics.batch import IN_BATCHES, Batch, ScoreColumns, read_batch, warn_of_column_order
+from gpu_mte.metrics.batch import IN_BATCHES, Batch, ScoreColumns, read_batch, read_groups, warn_of_column_order
 from gpu_mte.metrics.checks import require_weight
 
 _FAN_IN = 8
@@ -30,10 +31,10 @@ class _MisalignedError(Exception):
 
 
 def summarise(
-    count: Callable[[Batch], Summary], targets: Mapping[str, Any], sample_weight: Any, backend: str
+    count: Callable[[Batch], Summary], targets: Mapping[str, Any], sample_weight: Any, backend: str, groups: Any = None
 ) -> Summary:
     """`count` of all rows, of which some must have weight."""
-    return require_summary(summarise_any(count, targets, sample_weight, backend))
+    return require_summary(summarise_any(count, targets, sample_weight, backend, groups=groups))
 
 
 def require_summary(summary: Summary | None) -> Summary:
@@ -49,10 +50,12 @@ def summarise_any(
     sample_weight: Any,
     backend: str,
     scores: ScoreColumns | None = None,
+    groups: Any = None,
 ) -> Summary | None:
     """`count` of all rows, or None if there is none."""
     warn_of_column_order(targets)
-    inputs = dict(targets) if sample_weight is None else {**targets, "sample_weight": sample_weight}
+    optional = {"sample_weight": sample_weight, "groups": groups}
+    inputs = {**targets, **{name: data for name, data in optional.items() if data is not None}}
     return reduce_rows(partial(_count_rows, count, list(inputs), backend, scores), inputs)
 
 
@@ -72,10 +75,12 @@ def _count_rows(
     *data: Any,
 ) -> Summary | None:
     targets = dict(zip(names, data, strict=True))
-    sample_weight = targets.pop("sample_weight", None)
+    sample_weight, groups = targets.pop("sample_weight", None), targets.pop("groups", None)
     place = place_of(*targets.values())
     with explain_memory_errors(backend in ("cupy", "cudf") or place != "host", IN_BATCHES):
         batch = read_batch(targets, sample_weight, backend, place, scores)
+        if groups is not None:
+            batch = replace(batch, groups=read_groups(groups, batch.n_rows))
         return count(batch) if batch.n_rows else None
 
 

@@ -3,10 +3,10 @@
 Each resample gives a cell of n rows a Gamma(n) weight, which is the Bayesian bootstrap of the rows.
 It also gets one more row, in turn a hit and a miss. Without that row a class with no errors would seem
 certain; with it, the interval of a proportion is the mid-p binomial one, and the comparison of two
-accuracies is McNemar's mid-p test.
+accuracies is McNemar's mid-p test. With groups, `units.py` gives each whole group one weight instead.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -17,12 +17,14 @@ from sklearn.utils import check_random_state
 
 from gpu_mte.arrays import Array
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.errors import warn
+from gpu_mte.errors import MemoryLimitError, warn
+from gpu_mte.limits import require_host_memory
 from gpu_mte.metrics import formulas
 from gpu_mte.metrics.averaging import Averaging
 from gpu_mte.metrics.checks import require_option
 from gpu_mte.metrics.formulas import Margins
-from gpu_mte.metrics.labels import pick, positions_of
+from gpu_mte.metrics.labels import ABSENT, pick, positions_of
+from gpu_mte.metrics.units import Units
 
 _BY_CLASS = {
     "precision": "precision",
@@ -37,7 +39,13 @@ _OVERALL = {
     "matthews_corrcoef": formulas.matthews,
     "cohen_kappa": formulas.kappa,
 }
+_SIGNED = ("matthews_corrcoef", "cohen_kappa")
 METRICS = (*_BY_CLASS, *_OVERALL)
+
+MAX_DRAWS = 10**10
+"""Resamples times cells, which is minutes of work."""
+MAX_KEPT_SCORES = 2**28
+"""Resamples times scores, all of which are kept until their quantiles are taken: 2.1 GB."""
 
 _FEWEST_RESAMPLES, _MOST_RESAMPLES = 200, 4000
 _AFFORDABLE_DRAWS = 2 * 10**7
@@ -63,6 +71,19 @@ class Metric:
     @property
     def weighs_classes_equally(self) -> bool:
         return self.name == "balanced_accuracy" or (self.name in _BY_CLASS and self.averaging.average == "macro")
+
+    @property
+    def side(self) -> int:
+        """Which column gives a row the class that it counts toward: 0 for the truth, 1 for the prediction."""
+        return int(self.name == "precision")
+
+    def emphasis(self, classes: Array, n_classes: int) -> Array | None:
+        """How much each class counts, as a column if each has its own score. None if every row counts alike."""
+        is_scored = np.bincount(classes[classes != ABSENT], minlength=n_classes) > 0
+        if self.is_per_class:
+            return is_scored[:, None]
+        is_binary = self.name in _BY_CLASS and self.averaging.average == "binary"
+        return is_scored if is_binary or self.weighs_classes_equally else None
 
     def classes(self, labels: Vocabulary, present: Array) -> Array:
         """The positions of the classes that are scored."""
@@ -90,6 +111,20 @@ class Sampling:
         if self.n_resamples is not None and (not isinstance(self.n_resamples, Integral) or self.n_resamples < 20):
             raise ValueError(f"n_resamples must be a whole number of at least 20, got {self.n_resamples!r}.")
 
+    def count(self, cost: int, n_classes: int, n_scores: int) -> int:
+        """The number of resamples, each of which draws `cost` weights and gives `n_scores` scores."""
+        affordable = int(np.clip(_AFFORDABLE_DRAWS // cost, _FEWEST_RESAMPLES, _MOST_RESAMPLES))
+        count = int(self.n_resamples or affordable - affordable % 2)
+        what = f"n_resamples={count:,}" + (f" of {n_scores:,} scores each" if n_scores > 2 else "")
+        remedy = "Take fewer resamples" + (", or score fewer classes with labels=." if n_scores > 2 else ".")
+        most = max(MAX_DRAWS // max(cost, n_classes), _FEWEST_RESAMPLES)
+        if count > most:
+            raise ValueError(f"{what} is too many: the limit for these rows is {most:,}. {remedy}")
+        if count * n_scores > MAX_KEPT_SCORES:
+            raise MemoryLimitError(f"{what} would keep more than the limit of {MAX_KEPT_SCORES:,} scores. {remedy}")
+        require_host_memory(24 * count * n_scores, what, remedy)  # The draws, and two copies on the way.
+        return count
+
     def generator(self) -> np.random.Generator:
         if isinstance(self.random_state, np.random.Generator):
             return self.random_state
@@ -103,7 +138,7 @@ class Sampling:
         return np.minimum(low, estimate), np.maximum(high, estimate)
 
 
-class Model:
+class _Model:
     """One column of predictions: the sums that turn weights of cells into its margins."""
 
     def __init__(self, true: Array, predicted: Array, counts: Array, n_classes: int) -> None:
@@ -119,28 +154,30 @@ class Model:
 
 
 def resample(
-    metric: Metric, models: Sequence[Model], classes: Sequence[Array], counts: Array, sampling: Sampling
+    metric: Metric, units: Units, labels: Vocabulary, classes: list[Array], sampling: Sampling
 ) -> list[tuple[Array, Array]]:
-    """For each model, its score and the score's draws. Of two models, the extra row favours each in turn."""
-    if (total := counts.sum()) < 2:
-        raise ValueError(
-            f"An interval needs at least 2 rows, and the weights add up to {total:g}. A weight of w counts "
-            "as w rows, so scale the weights to the effective number of rows."
-        )
-    if metric.weighs_classes_equally and (pick(models[0].observed.true, classes[0]) < _FEWEST_ROWS).any():
+    """Each prediction's score over its `classes`, and its draws. Of two, the extra row favours each in turn."""
+    true, *predictions = units.codes
+    n_scores = len(classes[0]) if metric.is_per_class else len(predictions)
+    n_resamples = sampling.count(units.cost, len(labels), n_scores)
+    emphasis = metric.emphasis(classes[0], len(labels))
+    units.check(emphasis, metric.side)
+    models = [_Model(true, predicted, units.counts, len(labels)) for predicted in predictions]
+    if (
+        metric.weighs_classes_equally
+        and (pick(models[0].observed.true, classes[0]) < _FEWEST_ROWS * units.row_weight).any()
+    ):
         warn(
             f"Some classes have fewer than {_FEWEST_ROWS} true rows, so the interval of an average by class "
             "may miss far more often than its level says. Group the rare classes, or use a weighted average."
         )
     rng = sampling.generator()
-    chances = _chances(metric, models[0].observed, classes[0])
-    affordable = int(np.clip(_AFFORDABLE_DRAWS // len(counts), _FEWEST_RESAMPLES, _MOST_RESAMPLES))
+    chances, worth = _chances(metric, models[0].observed, classes[0]), units.worth(len(labels), metric.side)
     drawn: list[list[Array]] = [[] for _ in models]
     plain_sums = [0.0 for _ in models]
-    n_resamples = sampling.n_resamples or affordable - affordable % 2
-    for numbers in _blocks(n_resamples, max(len(counts), len(chances))):
-        weights = rng.standard_gamma(counts[:, None], size=(len(counts), len(numbers)))
-        extra = _ExtraRow(metric, chances, len(numbers), rng)
+    for numbers in _blocks(n_resamples, max(units.cost, len(chances))):
+        weights = units.draw(rng, len(numbers))
+        extra = _ExtraRow(metric, chances, worth, len(numbers), rng)
         for side, model in enumerate(models):
             margins = model.margins(weights)
             if metric.weighs_classes_equally:
@@ -148,14 +185,18 @@ def resample(
             extra.add_to(margins, is_hit=(numbers + side) % 2 == 0)
             drawn[side].append(metric(margins, classes[side]))
 
+    stretch = units.stretch(rng, n_resamples, emphasis, metric.side)
     results = []
-    for model, scored, blocks, plain_sum in zip(models, classes, drawn, plain_sums, strict=True):
-        estimate, draws = metric(model.observed, scored), np.concatenate(blocks)
+    for model, scored, plain_sum in zip(models, classes, plain_sums, strict=True):
+        estimate, draws = metric(model.observed, scored), np.concatenate(drawn.pop(0))
+        if stretch is not None:
+            centre = draws.mean(axis=0)
+            draws = centre + (draws - centre) * (pick(stretch, scored) if metric.is_per_class else stretch)
         if metric.weighs_classes_equally:
             # Small classes bias a mean of ratios, and averaging many shrinks the spread but not the bias.
             # It enters once between the truth and the sample, and again between the sample and the draws.
-            draws = (draws - 2 * (plain_sum / n_resamples - estimate)).clip(0, 1)
-        results.append((estimate, draws))
+            draws = draws - 2 * (plain_sum / n_resamples - estimate)
+        results.append((estimate, draws.clip(-1 if metric.name in _SIGNED else 0, 1, out=draws)))
     return results
 
 
@@ -178,22 +219,25 @@ def _chances(metric: Metric, observed: Margins, classes: Array) -> Array:
 class _ExtraRow:
     """One more row for each resample; or, where each class has its own interval, one more in each class."""
 
-    def __init__(self, metric: Metric, chances: Array, n_resamples: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, metric: Metric, chances: Array, worth: Array, n_resamples: int, rng: np.random.Generator
+    ) -> None:
         self._is_precision, self._is_per_class = metric.name == "precision", metric.is_per_class
-        self._weights = rng.standard_exponential(n_resamples)
+        weights = rng.standard_exponential(n_resamples)
         n_classes = len(chances)
         self._class = rng.choice(n_classes, n_resamples, p=chances)
         self._other = (self._class + rng.integers(1, max(n_classes, 2), n_resamples)) % n_classes
+        self._weights = weights[:, None] * worth if self._is_per_class else weights * worth[self._class]
 
     def add_to(self, margins: Margins, is_hit: Array) -> None:
         hits, own, opposite = margins
         if self._is_precision:
             own, opposite = opposite, own
-        gained = self._weights * is_hit
+        gained = self._weights * (is_hit[:, None] if self._is_per_class else is_hit)
         if self._is_per_class:
-            own += self._weights[:, None]
-            hits += gained[:, None]
-            opposite += gained[:, None]
+            own += self._weights
+            hits += gained
+            opposite += gained
             return
         resamples = np.arange(len(is_hit))
         own[resamples, self._class] += self._weights

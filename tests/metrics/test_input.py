@@ -1,10 +1,12 @@
 import datetime as dt
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from enum import Enum
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -13,7 +15,7 @@ import pytest
 from scipy.sparse import csr_array
 from sklearn import metrics as reference
 
-from gpu_mte import metrics
+from gpu_mte import DataWarning, metrics
 from gpu_mte.errors import MemoryLimitError
 from tests.metrics.parity import FUNCTIONS, assert_same, noisy_labels, usual_options
 
@@ -167,3 +169,22 @@ def test_many_threads_at_once(backend):
     with ThreadPoolExecutor(8) as pool:
         scores = list(pool.map(lambda job: metrics.f1_score(*job, average="macro", backend=backend), jobs))
     assert scores == pytest.approx([reference.f1_score(*job, average="macro") for job in jobs])
+
+
+def test_labels_gathered_in_a_loop():
+    true, predicted = ([np.array(label) for label in labels] for labels in ([0, 1, 2, 2], [0, 2, 2, 2]))
+    assert metrics.confusion_matrix(true, predicted).tolist() == [[1, 0, 0], [0, 0, 1], [0, 0, 2]]
+    assert metrics.ConfusionMatrix(true[:3]).update(true, predicted, true).accuracy() == 0.8
+
+
+@pytest.mark.parametrize(
+    "frame", [pd.DataFrame, pl.DataFrame, pl.LazyFrame, pa.table, lambda columns: dd.from_dict(columns, npartitions=2)]
+)
+def test_indicator_frames_in_another_column_order_warn(frame):
+    flags = {"cat": [1, 0, 1], "dog": [0, 1, 0]}
+    with pytest.warns(DataWarning, match=r"\['cat', 'dog'\].*\['dog', 'cat'\]") as caught:
+        assert metrics.accuracy_score(frame(flags), frame(dict(reversed(flags.items())))) == 0
+    assert [warning.filename for warning in caught] == [__file__]
+    with warnings.catch_warnings(action="error"):
+        assert metrics.accuracy_score(frame(flags), frame(flags)) == 1
+        assert metrics.accuracy_score(frame(flags), frame({f"is_{name}": flags[name] for name in flags})) == 1

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_mte.arrays import Array
-from gpu_mte.data.column import Column, to_numpy
+from gpu_mte.data.column import INTEGER, Column, to_numpy
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import DataWarning, warn
 from gpu_mte.metrics.checks import brief_list
@@ -44,7 +44,7 @@ def match_classes(outline: Outline, labels: Any, *, insist_on_order: bool = True
         if len(known) < len(listed):
             raise ValueError("Parameter 'labels' must be unique. List each class once.")
     named = name_columns(scores.names, known, may_add=listed is None) if scores.n_columns > 1 else None
-    if named is not None:
+    if named is not None and not _is_numbering(named):
         known, (of_columns,) = code_columns([named], HOST)
         columns = of_columns.argsort()
         order = np.arange(len(known)) if listed is None else ranks
@@ -76,13 +76,14 @@ def name_columns(names: Sequence[Hashable] | None, labels: Vocabulary, may_add: 
         named = _as_labels(spelling, labels)
         if named is None:
             continue
+        is_deliberate = is_whole_name and not _is_numbering(named)
         positions = positions_of(named, labels)
         found = positions != ABSENT
         is_complete = len(np.unique(positions[found])) == found.sum() == len(labels)
-        if is_complete and (found.all() or (may_add and is_whole_name)):
+        if is_complete and (found.all() or (may_add and is_deliberate)):
             if len(Vocabulary.learn(named, HOST)[0]) == len(named):
                 return named
-        elif is_whole_name and len(names) == len(labels) and (positions != np.arange(len(names)))[found].any():
+        elif is_deliberate and len(names) == len(labels) and (positions != np.arange(len(names)))[found].any():
             raise ValueError(
                 f"The columns {brief_list(names)} are named for only some of the classes "
                 f"{brief_list(labels.to_numpy())}. Name one for each class, or pass an array in that order."
@@ -129,6 +130,11 @@ def _as_column(labels: Vocabulary, name: str) -> Column:
     return Column(name, labels.type, labels.values)
 
 
+def _is_numbering(named: Column) -> bool:
+    """Libraries call columns 0, 1, 2 and so on, whatever the classes are."""
+    return named.type == INTEGER and np.array_equal(named.values, np.arange(len(named)))
+
+
 def _without_prefix(names: Sequence[Hashable]) -> list[str]:
     texts = [str(name) for name in names]
     ends = [separator.end() for separator in re.finditer("[_ :=]", texts[0])]
@@ -140,8 +146,6 @@ def _as_labels(names: Sequence[Any], labels: Vocabulary) -> Column | None:
     """The names as values of the labels' kind. Polars, Arrow and files have only text for names."""
     if labels.type.kind == "number":
         names = [_as_number(name) if isinstance(name, str) else name for name in names]
-    if all(type(name) is int for name in names) and list(names) == list(range(len(names))):
-        return None  # A library numbered these, whatever the classes are.
     with suppress(TypeError, ValueError):
         named = read_labels(list(names), "the names of the columns")
         if named is not None and named.type.kind == labels.type.kind:

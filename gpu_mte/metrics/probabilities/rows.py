@@ -1,6 +1,5 @@
 """True classes beside their scores: read from any container, checked, and gathered or summed over partitions."""
 
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,14 +9,14 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, take, to_host
+from gpu_mte.arrays import Array, is_array, is_dask, take, to_host
 from gpu_mte.backends.protocol import Backend, Result
 from gpu_mte.data.column import Column
 from gpu_mte.data.numbers import read_weights
 from gpu_mte.data.read import place_of, read_column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.limits import explain_memory_errors, require_rows
-from gpu_mte.metrics.batch import column_names, n_rows_of, read_indicators, read_target
+from gpu_mte.metrics.batch import column_names, deliver, is_on_device, n_rows_of, read_indicators, read_target
 from gpu_mte.metrics.labels import ABSENT, HOST, code_columns, join_labels, positions_of, require_complete
 from gpu_mte.metrics.partitions import reduce_rows, require_summary
 from gpu_mte.metrics.probabilities.scores import Scores, array_backend, check_scores, each_block, read_scores
@@ -50,7 +49,7 @@ class Outline:
         )
 
     def deliver(self, array: Array) -> Array:
-        return sys.modules["cupy"].asarray(array) if self.on_device else to_host(array)
+        return deliver(array, self.on_device)
 
 
 @dataclass(frozen=True)
@@ -217,9 +216,7 @@ def _read_then(
     if weights is not None:
         weights = read_weights(weights, n_rows, backend, "y_true")
     total = n_rows if weights is None else float(weights.sum())
-    # A cudf.pandas proxy may live on the GPU, but its user expects NumPy arrays.
-    on_device = any(is_cupy(data) or is_cudf(data) for data in (y_true, y_score))
-    outline = Outline(labels, n_indicators, names, scores, n_rows, total, on_device)
+    outline = Outline(labels, n_indicators, names, scores, n_rows, total, is_on_device(y_true, y_score))
     return summarise(Rows(outline, truth, matrix, weights, backend))
 
 
