@@ -7,7 +7,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array
 from gpu_mte.base import BaseEncoder
-from gpu_mte.encoding.output import Layout
+from gpu_mte.encoding.naming import output_names
 
 
 class FittedAttributes(BaseEncoder):
@@ -34,5 +34,7 @@ class FittedAttributes(BaseEncoder):
 
     def _feature_names(self, labels: Mapping[Hashable, str]) -> list[str]:
         fitted = self._fitted
-        names = Layout.of(fitted.schema, fitted.settings, fitted.targets).names(labels)
+        names = output_names(fitted.schema, fitted.settings, fitted.targets, labels)
+        if fitted.schema.keeps_all:
+            return [*(labels[name] for name in fitted.schema.names), *names]
         return names + [labels[name] for name in fitted.schema.kept]

@@ -106,7 +106,18 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
     def _as_configured(self, output: Any) -> Any:
         """scikit-learn applies `set_output` afterwards, but knows only NumPy arrays and the library asked for."""
         library = self._output_config.get("transform") or get_config()["transform_output"]
-        return output if library == "default" else convert_output(output, library)
+        if library == "default":
+            return output
+        output, schema = convert_output(output, library), self._fitted.schema
+        if schema.keeps_all and schema.has_names and hasattr(output, "columns"):
+            # scikit-learn is about to name the columns by position.
+            wanted = [*schema.names, *self._fitted.names]
+            if list(output.columns) != wanted:
+                raise ValueError(
+                    "With set_output and remainder='keep', X must have the training columns in their order: "
+                    f"{list(schema.names)}. Select those, or leave set_output out."
+                )
+        return output
 
     def _backend_for(self, frame: Frame) -> Backend:
         return select_backend(self.backend, frame.place, frame.n_rows * len(frame.names), self.n_jobs)

@@ -28,8 +28,9 @@ class TargetEncoder(FittedAttributes):
 
     Parameters
     ----------
-    columns : list of names or positions, optional
-        What to encode. None is every column, integer ids included; `[]` is crosses only.
+    columns : list of names, positions or keys, or a callable, optional
+        What to encode. None is every column, integer ids included; `[]` is crosses only. A callable, such as
+        `make_column_selector(...)`, is given the training X.
     crosses : list of tuples of columns, or "auto", optional
         Combinations to encode as well. "auto" keeps the pairs and triples that add out-of-fold signal.
     stats : str or list of str, default "mean"
@@ -55,8 +56,9 @@ class TargetEncoder(FittedAttributes):
         What a value that was not seen in training gets.
     handle_missing : "category", "prior", "nan" or "error", default "category"
         What None, NaN, NaT and NA get.
-    remainder : "drop" or "passthrough", default "drop"
-        Whether the other columns follow the encoded ones.
+    remainder : "drop", "passthrough" or "keep", default "drop"
+        "passthrough" puts the other training columns after the features. "keep" puts all of X before them, and
+        a feature that would have a column's name is called like `city_mean`.
     dtype : "float64" or "float32", default "float64"
         Of the output. Sums are float64 either way.
     backend : "auto", "numpy", "numba", "cupy" or "cudf", default "auto"
@@ -65,6 +67,10 @@ class TargetEncoder(FittedAttributes):
         Threads on a CPU. None or -1 is every core that this process may use.
     verbose : bool, default False
         Show a progress bar.
+    min_count : float, optional
+        A category with fewer usable rows is unknown, in training as in serving.
+    names : "safe" or a callable, optional
+        "safe" gives the features distinct names of letters, digits and `_`. A callable makes each from its default.
 
     Examples
     --------
@@ -94,6 +100,8 @@ class TargetEncoder(FittedAttributes):
         backend: str = "auto",
         n_jobs: int | None = None,
         verbose: bool = False,
+        min_count: float | None = None,
+        names: Any = None,
     ) -> None:
         self.columns = columns
         self.crosses = crosses
@@ -113,6 +121,8 @@ class TargetEncoder(FittedAttributes):
         self.backend = backend
         self.n_jobs = n_jobs
         self.verbose = verbose
+        self.min_count = min_count
+        self.names = names
 
     def fit(
         self,
@@ -260,7 +270,11 @@ class TargetEncoder(FittedAttributes):
     def _require_same_keys(self) -> None:
         """Refuses a batch if `columns` or `crosses` were changed since the first."""
         schema = self._fitted.schema
-        columns = schema.columns if self.columns is None else resolve_columns(self.columns, schema.names)
+        is_settled = self.columns is None or callable(self.columns)
+        columns = schema.columns if is_settled else resolve_columns(self.columns, schema.names)
         crosses = schema.crosses if wants_search(self.crosses) else resolve_crosses(self.crosses, schema.names)
         if (columns, crosses) != (schema.columns, schema.crosses):
             raise ValueError("columns or crosses differ from those of the earlier batches. Restore them, or fit again.")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"min_count": None, "names": None, **state})  # Pickles of 0.1.0 lack these.

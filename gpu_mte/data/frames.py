@@ -26,12 +26,18 @@ class Frame:
     place: Place = "host"
     has_names = True
     library = "pandas"
+    _data: Any
+
+    @property
+    def native(self) -> Any:
+        """The table in its own library."""
+        return self._data
 
     def native_column(self, position: int) -> Any:
         raise NotImplementedError
 
-    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
-        """A container like this: the rows of `block` as columns `names`, then the input columns `kept`."""
+    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
+        """A container like this: the rows of `block` as columns `names`, and the input columns `kept`."""
         raise NotImplementedError
 
     def position(self, name: Hashable) -> int:
@@ -118,14 +124,16 @@ class _IndexedFrame(Frame):
     def native_column(self, position: int) -> Any:
         return self._data.iloc[:, position]
 
-    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
+    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
         if self.library == "cudf":
             from gpu_mte.data.cudf_columns import build_cudf
 
-            return build_cudf(block, names, self._data, kept)
+            built = build_cudf(block, names, self._data, kept)
+            return built[[*(self.names[position] for position in kept), *names]] if kept_first else built
         frame = self._library.DataFrame(to_host(block).T, columns=list(names), copy=False)
         if kept:
-            frame = self._library.concat([frame, self._data.iloc[:, list(kept)].reset_index(drop=True)], axis=1)
+            own = self._data.iloc[:, list(kept)].reset_index(drop=True)
+            frame = self._library.concat(_in_order([frame], [own], kept_first), axis=1)
         frame.index = self._data.index
         return frame
 
@@ -144,10 +152,10 @@ class _PolarsFrame(Frame):
     def native_column(self, position: int) -> Any:
         return self._data.to_series(position)
 
-    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
+    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
         polars = sys.modules["polars"]
         columns = [polars.Series(str(name), row) for name, row in zip(names, to_host(block), strict=True)]
-        frame = polars.DataFrame(columns + [self.native_column(position) for position in kept])
+        frame = polars.DataFrame(_in_order(columns, [self.native_column(position) for position in kept], kept_first))
         return frame.lazy() if self._is_lazy else frame
 
 
@@ -162,10 +170,11 @@ class _ArrowFrame(Frame):
     def native_column(self, position: int) -> Any:
         return self._data.column(position)
 
-    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
-        columns = [pa.array(row) for row in to_host(block)] + [self.native_column(position) for position in kept]
-        all_names = [str(name) for name in names] + [self._data.schema.names[position] for position in kept]
-        return type(self._data).from_arrays(columns, names=all_names)
+    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
+        features = [(str(name), pa.array(row)) for name, row in zip(names, to_host(block), strict=True)]
+        own = [(self._data.schema.names[position], self.native_column(position)) for position in kept]
+        all_names, columns = zip(*_in_order(features, own, kept_first), strict=True)
+        return type(self._data).from_arrays(list(columns), names=list(all_names))
 
 
 class _ArrayFrame(Frame):
@@ -195,7 +204,7 @@ class _ArrayFrame(Frame):
     def native_column(self, position: int) -> Any:
         return self._data[self._fields[position]] if self._fields else self._data[:, position]
 
-    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int]) -> Any:
+    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
         xp = sys.modules["cupy"] if self.place == "cupy" else np
         encoded = (xp.asarray(block) if self.place == "cupy" else to_host(block)).T
         if not kept:
@@ -205,11 +214,15 @@ class _ArrayFrame(Frame):
         if not all(map(_survives_as_float, columns)):
             if self.place == "cupy":
                 raise ValueError(
-                    "remainder='passthrough' would round integers past 2**53, since a CuPy array has one "
+                    "Keeping columns would round integers past 2**53, since a CuPy array has one "
                     "dtype. Pass a cuDF frame, or use remainder='drop'."
                 )
             encoded, columns = encoded.astype(object), [column.astype(object) for column in columns]
-        return xp.concatenate([encoded, xp.stack(columns, axis=1)], axis=1)
+        return xp.concatenate(_in_order([encoded], [xp.stack(columns, axis=1)], kept_first), axis=1)
+
+
+def _in_order(features: list[Any], kept: list[Any], kept_first: bool) -> list[Any]:
+    return kept + features if kept_first else features + kept
 
 
 def _list_as_array(rows: Sequence[Any]) -> Array:

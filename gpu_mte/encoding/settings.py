@@ -4,7 +4,7 @@ import datetime as dt
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cache
 from numbers import Integral, Real
 from typing import Any
@@ -64,6 +64,8 @@ class Settings:
     remainder: str
     dtype: str
     half_life: Span | None
+    min_count: float | None = None
+    names: Any = field(default=None, compare=False)
 
     @property
     def statistics(self) -> tuple[Statistic, ...]:
@@ -78,8 +80,8 @@ class Settings:
         return tuple(accumulator for accumulator in dict.fromkeys(wanted) if accumulator.width(target_type))
 
     def differences(self, other: "Settings") -> list[str]:
-        names = [field.name for field in fields(self) if getattr(self, field.name) != getattr(other, field.name)]
-        return [name.removeprefix("fixed_") for name in names]
+        names = [item.name for item in fields(self) if item.compare]
+        return [name.removeprefix("fixed_") for name in names if getattr(self, name) != getattr(other, name)]
 
 
 @dataclass(frozen=True)
@@ -133,9 +135,11 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, TrainingOptio
         fixed_categories=is_fixed,
         handle_unknown=_choose(params, "handle_unknown", "prior", "nan", "error"),
         handle_missing=_choose(params, "handle_missing", "category", "prior", "nan", "error"),
-        remainder=_choose(params, "remainder", "drop", "passthrough"),
+        remainder=_choose(params, "remainder", "drop", "passthrough", "keep"),
         dtype=_check_dtype(params["dtype"]),
         half_life=check_span(expanding.half_life, "half_life"),
+        min_count=check_min_count(params.get("min_count")),
+        names=_check_names(params.get("names")),
     )
     if settings.half_life is not None:
         _require(settings.half_life.length > 0, "half_life", "above zero", expanding.half_life)
@@ -185,6 +189,17 @@ def _check_prior(prior: Any) -> tuple[float, ...] | None:
     expected = "None, a finite number, or a list with one for each class or target"
     _require(bool(values) and all(map(_is_finite, values)), "prior", expected, prior)
     return tuple(map(float, values))
+
+
+def check_min_count(min_count: Any) -> float | None:
+    _require(min_count is None or _is_amount(min_count), "min_count", "None or a number of rows >= 0", min_count)
+    return float(min_count) if min_count else None
+
+
+def _check_names(names: Any) -> Any:
+    is_valid = names is None or callable(names) or (isinstance(names, str) and names == "safe")
+    _require(is_valid, "names", "None, 'safe' or a function that makes a name from the default one", names)
+    return names
 
 
 def _check_dtype(dtype: Any) -> str:

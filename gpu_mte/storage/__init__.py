@@ -33,7 +33,7 @@ def write_encoder(
     if model is not None:
         description, arrays = description | model[0], arrays | model[1]
     header = {
-        "params": params_to_json(params),
+        "params": params_to_json(params, fitted),
         "fitted_on": fitted.backend_name,
         "output": output,
         **description,

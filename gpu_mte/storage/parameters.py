@@ -14,6 +14,7 @@ from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.keys import KEY_CLASSES
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.settings import Expanding, check_span
+from gpu_mte.errors import warn
 
 _SPLITTERS = (
     "KFold",
@@ -33,6 +34,21 @@ class UnsavedSplits:
 
     def __repr__(self) -> str:
         return "UnsavedSplits()"
+
+
+class SavedNames:
+    """Stands for a `names` that was code, by the names that it had given."""
+
+    def __init__(self, given: Mapping[str, str]) -> None:
+        self.given = given
+
+    def __call__(self, default: str) -> str:
+        if default not in self.given:
+            warn(f"This encoder's names function was not saved with it, so the new column {default!r} keeps its name.")
+        return self.given.get(default, default)
+
+    def __repr__(self) -> str:
+        return "SavedNames()"
 
 
 def to_json(value: Any) -> Any:
@@ -59,7 +75,7 @@ def from_json(value: Any) -> Any:
     return list(map(from_json, value)) if isinstance(value, list) else value
 
 
-def params_to_json(params: Mapping[str, Any]) -> dict[str, Any]:
+def params_to_json(params: Mapping[str, Any], fitted: Fitted) -> dict[str, Any]:
     special = {
         "cv": _cv_to_json(params["cv"]),
         "dtype": np.dtype(params["dtype"]).name,
@@ -67,11 +83,17 @@ def params_to_json(params: Mapping[str, Any]) -> dict[str, Any]:
         "categories": None,  # The vocabularies hold them.
         "backend": "auto" if params["backend"] in ("cupy", "cudf") else params["backend"],
     }
+    if callable(params.get("columns")):
+        special["columns"] = to_json([key.given for key in fitted.schema.columns])
+    if callable(params.get("names")):
+        special["names"] = None  # The settings hold what it gave.
     return {name: special[name] if name in special else to_json(value) for name, value in params.items()}
 
 
 def params_from_json(saved: Mapping[str, Any], fitted: Fitted) -> dict[str, Any]:
     params = {name: _cv_from_json(value) if name == "cv" else from_json(value) for name, value in saved.items()}
+    if callable(fitted.settings.names):
+        params["names"] = fitted.settings.names
     if "categories" in params:
         params["categories"] = "auto"
     if fitted.settings.fixed_categories:

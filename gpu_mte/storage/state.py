@@ -12,12 +12,13 @@ from gpu_mte.encoding.accumulators.summary import Summary
 from gpu_mte.encoding.keys.base import Codebook, Key
 from gpu_mte.encoding.keys.column import as_key
 from gpu_mte.encoding.keys.cross import Cross
+from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.reading.schema import Schema
 from gpu_mte.encoding.reading.targets import TargetSpec
 from gpu_mte.encoding.reading.times import Clock
 from gpu_mte.encoding.settings import Settings, Span
 from gpu_mte.encoding.state import KeySums, State
-from gpu_mte.storage.parameters import from_json, to_json
+from gpu_mte.storage.parameters import SavedNames, from_json, to_json
 
 _SETTINGS: tuple[str, ...] = ("stats", "smooth", "prior", "target_type", "fixed_categories", "remainder", "dtype")
 _SETTINGS += ("handle_unknown", "handle_missing")
@@ -54,6 +55,8 @@ def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
     half_life, clock = state.settings.half_life, state.clock
     description = {
         "settings": _fields(state.settings, _SETTINGS),
+        "min_count": state.settings.min_count,
+        "names": _names(state),
         "half_life": half_life and [half_life.length, half_life.is_duration],
         "clock": clock and [clock.kind, clock.last],
         "schema": _fields(schema, _SCHEMA) | {"columns": _given(schema.columns), "crosses": _given(schema.crosses)},
@@ -85,8 +88,12 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
     def floats(name: str, *shape: int) -> Array:
         return arrays[name].cast(pa.float64()).to_numpy().reshape(shape)
 
+    names = saved.get("names")
     settings = Settings(
-        **_restore(saved["settings"], _SETTINGS), half_life=saved["half_life"] and Span(*saved["half_life"])
+        **_restore(saved["settings"], _SETTINGS),
+        half_life=saved["half_life"] and Span(*saved["half_life"]),
+        min_count=saved.get("min_count"),
+        names=SavedNames(names) if isinstance(names, dict) else names,
     )
     schema = Schema(
         **_restore(saved["schema"], _SCHEMA),
@@ -94,6 +101,7 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
         crosses=tuple(Cross(*members) for members in from_json(saved["schema"]["crosses"])),
         unwritten=tuple(from_json(saved.get("unwritten", []))),
         also_read=tuple(from_json(saved.get("also_read", []))),
+        keeps_all=settings.remainder == "keep",
         calibrations=dict(from_json(saved.get("calibrations", []))),
     )
     targets = [
@@ -116,6 +124,13 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
         sums[key] = get_sums(f"key{number}", codebooks[key].size, overall=False)
     clock = saved["clock"] and Clock(*saved["clock"])
     return State(settings, schema, tuple(targets), codebooks, sums, get_sums("key0", 1, overall=True), clock)
+
+
+def _names(state: State) -> Any:
+    """A function cannot be saved, but the names that it gave can."""
+    rule = state.settings.names
+    defaults = Layout.of(state.schema, state.settings, state.targets).names(state.schema.labels)
+    return {default: rule(default) for default in defaults} if callable(rule) else rule
 
 
 def _given(keys: Sequence[Key]) -> Any:

@@ -14,7 +14,7 @@ from gpu_mte.encoding.fitted.lookup import Lookup, build_lookups, encode
 from gpu_mte.encoding.fitted.merging import merge_states, unite_clocks
 from gpu_mte.encoding.fitted.serving import RowEncoder
 from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.output import output_names
+from gpu_mte.encoding.naming import output_names
 from gpu_mte.encoding.reading.targets import fixed_priors
 from gpu_mte.encoding.state import State
 from gpu_mte.limits import explain_memory_errors

@@ -11,6 +11,7 @@ from gpu_mte.backends.protocol import FIRST, MISSING
 from gpu_mte.data.column import to_arrow
 from gpu_mte.encoding.fitted.lookup import Lookup
 from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.naming import names_by_key
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.statistics.mean import Mean
@@ -41,7 +42,8 @@ class Listing:
             leaf.label(labels): self._values(leaf, codes) for leaf, codes in self._leaf_codes(key, order).items()
         }
         taken = set(columns)
-        extra = [("count", lookup.state.sums[key].counts[order]), *zip(layout.names(labels), block, strict=True)]
+        names = names_by_key(self._state.schema, settings, self._state.targets)[key]
+        extra = [("count", lookup.state.sums[key].counts[order]), *zip(names, block, strict=True)]
         for name, values in extra:
             while name in columns:
                 name += "_mean" if name in taken and name != "count" else "_"

@@ -10,7 +10,7 @@ from gpu_mte.backends.protocol import MISSING, UNKNOWN
 from gpu_mte.encoding.fitted.lookup import Lookup
 from gpu_mte.encoding.fitted.row_codes import RowCoder
 from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.output import Layout
+from gpu_mte.encoding.naming import names_by_key
 from gpu_mte.encoding.state import State
 
 
@@ -27,8 +27,7 @@ class RowEncoder:
         self._is_float32 = settings.dtype == "float32"
         self._outputs: list[tuple[int, list[str], list[int]]] = []
         self._plain_outputs = []
-        for key in schema.output_keys:
-            names = Layout([key], settings.statistics, state.targets).names(schema.labels)
+        for key, names in names_by_key(schema, settings, state.targets).items():
             if len(names) == 1 and not (key.parts or self._blank_codes or self._outputs):
                 # With one number a key, a memoryview gives it several times faster than NumPy does.
                 self._plain_outputs.append((positions[key], names[0], lookups[key].values[0].data))

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from gpu_mte.arrays import Array
-from gpu_mte.data.frames import Frame
+from gpu_mte.arrays import Array, is_instance
+from gpu_mte.data.frames import Frame, convert_output
+from gpu_mte.data.partitions import slice_rows
 from gpu_mte.encoding.keys.base import Calibration, Key
 from gpu_mte.encoding.keys.column import ColumnKey, SingleKey, as_key
 from gpu_mte.encoding.keys.cross import Cross
@@ -34,6 +35,8 @@ class Schema:
     """Keys that get codes and sums for a joint model, and no output columns."""
     also_read: tuple[Hashable, ...] = ()
     """Columns that are used as numbers or words."""
+    keeps_all: bool = False
+    """Whether the output begins with all the columns of whichever frame is encoded."""
 
     @cached_property
     def output_keys(self) -> list[Key]:
@@ -103,7 +106,11 @@ class Schema:
         return dict(zip(own, theirs, strict=True))
 
     def build(self, frame: Frame, block: Array, names: Sequence[str]) -> Any:
-        """The encoded block in the frame's kind of container, followed by the columns that pass through."""
+        """The encoded block in the frame's kind of container, with the columns that are kept or pass through."""
+        if self.keeps_all:
+            if taken := [name for name in names if frame.has_names and name in frame]:
+                raise ValueError(f"X has a column {taken[0]!r}, which is the name of a feature. Drop it, or rename it.")
+            return frame.build(block, names, range(len(frame.names)), kept_first=True)
         own = self.match(frame) if self.kept else {}
         return frame.build(block, names, [frame.position(own[name]) for name in self.kept])
 
@@ -133,12 +140,14 @@ def build_schema(
     if not frame.names:
         raise ValueError(f"Found X with 0 feature(s) (shape=({frame.n_rows}, 0)) while a minimum of 1 is required.")
     others = [name for name in frame.names if name not in side_columns]
+    if callable(columns):
+        columns = [name for name in _select(columns, frame) if not _is_name(name, side_columns)]
     chosen = tuple(map(as_key, others)) if columns is None else resolve_columns(columns, frame.names)
     keys = () if wants_search(crosses) else resolve_crosses(crosses, frame.names)
     encoded = set(chosen)
     kept = [name for name in others if ColumnKey(name) not in encoded] if remainder == "passthrough" else []
     schema = Schema(tuple(frame.names), frame.has_names, tuple(side_columns), chosen, keys, tuple(kept), frame.library)
-    schema = replace(schema, also_read=tuple(also_read))
+    schema = replace(schema, also_read=tuple(also_read), keeps_all=remainder == "keep")
     used = schema.read_columns
     if not used and not (wants_search(crosses) and len(others) > 1):
         raise ValueError("There is nothing to encode. Name at least one column in `columns` or `crosses`.")
@@ -150,6 +159,17 @@ def build_schema(
     for name in [*used, *kept]:
         frame.position(name)  # Refuses a name that several columns share.
     return schema
+
+
+def _select(selector: Any, frame: Frame) -> list[Any]:
+    """It may give names, positions, keys or a flag for each column."""
+    # scikit-learn's selector goes by names and types, and knows only those of pandas.
+    is_pandas_only = is_instance(selector, "sklearn.compose", "make_column_selector") and frame.has_names
+    selected = selector(convert_output(slice_rows(frame.native, 0, 0), "pandas") if is_pandas_only else frame.native)
+    selected = list(selected) if _is_list(selected) and not _is_name(selected, frame.names) else [selected]
+    if len(selected) == len(frame.names) and all(isinstance(flag, bool | np.bool_) for flag in selected):
+        return [name for name, flag in zip(frame.names, selected, strict=True) if flag]
+    return selected
 
 
 def resolve_columns(columns: Any, names: Sequence[Hashable]) -> tuple[Key, ...]:
