@@ -13,6 +13,7 @@ from gpu_mte import Expanding, TargetEncoder, __version__, metrics
 from gpu_mte.arrays import to_host
 from gpu_mte.backends import BACKENDS, select_backend
 from gpu_mte.errors import BackendUnavailableError
+from gpu_mte.precompile import compile_common_jobs
 
 _PACKAGES = (
     "numpy",
@@ -70,7 +71,14 @@ def check(backend: str, expected: dict[str, Any]) -> tuple[bool, str]:
 
 
 def main(argv: list[str] | None = None) -> int:
-    argparse.ArgumentParser(prog="python -m gpu_mte", description=__doc__).parse_args(argv)
+    parser = argparse.ArgumentParser(prog="python -m gpu_mte", description=__doc__)
+    parser.add_argument("--compile", action="store_true", help="instead, compile the CPU loops and keep them on disk")
+    if parser.parse_args(argv).compile:
+        try:
+            print(f"The compiled loops are in {compile_common_jobs()}")
+        except (OSError, BackendUnavailableError) as error:
+            parser.exit(1, f"{error}\n")
+        return 0
     print(f"gpu_mte {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
     installed = {(package.name, package.version) for package in distributions()}
     print(", ".join(f"{name} {version}" for name, version in sorted(installed) if name.split("-cu")[0] in _PACKAGES))

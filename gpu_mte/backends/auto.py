@@ -7,22 +7,16 @@ that encodes once is never held up, and a long job or a loop ends on the fastest
 
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import cached_property
 from time import perf_counter
 from typing import Any
 
+from gpu_mte.backends.compile_permission import NotCompiledError, may_compile
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import Result
 
 SECONDS_TO_LOAD = 0.6
 SECONDS_TO_COMPILE = 3.0
-
-may_compile = ContextVar("may_compile", default=True)
-
-
-class NotCompiledError(Exception):
-    """A loop is neither in memory nor on disk, and `may_compile` is off."""
 
 
 class _Account:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.counting import label_counter
+from gpu_mte.backends.counters import label_counter
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import FIRST, Backend, Decay, Parent, Response
 from gpu_mte.errors import BackendCheckError

@@ -14,8 +14,12 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array
+from gpu_mte.data.bulk_text import join_strings, spell_uuids
 from gpu_mte.data.column import DECIMAL, ValueType
 from gpu_mte.errors import ColumnTypeError
+
+_MANY = 2000
+"""Fewer strings than this are converted fastest by Arrow itself."""
 
 _KINDS: tuple[tuple[tuple[type, ...], str], ...] = (
     ((str,), "text"),
@@ -52,12 +56,17 @@ def exact_text(number: Any) -> str:
 
 def to_arrow(array: Array, name: Hashable) -> tuple[pa.Array, ValueType | None]:
     """The objects as Arrow, and their type where the Arrow type does not tell it."""
-    if isinstance(next((value for value in array if not is_missing(value)), None), str):
+    first = next((value for value in array if not is_missing(value)), None)
+    if isinstance(first, str):
+        if len(array) >= _MANY and (text := join_strings(array)) is not None:
+            return text, None
         with suppress(pa.ArrowInvalid, pa.ArrowTypeError, UnicodeEncodeError):
             text = pa.array(array, from_pandas=True)
             if text.type == pa.string():  # Bytes among the text would have made it binary.
                 return text, None
     classes = set(map(type, array))
+    if type(first) is UUID and (text := _uuids(array, classes)) is not None:
+        return text, ValueType("uuid")
     if len(classes) == 1 and (only := classes.pop()) in (int, float, bool):
         with suppress(OverflowError):
             return pa.array(array.astype(only)), None
@@ -84,6 +93,16 @@ def to_arrow(array: Array, name: Hashable) -> tuple[pa.Array, ValueType | None]:
             raise ValueError(f"Column {name!r} holds invalid text ({error}). Clean it or pass bytes.") from None
     spell = _interval_text if kind == "interval" else _period_text if kind == "period" else str
     return pa.array([None if value is None else spell(value) for value in values]), ValueType(kind)
+
+
+def _uuids(array: Array, classes: set[type]) -> pa.Array | None:
+    """None unless the objects are all UUIDs or missing."""
+    if len(classes) == 1:
+        return spell_uuids(array)
+    is_other = np.array([type(value) is not UUID for value in array])
+    if not all(map(is_missing, array[is_other])):
+        return None
+    return spell_uuids(array[~is_other]).take(pa.array((~is_other).cumsum() - 1, mask=is_other))
 
 
 def _unboxed(value: Any) -> Any:

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.counting import label_counter
+from gpu_mte.backends.counters import label_counter
 from gpu_mte.backends.protocol import FIRST, Backend
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.vocabulary import Vocabulary

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends.counting import label_counter
+from gpu_mte.backends.counters import label_counter
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.metrics.batch import Batch

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, is_cupy, to_host
-from gpu_mte.backends.counting import label_counter
+from gpu_mte.backends.counters import label_counter
 from gpu_mte.data.column import INTEGER
 from gpu_mte.metrics.batch import Batch
 from gpu_mte.metrics.counts import ClassCounts

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.counting import label_counter
+from gpu_mte.backends.counters import label_counter
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import MemoryLimitError

@@ -5,7 +5,7 @@ import pytest
 
 from gpu_mte.arrays import to_host
 from gpu_mte.backends import select_backend
-from gpu_mte.backends.counting import label_counter
+from gpu_mte.backends.counters import label_counter
 from tests.metrics.parity import noisy_labels
 
 N_ROWS = 3 * 2**18 + 5

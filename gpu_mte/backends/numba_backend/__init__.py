@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends.numba_backend import counts, effects, smoothing, strings, tables, words
+from gpu_mte.backends.numba_backend import counts, effects, integers, smoothing, strings, tables
 from gpu_mte.backends.numba_backend import folds as fold_loops
 from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen
 from gpu_mte.backends.numpy_backend import NumpyBackend, counts_rows
@@ -23,14 +23,14 @@ class NumbaBackend(NumpyBackend):
     def factorize(self, values: Values) -> tuple[Array, Values]:
         values = to_host(values)
         if isinstance(values, np.ndarray):
-            return words.factorize(values, self.threads)
+            return integers.factorize(values, self.threads)
         return strings.factorize(values, self.threads)
 
     def index(self, distinct: Values) -> KeyIndex:
         return _Index(to_host(distinct), self.threads)
 
     def take(self, table: Array, codes: Array) -> Array:
-        return words.take(table, codes, self.threads)
+        return integers.take(table, codes, self.threads)
 
     def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
         return fold_loops.assign_folds(strata, n_strata, n_rows, n_folds, seed, self.threads)
@@ -121,7 +121,7 @@ class NumbaBackend(NumpyBackend):
 class _Index:
     def __init__(self, distinct: Values, threads: Threads) -> None:
         is_words = isinstance(distinct, np.ndarray)
-        self._index = words.WordIndex(distinct) if is_words else strings.StringIndex(distinct, threads)
+        self._index = integers.IntegerIndex(distinct) if is_words else strings.StringIndex(distinct, threads)
         self._threads = threads
 
     def find(self, values: Values) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends.numba_backend import words
+from gpu_mte.backends.numba_backend import integers
 from gpu_mte.backends.numba_backend.jit import (
     AHEAD,
     fold_multiply,
@@ -33,7 +33,7 @@ def factorize(strings: pa.Array, threads: Threads) -> tuple[Array, pa.Array]:
     seeds = count()
     while True:
         row_words, _ = fingerprints(strings, next(seeds), threads)
-        codes, distinct_words = words.factorize(row_words, threads)
+        codes, distinct_words = integers.factorize(row_words, threads)
         del row_words
         distinct = _examples(strings, codes, len(distinct_words), threads)
         if not _reject_mismatches(strings, codes, distinct, threads):
@@ -50,7 +50,7 @@ def _factorize_suffixes(strings: pa.Array, threads: Threads) -> tuple[Array, pa.
     row_words = np.empty(len(strings), dtype=np.int64)
     if not all(threads.each_range(lambda a, b: _pack(offsets[a : b + 1], data, prefix, row_words[a:b]), len(strings))):
         return None
-    codes, packed = words.factorize(row_words, threads)
+    codes, packed = integers.factorize(row_words, threads)
     new_offsets = np.zeros(len(packed) + 1, dtype=np.int64)
     np.cumsum((packed >> 56) + n_shared, out=new_offsets[1:])
     new_data = np.empty(new_offsets[-1] + 8, dtype=np.uint8)
@@ -63,7 +63,7 @@ class StringIndex:
         self._distinct = distinct
         for self._seed in count():
             own_words, _ = fingerprints(distinct, self._seed, threads)
-            self._words = words.WordIndex(own_words)
+            self._words = integers.IntegerIndex(own_words)
             if np.array_equal(self._words.find(own_words, threads), np.arange(FIRST, FIRST + len(distinct))):
                 break
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends.counting import label_counter
+from gpu_mte.backends.counters import label_counter
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.metrics.formulas import Margins, divide
 from gpu_mte.metrics.probabilities.ranking import rank

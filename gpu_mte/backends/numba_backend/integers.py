@@ -33,7 +33,7 @@ def factorize(keys: Array, threads: Threads) -> tuple[Array, Array]:
     return codes, _factorize_few(keys, codes, threads)
 
 
-class WordIndex:
+class IntegerIndex:
     def __init__(self, distinct: Array) -> None:
         distinct = frozen(distinct.astype(np.int64, copy=False))
         self._low, high = _bounds(distinct)
