@@ -57,7 +57,7 @@ def maximise_likelihood(profile: Array, total_squares: Array) -> Array:
         slope = total_weight * first - (count * own).sum(axis=-1)
         curvature = total_weight * (second - first**2) + (count * change).sum(axis=-1)
         log_m = np.clip(log_m - slope / np.where(curvature > 0, curvature, np.inf), low, high)
-    ceiling = np.maximum(STRONGEST_SHARE * total_weight, 100)
+    ceiling = np.clip(STRONGEST_SHARE * total_weight, 100, np.finfo(np.float32).max)
     strength = np.where(is_constant, ceiling, np.minimum(np.exp(log_m), ceiling))
     # Rounding makes the result the same whatever order the bins were added up in.
     return strength.astype(np.float32).astype(np.float64)

@@ -135,7 +135,7 @@ class PortableBackend:
         terms = [n / divisor, n]
         terms += [(sums[..., 1 + k] - n * centre[:, k]) ** 2 / divisor for k in range(width)]
         profile = [xp.bincount(bins, term.reshape(-1), n_folds * SIZE_BINS) for term in terms]
-        return to_host(xp.stack(profile, axis=-1)).reshape(n_folds, SIZE_BINS, 2 + width)
+        return xp.stack(profile, axis=-1).reshape(n_folds, SIZE_BINS, 2 + width)
 
     def sum_others_and_profile(self, sums: Array, centre: Array) -> tuple[Array, Array]:
         return self.sum_other_folds(sums), self.size_profile(sums, centre)

@@ -147,7 +147,8 @@ class Backend(Protocol):
     def class_numbers(self, values: Array) -> tuple[Array, int] | None:
         """A short cut for labels that are 0, 1, 2... with none left out: them as int32, and how many differ.
 
-        `values` is not empty, holds integers or booleans, and may be what is returned. None means "use `factorize`".
+        `values` may live anywhere, holds integers or booleans, is not empty, and may be what is returned.
+        None means "use `factorize`".
         """
 
     def index(self, distinct: Values) -> KeyIndex:
@@ -186,7 +187,7 @@ class Backend(Protocol):
         """
 
     def size_profile(self, sums: Array, centre: Array) -> Array:
-        """Summarise the cells of positive weight n by size bin, on the host: (n_folds, SIZE_BINS, 2 + width).
+        """Summarise the cells of positive weight n by size bin: (n_folds, SIZE_BINS, 2 + width).
 
         Per bin: the number of cells, the total of n, and the totals of `(sum - n * centre)**2 / n`.
         `centre` is (n_folds, width).

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends.protocol import Backend, Parent
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.column import rows_to_blank
 from gpu_mte.encoding.reading.schema import Schema
 from gpu_mte.encoding.reading.targets import TargetSpec
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.statistics.base import DerivedStatistic, KeyStatistic, Statistic, TargetStatistic
-from gpu_mte.encoding.statistics.evidence import Activity, Evidence, Parent, parents_prior
+from gpu_mte.encoding.statistics.evidence import Activity, Evidence
 from gpu_mte.limits import IN_BATCHES, MAX_OUTPUT_COLUMNS, require_host_memory
 
 
@@ -137,7 +137,7 @@ class Features:
             if values is None or shift or (values.dtype != "float64" and (derived or is_parent)):
                 values = self.backend.xp.empty((spec.width, self.n_rows))
             parents = [self._for_children[parent, stat, target] for parent in key.parents]
-            stat.write(evidence, parents_prior(parents).T if parents else None, self.backend, values)
+            stat.write(evidence, parents, self.backend, values)
             if is_parent:
                 self._for_children[key, stat, target] = Parent(values, evidence.is_known)
             if own is not None and own is not values:

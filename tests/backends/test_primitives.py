@@ -208,7 +208,6 @@ def test_group_sums(engine, n_rows, shape, rng):
 def test_compact_sums_hold_the_same_numbers(engine, dtype, n_classes):
     rng = np.random.default_rng(0)
     codes, folds, values = skewed(rng, 3, 200_000, "int32"), skewed(rng, 2, 200_000, "uint8"), rng.random(200_000)
-    dtype = "float64" if dtype == "uint8" and engine.on_device else dtype
     response = Response(engine.asarray((2 * values).astype(dtype)), None, n_classes)
     arguments = (engine.asarray(codes), 3, engine.asarray(folds), 2, response)
     assert_allclose(to_host(engine.compact_sums(*arguments)), to_host(engine.group_sums(*arguments)), rtol=1e-12)
@@ -263,7 +262,7 @@ def test_size_profile(engine, size, n_folds, width, rng):
         if (n := sums[key, fold, 0]) > 0:
             expected[fold, size_bin(n)] += [1, n, *(sums[key, fold, 1:] - n * centre[fold]) ** 2 / n]
     profile = engine.size_profile(*map(placer(engine, rng), (sums, centre)))
-    assert_allclose(profile, expected, rtol=1e-12, strict=True)
+    assert_allclose(to_host(profile), expected, rtol=1e-12, strict=True)
 
 
 @given(row_counts, fold_counts, st.integers(1, 3), st.sampled_from(["float32", "float64"]), generators)

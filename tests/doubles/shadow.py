@@ -24,8 +24,8 @@ class Step:
     """One call that asked something of the device."""
 
     name: str
-    size: int
-    """The number of values in the largest array that it could read or write."""
+    sizes: list
+    """The number of values in each array that it could read or write."""
     launches: list
     waits: int
     fills_and_copies: int
@@ -82,8 +82,8 @@ def _mirror(name, on_double, on_real):
             touched = operands[1:] if name in ("take", "__getitem__") else operands  # A gather skips the rest.
             if name == "__setitem__":
                 touched = [*operands[1:], args[0]._values[_side(args[1], "_values")]]
-            size = max((array.size for array in [*touched, *_arrays(result)]), default=0)
-            steps.append(Step(name, size, device.launches, device.waits, device.fills_and_copies))
+            sizes = [array.size for array in [*touched, *_arrays(result)]]
+            steps.append(Step(name, sizes, device.launches, device.waits, device.fills_and_copies))
         return result
 
     return call
@@ -170,7 +170,7 @@ class _Device(double.cuda.Device):
 
 class _Stream(double.cuda.Stream):
     def synchronize(self):
-        steps.append(Step("synchronize", 0, [], 1, 0))
+        steps.append(Step("synchronize", [], [], 1, 0))
 
 
 cuda = SimpleNamespace(**vars(double.cuda) | {"Device": _Device, "get_current_stream": _Stream})

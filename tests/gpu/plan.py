@@ -68,7 +68,7 @@ class Plan:
         for step, grows in zip(self.steps, self.growing, strict=True):
             asked = [f"{name} [{blocks or 'library'}]" for name, blocks in step.launches]
             asked += ["fill or copy"] * step.fills_and_copies + ["wait"] * step.waits
-            yield f"    {'pass' if grows and step.launches else '':5}{step.name:24}{step.size:>12,}  {', '.join(asked)}"
+            yield f"    {'pass' if grows and step.launches else '':5}{step.name:24}{max(step.sizes, default=0):>12,}  {', '.join(asked)}"
 
 
 def trace(job, n_rows, n_levels):
@@ -85,9 +85,16 @@ def make_plan(job, n_rows):
     n_levels = n_rows // 40
     half, _ = trace(job, n_rows // 2, n_levels)
     steps, scratch_bytes = trace(job, n_rows, n_levels)
-    earlier = {place: step.size for place, step in zip(_places(half), half, strict=True)}
-    growing = [step.size > _GROWTH * earlier.get(place, 0) for place, step in zip(_places(steps), steps, strict=True)]
+    earlier = dict(zip(_places(half), half, strict=True))
+    growing = [_has_grown(step, earlier.get(place)) for place, step in zip(_places(steps), steps, strict=True)]
     return Plan(n_rows, steps, growing, scratch_bytes)
+
+
+def _has_grown(step, earlier):
+    """One array that grows is enough, and a step that the smaller run lacks is counted too."""
+    if earlier is None or len(earlier.sizes) != len(step.sizes):
+        return True
+    return any(now > _GROWTH * before for now, before in zip(step.sizes, earlier.sizes, strict=True))
 
 
 def _places(steps):

@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 
 from gpu_mte import Expanding, TargetEncoder, metrics
-from gpu_mte.backends.protocol import SIZE_BINS
 from tests.doubles import recording
 
 LEVELS = 40
@@ -34,7 +33,7 @@ def assert_copies_do_not_grow(cudf, job):
         frame = make_frame(cudf, n_rows)
         with recording() as ledger:
             job(frame)
-        copied.append(sum(size for size in ledger.copies if size % SIZE_BINS))  # A profile has a fixed size.
+        copied.append(sum(ledger.copies))
     assert 0 < copied[1] < copied[0] + 100
 
 

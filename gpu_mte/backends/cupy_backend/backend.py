@@ -72,7 +72,7 @@ class CupyBackend(PortableBackend):
         return tables.sum_other_folds(sums)[0]
 
     def size_profile(self, sums: Array, centre: Array) -> Array:
-        return tables.size_profile(sums, centre).get()
+        return tables.size_profile(sums, centre)
 
     def sum_others_and_profile(self, sums: Array, centre: Array) -> tuple[Array, Array]:
         return tables.sum_other_folds(sums, centre)

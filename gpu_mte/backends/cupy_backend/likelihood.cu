@@ -1,6 +1,8 @@
 // The search of likelihood.py. A block takes one fold and target column, so the grid has a block for each.
 // Its warps share out the candidates, and within a warp the lanes share out the size bins that are not empty.
 
+constexpr double LARGEST_FLOAT = 0x1.FFFFFEp127;
+
 struct Bin {
     double count, n, between;
 };
@@ -70,7 +72,7 @@ KERNEL likeliest_strength(const double* profile, const double* squares, int64 n_
         }
         __syncthreads();
         if (warp == 0) {
-            double least = losses[0], ceiling = larger(STRONGEST_SHARE * weight, 100.0);
+            double least = losses[0], ceiling = larger(smaller(STRONGEST_SHARE * weight, LARGEST_FLOAT), 100.0);
             for (int tried = 1; tried < N_CANDIDATES; ++tried) least = smaller(least, losses[tried]);
             int best = N_CANDIDATES - 1;
             while (best && !(losses[best] <= least + 1e-9 * weight)) --best;

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.portable import pair_words
 from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Backend
 from gpu_mte.data.column import INTEGER, Column, array_column
 from gpu_mte.data.vocabulary import Vocabulary
@@ -33,10 +34,14 @@ class Combinations:
         cls, codes: Sequence[Array], sizes: Sequence[int], gaps: Array | None, backend: Backend
     ) -> tuple["Combinations", Array]:
         """The combinations of parts with these codes and sizes, and their codes. Rows in `gaps` are `UNKNOWN`."""
-        steps, left = [], codes[0]
+        steps, left = list[Vocabulary](), codes[0]
         for right, size in zip(codes[1:], sizes[1:], strict=True):
-            step, left = Vocabulary.learn(array_column("", INTEGER, _pair(left, right, size), gaps), backend)
-            steps.append(replace(step, has_missing=False))
+            if gaps is None and len(left):
+                left, pairs = backend.factorize_pairs(left, right, steps[-1].size if steps else sizes[0], size)
+                steps.append(Vocabulary(INTEGER, pairs))
+            else:
+                step, left = Vocabulary.learn(array_column("", INTEGER, pair_words(left, right, size), gaps), backend)
+                steps.append(replace(step, has_missing=False))
         if gaps is not None:
             left[gaps] = UNKNOWN
         return cls(tuple(steps), tuple(sizes[1:])), left
@@ -44,7 +49,7 @@ class Combinations:
     def find(self, codes: Sequence[Array], backend: Backend) -> Array:
         left = codes[0]
         for step, right, size in zip(self.steps, codes[1:], self.part_sizes, strict=True):
-            left = step.find(Column("", INTEGER, _pair(left, right, size)), backend)
+            left = step.find(Column("", INTEGER, pair_words(left, right, size)), backend)
         return left
 
     def part_codes(self) -> list[Array]:
@@ -122,10 +127,3 @@ class CombinedKey(Key):
             if np.any((step.values < 0) | (step.values >= left * right)):
                 raise ValueError("a combination refers to a category that does not exist")
         return Combinations(tuple(vocabularies), tuple(part_sizes[1:]))
-
-
-def _pair(left: Array, right: Array, right_size: int) -> Array:
-    pairs = left.astype("int64")
-    pairs *= right_size
-    pairs += right
-    return pairs

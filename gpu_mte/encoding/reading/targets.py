@@ -203,24 +203,35 @@ def _suited_to(spec: TargetSpec, *values: float) -> TargetSpec:
 def _read_classes(
     column: Column, weights: Array | None, type: str, backend: Backend, earlier: TargetSpec | None
 ) -> Target:
-    seen, codes = Vocabulary.learn(column, backend)
-    seen = replace(seen, values=to_host(seen.values))
+    seen, codes, first_code = _learn_classes(column, backend)
     is_guess = type == "auto" and column.indices is None and column.type.kind == "number" and column.type.name != "bool"
     spec = _class_spec(column.name, seen, type, is_guess)
     if earlier is not None:
         spec = unite_targets(earlier, spec, type)
     assert spec.classes is not None
     n_classes = len(spec.classes)
-    numbers = np.full(seen.size, n_classes, dtype=np.int32)
-    numbers[FIRST:] = spec.classes.find(Column(column.name, seen.type, seen.values), _HOST) - FIRST
-    strata = backend.take(backend.asarray(numbers), codes)
+    numbers = np.full(first_code + len(seen), n_classes, dtype=np.int32)
+    numbers[first_code:] = spec.classes.find(Column(column.name, seen.type, seen.values), _HOST) - FIRST
+    is_numbered = not first_code and np.array_equal(numbers, np.arange(len(numbers)))
+    strata = codes if is_numbered else backend.take(backend.asarray(numbers), codes)
     del codes
     if spec.type == "binary":
-        positives = np.append(spec.positives, 0).astype("float64" if backend.on_device else "uint8")
+        if backend.on_device and n_classes == 2 and column.missing is None:
+            return Target(spec, Response(strata, weights), strata)
+        positives = np.append(spec.positives, 0).astype("int32" if backend.on_device else "uint8")
         values = backend.take(backend.asarray(positives), strata)
         return Target(spec, Response(values, weights), strata)
     labels = strata if column.missing is None else backend.xp.minimum(strata, n_classes - 1)
     return Target(spec, Response(labels, weights, n_classes), strata)
+
+
+def _learn_classes(column: Column, backend: Backend) -> tuple[Vocabulary, Array, int]:
+    """The labels on the host, each row's code, and the code of the first label."""
+    is_plain = column.indices is None and column.missing is None and column.type.name in ("bool", "int64", "uint64")
+    if is_plain and len(column) and (numbered := backend.class_numbers(column.values)) is not None:
+        return Vocabulary(column.type, np.arange(numbered[1]).astype(column.type.name)), numbered[0], 0
+    seen, codes = Vocabulary.learn(column, backend)
+    return replace(seen, values=to_host(seen.values)), codes, FIRST
 
 
 def _class_spec(name: Hashable, seen: Vocabulary, requested: str, is_guess: bool) -> TargetSpec:

@@ -57,7 +57,7 @@ class Totals:
         return {target: self.total(target, None, 1) for target in self.targets}
 
     def overall_sums(self) -> KeySums:
-        return KeySums(self.backend.xp.ones(1) * self.batch.total_weight, tuple(self.overall.values()))
+        return KeySums(self.backend.xp.full(1, self.batch.total_weight, dtype="float64"), tuple(self.overall.values()))
 
     def key_sums(self, codes: Array, totals: Sequence[Summary]) -> KeySums:
         """Adds the counts to the `total` of each target."""
@@ -65,6 +65,9 @@ class Totals:
         if not self.sums_hold_counts:
             response = Response(self.backend.xp.zeros(self.batch.n_rows), self.batch.weights)
             sums = self.backend.group_sums(codes, len(sums), None, 1, response)
+        has_unknown_rows = self.settings.fixed_categories or self.settings.handle_missing != "category"
+        if self.backend.on_device and sums.shape[1] == 1 and not has_unknown_rows:
+            return KeySums(sums[:, 0, 0], tuple(totals))  # A view spares each key a launch.
         counts = sums[:, 0, 0].copy() if sums.shape[1] == 1 else sums[:, :, 0].sum(axis=1)
         counts[UNKNOWN] = 0
         return KeySums(counts, tuple(totals))

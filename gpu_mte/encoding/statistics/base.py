@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Self
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends.portable import parents_prior
+from gpu_mte.backends.protocol import Backend, Parent
 from gpu_mte.encoding.accumulators.summary import Accumulator, divide
 from gpu_mte.encoding.statistics.evidence import Activity, Baseline, Evidence
 
@@ -50,9 +51,9 @@ class TargetStatistic(Statistic, ABC):
     def formula(self, evidence: Evidence, toward: Array) -> Array:
         """(rows, width). A category without rows gets `toward`: `without_rows`, or the value of its parents."""
 
-    def write(self, evidence: Evidence, from_parents: Array | None, backend: Backend, out: Array) -> None:
+    def write(self, evidence: Evidence, parents: Sequence[Parent], backend: Backend, out: Array) -> None:
         """Fill `out`, (width, rows). Override this only with a faster way to the same numbers."""
-        toward = evidence.baseline_rows(self.without_rows(evidence.baseline)) if from_parents is None else from_parents
+        toward = parents_prior(parents).T if parents else evidence.baseline_rows(self.without_rows(evidence.baseline))
         out[...] = self.formula(evidence, toward).T
 
 

@@ -1,9 +1,7 @@
 """What a row may know. A scheme or a fitted state supplies it, and a statistic turns it into a number."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.protocol import Backend
@@ -107,28 +105,3 @@ class Activity:
     @cached_property
     def count(self) -> Array:
         return self.backend.take(self.counts, self.codes)
-
-
-class Parent(NamedTuple):
-    """A key's encodings, (width, rows), and for each row whether its category has any rows to go by."""
-
-    values: Array
-    is_known: Array
-
-
-def parents_prior(parents: Sequence[Parent]) -> Array:
-    """What a combined key shrinks toward: the average of its known parents, or of all if none is known."""
-    first, *others = parents
-    if not others:
-        return first.values
-    total = first.values + others[0].values
-    n_known = first.is_known.astype("uint8" if len(parents) < 256 else "int32") + others[0].is_known
-    for parent in others[1:]:
-        total += parent.values
-        n_known += parent.is_known
-    total /= len(parents)
-    xp = namespace(total)
-    partly = xp.flatnonzero(((n_known > 0) & (n_known < len(parents))).any(axis=0))
-    known_total = sum(xp.where(parent.is_known[:, partly], parent.values[:, partly], 0.0) for parent in parents)
-    total[:, partly] = xp.where(n_known[:, partly] > 0, divide(known_total, n_known[:, partly]), total[:, partly])
-    return total

@@ -1,7 +1,9 @@
 """The smoothed mean."""
 
+from collections.abc import Sequence
+
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import MAX_FOLDS, Backend
+from gpu_mte.backends.protocol import MAX_FOLDS, Backend, Parent
 from gpu_mte.encoding.statistics.base import TargetStatistic, shrink
 from gpu_mte.encoding.statistics.evidence import Baseline, Evidence
 
@@ -15,10 +17,13 @@ class Mean(TargetStatistic):
     def formula(self, evidence: Evidence, toward: Array) -> Array:
         return shrink(evidence.rows.sums[:, 1:], evidence.rows.n, toward, evidence.row_strength)
 
-    def write(self, evidence: Evidence, from_parents: Array | None, backend: Backend, out: Array) -> None:
+    def write(self, evidence: Evidence, parents: Sequence[Parent], backend: Backend, out: Array) -> None:
         baseline, strength = evidence.baseline, evidence.strength
         if strength is None or len(strength) > MAX_FOLDS:
-            super().write(evidence, from_parents, backend, out)
+            super().write(evidence, parents, backend, out)
             return
-        prior, by_row = (baseline.prior, baseline.by_row) if from_parents is None else (from_parents, True)
-        backend.smoothed_means(evidence.table.sums, evidence.cells, evidence.folds, prior, by_row, strength, out)
+        table = (evidence.table.sums, evidence.cells, evidence.folds)
+        if parents:
+            backend.means_toward_parents(*table, parents, strength, out)
+        else:
+            backend.smoothed_means(*table, baseline.prior, baseline.by_row, strength, out)
