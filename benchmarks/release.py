@@ -80,7 +80,8 @@ def unpack_release(folder: Path) -> Path:
     """Its package, from git. An earlier copy is kept, with the loops that it has compiled."""
     if not (folder / "gpu_mte").exists():
         archive = subprocess.check_output(["git", "archive", RELEASE, "gpu_mte"], cwd=ROOT)
-        tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
     return folder.resolve()
 
 

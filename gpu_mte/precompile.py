@@ -10,7 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tqdm import tqdm
 
-from gpu_mte import Expanding, TargetEncoder, metrics
+from gpu_mte import metrics
+from gpu_mte.encoder import TargetEncoder
+from gpu_mte.encoding.settings import Expanding
 
 _N_ROWS = 150_000
 """Enough for the loops that only large input takes."""
