@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 from gpu_mte.arrays import is_dask
@@ -11,13 +12,15 @@ from gpu_mte.backends import select_backend
 from gpu_mte.data.frames import read_frame, table_in
 from gpu_mte.encoding import training
 from gpu_mte.encoding.fitted import Fitted
+from gpu_mte.encoding.fitted.doubts import warn_of_measurements
 from gpu_mte.encoding.fitted.merging import merge_states, require_mergeable
 from gpu_mte.encoding.reading.batch import Batch, Plan
 from gpu_mte.encoding.reading.inputs import read_inputs, settle_names
 from gpu_mte.encoding.reading.schema import resolve_columns, resolve_crosses, wants_search
-from gpu_mte.encoding.reading.targets import fixed_priors
+from gpu_mte.encoding.reading.targets import fixed_priors, warn_of_doubtful_targets
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.limits import explain_memory_errors
+from gpu_mte.sharing import lock_of
 from gpu_mte.storage import write_encoder
 
 
@@ -138,7 +141,7 @@ class TargetEncoder(FittedAttributes):
         extras = {"sample_weight": sample_weight, "groups": groups, "fold_ids": fold_ids, "time": time}
         fitted = self._learn(X, y, extras)
         fixed_priors(fitted.settings, fitted.targets)  # Refuses a prior that does not suit the classes.
-        self._learned = fitted
+        self._start_from(fitted)
         return self
 
     def fit_transform(
@@ -177,7 +180,8 @@ class TargetEncoder(FittedAttributes):
         if is_dask(X):
             from gpu_mte.distributed import cross_fit_partitions
 
-            self._learned, encoded = cross_fit_partitions(self.get_params(deep=False), X, {"y": y, **extras})
+            fitted, encoded = cross_fit_partitions(self.get_params(deep=False), X, {"y": y, **extras})
+            self._start_from(fitted)
             return self._as_configured(encoded)
         inputs = read_inputs(X, y, **extras)
         backend = self._backend_for(inputs.frame)
@@ -186,7 +190,7 @@ class TargetEncoder(FittedAttributes):
             state, block = training.fit_transform(batch, self.verbose)
             fitted = Fitted([state], backend.name)
             encoded = state.schema.build(inputs.frame, block, fitted.names)
-        self._learned = fitted
+        self._start_from(fitted)
         return self._as_configured(encoded)
 
     def transform(self, X: Any) -> Any:
@@ -200,33 +204,9 @@ class TargetEncoder(FittedAttributes):
         return self._as_configured(fitted.transform(frame, self._backend_for(frame)))
 
     def partial_fit(self, X: Any, y: Any = None, *, sample_weight: Any = None, time: Any = None) -> Self:
-        """Add a batch of rows. The result equals one `fit` on all batches so far."""
-        extras = {"sample_weight": sample_weight, "time": time}
-        settings, options = check_parameters(self.get_params(deep=False))
-        if not self.__sklearn_is_fitted__():
-            require_mergeable(settings, settings)
-            if wants_search(self.crosses):
-                raise ValueError(
-                    "crosses='auto' chooses on all rows, so it cannot start from a batch. Call fit on a sample, "
-                    "then pass its crosses_ as crosses."
-                )
-            self._learned = self._learn(X, y, extras)
-            return self
-        fitted = self._fitted
-        require_mergeable(fitted.settings, settings)
-        self._require_same_keys()
-        plan = Plan(fitted.schema, settings, options, self.categories, fitted.targets)
-        y = settle_names(y, fitted.schema.side_columns)
-        if is_dask(X):
-            from gpu_mte.distributed import extend_by_partitions
-
-            self._learned = extend_by_partitions(fitted, plan, self.get_params(deep=False), X, {"y": y, **extras})
-            return self
-        inputs = read_inputs(X, y, **extras)
-        if inputs.frame.n_rows:
-            backend = self._backend_for(inputs.frame)
-            with explain_memory_errors(backend.on_device):
-                self._learned = fitted.extended(training.fit(Batch.read(plan, inputs, backend)), backend)
+        """Add a batch of rows. The result equals one `fit` on all batches so far. Calls from threads take turns."""
+        with lock_of(self):
+            self._add_batch(X, y, {"sample_weight": sample_weight, "time": time})
         return self
 
     def merge(self, other: "TargetEncoder") -> Self:
@@ -238,6 +218,7 @@ class TargetEncoder(FittedAttributes):
         merged = copy.copy(self)
         merged._sklearn_output_config = dict(self._output_config)
         merged._learned = Fitted([merge_states(ours, theirs, backend)], self.backend_)
+        warn_of_doubtful_targets(merged._learned.targets, ours.targets, ours.settings)
         return merged
 
     def transform_one(self, row: Mapping[Any, Any]) -> dict[str, float]:
@@ -255,6 +236,40 @@ class TargetEncoder(FittedAttributes):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the encoder to one file that `gpu_mte.load` opens on any machine."""
         write_encoder(path, self.get_params(deep=False), self._fitted, self._output_config)
+
+    def _start_from(self, fitted: Fitted) -> None:
+        warn_of_measurements(fitted.state)
+        fitted.categories = self.categories
+        self._learned = fitted
+
+    def _add_batch(self, X: Any, y: Any, extras: dict[str, Any]) -> None:
+        settings, options = check_parameters(self.get_params(deep=False))
+        if not self.__sklearn_is_fitted__():
+            require_mergeable(settings, settings)
+            if wants_search(self.crosses):
+                raise ValueError(
+                    "crosses='auto' chooses on all rows, so it cannot start from a batch. Call fit on a sample, "
+                    "then pass its crosses_ as crosses."
+                )
+            self._start_from(self._learn(X, y, extras))
+            return
+        fitted = self._fitted
+        require_mergeable(fitted.settings, settings)
+        self._require_same_keys()
+        plan = Plan(fitted.schema, settings, options, self.categories, fitted.targets)
+        y = settle_names(y, fitted.schema.side_columns)
+        if is_dask(X):
+            from gpu_mte.distributed import extend_by_partitions
+
+            self._learned = extend_by_partitions(fitted, plan, self.get_params(deep=False), X, {"y": y, **extras})
+            return
+        inputs = read_inputs(X, y, **extras)
+        if inputs.frame.n_rows:
+            plan = replace(plan, declared=fitted.declared(self.categories))
+            backend = self._backend_for(inputs.frame)
+            with explain_memory_errors(backend.on_device):
+                self._learned = fitted.extended(training.fit(Batch.read(plan, inputs, backend)), backend)
+            self._learned.categories = self.categories
 
     def _learn(self, X: Any, y: Any, extras: dict[str, Any]) -> Fitted:
         if is_dask(X):

@@ -32,6 +32,7 @@ from gpu_mte.encoding import training
 from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.fitted.merging import merge_states, require_mergeable
 from gpu_mte.encoding.reading.batch import Batch, Plan, calibrate
+from gpu_mte.encoding.reading.targets import warn_of_doubtful_targets
 from gpu_mte.encoding.schemes import refuse_folds_with_expanding
 from gpu_mte.encoding.settings import Expanding, check_parameters
 from gpu_mte.encoding.state import State
@@ -42,7 +43,7 @@ def fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str, Any])
     parts = split_into_parts(X, arguments)
     plan, backend_name = _first_plan(params, parts)
     (state,) = _run([_fit_all(parts, plan, params["backend"])], params["verbose"])
-    return Fitted([state.compute()], backend_name)
+    return _judged(state.compute(), backend_name)
 
 
 def extend_by_partitions(
@@ -59,7 +60,7 @@ def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str,
     plan, backend_name = _first_plan(params, parts)
     fit = _fit_in_time_order if isinstance(plan.options.cv, Expanding) else _fit_by_fold
     state, fingerprints, encode, extras_of = fit(parts, plan, params, arguments)
-    fitted = Fitted([state], backend_name)
+    fitted = _judged(state, backend_name)
     plan, meta = replace(plan, known_targets=fitted.targets), _meta(X, fitted)
     second_pass = SecondPass(plan, params["backend"], fitted.names, fingerprints, encode)
 
@@ -142,7 +143,7 @@ def _first_plan(params: dict[str, Any], parts: Sequence[Any]) -> tuple[Plan, str
 
 def _read_plan(part: Part, params: dict[str, Any]) -> tuple[Plan, str]:
     inputs = part.read()
-    batch = Batch.first(params, inputs, task_backend(params["backend"], inputs.frame))
+    batch = Batch.first(params, inputs, task_backend(params["backend"], inputs.frame), warns=False)
     return replace(batch.plan, known_targets=batch.specs), batch.backend.name
 
 
@@ -150,6 +151,12 @@ def _calibrated(plan: Plan, sample: Part, backend_name: str) -> Plan:
     inputs = sample.read()
     calibrations = calibrate(plan.schema, inputs, task_backend(backend_name, inputs.frame))
     return replace(plan, schema=replace(plan.schema, calibrations=calibrations))
+
+
+def _judged(state: State, backend_name: str) -> Fitted:
+    """Targets are judged here, where all partitions are known and a warning reaches the caller."""
+    warn_of_doubtful_targets(state.targets, (), state.settings)
+    return Fitted([state], backend_name)
 
 
 def _opaque(value: Any) -> Any:

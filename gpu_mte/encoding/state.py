@@ -41,6 +41,8 @@ class State:
     """All rows as one category, which gives the prior."""
     clock: Clock | None
     """Set when there is a half-life."""
+    n_rows: int | None = None
+    """How many rows had any weight. Files of format 1 do not say."""
 
     def __sizeof__(self) -> int:
         """Dask places and spills results by this."""

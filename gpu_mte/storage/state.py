@@ -69,6 +69,7 @@ def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
             for number, spec in enumerate(state.targets)
         ],
         "keys": keys,
+        "n_rows": state.n_rows,
     }
     return description, arrays
 
@@ -123,7 +124,16 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
         codebooks[key] = key.from_vocabularies(list(map(get, entries)), [codebooks[part].size for part in key.parts])
         sums[key] = get_sums(f"key{number}", codebooks[key].size, overall=False)
     clock = saved["clock"] and Clock(*saved["clock"])
-    return State(settings, schema, tuple(targets), codebooks, sums, get_sums("key0", 1, overall=True), clock)
+    return State(
+        settings,
+        schema,
+        tuple(targets),
+        codebooks,
+        sums,
+        get_sums("key0", 1, overall=True),
+        clock,
+        n_rows=saved.get("n_rows"),
+    )
 
 
 def _names(state: State) -> Any:

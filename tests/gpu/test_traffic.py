@@ -10,6 +10,12 @@ from tests.doubles import recording
 LEVELS = 40
 
 
+@pytest.fixture(autouse=True)
+def _fixed_sample(monkeypatch):
+    """`transform` copies a bounded sample of its codes, which in jobs this small would be all of them."""
+    monkeypatch.setattr("gpu_mte.data.doubts.watches.rows_to_watch", lambda n_rows: slice(0, 50, 1))
+
+
 def make_frame(cudf, n_rows):
     rng = np.random.default_rng(0)
     ids = np.arange(n_rows) % LEVELS

@@ -28,31 +28,42 @@ LOST_SHARE_TO_WARN = 0.3
 """Of the rows that should have been known. Ordinary drift stays well below it."""
 COMMON_SHARE, COMMON_ROWS = 0.01, 10
 """A category is common if it has this share of the rows, and should have this many among those looked at."""
-CALLS_BETWEEN_FULL_CHECKS = 16
+CALLS_BETWEEN_FULL_CHECKS, ALWAYS_FULLY_CHECKED = 16, 2**17
+"""Looking for a vanished category would show in the time of a call with fewer rows, so those take it in turn."""
 
 
 def rows_to_watch(n_rows: int) -> slice:
-    """Every row of a small call, and a thousand or more of a large one. A prime step avoids a table's own period."""
-    return slice(None, None, 1 if n_rows <= 2**14 else 17 if n_rows <= 2**17 else 61 if n_rows <= 2**20 else 509)
+    """Every row of a small call, and 500 to 16,384 of a large one. A prime step avoids a table's own period."""
+    steps = ((2**14, 1), (2**17, 17), (2**19, 61), (2**22, 509), (2**26, 4099))
+    return slice(None, None, next((step for most_rows, step in steps if n_rows <= most_rows), 131_101))
 
 
 class UnseenWatch:
     """One column's watch. Threads may share it: a race costs at most a look too many or too few."""
 
-    def __init__(self, name: Hashable, vocabulary: Vocabulary, rows: Array, n_rows: float, is_declared: bool) -> None:
-        """`rows` has each code's number of training rows, on the host; under weights it is an estimate.
+    def __init__(
+        self,
+        name: Hashable,
+        vocabulary: Vocabulary,
+        weights: Array,
+        total_weight: float,
+        n_rows: float,
+        is_declared: bool,
+    ) -> None:
+        """`weights` is each code's weight in training, on the host.
 
         `is_declared` says that the vocabulary was given, so that a category seen once says nothing of new ones.
         """
-        self._name, self._vocabulary, self._rows, self._n_rows = name, vocabulary, rows, n_rows
+        self._name, self._vocabulary, self._n_rows = name, vocabulary, n_rows
+        self._weights, self._mean_weight = weights, total_weight / n_rows
         self._is_declared = is_declared
         self._calls = self._values_met = 0
         self._cleared_surprise = 0.0
         self._markers_met: set[Any] = set()
         self._spellings_by_rounding: dict[bool, KnownSpellings] = {}
 
-    def doubt(self, column: Column, codes: Array, rows: slice, is_large: bool) -> str | None:
-        """The warning, if one is due. `codes` are on the host, and are those of the column's `rows`."""
+    def doubt(self, column: Column, codes: Array, step: int, n_rows: int) -> str | None:
+        """The warning, if one is due. `codes`, on the host, are those of every `step`th of the call's `n_rows`."""
         n_unseen = len(codes) - np.count_nonzero(codes)
         has_new_gaps = column.missing is not None and not self._vocabulary.has_missing
         if has_new_gaps:
@@ -61,7 +72,7 @@ class UnseenWatch:
             return None
         expected = self._expected_share
         surprise = (n_unseen - len(codes) * expected) / math.sqrt(len(codes) * expected * (1 - expected))
-        is_full_check = is_large or self._calls % CALLS_BETWEEN_FULL_CHECKS == 0
+        is_full_check = n_rows >= ALWAYS_FULLY_CHECKED or self._calls % CALLS_BETWEEN_FULL_CHECKS == 0
         self._calls += 1
         if surprise > SURPRISE_TO_LOOK:
             # After a look that found nothing, like calls are mostly let through, so that drift costs little.
@@ -71,7 +82,7 @@ class UnseenWatch:
         elif not is_full_check or n_unseen < COMMON_ROWS or not len(self._vanished(codes)):
             return None
         positions = np.flatnonzero(codes <= (MISSING if has_new_gaps else UNKNOWN))
-        unseen = Counter(_values_at(column, positions * (rows.step or 1)))
+        unseen = Counter(_values_at(column, positions * step))
         return (
             self._respelled(unseen, len(codes), column.type)
             or self._replaced(unseen, codes)
@@ -88,7 +99,7 @@ class UnseenWatch:
         return self._respelled(Counter([value]), 1, self._vocabulary.type) if is_cheap or is_first_marker else None
 
     def _respelled(self, unseen: Counter[Any], n_rows: int, type: ValueType) -> str | None:
-        known = self._spellings(FLOAT in (type, self._vocabulary.type) or type.name == "datetime")
+        known = self._spellings(_may_be_rounded(type, self._vocabulary.type))
         alike = {
             value: likeness
             for value, _ in unseen.most_common(MOST_UNSEEN_COMPARED)
@@ -156,6 +167,11 @@ class UnseenWatch:
         return common[~np.isin(common, codes, kind="table")] if len(common) else common
 
     @cached_property
+    def _rows(self) -> Array:
+        """Each code's number of training rows. Under weights it is an estimate."""
+        return self._weights if self._mean_weight == 1 else self._weights / self._mean_weight
+
+    @cached_property
     def _expected_rows(self) -> float:
         """How many training rows would have been unseen, had each been left out in turn."""
         outside = max(self._n_rows - float(self._rows.sum()), 0.0)  # Undeclared or pruned.
@@ -188,6 +204,21 @@ class UnseenWatch:
         vocabulary = self._vocabulary
         values = iter(to_python(vocabulary.type, take(vocabulary.values, codes[codes >= FIRST] - FIRST)))
         return [next(values) if code >= FIRST else None for code in codes.tolist()]
+
+
+def hint_for(column: Column, unseen_rows: Array, vocabulary: Vocabulary) -> str:
+    """For an error's message: a sentence on what the first unseen value resembles, if anything."""
+    (value,) = _values_at(column, unseen_rows[:1])
+    values = to_python(vocabulary.type, take(vocabulary.values, np.arange(min(len(vocabulary), MOST_KNOWN_COMPARED))))
+    known = KnownSpellings([None] * vocabulary.has_missing + values, _may_be_rounded(column.type, vocabulary.type))
+    likeness = known.resembled_by(value)
+    if likeness is None or likeness.known == value:
+        return ""
+    return f"Training had {show(likeness.known)}, from which it differs in {likeness.difference}. "
+
+
+def _may_be_rounded(new: ValueType, known: ValueType) -> bool:
+    return FLOAT in (new, known) or new.name == "datetime"
 
 
 def _values_at(column: Column, rows: Array) -> list[Any]:

@@ -1,23 +1,30 @@
 """All that an encoder has learned, and what is derived from that on first use."""
 
 import sys
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from gpu_mte.arrays import Array
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import Backend
+from gpu_mte.data.column import Column
+from gpu_mte.data.doubts.watches import Watches
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.vocabulary import can_always_unite
+from gpu_mte.encoding.fitted.doubts import watches_for
 from gpu_mte.encoding.fitted.listing import Listing
-from gpu_mte.encoding.fitted.lookup import Lookup, build_lookups, encode
+from gpu_mte.encoding.fitted.lookup import Lookup, build_lookups, coder_for, encode
 from gpu_mte.encoding.fitted.merging import merge_states, unite_clocks
 from gpu_mte.encoding.fitted.serving import RowEncoder
-from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.keys.base import Codebook, Coder, Key
+from gpu_mte.encoding.keys.column import ColumnKey, SingleKey
+from gpu_mte.encoding.keys.declared import DeclaredPart
 from gpu_mte.encoding.naming import output_names
-from gpu_mte.encoding.reading.targets import fixed_priors
+from gpu_mte.encoding.reading.targets import fixed_priors, warn_of_doubtful_targets
 from gpu_mte.encoding.state import State
 from gpu_mte.limits import explain_memory_errors
+from gpu_mte.sharing import cached_property
 
 
 class Fitted:
@@ -27,7 +34,7 @@ class Fitted:
     race to derive something compute equal results, and either may win.
     """
 
-    def __init__(self, pieces: Sequence[State], backend_name: str) -> None:
+    def __init__(self, pieces: Sequence[State], backend_name: str, earlier: "Fitted | None" = None) -> None:
         self._pieces, self.backend_name = tuple(pieces), backend_name
         newest = pieces[-1]  # It was read with the classes of all earlier ones.
         self.settings, self.schema, self.targets = newest.settings, newest.schema, newest.targets
@@ -35,6 +42,9 @@ class Fitted:
         if len(self.settings.prior or ()) < sum(spec.width for spec in self.targets):
             fixed_priors(self.settings, self.targets)  # Refuses too few. Classes for spare priors may yet come.
         self._lookups: dict[bool, dict[Key, Lookup]] = {}
+        self._warned: set[Hashable] = set() if earlier is None else earlier._warned
+        self.categories: Any = None
+        """The very object that the declared categories were read from. While it is in use, they are not read again."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fitted, ([self.state], self.backend_name)
@@ -59,17 +69,36 @@ class Fitted:
         must_merge = False
         for key in batch.schema.single_keys:
             must_merge |= not can_always_unite(key.column, [piece.codebooks[key] for piece in [*pieces, batch]])
-        if self.settings.fixed_categories:
-            for key in batch.schema.plain_keys:  # Refuses other lists now, and not at some later merge.
-                key.unite(pieces[-1].codebooks[key], batch.codebooks[key], [], self.settings, backend)
+        for key in batch.schema.plain_keys if self.settings.fixed_categories else ():
+            if not isinstance(batch.codebooks[key], DeclaredPart):  # Refuses other lists now, not at a later merge.
+                key.unite(pieces[0].codebooks[key], batch.codebooks[key], [], self.settings, backend)
         while pieces and (must_merge or pieces[-1].n_codes <= 2 * batch.n_codes):
             batch = merge_states(pieces.pop(), batch, backend)
-        return Fitted([*pieces, batch], backend.name)
+        warn_of_doubtful_targets(batch.targets, self.targets, self.settings)
+        return Fitted([*pieces, batch], backend.name, self)
+
+    def declared(self, categories: Any) -> dict[Key, Codebook]:
+        """The declared categories, if these are what they were read from. The first piece holds them all."""
+        is_same = self.settings.fixed_categories and categories is self.categories
+        return {key: self._pieces[0].codebooks[key] for key in self.schema.plain_keys} if is_same else {}
 
     def transform(self, frame: Frame, backend: Backend) -> Any:
-        with explain_memory_errors(backend.on_device):
-            block = encode(self.state, self.lookups(backend), frame, backend).finish()
+        with explain_memory_errors(backend.on_device), self.watched_coder(frame, backend) as coder:
+            block = encode(self.state, self.lookups(backend), frame, backend, coder=coder).finish()
             return self.schema.build(frame, block, self.names)
+
+    @contextmanager
+    def watched_coder(self, frame: Frame, backend: Backend) -> Iterator[Coder]:
+        """A coder for new rows. Afterwards, any column whose unseen values look like a mistake gets its warning."""
+        coder, watches, findings = coder_for(self.state, frame, backend), self.watches, {}
+
+        def watch(key: SingleKey, column: Column, codes: Array) -> None:
+            if isinstance(key, ColumnKey):
+                findings[key.column] = watches.see(key.column, column, codes)
+
+        coder.watch = watch
+        yield coder
+        watches.report(findings)
 
     def lookups(self, backend: Backend | None = None) -> dict[Key, Lookup]:
         """One set for the host, which is the default, and one for the device."""
@@ -84,4 +113,8 @@ class Fitted:
 
     @cached_property
     def row_encoder(self) -> RowEncoder:
-        return RowEncoder(self.state, self.lookups())
+        return RowEncoder(self.state, self.lookups(), self.watches)
+
+    @cached_property
+    def watches(self) -> Watches:
+        return watches_for(self.state, self._warned)

@@ -69,6 +69,7 @@ def merge_states(a: State, b: State, backend: Backend) -> State:
         sums=dict(zip(united, backend.map(merge_key, list(united)), strict=True)),
         overall=merge_sums(a.overall, b.overall, 1, (only_code, only_code)),
         clock=clock,
+        n_rows=None if a.n_rows is None or b.n_rows is None else a.n_rows + b.n_rows,
     )
 
 

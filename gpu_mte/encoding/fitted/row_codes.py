@@ -10,6 +10,7 @@ import numpy as np
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN
 from gpu_mte.data.column import DECIMAL, EMPTY, to_arrow
+from gpu_mte.data.doubts.watches import Watches
 from gpu_mte.data.objects import is_missing
 from gpu_mte.data.read import read_column
 from gpu_mte.data.vocabulary import Vocabulary
@@ -26,7 +27,8 @@ _PLAIN_TYPES: dict[str, set[type]] = {
 
 
 class RowCoder:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, watches: Watches | None = None) -> None:
+        self._watches = watches
         self._state, keys = state, state.schema.keys
         self._singles = [
             (key, key.column, isinstance(key, ColumnKey), *_index(state.codebooks[key]))
@@ -73,6 +75,8 @@ class RowCoder:
         if is_missing(value):
             is_unseen = settings.handle_missing == "category" and not vocabulary.has_missing
             if settings.handle_missing != "error" and not (is_unseen and settings.handle_unknown == "error"):
+                if not vocabulary.has_missing:
+                    self._show_unseen(key, None)
                 return UNKNOWN if is_unseen else MISSING
         else:
             category = key.categorise_one(value, calibrations.get(key, ()))
@@ -80,9 +84,15 @@ class RowCoder:
             if (is_exact or type(category).__name__ in ("datetime", "Timestamp", "date")) and category in known:
                 return known[category]
             if is_exact and settings.handle_unknown != "error":
+                if isinstance(value, str):
+                    self._show_unseen(key, value)
                 return UNKNOWN
         coder = Coder(lambda name: read_column([value], name), calibrations, settings, NumpyBackend(), (), {})
         return int(key.find(vocabulary, coder)[0])
+
+    def _show_unseen(self, key: SingleKey, value: str | None) -> None:
+        if self._watches is not None and isinstance(key, ColumnKey):
+            self._watches.meet(key.column, value)
 
 
 def _index(vocabulary: Vocabulary) -> tuple[dict[Any, int], set[type]]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.backends.protocol import MISSING, UNKNOWN
+from gpu_mte.data.doubts.watches import Watches
 from gpu_mte.encoding.fitted.lookup import Lookup
 from gpu_mte.encoding.fitted.row_codes import RowCoder
 from gpu_mte.encoding.keys.base import Key
@@ -17,10 +18,10 @@ from gpu_mte.encoding.state import State
 class RowEncoder:
     """Keys go by their position in the schema here, which is quicker than hashing them."""
 
-    def __init__(self, state: State, lookups: Mapping[Key, Lookup]) -> None:
+    def __init__(self, state: State, lookups: Mapping[Key, Lookup], watches: Watches | None = None) -> None:
         settings, schema = state.settings, state.schema
         positions = {key: position for position, key in enumerate(schema.keys)}
-        self._coder, self._lookups = RowCoder(state), [lookups[key] for key in schema.keys]
+        self._coder, self._lookups = RowCoder(state, watches), [lookups[key] for key in schema.keys]
         self._parents = [[positions[parent] for parent in key.parents] for key in schema.keys]
         policies = {UNKNOWN: settings.handle_unknown, MISSING: settings.handle_missing}
         self._blank_codes = {code for code, policy in policies.items() if policy == "nan"}

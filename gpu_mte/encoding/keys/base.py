@@ -110,6 +110,10 @@ class Coder:
     codebooks: dict[Key, Codebook]
     """A key that has none here learns one."""
     codes: dict[Key, Array] = field(default_factory=dict)
+    declared: Mapping[Key, Vocabulary] = field(default_factory=dict)
+    """For keys that may learn only these categories."""
+    watch: Callable[[Any, Column, Array], None] | None = None
+    """Is shown each single key, its categories and the codes that were found for them."""
 
     def code(self, key: Key) -> Array:
         codes = self.codes.pop(key, None)

@@ -10,9 +10,10 @@ import numpy as np
 from gpu_mte.arrays import Array, take, to_host
 from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Backend
 from gpu_mte.data.column import Column, to_numpy
-from gpu_mte.data.read import read_column
+from gpu_mte.data.doubts.unseen import hint_for
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.keys.base import Calibration, Coder, Key, Recodings
+from gpu_mte.encoding.keys.declared import narrow, read_declared, unite_declared
 from gpu_mte.encoding.settings import Settings
 
 MAX_CALIBRATION_ROWS = 2**20
@@ -58,7 +59,9 @@ class SingleKey(Key):
         if column.missing is not None and settings.handle_missing == "category" and not codebook.has_missing:
             codes[codes == MISSING] = UNKNOWN
         if settings.handle_unknown == "error" and bool((codes == UNKNOWN).any()):
-            raise _unknown_error(column, to_host(coder.backend.xp.flatnonzero(codes == UNKNOWN)))
+            raise _unknown_error(column, codebook, to_host(coder.backend.xp.flatnonzero(codes == UNKNOWN)))
+        if coder.watch is not None:
+            coder.watch(self, column, codes)
         return codes
 
     def unite(
@@ -102,18 +105,17 @@ class ColumnKey(SingleKey):
     def categorise_one(self, value: Any, calibration: Calibration) -> Any:
         return value
 
+    def learn(self, coder: Coder) -> tuple[Vocabulary, Array]:
+        if self not in coder.declared:
+            return super().learn(coder)
+        return narrow(coder.declared[self], self.find(coder.declared[self], coder), coder.backend)
+
     def unite(
         self, a: Vocabulary, b: Vocabulary, parts: Sequence[Any], settings: Settings, backend: Backend
     ) -> tuple[Vocabulary, Recodings]:
-        united, (ours, theirs) = super().unite(a, b, parts, settings, backend)
-        if not settings.fixed_categories:
-            return united, (ours, theirs)
-        if a.has_missing != b.has_missing or not np.array_equal(to_host(ours), to_host(theirs)):
-            raise ValueError(
-                f"Cannot merge encoders with different categories for column {self.column!r}. Use the same lists."
-            )
-        same = backend.xp.arange(a.size, dtype="int32")
-        return a, (same, same)
+        unite = unite_declared if settings.fixed_categories else Vocabulary.union
+        united, ours, theirs = unite(a, b, self.column, backend)
+        return united, (ours, theirs)
 
 
 def as_key(value: Any) -> Key:
@@ -130,14 +132,7 @@ def fixed_vocabularies(categories: Any, keys: Sequence[ColumnKey], backend: Back
     if len(categories) != len(keys):
         names = [key.column for key in keys]
         raise ValueError(f"categories has {len(categories)} lists, but needs one for each of {names}.")
-    vocabularies: dict[Key, Vocabulary] = {}
-    for key, values in zip(keys, categories, strict=True):
-        vocabulary, codes = Vocabulary.learn(read_column(values, f"categories of {key.column}"), backend)
-        codes = to_host(codes)
-        if len(np.unique(codes)) < len(codes):
-            raise ValueError(f"The categories of column {key.column!r} have duplicate values. List each once.")
-        vocabularies[key] = replace(vocabulary, values=take(to_host(vocabulary.values), codes[codes >= FIRST] - FIRST))
-    return vocabularies
+    return {key: read_declared(values, key.column, backend) for key, values in zip(keys, categories, strict=True)}
 
 
 def rows_to_blank(codes: Array, settings: Settings) -> Array | None:
@@ -148,10 +143,10 @@ def rows_to_blank(codes: Array, settings: Settings) -> Array | None:
     return codes == (UNKNOWN if unknown else MISSING) if unknown or missing else None
 
 
-def _unknown_error(column: Column, rows: Array) -> ValueError:
+def _unknown_error(column: Column, codebook: Vocabulary, rows: Array) -> ValueError:
     is_gap = column.missing is not None and bool(column.missing[int(rows[0])])
     value = None if is_gap else to_numpy(column.type, take(column.decoded().values, rows[:1]))[0]
     return ValueError(
         f"Column {column.name!r} has unknown categories in {len(rows):,} rows, first {value} in row {rows[0]}. "
-        "Set handle_unknown='prior' or 'nan' to encode them."
+        f"{hint_for(column, rows, codebook)}Set handle_unknown='prior' or 'nan' to encode them."
     )

@@ -13,7 +13,7 @@ from gpu_mte.encoding.keys.column import ColumnKey, calibration_rows, fixed_voca
 from gpu_mte.encoding.reading.cross_search import search_crosses
 from gpu_mte.encoding.reading.inputs import Inputs, warn_if_target_is_a_feature
 from gpu_mte.encoding.reading.schema import Schema, build_schema, wants_search
-from gpu_mte.encoding.reading.targets import Target, TargetSpec, read_targets
+from gpu_mte.encoding.reading.targets import Target, TargetSpec, read_targets, warn_of_doubtful_targets
 from gpu_mte.encoding.reading.times import Times
 from gpu_mte.encoding.settings import Expanding, Settings, TrainingOptions, check_parameters
 from gpu_mte.errors import NoTargetError
@@ -29,6 +29,8 @@ class Plan:
     categories: Any
     known_targets: tuple[TargetSpec, ...] = ()
     """Those of earlier batches, whose types and classes are carried on."""
+    declared: Mapping[Key, Codebook] = field(default_factory=dict)
+    """`categories` as an earlier batch read them, if they are sure to be the same."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,21 @@ class Batch:
         frame_names = plan.schema.match(inputs.frame, inputs.side_columns)
         weights = inputs.sample_weight
         weights = None if weights is None else read_weights(weights, inputs.frame.n_rows, backend)
-        targets = read_targets(inputs.targets, weights, plan.settings, backend, plan.known_targets)
+        targets = read_targets(
+            inputs.targets, weights, plan.settings, backend, plan.known_targets, plan.options.noise > 0
+        )
         return cls(plan, inputs, backend, frame_names, weights, tuple(targets), _read_times(plan, inputs, backend))
 
     @classmethod
     def first(
-        cls, params: dict[str, Any], inputs: Inputs, backend: Backend, also_read: Sequence[Hashable] = ()
+        cls,
+        params: dict[str, Any],
+        inputs: Inputs,
+        backend: Backend,
+        also_read: Sequence[Hashable] = (),
+        warns: bool = True,
     ) -> "Batch":
-        """The batch that settles an encoder's keys and target types."""
+        """The batch that settles an encoder's keys and target types. Unless it `warns`, its targets are not judged."""
         settings, options = check_parameters(params)
         if not inputs.frame.n_rows:
             raise NoTargetError("X is empty (0 samples), and fitting needs at least one row. Pass training rows.")
@@ -67,6 +76,8 @@ class Batch:
         schema = replace(schema, calibrations=calibrate(schema, inputs, backend))
         batch = cls.read(Plan(schema, settings, options, params["categories"]), inputs, backend)
         batch._require_targets()
+        if warns:
+            warn_of_doubtful_targets(batch.specs, (), settings)
         return batch._with_chosen_crosses() if wants_search(params["crosses"]) else batch
 
     @property
@@ -89,6 +100,10 @@ class Batch:
     def specs(self) -> tuple[TargetSpec, ...]:
         return tuple(target.spec for target in self.targets)
 
+    @property
+    def n_weighted_rows(self) -> int:
+        return self.n_rows if self.weights is None else int((self.weights > 0).sum())
+
     @cached_property
     def total_weight(self) -> Array:
         return self.n_rows if self.weights is None else self.weights.sum()
@@ -96,7 +111,7 @@ class Batch:
     def coder(self) -> Coder:
         schema, frame = self.schema, self.inputs.frame
         codebooks = {key: codebook for key, (codebook, _) in self.coded.items()}
-        if self.settings.fixed_categories:
+        if self.settings.fixed_categories and not self.plan.declared:
             declared = [key for key in schema.plain_keys if key.column in self.frame_names]
             codebooks = fixed_vocabularies(self.plan.categories, declared, self.backend) | codebooks
         codes = {key: codes for key, (_, codes) in self.coded.items()}
@@ -108,6 +123,7 @@ class Batch:
             schema.parts,
             codebooks,
             codes,
+            self.plan.declared,
         )
 
     def with_codes(self) -> "Batch":

@@ -1,0 +1,119 @@
+"""The watches on all columns of one fitted encoder: when each is asked, and that each warns once."""
+
+import sys
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpu_mte.arrays import Array, is_cudf, is_cupy
+from gpu_mte.data.column import Column
+from gpu_mte.data.doubts.unseen import UnseenWatch, rows_to_watch
+from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.errors import DataWarning, warn
+
+
+class Trained(NamedTuple):
+    """What training saw of one column."""
+
+    vocabulary: Vocabulary
+    weights: Array
+    """Of each code's rows."""
+    is_declared: bool
+
+
+class Watches:
+    def __init__(
+        self, columns: Mapping[Hashable, Trained], total_weight: Array, n_rows: int | None, warned: set[Hashable]
+    ) -> None:
+        """`n_rows` is None where it is not known; a unit of weight is then taken for a row."""
+        self._columns, self._n_rows, self.warned = columns, n_rows, warned
+        self._total_weight = _HostCopy(total_weight)
+        self._weights = {name: _HostCopy(trained.weights) for name, trained in columns.items()}
+        self._watches: dict[Hashable, UnseenWatch] = {}
+        self._under_way: dict[Hashable, _Sample] = {}
+        self._is_first_call = True
+
+    def see(self, name: Hashable, column: Column, codes: Array) -> "Finding":
+        """Look at a column's codes, from any thread. Pass the result to `report`."""
+        if name in self.warned:
+            return None
+        rows = rows_to_watch(len(codes))
+        if is_cupy(codes):
+            return _Sample(column, _HostCopy(codes[rows]), rows.step, len(codes))
+        return self._watch(name).doubt(column, codes[rows], rows.step, len(codes))
+
+    def report(self, findings: Mapping[Hashable, "Finding"]) -> None:
+        """Warn, from the caller's thread. A sample that is still on its way from a GPU is left for the next call.
+
+        Only the first call waits for it, as it has already waited for its tables, and may be the only call.
+        """
+        may_wait, self._is_first_call = self._is_first_call, False
+        for name in self._columns if self._under_way or any(findings.values()) else ():
+            for finding in (self._under_way.pop(name, None), findings.get(name)):
+                if isinstance(finding, _Sample) and not (may_wait or finding.codes.has_arrived):
+                    self._under_way.setdefault(name, finding.detached())
+                elif isinstance(finding, _Sample):
+                    column, codes, step, n_rows = finding
+                    self._warn(name, self._watch(name).doubt(column, codes.read(), step, n_rows))
+                else:
+                    self._warn(name, finding)
+
+    def meet(self, name: Hashable, value: Any) -> None:
+        """For an unseen value that is served alone. None stands for missing."""
+        if name not in self.warned:
+            self._warn(name, self._watch(name).doubt_of_one(value))
+
+    def _warn(self, name: Hashable, message: str | None) -> None:
+        if message is not None and name not in self.warned:
+            warn(message, DataWarning)
+            self.warned.add(name)  # Not reached where warnings are errors, so that every such call fails.
+
+    def _watch(self, name: Hashable) -> UnseenWatch:
+        if name not in self._watches:
+            vocabulary, _, is_declared = self._columns[name]
+            total = float(self._total_weight.read().sum())
+            weights, n_rows = self._weights[name].read(), self._n_rows or total
+            self._watches[name] = UnseenWatch(name, vocabulary, weights, total, n_rows, is_declared)
+        return self._watches[name]
+
+
+class _HostCopy:
+    """An array on the host, or on its way there while the host goes on."""
+
+    def __init__(self, array: Array) -> None:
+        self._array, self._arrival = array, None
+        if is_cupy(array):
+            import cupyx
+
+            cupy = sys.modules["cupy"]
+            pinned = cupyx.empty_pinned(array.shape, array.dtype)
+            self._array = cupy.ascontiguousarray(array).get(out=pinned, blocking=False)
+            self._arrival = cupy.cuda.get_current_stream().record()
+
+    @property
+    def has_arrived(self) -> bool:
+        return self._arrival is None or bool(self._arrival.done)
+
+    def read(self) -> Array:
+        if self._arrival is not None and not self.has_arrived:
+            self._arrival.synchronize()
+        return self._array
+
+
+class _Sample(NamedTuple):
+    column: Column
+    codes: _HostCopy
+    step: int
+    """The codes are those of every `step`th row of the column."""
+    n_rows: int
+    """Of the call."""
+
+    def detached(self) -> "_Sample":
+        """With its own copy of the rows, which the caller is then free to change or release."""
+        if is_cudf(self.column.values) and self.column.indices is None:
+            return self  # cuDF would wait to take them.
+        return self._replace(column=self.column.take(np.arange(0, len(self.column), self.step)), step=1)
+
+
+Finding = str | _Sample | None

@@ -1,0 +1,44 @@
+"""What a state says of the columns that it was fitted on, for the warnings about doubtful keys."""
+
+from collections.abc import Hashable
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.protocol import MISSING
+from gpu_mte.data.column import FLOAT
+from gpu_mte.data.doubts.watches import Trained, Watches
+from gpu_mte.encoding.state import State
+from gpu_mte.errors import DataWarning, warn
+
+MEASUREMENT_VALUES, MEASUREMENT_SHARE = 30, 0.9
+"""A column of fractions is a measurement if it has this many distinct values, and this many for each row."""
+
+
+def watches_for(state: State, warned: set[Hashable]) -> Watches:
+    """Only plain columns are watched: a new bin, year or combination is no mistake."""
+    columns = {
+        key.column: Trained(state.codebooks[key], state.sums[key].counts, state.settings.fixed_categories)
+        for key in state.schema.plain_keys
+    }
+    return Watches(columns, state.overall.counts, state.n_rows, warned)
+
+
+def warn_of_measurements(state: State) -> None:
+    for key in () if state.settings.fixed_categories else state.schema.plain_keys:
+        vocabulary = state.codebooks[key]
+        if vocabulary.type != FLOAT or len(vocabulary) < MEASUREMENT_VALUES or state.n_rows is None:
+            continue
+        gaps = float(state.sums[key].counts[MISSING] / state.overall.counts[0]) if vocabulary.has_missing else 0
+        n_rows = round(state.n_rows * (1 - gaps))
+        # Whole numbers are ids that a gap has turned into floats.
+        if len(vocabulary) >= MEASUREMENT_SHARE * n_rows and _has_fractions(vocabulary.values):
+            warn(
+                f"Column {key.column!r} has {len(vocabulary):,} distinct fractional values in {n_rows:,} rows, so it "
+                "looks like a measurement, and nearly every row will get the prior. Encode ranges of it with "
+                f"Bins({key.column!r}, 20), or leave it out of columns.",
+                DataWarning,
+            )
+
+
+def _has_fractions(values: Array) -> bool:
+    sample = to_host(values[:: 1 + len(values) // 100])
+    return bool((sample.round() != sample).any())
