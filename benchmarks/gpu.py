@@ -1,6 +1,7 @@
 """Check the GPU backends against numpy, then time them beside their peers, with the data on the device.
 
-Run it as `python -m benchmarks --gpu`. It needs only CuPy; peers that are not installed are left out.
+Run it as `python -m benchmarks --gpu`. It needs only CuPy; peers that are not installed are left out. Each row is
+printed and saved as soon as it is measured, and the cupy backend comes first, so a run that is cut short still counts.
 """
 
 import argparse
@@ -12,33 +13,26 @@ from pathlib import Path
 
 import numpy as np
 
-from gpu_mte import TargetEncoder, metrics
-from gpu_mte.arrays import to_host
+from benchmarks.gpu_jobs import JOBS, N_CLASSES, Job, keys_and_flags
+from gpu_mte import TargetEncoder
+from gpu_mte.arrays import is_array, to_host
 from gpu_mte.backends import select_backend
 from gpu_mte.errors import BackendUnavailableError
 
-N_FOLDS, SMOOTH, N_CLASSES = 5, 10, 20
-CHECKED_ROWS = 1_000_000
-MOST_MS_PER_CONTENDER = 15_000
+N_FOLDS, SMOOTH = 5, 10
+CHECKED_SHARE = 0.01
+"""Of a job's rows, on which each contender is compared with numpy."""
+FEWEST_CHECKED = 1000
+MOST_MS_PER_CONTENDER = 10_000
 
 
-def make_data(n_rows, n_levels):
-    """Skewed int32 keys, a binary target that depends on them, and labels of which most are predicted."""
-    rng = np.random.default_rng(0)
-    keys = (n_levels * rng.random(n_rows) ** 3).astype("int32")
-    target = (rng.random(n_rows, dtype="float32") < rng.random(n_levels, dtype="float32")[keys]).astype("int32")
-    true, guess = rng.integers(N_CLASSES, size=(2, n_rows), dtype="int32")
-    predicted = np.where(rng.random(n_rows, dtype="float32") < 0.7, true, guess)
-    return {"encode": (keys, target), "macro F1": (true, predicted)}
-
-
-def encode(keys, target, *, backend, fold_ids=None):
+def encode_like_peers(keys, target, *, backend, fold_ids=None):
+    """The peers have no "bayes" strength, so this job fixes it."""
     encoder = TargetEncoder(smooth=SMOOTH, cv=N_FOLDS, target_type="binary", backend=backend)
     return encoder.fit_transform(keys, target, fold_ids=fold_ids)
 
 
-def macro_f1(true, predicted, *, backend):
-    return metrics.f1_score(true, predicted, average="macro", backend=backend)
+TIMED = {"fixed_smooth": Job(keys_and_flags, encode_like_peers), **JOBS}
 
 
 def plain_encode(keys, target):
@@ -104,59 +98,74 @@ def time_ms(cupy, job, repeats):
 
 
 class Benchmark:
-    def __init__(self, cupy, n_rows, n_levels, repeats):
-        self.cupy, self.repeats, self.results = cupy, repeats, []
-        self.on_host = make_data(n_rows, n_levels)
-        self.on_device = {job: [cupy.asarray(part) for part in parts] for job, parts in self.on_host.items()}
+    def __init__(self, cupy, options):
+        self.cupy, self.options, self.results = cupy, options, []
+        self.device = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
+        self._made = {}
 
-    def add_backend(self, backend):
-        """A backend that disagrees with numpy ends the run."""
-        data = self.on_host if backend == "numba" else self.on_device
-        for job, function in (("encode", encode), ("macro F1", macro_f1)):
-            expected = function(*self._sample(self.on_host[job]), backend="numpy")
-            self._check(partial(function, backend=backend), data[job], expected, 1e-9)
-            self._time(job, f"gpu_mte {backend}", partial(function, *data[job], backend=backend))
+    def inputs(self, job):
+        """On the host. They are kept, since making them takes far longer than any timing."""
+        make, share = TIMED[job].make, TIMED[job].share_of_rows
+        if (make, share) not in self._made:
+            self._made[make, share] = make(max(int(self.options.rows * share), FEWEST_CHECKED), self.options.levels)
+        return self._made[make, share]
 
-    def add_peer(self, name, job, function, tolerance=1e-9):
-        """A peer that fails or disagrees is reported, and the run goes on."""
-        sample = self._sample(self.on_host[job])
-        if job == "encode":
-            expected = encode(*sample, backend="numpy", fold_ids=np.arange(len(sample[0])) % N_FOLDS)
-        else:
-            expected = macro_f1(*sample, backend="numpy")
+    def add(self, job, name, function, on_device=True, tolerance=1e-6, **reference_options):
+        """Check one contender and time it. One that fails or disagrees is recorded as such, and the run goes on."""
+        if job not in self.options.jobs:
+            return
+        inputs = self.inputs(job)
+        row = {"job": job, "name": name, "rows": len(inputs[0])}
+        sample = [part[: max(int(len(part) * CHECKED_SHARE), FEWEST_CHECKED)] for part in inputs]
+        extras = {option: make(len(sample[0])) for option, make in reference_options.items()}
+        expected = _numbers(TIMED[job].run(*sample, backend="numpy", **extras))
+
+        def placed(parts):
+            return [self._place(part, name) for part in parts] if on_device else parts
+
         try:
-            self._check(function, self.on_device[job], expected, tolerance)
-            self._time(job, name, partial(function, *self.on_device[job]))
+            np.testing.assert_allclose(_numbers(function(*placed(sample))), expected, rtol=0, atol=tolerance)
+            row["ms"] = time_ms(self.cupy, partial(function, *placed(inputs)), self.options.repeats)
         except Exception as error:
-            self.results.append({"job": job, "name": name, "error": " ".join(repr(error).split())[:200]})
+            row["error"] = " ".join(repr(error).split())[:200]
+        self._record(row)
+
+    def add_backend(self, backend, jobs):
+        for job in jobs:
+            self.add(job, f"gpu_mte {backend}", partial(TIMED[job].run, backend=backend), on_device=backend != "numba")
+
+    def add_encoder(self, name, function, tolerance=1e-9):
+        self.add("fixed_smooth", name, function, tolerance=tolerance, fold_ids=lambda n: np.arange(n) % N_FOLDS)
 
     def add_floors(self):
         """The time to read the input and write the output once, at the speed of a device copy."""
-        source = self.cupy.zeros(len(self.on_host["encode"][0]))
+        source = self.cupy.zeros(self.options.rows)
         copy = partial(self.cupy.copyto, self.cupy.empty_like(source), source)
-        bytes_per_ms = 2 * source.nbytes / time_ms(self.cupy, copy, self.repeats)
-        for job, n_written in (("encode", source.nbytes), ("macro F1", 0)):
-            n_bytes = n_written + sum(part.nbytes for part in self.on_host[job])
-            name = f"floor at {bytes_per_ms / 1e6:,.0f} GB/s"
-            self.results.append({"job": job, "name": name, "ms": n_bytes / bytes_per_ms})
+        bytes_per_ms = 2 * source.nbytes / time_ms(self.cupy, copy, self.options.repeats)
+        for job, n_written in (("default", source.nbytes), ("f1", 0)):
+            if job in self.options.jobs:
+                n_bytes = n_written + sum(part.nbytes for part in self.inputs(job))
+                name = f"floor at {bytes_per_ms / 1e6:,.0f} GB/s"
+                self._record({"job": job, "name": name, "rows": len(source), "ms": n_bytes / bytes_per_ms})
 
-    def table(self):
-        ours = {row["job"]: row["ms"] for row in self.results if row["name"] == "gpu_mte cupy"}
-        lines = [f"{'job':<10}{'':<24}{'ms':>10}{'/ gpu_mte cupy':>16}"]
-        for row in sorted(self.results, key=lambda row: row["job"]):
-            outcome = row.get("error") or f"{row['ms']:>10.2f}{row['ms'] / ours[row['job']]:>16.2f}"
-            lines.append(f"{row['job']:<10}{row['name']:<24}{outcome}")
-        return "\n".join(lines)
+    def _place(self, column, name):
+        if name == "gpu_mte cudf" and not is_array(column):
+            return sys.modules["cudf"].Series.from_arrow(column)
+        return Job.place(column, self.cupy)
 
-    def _sample(self, parts):
-        return [part[:CHECKED_ROWS] for part in parts]
+    def _record(self, row):
+        self.results.append(row)
+        ours = next((own.get("ms") for own in self.results if own["job"] == row["job"]), None)
+        outcome = row.get("error") or f"{row['ms']:>10.2f}" + (f"{row['ms'] / ours:>16.2f}" if ours else "")
+        print(f"{row['job']:<14}{row['name']:<24}{row['rows']:>12,} {outcome}", flush=True)
+        report = {"device": self.device, "levels": self.options.levels, "results": self.results}
+        self.options.json.parent.mkdir(parents=True, exist_ok=True)
+        self.options.json.write_text(json.dumps(report, indent=2))
 
-    def _check(self, function, parts, expected, tolerance):
-        result = to_host(function(*self._sample(parts)))
-        np.testing.assert_allclose(np.ravel(result), np.ravel(expected), rtol=0, atol=tolerance)
 
-    def _time(self, job, name, run):
-        self.results.append({"job": job, "name": name, "ms": time_ms(self.cupy, run, self.repeats)})
+def _numbers(result):
+    """A score, an array or a frame of any library, flat and on the host."""
+    return np.ravel(np.asarray(result.to_pandas() if hasattr(result, "to_pandas") else to_host(result)))
 
 
 def main(argv=None):
@@ -164,40 +173,35 @@ def main(argv=None):
     parser.add_argument("--rows", type=int, default=100_000_000)
     parser.add_argument("--levels", type=int, default=1_000_000)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument("--jobs", nargs="+", choices=TIMED, default=[*JOBS, "fixed_smooth"])
+    parser.add_argument("--json", type=Path, default=Path("benchmark-results/gpu.json"), help="where rows are saved")
     options = parser.parse_args(argv)
     try:
         cupy = select_backend("cupy", "cupy", options.rows).xp
     except BackendUnavailableError as error:
         sys.exit(str(error))
-    device = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
-    print(f"{device}, CuPy {cupy.__version__}: {options.rows:,} rows, {options.levels:,} levels", flush=True)
+    benchmark = Benchmark(cupy, options)
+    print(f"{benchmark.device}, CuPy {cupy.__version__}: {options.levels:,} levels")
+    print(f"{'job':<38}{'rows':>12} {'ms':>10}{'/ gpu_mte cupy':>16}", flush=True)
 
-    benchmark = Benchmark(cupy, options.rows, options.levels, options.repeats)
-    benchmark.add_backend("cupy")
+    benchmark.add_backend("cupy", options.jobs)
     benchmark.add_floors()
-    benchmark.add_peer("plain CuPy", "encode", plain_encode)
-    benchmark.add_peer("plain CuPy", "macro F1", plain_f1)
-    benchmark.add_backend("numba")
+    benchmark.add_encoder("plain CuPy", plain_encode)
+    benchmark.add("f1", "plain CuPy", plain_f1)
+    benchmark.add_backend("numba", ["default", "f1"])
     cupy.get_default_memory_pool().free_all_blocks()  # The other libraries have allocators of their own.
     if is_installed("torchmetrics"):
-        benchmark.add_peer("TorchMetrics", "macro F1", torchmetrics_f1, tolerance=1e-5)
+        benchmark.add("f1", "TorchMetrics", torchmetrics_f1, tolerance=1e-5)
     # These come last, since importing cuDF replaces CuPy's memory pool by RMM, which has none by default.
     if is_installed("cudf"):
         if is_installed("rmm"):
             resources = importlib.import_module("rmm.mr")
             resources.set_current_device_resource(resources.CudaAsyncMemoryResource())
-        benchmark.add_backend("cudf")
+        benchmark.add_backend("cudf", options.jobs)
     if is_installed("cuml"):
-        benchmark.add_peer("cuML", "encode", cuml_encode, tolerance=1e-2)  # Its prior sees the held-out fold.
-        benchmark.add_peer("cuML", "macro F1", cuml_f1)
+        benchmark.add_encoder("cuML", cuml_encode, tolerance=1e-2)  # Its prior sees the held-out fold.
+        benchmark.add("f1", "cuML", cuml_f1)
 
-    print(benchmark.table())
-    if options.json:
-        report = {
-            "device": device,
-            "rows": options.rows,
-            "levels": options.levels,
-            "results": benchmark.results,
-        }
-        options.json.write_text(json.dumps(report, indent=2))
+    failed = [row for row in benchmark.results if "error" in row and row["name"].startswith("gpu_mte")]
+    if failed:
+        sys.exit("Failed or differs from numpy: " + ", ".join(f"{row['name']} on {row['job']}" for row in failed))

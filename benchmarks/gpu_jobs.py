@@ -83,17 +83,23 @@ def many_labels_and_weights(n_rows, n_levels):
     return true, np.where(rng.random(n_rows, dtype="float32") < 0.7, true, guess), rng.random(n_rows)
 
 
+def flags_and_scores(n_rows, n_levels):
+    rng = np.random.default_rng(0)
+    scores = rng.random(n_rows)
+    return (rng.random(n_rows) < scores).astype("int32"), scores
+
+
 def indicator_pairs(n_rows, n_levels):
     return [np.stack([labels < 3, labels % 2 == 0], axis=1) for labels in label_pairs(n_rows, n_levels)]
 
 
 def encode(X, y, *, backend):
-    return TargetEncoder(backend=backend, random_state=0).fit_transform(X, y)
+    return TargetEncoder(backend=backend).fit_transform(X, y)
 
 
 def encode_crosses(X, y, *, backend):
     crosses = list(islice(combinations(range(X.shape[1]), 2), N_CROSSES))
-    return TargetEncoder(crosses=crosses, backend=backend, random_state=0).fit_transform(X, y)
+    return TargetEncoder(crosses=crosses, backend=backend).fit_transform(X, y)
 
 
 def encode_in_time(X, y, times, *, backend):
@@ -102,6 +108,10 @@ def encode_in_time(X, y, times, *, backend):
 
 def macro_f1(true, predicted, weights=None, *, backend):
     return metrics.f1_score(true, predicted, average="macro", sample_weight=weights, backend=backend)
+
+
+def auc(true, scores, *, backend):
+    return metrics.roc_auc_score(true, scores, backend=backend)
 
 
 JOBS = {
@@ -114,4 +124,5 @@ JOBS = {
     "text": Job(text_and_flags, encode, 0.2),
     "weighted_f1": Job(many_labels_and_weights, macro_f1),
     "multilabel": Job(indicator_pairs, macro_f1),
+    "auc": Job(flags_and_scores, auc),
 }

@@ -9,10 +9,10 @@ from gpu_mte.arrays import Array, Values
 from gpu_mte.backends.cupy_backend import keys
 from gpu_mte.backends.cupy_backend import sums as tables
 from gpu_mte.backends.cupy_backend.folds import LazyDeal, Strata
-from gpu_mte.backends.cupy_backend.launch import BLOCK_THREADS, launch, packed
+from gpu_mte.backends.cupy_backend.launch import launch, packed
 from gpu_mte.backends.cupy_backend.lockstep import map_in_lockstep
 from gpu_mte.backends.portable import PortableBackend
-from gpu_mte.backends.protocol import Deal, Item, KeyIndex, Parent, Response, Result
+from gpu_mte.backends.protocol import Deal, Item, KeyIndex, Parent, Response, Result, Smoothing
 
 
 class CupyBackend(PortableBackend):
@@ -80,7 +80,7 @@ class CupyBackend(PortableBackend):
     def likeliest_strength(self, profile: Array, squares: Array) -> Array:
         strengths = cupy.empty(squares.shape)
         arguments = (packed(profile, "float64"), packed(squares, "float64"), *squares.shape, strengths)
-        launch("likelihood.cu", "likeliest_strength", squares.size * BLOCK_THREADS, *arguments)
+        launch("likelihood.cu", "likeliest_strength", squares.size, *arguments, by_block=True)
         return strengths
 
     def smoothed_means(
@@ -110,12 +110,34 @@ class CupyBackend(PortableBackend):
         arrays = [array for values, is_known in parents for array in (packed(values, "float64"), packed(is_known))]
         _smooth("means_toward_pair", sums, cells, folds, strength, out, *arrays)
 
+    def smoothed_moments(self, request: Smoothing, out: Array) -> None:
+        def steps(values: Array, by_row: bool) -> tuple[int, int]:
+            return len(out) * by_row, len(out) * (not by_row and len(values) > 1)
 
-def _smooth(kernel: str, sums: Array, cells: Array, folds: Array, strength: Array, out: Array, *prior: Array) -> None:
+        is_auto = request.variance is not None
+        strength = request.variance if is_auto else request.strength
+        prior = (packed(request.prior, "float64"), *steps(request.prior, request.prior_by_row))
+        rest = (*steps(strength, is_auto and request.variance_by_row), *prior, packed(request.spread, "float64"))
+        _smooth("smoothed_moments", *request[:3], strength, out, *rest, is_auto, request.is_std)
+
+    def effect_sums(
+        self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array
+    ) -> Array:
+        if folds is not None and folds.dtype != "uint8":
+            return super().effect_sums(slots, numbers, weights, folds, table, intercepts)
+        n_rows, (n_models, n_columns, n_slots), sums = slots.shape[1], table.shape, cupy.zeros(table.shape)
+        terms = (packed(slots, "int32"), len(slots), packed(numbers, "float64"), len(numbers))
+        rows = (*terms, packed(weights, "float64"), packed(folds), n_rows)
+        model = (packed(table, "float64"), packed(intercepts, "float64"), n_models * n_columns, n_columns, n_slots)
+        launch("effects.cu", "effect_sums", n_rows if sums.size else 0, *rows, *model, sums)
+        return sums
+
+
+def _smooth(kernel: str, sums: Array, cells: Array, folds: Array, strength: Array, out: Array, *rest: Array) -> None:
     width, n_rows = out.shape
     table = (packed(sums), None) if sums.dtype == "int32" else (None, packed(sums, "float64"))
     rows = (packed(cells, "int32"), packed(folds, "uint8"), packed(strength, "float64"), n_rows, out)
-    launch("smoothing.cu", kernel, n_rows, *table, sums.shape[1], width, *rows, *prior, item=out.dtype)
+    launch("smoothing.cu", kernel, n_rows, *table, sums.shape[1], width, *rows, *rest, item=out.dtype)
 
 
 @cache

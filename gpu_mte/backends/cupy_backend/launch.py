@@ -54,17 +54,24 @@ def _expanded(file: str) -> str:
     return re.sub(r'^#include "(.+)"$', lambda include: _expanded(include[1]), text, flags=re.MULTILINE)
 
 
-def launch(file: str, kernel: str, n_items: int, *arguments: Array | int | None, item: Any = "int64") -> None:
-    """Queue a kernel on the current stream, with enough threads for `n_items` or to fill the device.
+def launch(
+    file: str, kernel: str, n_items: int, *arguments: Array | int | None, item: Any = "int64", by_block: bool = False
+) -> None:
+    """Queue a kernel on the current stream, with a thread for each of `n_items` or enough to fill the device.
 
-    A kernel sees only an array's address, so arrays must come from `packed` or be newly allocated.
+    `by_block` gives each item a block. A kernel sees only an array's address, so arrays must come from `packed` or
+    be newly allocated.
     """
     if not n_items:
         return
-    n_blocks = min(-(-int(n_items) // BLOCK_THREADS), _most_blocks(cupy.cuda.Device().id))
+    n_items, n_processors = int(n_items), _count_processors(cupy.cuda.Device().id)
+    # With few items, smaller blocks still reach every multiprocessor.
+    n_warps = max(1, n_items // (n_processors * WARP_THREADS))
+    n_threads = BLOCK_THREADS if by_block else min(n_warps * WARP_THREADS, BLOCK_THREADS)
+    n_blocks = min(n_items if by_block else -(-n_items // n_threads), n_processors * BLOCKS_PER_PROCESSOR)
     # CuPy passes a scalar's bytes unchecked, so each is made 8 wide. Zero is also the null pointer.
     words = tuple(value if isinstance(value, cupy.ndarray) else np.int64(value or 0) for value in arguments)
-    _kernel(file, kernel, np.dtype(item).name)((n_blocks,), (BLOCK_THREADS,), words)
+    _kernel(file, kernel, np.dtype(item).name)((n_blocks,), (n_threads,), words)
 
 
 def packed(array: Array | None, dtype: Any = None) -> Array:
@@ -86,9 +93,9 @@ def packed_response(response: Response) -> tuple[Array, Array, Array, int]:
 
 
 @cache
-def _most_blocks(device: int) -> int:
+def _count_processors(device: int) -> int:
     """Kept, because CuPy asks the driver for every attribute each time."""
-    return int(cupy.cuda.Device().attributes["MultiProcessorCount"]) * BLOCKS_PER_PROCESSOR
+    return int(cupy.cuda.Device().attributes["MultiProcessorCount"])
 
 
 @cache

@@ -36,23 +36,26 @@ def map_in_lockstep(function: Callable[[Item], Result], items: Sequence[Item]) -
     if len(items) < 2 or hasattr(_this_thread, "task") or stream.ptr == _PER_THREAD_STREAM:
         return [function(item) for item in items]
     allocator, results = _recycling_allocator(), {}
+    positions, waiting = deque(range(len(items))), list[_Task]()
 
-    def work(position: int) -> None:
+    def work() -> None:
         cupy.cuda.Device(device.id).use()  # All three of these belong to a thread.
         with stream, cupy.cuda.using_allocator(allocator):
-            results[position] = function(items[position])
+            while positions:
+                position = positions.popleft()
+                results[position] = function(items[position])
 
-    positions, waiting = deque(range(len(items))), list[_Task]()
     try:
         while positions or waiting:
             while positions and _has_room(waiting):
-                waiting.append(_Task(work, positions.popleft()))
+                waiting.append(_Task(work))
                 if not waiting[-1].advance(None):
                     waiting.pop()
             if waiting:
                 counts = cupy.concatenate([task.count for task in waiting]).tolist()
                 waiting = [task for task, count in zip(waiting, counts, strict=True) if task.advance(count)]
     finally:
+        positions.clear()
         for task in waiting:
             task.cancel()
     return [results[position] for position in range(len(items))]
@@ -74,10 +77,10 @@ class _Task:
     count: Array = None
     held_bytes = 0
 
-    def __init__(self, function: Callable[[int], None], argument: int) -> None:
+    def __init__(self, function: Callable[[], None]) -> None:
         self._answers: SimpleQueue[int | CancelledError | None] = SimpleQueue()
         self._stops: SimpleQueue[bool | BaseException] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, args=(function, argument), name="gpu_mte", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(function,), name="gpu_mte", daemon=True)
         self._thread.start()
 
     def advance(self, answer: int | None) -> bool:
@@ -101,11 +104,11 @@ class _Task:
             raise answer
         return answer
 
-    def _run(self, function: Callable[[int], None], argument: int) -> None:
+    def _run(self, function: Callable[[], None]) -> None:
         _this_thread.task = self
         try:
             self._next_answer()
-            function(argument)
+            function()
         except BaseException as error:
             self._stops.put(error)
         else:
