@@ -7,13 +7,13 @@ that encodes once is never held up, and a long job or a loop ends on the fastest
 
 import sys
 from collections.abc import Callable
-from functools import cached_property
 from time import perf_counter
 from typing import Any
 
 from gpu_mte.backends.compile_permission import NotCompiledError, may_compile
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import Result
+from gpu_mte.sharing import cached_property
 
 SECONDS_TO_LOAD = 0.6
 SECONDS_TO_COMPILE = 3.0

@@ -1,6 +1,5 @@
 """Learning and finding keys on the host without compiled code of our own."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow.compute as pc
 from gpu_mte.arrays import Array, Values, to_host
 from gpu_mte.backends.protocol import FIRST, UNKNOWN, KeyIndex
 from gpu_mte.backends.threads import blocks
+from gpu_mte.sharing import cached_property
 
 _MULTIPLIER = np.uint64(0xD1342543DE82EF95)
 _INVERSE = np.uint64(pow(int(_MULTIPLIER), -1, 2**64))

@@ -13,7 +13,7 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.cudf_backend import positions_in, require_blocking_stream
 from gpu_mte.backends.cudf_buffers import may_spill, numbers_of
 from gpu_mte.data.column import TEXT, Column, ValueType, array_column, categorical_column, empty_column
-from gpu_mte.data.read import read_array, read_arrow
+from gpu_mte.data.plain_columns import read_array, read_arrow
 
 
 def read_cudf(data: Any, name: Hashable) -> Column:

@@ -6,13 +6,13 @@ gather, and by its transpose a grouped sum. The last axis of every table runs ov
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import Backend, Response
 from gpu_mte.backends.threads import split
+from gpu_mte.sharing import cached_property
 
 
 class Bag(NamedTuple):

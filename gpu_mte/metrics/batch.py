@@ -14,7 +14,8 @@ from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.numbers import as_floats, read_weights, require_length
-from gpu_mte.data.read import read_array, read_column, unwrap
+from gpu_mte.data.plain_columns import read_array
+from gpu_mte.data.read import read_column, unwrap
 from gpu_mte.errors import DataWarning, warn
 from gpu_mte.limits import require_rows
 from gpu_mte.metrics.checks import brief_list

@@ -1,7 +1,6 @@
 """Each key's categories and encodings in sorted order, for people and for joins."""
 
 from collections.abc import Mapping
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +14,7 @@ from gpu_mte.encoding.naming import names_by_key
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.statistics.mean import Mean
+from gpu_mte.sharing import cached_property
 
 
 class Listing:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from gpu_mte.encoding.state import State
 from gpu_mte.encoding.statistics.base import DerivedStatistic, KeyStatistic, Statistic
 from gpu_mte.encoding.statistics.evidence import Activity, Baseline, Evidence
 from gpu_mte.encoding.statistics.strength import choose_strength
+from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True, eq=False)

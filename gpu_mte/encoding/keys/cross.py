@@ -1,12 +1,12 @@
 """What a tuple in `crosses` stands for."""
 
 from collections.abc import Hashable, Mapping
-from functools import cached_property
 from typing import Any
 
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.column import as_key
 from gpu_mte.encoding.keys.combined import CombinedKey
+from gpu_mte.sharing import cached_property
 
 
 class Cross(CombinedKey):

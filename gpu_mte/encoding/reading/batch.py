@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from gpu_mte.arrays import Array
@@ -17,6 +16,7 @@ from gpu_mte.encoding.reading.targets import Target, TargetSpec, read_targets, w
 from gpu_mte.encoding.reading.times import Times
 from gpu_mte.encoding.settings import Expanding, Settings, TrainingOptions, check_parameters
 from gpu_mte.errors import NoTargetError
+from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True)

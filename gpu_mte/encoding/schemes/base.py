@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import UNKNOWN, Backend, Response
@@ -15,6 +14,7 @@ from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums
 from gpu_mte.encoding.statistics.evidence import Activity, Baseline, Evidence
 from gpu_mte.encoding.statistics.strength import choose_strength
+from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.protocol import Response
@@ -11,6 +10,7 @@ from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes.base import Scheme, TargetRows
 from gpu_mte.encoding.statistics.evidence import Evidence
+from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """What a row may know. A scheme or a fitted state supplies it, and a statistic turns it into a number."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.encoding.accumulators.spread import squares
 from gpu_mte.encoding.accumulators.summary import Summary, divide
+from gpu_mte.sharing import cached_property
 
 STRONGEST_FOR_SHAPE = 10.0
 
