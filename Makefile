@@ -22,7 +22,7 @@ test: $(VENV)/.has-test
 
 # This one installs nothing: it uses the Python that has your CuPy.
 test-gpu:
-	$(PYTHON) -m tests.gpu.hardware $(ARGS)
+	$(if $(wildcard $(VENV)/lib/*/site-packages/cupy),$(BIN)/python,$(PYTHON)) -m tests.gpu.hardware $(ARGS)
 
 gpu-plan: $(VENV)/.has-test $(DRY_CUPY)/.installed
 	PYTHONPATH=$(DRY_CUPY) $(BIN)/python -m tests.gpu.plan $(ARGS)
@@ -36,8 +36,9 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# A CuPy that is installed already stays in reach, so that the demo and the tests use the GPU.
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $$($(PYTHON) -c "import cupy" 2>/dev/null && echo --system-site-packages) $(VENV)
 
 $(DRY_CUPY)/.installed: tests/gpu/dry-requirements.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(DRY_CUPY) --requirement $<

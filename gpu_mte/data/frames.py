@@ -78,7 +78,7 @@ def read_frame(data: Any) -> Frame:
         raise TypeError("Sparse input is not supported: pass the categories as a dense array or a frame.")
     if isinstance(data, Mapping):
         raise TypeError("A dict is not a table. Make a DataFrame of it, or pass one row to transform_one.")
-    return _ArrayFrame(real)
+    return _ArrayFrame(real, is_proxy=real is not data)
 
 
 def convert_output(output: Any, library: str) -> Any:
@@ -113,7 +113,9 @@ class _IndexedFrame(Frame):
     def __init__(self, data: Any) -> None:
         self.place = place_of(data)
         self.library = "cudf" if is_cudf(data) else "pandas"
-        self._library = sys.modules[self.library]
+        self._is_proxy = self.place == "cudf" and self.library == "pandas"
+        data = unwrap(data) if self._is_proxy else data
+        self._library = sys.modules["cudf" if self.place == "cudf" else "pandas"]
         if data.ndim == 1:
             self.has_names = data.name is not None
             data = data if hasattr(data, "iloc") else self._library.Series(data)
@@ -125,11 +127,12 @@ class _IndexedFrame(Frame):
         return self._data.iloc[:, position]
 
     def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
-        if self.library == "cudf":
+        if self.place == "cudf":
             from gpu_mte.data.cudf_columns import build_cudf
 
             built = build_cudf(block, names, self._data, kept)
-            return built[[*(self.names[position] for position in kept), *names]] if kept_first else built
+            built = built[[*(self.names[position] for position in kept), *names]] if kept_first else built
+            return _as_proxy(built) if self._is_proxy else built
         frame = self._library.DataFrame(to_host(block).T, columns=list(names), copy=False)
         if kept:
             own = self._data.iloc[:, list(kept)].reset_index(drop=True)
@@ -182,8 +185,8 @@ class _ArrayFrame(Frame):
 
     has_names = False
 
-    def __init__(self, data: Any) -> None:
-        self.place = place_of(data)
+    def __init__(self, data: Any, is_proxy: bool = False) -> None:
+        self.place, self._is_proxy = place_of(data), is_proxy
         if isinstance(data, list | tuple):
             data = _list_as_array(data)
         elif not is_cupy(data) and not isinstance(data, np.ma.MaskedArray):
@@ -205,6 +208,10 @@ class _ArrayFrame(Frame):
         return self._data[self._fields[position]] if self._fields else self._data[:, position]
 
     def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
+        built = self._build_array(block, kept, kept_first)
+        return _as_proxy(built) if self._is_proxy else built
+
+    def _build_array(self, block: Array, kept: Sequence[int], kept_first: bool) -> Array:
         xp = sys.modules["cupy"] if self.place == "cupy" else np
         encoded = (xp.asarray(block) if self.place == "cupy" else to_host(block)).T
         if not kept:
@@ -219,6 +226,11 @@ class _ArrayFrame(Frame):
                 )
             encoded, columns = encoded.astype(object), [column.astype(object) for column in columns]
         return xp.concatenate(_in_order([encoded], [xp.stack(columns, axis=1)], kept_first), axis=1)
+
+
+def _as_proxy(result: Any) -> Any:
+    """What a user of `cudf.pandas` takes for pandas or NumPy, left where it is."""
+    return sys.modules["cudf.pandas"].as_proxy_object(result)
 
 
 def _in_order(features: list[Any], kept: list[Any], kept_first: bool) -> list[Any]:

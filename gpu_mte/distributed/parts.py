@@ -19,6 +19,7 @@ from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.column import Column
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree
+from gpu_mte.data.read import place_of
 from gpu_mte.encoding.keys.column import calibration_rows
 from gpu_mte.encoding.reading.batch import Batch, Plan
 from gpu_mte.encoding.reading.inputs import Inputs, TargetNames, is_name, read_inputs, settle_names
@@ -65,6 +66,11 @@ class Part:
         inputs = self.read()
         others = [*inputs.targets, inputs.sample_weight, inputs.groups, inputs.fold_ids, inputs.time]
         return str(tokenize(repr([keys, *(_digest(column, step) for column in others if column is not None)])))
+
+
+# dask-cuda spills only what it knows to hold device memory. Its workers have loaded this before any task arrives.
+if _device_objects := sys.modules.get("dask_cuda.is_device_object"):
+    _device_objects.is_device_object.register(Part, lambda part: place_of(*part.rows.values()) != "host")
 
 
 def task_backend(name: str, frame: Frame) -> Backend:

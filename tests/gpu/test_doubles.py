@@ -10,7 +10,7 @@ import pytest
 
 from tests.doubles import cudf as cudf_double
 from tests.doubles import cupy as cupy_double
-from tests.doubles import gpu_libraries, has_gpu, ledger, signatures
+from tests.doubles import cupyx, gpu_libraries, has_gpu, ledger, signatures  # noqa: F401  (cupyx declares its names)
 
 ROOT = Path(__file__).parents[2]
 
