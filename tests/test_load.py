@@ -53,7 +53,7 @@ def work():
 threading.Thread(target=work, daemon=True).start()
 while halted.acquire() and not finished:
     if not os.fork():
-        signal.alarm(30)
+        signal.alarm(20)
         encoder.{call}
         os._exit(0)
     assert os.wait()[1] == 0, seen

@@ -186,7 +186,7 @@ def test_public_tables_split_at_random(name):
     table = tables.load(name)
     X, y = table.sample(30_000)
     X = X[table.categorical]
-    for n_train in (len(X) // 20, len(X) * 3 // 4):
+    for n_train in (len(X) // 50, len(X) * 3 // 4):
         encoder = TargetEncoder(smooth=5, backend="numpy").fit(X[:n_train], y[:n_train])
         for n_rows in (len(X), 200, 10):
             assert len(encoder.transform(X[n_train:][:n_rows])) == min(n_rows, len(X) - n_train)

@@ -27,7 +27,7 @@ SURPRISE_TO_WARN = 5.0
 LOST_SHARE_TO_WARN = 0.3
 """Of the rows that should have been known. Ordinary drift stays well below it."""
 COMMON_SHARE, COMMON_ROWS = 0.01, 10
-"""A category is common if it has this share of the rows, and should have this many among those looked at."""
+"""A category is common if it has this share and number of the training rows, and should have as many now."""
 CALLS_BETWEEN_FULL_CHECKS, ALWAYS_FULLY_CHECKED = 16, 2**17
 """Looking for a vanished category would show in the time of a call with fewer rows, so those take it in turn."""
 
@@ -71,7 +71,9 @@ class UnseenWatch:
         if not n_unseen:
             return None
         expected = self._expected_share
-        surprise = (n_unseen - len(codes) * expected) / math.sqrt(len(codes) * expected * (1 - expected))
+        # Both these rows and the training rows are samples, and each adds its variance.
+        variance = expected * (1 - expected) * (1 / len(codes) + 1 / self._n_rows)
+        surprise = (n_unseen / len(codes) - expected) / math.sqrt(variance)
         is_full_check = n_rows >= ALWAYS_FULLY_CHECKED or self._calls % CALLS_BETWEEN_FULL_CHECKS == 0
         self._calls += 1
         if surprise > SURPRISE_TO_LOOK:
@@ -184,7 +186,7 @@ class UnseenWatch:
 
     @cached_property
     def _common_codes(self) -> Array:
-        return np.flatnonzero(self._rows >= COMMON_SHARE * self._n_rows)
+        return np.flatnonzero(self._rows >= max(COMMON_SHARE * self._n_rows, COMMON_ROWS))
 
     @cached_property
     def _most_common(self) -> dict[Any, float]:
