@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
+import pyarrow as pa
+
 from gpu_mte.arrays import is_dask
 from gpu_mte.attributes import FittedAttributes
 from gpu_mte.backends import select_backend
@@ -14,14 +16,18 @@ from gpu_mte.encoding import training
 from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.fitted.doubts import warn_of_measurements
 from gpu_mte.encoding.fitted.merging import merge_states, require_mergeable
+from gpu_mte.encoding.fitted.pruning import prune
 from gpu_mte.encoding.reading.batch import Batch, Plan
 from gpu_mte.encoding.reading.inputs import read_inputs, settle_names
 from gpu_mte.encoding.reading.schema import resolve_columns, resolve_crosses, wants_search
 from gpu_mte.encoding.reading.targets import fixed_priors, warn_of_doubtful_targets
-from gpu_mte.encoding.settings import check_parameters
+from gpu_mte.encoding.settings import check_min_count, check_parameters
+from gpu_mte.encoding.state import State
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.sharing import lock_of
 from gpu_mte.storage import write_encoder
+from gpu_mte.storage.parameters import listed_categories
+from gpu_mte.summary import describe_keys
 
 
 class TargetEncoder(FittedAttributes):
@@ -215,11 +221,43 @@ class TargetEncoder(FittedAttributes):
             raise TypeError(f"merge takes another fitted gpu_mte.TargetEncoder, got {type(other).__name__}.")
         ours, theirs = self._fitted.state, other._fitted.state
         backend = select_backend(self.backend, "host", ours.n_codes + theirs.n_codes, self.n_jobs)
-        merged = copy.copy(self)
-        merged._sklearn_output_config = dict(self._output_config)
-        merged._learned = Fitted([merge_states(ours, theirs, backend)], self.backend_)
+        merged = self._with_state(merge_states(ours, theirs, backend))
         warn_of_doubtful_targets(merged._learned.targets, ours.targets, ours.settings)
         return merged
+
+    def prune(self, min_count: float | None = None, *, drop: Mapping[Any, Any] | None = None) -> Self:
+        """A new encoder without some categories. They behave as if never seen, and are nowhere in its saved file.
+
+        The prior, the strengths and the encodings of all other categories stay as they are.
+
+        Parameters
+        ----------
+        min_count : float, optional
+            Categories and combinations with fewer usable rows go. The default is the encoder's own `min_count`.
+        drop : dict from column to values, optional
+            These go too, with every combination that holds one.
+        """
+        fitted = self._fitted
+        if not isinstance(drop, Mapping | None):
+            raise TypeError(f"drop must be a dict from column to values, such as {{'user': [17]}}, got {drop!r}.")
+        fewest = fitted.settings.min_count if min_count is None else check_min_count(min_count)
+        dropped = {fitted.schema.resolve_single(column): values for column, values in (drop or {}).items()}
+        pruned = self._with_state(prune(fitted.state, fewest, dropped))
+        if fitted.settings.fixed_categories:
+            pruned.categories = listed_categories(pruned._fitted)
+        return pruned
+
+    def summary(self, X: Any = None) -> Any:
+        """A frame with a row for each key, of the kind that `table` returns.
+
+        Its columns are `key`; `categories`, their number; `seen_once` and `missing`, the shares of the training rows
+        that are in a category of one row or have no value; `strength`, the median of the key's `smooth_`; and
+        `bytes`, its part of the saved file. Given X, `unseen` is the share of X's rows that the key does not know.
+        """
+        fitted = self._fitted
+        frame = None if X is None else read_frame(X)
+        columns = describe_keys(fitted, None if frame is None else (frame, self._backend_for(frame)))
+        return table_in(fitted.schema.library, pa.table(columns))
 
     def transform_one(self, row: Mapping[Any, Any]) -> dict[str, float]:
         """Encode one row, a dict from column name to raw value. The first call builds the lookups."""
@@ -270,6 +308,12 @@ class TargetEncoder(FittedAttributes):
             with explain_memory_errors(backend.on_device):
                 self._learned = fitted.extended(training.fit(Batch.read(plan, inputs, backend)), backend)
             self._learned.categories = self.categories
+
+    def _with_state(self, state: State) -> Self:
+        other = copy.copy(self)
+        other._sklearn_output_config = dict(self._output_config)
+        other._learned = Fitted([state], self.backend_)
+        return other
 
     def _learn(self, X: Any, y: Any, extras: dict[str, Any]) -> Fitted:
         if is_dask(X):

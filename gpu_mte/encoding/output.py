@@ -1,6 +1,5 @@
 """The layout and names of the output columns, and the block of numbers that is filled in for them."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,12 +8,13 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import Backend, Parent
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.column import rows_to_blank
+from gpu_mte.encoding.rare import without_rare
 from gpu_mte.encoding.reading.schema import Schema
 from gpu_mte.encoding.reading.targets import TargetSpec
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.statistics.base import DerivedStatistic, KeyStatistic, Statistic, TargetStatistic
 from gpu_mte.encoding.statistics.evidence import Activity, Evidence
-from gpu_mte.limits import IN_BATCHES, MAX_OUTPUT_COLUMNS, require_host_memory
+from gpu_mte.limits import IN_BATCHES, require_host_memory
 
 
 @dataclass(frozen=True)
@@ -73,21 +73,6 @@ class Layout:
                 yield suffix
 
 
-def output_names(schema: Schema, settings: Settings, targets: Sequence[TargetSpec]) -> list[str]:
-    """The names of the encoded columns, or an error if there are too many or two are alike."""
-    layout, labels = Layout.of(schema, settings, targets), schema.labels
-    if (count := len(layout.keys) * layout.key_width) > MAX_OUTPUT_COLUMNS:
-        raise ValueError(
-            f"The output would have {count:,} columns, over the limit of {MAX_OUTPUT_COLUMNS:,}. "
-            "Encode fewer columns or statistics at a time, or group the rare classes."
-        )
-    names = layout.names(labels)
-    uses = Counter(names + [labels[name] for name in schema.kept])
-    if repeated := [name for name, count in uses.items() if count > 1]:
-        raise ValueError(f"Two output columns would be named {repeated[0]!r}. Rename an input column or a class.")
-    return names
-
-
 class Features:
     """The output under construction. A key's parents must be written before it."""
 
@@ -102,6 +87,8 @@ class Features:
         self._parents = {ancestor for key in layout.keys for ancestor in key.ancestors}
         self._for_children: dict[tuple[Key, Statistic, int], Parent] = {}
         self._blanks: dict[Key, Array] = {}
+        self._is_rare: dict[Key, Array] = {}
+        self._is_category: dict[Key, Array] = {}
 
     def part(self, key: Key, stat: Statistic, target: int) -> Array | None:
         """The (width, rows) piece of the output, if it has one for these."""
@@ -122,9 +109,14 @@ class Features:
                 part[0] = stat.formula(activity)
         if not key.parts and (flags := rows_to_blank(codes, self._settings)) is not None:
             self._blanks[key] = flags
+        if self._settings.min_count:
+            self._is_category[key] = codes >= key.first_used_code(self._settings)
 
     def write_target(self, key: Key, target: int, evidence: Evidence) -> None:
         spec, is_parent = self.layout.targets[target], key in self._parents
+        if self._settings.min_count:
+            evidence, is_rare = without_rare(evidence, self._settings.min_count)
+            self._is_rare[key] = is_rare & self._is_rare.get(key, True)
         for stat in self.layout.sources if is_parent or key in self._starts else ():
             derived = [
                 (other, part)
@@ -147,9 +139,19 @@ class Features:
 
     def finish(self) -> Array:
         """The block, with NaN where a policy asks for it, in the keys made of that key too."""
+        for key, is_rare in self._is_rare.items():
+            self._make_unknown(key, is_rare & self._is_category[key])
         for key in self._starts if self._blanks else ():
             for rows in (self._blanks[leaf] for leaf in key.leaves if leaf in self._blanks):
                 for target in range(len(self.layout.targets)):
                     for _, part in self.target_parts(key, target):
                         part[...] = self.backend.xp.where(rows, float("nan"), part)
         return self.block
+
+    def _make_unknown(self, key: Key, rows: Array) -> None:
+        """For rows whose category is under `min_count` for every target."""
+        for stat, number in self.layout.parts:
+            if isinstance(stat, KeyStatistic) and (part := self.part(key, stat, number)) is not None:
+                part[...] = self.backend.xp.where(rows, stat.for_unknown, part)
+        if not key.parts and self._settings.handle_unknown == "nan":
+            self._blanks[key] = rows | self._blanks[key]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from gpu_mte.encoding.fitted import Fitted
+from gpu_mte.encoding.fitted.pruning import compacted
 from gpu_mte.errors import FileFormatError
 from gpu_mte.storage.container import read_container, write_container
 from gpu_mte.storage.parameters import params_from_json, params_to_json
@@ -29,7 +30,8 @@ def write_encoder(
     model: tuple[dict[str, Any], dict[str, pa.Array]] | None = None,
 ) -> None:
     """`model` is the header entries and the arrays of an encoder that learns more than its keys' sums."""
-    description, arrays = state_to_parts(fitted.state)
+    state = compacted(fitted.state) if model is None else fitted.state  # A model goes by the codes as they are.
+    description, arrays = state_to_parts(state)
     if model is not None:
         description, arrays = description | model[0], arrays | model[1]
     header = {

@@ -97,8 +97,13 @@ def params_from_json(saved: Mapping[str, Any], fitted: Fitted) -> dict[str, Any]
     if "categories" in params:
         params["categories"] = "auto"
     if fitted.settings.fixed_categories:
-        params["categories"] = [_categories(fitted.state.codebooks[key]) for key in fitted.schema.plain_keys]
+        params["categories"] = listed_categories(fitted)
     return params
+
+
+def listed_categories(fitted: Fitted) -> list[Any]:
+    """The `categories` parameter that gives these vocabularies."""
+    return [_categories(fitted.state.codebooks[key]) for key in fitted.schema.plain_keys]
 
 
 def _categories(vocabulary: Vocabulary) -> Any:

@@ -1,12 +1,15 @@
 """A fitted state as JSON and flat Arrow arrays. Every field is named here, so that the format cannot drift."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.data.column import ValueType
+from gpu_mte.data.sorted_integers import SortedIntegers, narrowed
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.accumulators.summary import Summary
 from gpu_mte.encoding.keys.base import Codebook, Key
@@ -17,7 +20,7 @@ from gpu_mte.encoding.reading.schema import Schema
 from gpu_mte.encoding.reading.targets import TargetSpec
 from gpu_mte.encoding.reading.times import Clock
 from gpu_mte.encoding.settings import Settings, Span
-from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.encoding.state import KeySums, PackedSums, State, widened
 from gpu_mte.storage.parameters import SavedNames, from_json, to_json
 
 _SETTINGS: tuple[str, ...] = ("stats", "smooth", "prior", "target_type", "fixed_categories", "remainder", "dtype")
@@ -27,9 +30,10 @@ _TARGET = ("name", "type", "shift", "is_guess")
 
 
 def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
-    arrays = {}
+    arrays, first_names = {}, dict[Vocabulary, str]()
 
     def put(name: str, vocabulary: Vocabulary) -> dict[str, Any]:
+        name = first_names.setdefault(vocabulary, name)  # Crosses that begin alike share their first steps.
         arrays[name], type = pa.array(to_host(vocabulary.values)), vocabulary.type
         return {
             "array": name,
@@ -38,13 +42,14 @@ def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
         }
 
     def put_sums(prefix: str, sums: KeySums) -> None:
-        arrays[f"{prefix}/counts"] = pa.array(to_host(sums.counts))
+        if not np.array_equal(counts := to_host(sums.counts), to_host(sums.summaries[0].n)[:, 0, 0]):
+            arrays[f"{prefix}/counts"] = pa.array(narrowed(counts))
         for target, summary in enumerate(sums.summaries):
             for name, part in {
                 "sums": summary.sums,
                 **{kind.name: part for kind, part in summary.parts.items()},
             }.items():
-                arrays[f"{prefix}/target{target}/{name}"] = pa.array(to_host(part).reshape(-1))
+                arrays[f"{prefix}/target{target}/{name}"] = pa.array(narrowed(to_host(part).reshape(-1)))
 
     schema, keys = state.schema, [list[Any]()]
     put_sums("key0", state.overall)
@@ -70,6 +75,7 @@ def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
         ],
         "keys": keys,
         "n_rows": state.n_rows,
+        "strengths": state.strengths and [[row.tolist() for (row,) in state.strengths[key]] for key in schema.keys],
     }
     return description, arrays
 
@@ -86,8 +92,20 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
             ValueType(*entry["type"]), values if is_strings else values.to_numpy(False), entry["has_missing"]
         )
 
-    def floats(name: str, *shape: int) -> Array:
-        return arrays[name].cast(pa.float64()).to_numpy().reshape(shape)
+    steps: dict[str, Vocabulary] = {}
+
+    def get_step(entry: Mapping[str, Any]) -> Vocabulary:
+        if entry["array"] not in steps:
+            step = get(entry)
+            rises = bool((step.values[1:] > step.values[:-1]).all())
+            steps[entry["array"]] = SortedIntegers(step.type, step.values) if rises else step
+        return steps[entry["array"]]
+
+    def numbers(name: str, *shape: int) -> Array:
+        array = arrays[name]
+        return (
+            (array if pa.types.is_unsigned_integer(array.type) else array.cast(pa.float64())).to_numpy().reshape(shape)
+        )
 
     names = saved.get("names")
     settings = Settings(
@@ -110,30 +128,41 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
         for entry in saved["targets"]
     ]
 
-    def get_sums(prefix: str, size: int, overall: bool) -> KeySums:
+    def get_sums(prefix: str, size: int, overall: bool, is_packed: bool = False) -> KeySums:
         summaries = []
         for number, spec in enumerate(targets):
             folder, accumulators = f"{prefix}/target{number}", settings.accumulators(spec.type, overall)
-            parts = {kind: floats(f"{folder}/{kind.name}", size, 1, kind.width(spec.type)) for kind in accumulators}
-            summaries.append(Summary(floats(f"{folder}/sums", size, 1, 1 + spec.width), parts))
-        return KeySums(floats(f"{prefix}/counts", size), tuple(summaries))
+            parts = {kind: numbers(f"{folder}/{kind.name}", size, 1, kind.width(spec.type)) for kind in accumulators}
+            summaries.append(Summary(numbers(f"{folder}/sums", size, 1, 1 + spec.width), parts))
+        counts = numbers(f"{prefix}/counts", size) if f"{prefix}/counts" in arrays else summaries[0].n[:, 0, 0].copy()
+        if is_packed:
+            return PackedSums(KeySums(counts, tuple(summaries)))
+        return KeySums(widened(counts), tuple(summary.map(widened) for summary in summaries))
 
     codebooks: dict[Key, Codebook] = {}
     sums = {}
     for number, (key, entries) in enumerate(zip(schema.keys, saved["keys"][1:], strict=True), 1):
-        codebooks[key] = key.from_vocabularies(list(map(get, entries)), [codebooks[part].size for part in key.parts])
-        sums[key] = get_sums(f"key{number}", codebooks[key].size, overall=False)
+        vocabularies = list(map(get_step if key.parts else get, entries))
+        codebooks[key] = key.from_vocabularies(vocabularies, [codebooks[part].size for part in key.parts])
+        sums[key] = get_sums(f"key{number}", codebooks[key].size, overall=False, is_packed=bool(key.parts))
     clock = saved["clock"] and Clock(*saved["clock"])
-    return State(
-        settings,
-        schema,
-        tuple(targets),
-        codebooks,
-        sums,
-        get_sums("key0", 1, overall=True),
-        clock,
-        n_rows=saved.get("n_rows"),
-    )
+    overall, strengths = get_sums("key0", 1, overall=True), saved.get("strengths")
+    if strengths is not None:
+        strengths = {
+            key: tuple(
+                np.array(row, dtype=float).reshape(1, spec.width) for row, spec in zip(rows, targets, strict=True)
+            )
+            for key, rows in zip(schema.keys, strengths, strict=True)
+        }
+    return State(settings, schema, tuple(targets), codebooks, sums, overall, clock, saved.get("n_rows"), strengths)
+
+
+def saved_bytes(state: State) -> dict[Key, int]:
+    """Of each key's arrays. One that several share counts for the first."""
+    by_folder = Counter[str]()
+    for name, array in state_to_parts(state)[1].items():
+        by_folder[name.partition("/")[0]] += array.nbytes
+    return {key: by_folder[f"key{number}"] for number, key in enumerate(state.schema.keys, 1)}
 
 
 def _names(state: State) -> Any:

@@ -16,6 +16,8 @@ from gpu_mte.encoding.fitted.doubts import watches_for
 from gpu_mte.encoding.fitted.listing import Listing
 from gpu_mte.encoding.fitted.lookup import Lookup, build_lookups, coder_for, encode
 from gpu_mte.encoding.fitted.merging import merge_states, unite_clocks
+from gpu_mte.encoding.fitted.pruning import compacted, prune
+from gpu_mte.encoding.fitted.row_codes import has_many_combinations
 from gpu_mte.encoding.fitted.serving import RowEncoder
 from gpu_mte.encoding.keys.base import Codebook, Coder, Key
 from gpu_mte.encoding.keys.column import ColumnKey, SingleKey
@@ -62,6 +64,16 @@ class Fitted:
             self._pieces = pieces = (merged,)
         return pieces[0]
 
+    @cached_property
+    def served(self) -> State:
+        """What new rows meet. Categories under `min_count` stay in `state` alone, where later batches can add to them.
+
+        While a Dask job cross-fits, which of them are rare depends on the fold.
+        """
+        state = self.state
+        has_folds = state.overall.summaries[0].sums.shape[1] > 1
+        return state if has_folds or not self.settings.min_count else prune(state, self.settings.min_count)
+
     def extended(self, batch: State, backend: Backend) -> "Fitted":
         pieces = list(self._pieces)
         unite_clocks(pieces[-1].clock, batch.clock, self.settings)
@@ -84,13 +96,13 @@ class Fitted:
 
     def transform(self, frame: Frame, backend: Backend) -> Any:
         with explain_memory_errors(backend.on_device), self.watched_coder(frame, backend) as coder:
-            block = encode(self.state, self.lookups(backend), frame, backend, coder=coder).finish()
+            block = encode(self.served, self.lookups(backend), frame, backend, coder=coder).finish()
             return self.schema.build(frame, block, self.names)
 
     @contextmanager
     def watched_coder(self, frame: Frame, backend: Backend) -> Iterator[Coder]:
         """A coder for new rows. Afterwards, any column whose unseen values look like a mistake gets its warning."""
-        coder, watches, findings = coder_for(self.state, frame, backend), self.watches, {}
+        coder, watches, findings = coder_for(self.served, frame, backend), self.watches, {}
 
         def watch(key: SingleKey, column: Column, codes: Array) -> None:
             if isinstance(key, ColumnKey):
@@ -104,17 +116,19 @@ class Fitted:
         """One set for the host, which is the default, and one for the device."""
         backend = backend or NumpyBackend()
         if backend.on_device not in self._lookups:
-            self._lookups[backend.on_device] = build_lookups(self.state, backend)
+            self._lookups[backend.on_device] = build_lookups(self.served, backend)
         return self._lookups[backend.on_device]
 
     @cached_property
     def listing(self) -> Listing:
-        return Listing(self.state, self.lookups())
+        return Listing(self.served, self.lookups())
 
     @cached_property
     def row_encoder(self) -> RowEncoder:
-        return RowEncoder(self.state, self.lookups(), self.watches)
+        state = compacted(self.served) if has_many_combinations(self.served) else self.served
+        lookups = self.lookups() if state is self.served else build_lookups(state, NumpyBackend())
+        return RowEncoder(state, lookups, self.watches)
 
     @cached_property
     def watches(self) -> Watches:
-        return watches_for(self.state, self._warned)
+        return watches_for(self.served, self._warned)

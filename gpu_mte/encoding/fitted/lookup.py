@@ -1,7 +1,7 @@
 """The finished table of each key. `transform`, `transform_one`, `table` and the exports all read these."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from gpu_mte.data.frames import Frame
 from gpu_mte.encoding.accumulators.summary import Summary, leave_folds_out
 from gpu_mte.encoding.keys.base import Coder, Key
 from gpu_mte.encoding.output import Features, Layout
+from gpu_mte.encoding.rare import fewest_rows
 from gpu_mte.encoding.reading.targets import fixed_priors
-from gpu_mte.encoding.state import State
+from gpu_mte.encoding.state import PackedSums, State, widened
 from gpu_mte.encoding.statistics.base import DerivedStatistic, KeyStatistic, Statistic
 from gpu_mte.encoding.statistics.evidence import Activity, Baseline, Evidence
 from gpu_mte.encoding.statistics.strength import choose_strength
@@ -26,7 +27,10 @@ class Lookup:
     key: Key
     state: State
     evidence: Sequence[Evidence]
-    """For each target. Read the sums through this, where the codes that policies skip are cleared."""
+    """For each target. Read the sums through this, where the codes that policies skip are cleared.
+
+    The table of `PackedSums` stays narrow here, and `write` widens what it needs.
+    """
     parents: Sequence["Lookup"]
     backend: Backend
 
@@ -43,7 +47,8 @@ class Lookup:
     @cached_property
     def is_known(self) -> Array:
         """On the host, (targets, codes): whether a category has any rows to go by."""
-        return np.stack([to_host(evidence.table.n[:, 0, 0] > 0) for evidence in self.evidence])
+        n = np.stack([to_host(evidence.table.n[:, 0, 0]) for evidence in self.evidence])
+        return (n > 0) & (n >= fewest_rows(self.state.settings.min_count or 0))
 
     def table(self, statistics: Sequence[Statistic]) -> Array:
         """On the host, (columns, codes) in float64: the encodings of each code, before any "nan" policy."""
@@ -54,10 +59,22 @@ class Lookup:
 
     def write(self, features: Features, codes: Array, folds: Array | None = None) -> None:
         """`folds` is for a state that has them."""
-        counts, total = self.state.sums[self.key].counts, self.state.overall.counts
+        sums, total = self.state.sums[self.key], self.state.overall.counts
+        if isinstance(sums, PackedSums) and len(codes) <= len(sums.stored.counts):
+            self._write_few(features, codes)
+            return
+        counts = sums.counts
         features.write_key(self.key, codes, Activity(counts, total, codes, features.backend))
         for number, evidence in enumerate(self.evidence):
-            features.write_target(self.key, number, evidence.at(codes, folds))
+            features.write_target(
+                self.key, number, replace(evidence, table=evidence.table.map(widened)).at(codes, folds)
+            )
+
+    def _write_few(self, features: Features, codes: Array) -> None:
+        counts, rows = widened(self.state.sums[self.key].stored.counts[codes]), np.arange(len(codes), dtype="int32")
+        features.write_key(self.key, codes, Activity(counts, self.state.overall.counts, rows, features.backend))
+        for number, evidence in enumerate(self.evidence):
+            features.write_target(self.key, number, replace(evidence, table=evidence.table.take(codes).map(widened)))
 
     def fall_back(self, parent_rows: Sequence[Sequence[float]], are_known: Sequence[Sequence[bool]]) -> list[float]:
         """The `values` of a combination that was never seen, from its parents' `values` and `is_known`."""
@@ -112,10 +129,13 @@ def build_lookups(state: State, backend: Backend) -> dict[Key, Lookup]:
 
     def build(key: Key) -> Lookup:
         unused, evidence = slice(key.first_used_code(settings)), []
-        for summary, overall, baseline in zip(state.sums[key].summaries, overalls, baselines, strict=True):
-            table = _usable(summary, backend)
-            shape, type = baseline.prior.shape, baseline.target_type
-            strength = choose_strength(settings.smooth, [(table, overall)], shape, type, backend)
+        for number, (overall, baseline) in enumerate(zip(overalls, baselines, strict=True)):
+            table = _usable(state.sums[key].stored.summaries[number], backend)
+            if state.strengths is None:
+                shape, type = baseline.prior.shape, baseline.target_type
+                strength = choose_strength(settings.smooth, [(table.map(widened), overall)], shape, type, backend)
+            else:
+                strength = backend.asarray(state.strengths[key][number])
             if bool(table.n[unused].any()):
                 table = table.map(lambda part: part.copy())
                 table.clear(unused)

@@ -1,5 +1,6 @@
 """Merging two fitted states into the one that their rows would have given together."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from gpu_mte.arrays import Array
@@ -70,7 +71,14 @@ def merge_states(a: State, b: State, backend: Backend) -> State:
         overall=merge_sums(a.overall, b.overall, 1, (only_code, only_code)),
         clock=clock,
         n_rows=None if a.n_rows is None or b.n_rows is None else a.n_rows + b.n_rows,
+        strengths=_kept_strengths(a, targets) or _kept_strengths(b, targets),
     )
+
+
+def _kept_strengths(state: State, targets: list[TargetSpec]) -> Mapping[Key, tuple[Array, ...]] | None:
+    """Those of a pruned state, unless new classes call for others."""
+    before, now = ([(spec.name, spec.width) for spec in specs] for specs in (state.targets, targets))
+    return state.strengths if before == now else None
 
 
 def _require_same_keys(a: Schema, b: Schema) -> None:

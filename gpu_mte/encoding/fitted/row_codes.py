@@ -1,8 +1,9 @@
 """Finding the codes of a single row with dictionaries, in microseconds."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ from gpu_mte.data.column import DECIMAL, EMPTY, to_arrow
 from gpu_mte.data.doubts.watches import Watches
 from gpu_mte.data.objects import is_missing
 from gpu_mte.data.read import read_column
+from gpu_mte.data.sorted_integers import SortedIntegers
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.keys.base import Coder
 from gpu_mte.encoding.keys.column import ColumnKey, SingleKey
+from gpu_mte.encoding.keys.combined import Combinations
 from gpu_mte.encoding.state import State
 
 # For these, Python's equality is exact and matches the encoder's, so a value not found really is new.
@@ -24,6 +27,14 @@ _PLAIN_TYPES: dict[str, set[type]] = {
     "text": {str, np.str_},
     "bytes": {bytes},
 }
+
+
+MOST_IN_DICTIONARIES = 2**17
+"""Combinations, at about 200 bytes each. More are found by halving, which is slower and takes no memory."""
+
+
+def has_many_combinations(state: State) -> bool:
+    return sum(state.codebooks[key].size for key in state.schema.keys if key.parts) > MOST_IN_DICTIONARIES
 
 
 class RowCoder:
@@ -35,8 +46,9 @@ class RowCoder:
             for key in state.schema.single_keys
         ]
         positions = {key: position for position, key in enumerate(keys)}
+        are_many = has_many_combinations(state)
         self._combined = [
-            ([positions[part] for part in key.parts], _index_combinations(state.codebooks[key].part_codes()))
+            ([positions[part] for part in key.parts], _index_combinations(state.codebooks[key], are_many))
             for key in keys
             if key.parts
         ]
@@ -51,8 +63,8 @@ class RowCoder:
                 value = self.value(row, name)
             code = known.get(value) if is_plain and type(value) in plain_types else None
             codes.append(self._find(key, value, known, plain_types) if code is None else code)
-        for positions, known in self._combined:
-            codes.append(known.get(tuple([codes[position] for position in positions]), UNKNOWN))
+        for positions, find in self._combined:
+            codes.append(find(tuple([codes[position] for position in positions])) or UNKNOWN)
         return codes
 
     def value(self, row: Mapping[Any, Any], name: Any) -> Any:
@@ -110,6 +122,16 @@ def _index(vocabulary: Vocabulary) -> tuple[dict[Any, int], set[type]]:
     return dict(zip(values, range(FIRST, FIRST + len(values)), strict=True)), plain_types
 
 
-def _index_combinations(part_codes: list[Any]) -> dict[Any, int]:
-    parts = [codes[FIRST:].tolist() for codes in part_codes]
-    return {codes: code for code, codes in enumerate(zip(*parts, strict=True), FIRST)}
+def _index_combinations(codebook: Combinations, are_many: bool) -> Callable[[tuple[int, ...]], int | None]:
+    steps = [step for step in codebook.steps if isinstance(step, SortedIntegers)]
+    if are_many and steps:
+        return partial(_search, list(zip(steps, codebook.part_sizes, range(1, len(steps) + 1), strict=True)))
+    parts = [codes[FIRST:].tolist() for codes in codebook.part_codes()]
+    return {codes: code for code, codes in enumerate(zip(*parts, strict=True), FIRST)}.get
+
+
+def _search(steps: list[tuple[SortedIntegers, int, int]], codes: tuple[int, ...]) -> int:
+    code = codes[0]
+    for step, size, position in steps:
+        code = code and step.find_one(code * size + codes[position])
+    return code

@@ -9,7 +9,8 @@ import numpy as np
 from gpu_mte.backends.protocol import MISSING, UNKNOWN
 from gpu_mte.data.doubts.watches import Watches
 from gpu_mte.encoding.fitted.lookup import Lookup
-from gpu_mte.encoding.fitted.row_codes import RowCoder
+from gpu_mte.encoding.fitted.many_crosses import ManyCrosses
+from gpu_mte.encoding.fitted.row_codes import RowCoder, has_many_combinations
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.naming import names_by_key
 from gpu_mte.encoding.state import State
@@ -34,14 +35,20 @@ class RowEncoder:
                 self._plain_outputs.append((positions[key], names[0], lookups[key].values[0].data))
             else:
                 self._outputs.append((positions[key], names, [positions[leaf] for leaf in key.leaves]))
+        self._many: list[tuple[list[int], ManyCrosses]] = []
+        if has_many_combinations(state):
+            self._work_out_on_demand(
+                [positions[key] for key in schema.output_keys if key.parts and key not in schema.parts]
+            )
 
     def encode(self, row: Mapping[Any, Any]) -> dict[str, float]:
         codes = self._coder.codes(row)
         result: dict[str, float] = {}
         for position, name, by_code in self._plain_outputs:
             result[name] = by_code[codes[position]]
+        worked_out = self._work_out(codes) if self._many else None
         for position, names, leaves in self._outputs:
-            values = self._values(position, codes)
+            values = (worked_out and worked_out.get(position)) or self._values(position, codes)
             if self._blank_codes and any(codes[leaf] in self._blank_codes for leaf in leaves):
                 for column in self._lookups[position].layout.target_columns:
                     values[column] = math.nan
@@ -49,6 +56,23 @@ class RowEncoder:
         if self._is_float32:
             return dict(zip(result, np.array(list(result.values()), dtype=np.float32).tolist(), strict=True))
         return result
+
+    def _work_out_on_demand(self, crosses: list[int]) -> None:
+        """Those with equally many parents are worked out together."""
+        self._all_parents = sorted({parent for cross in crosses for parent in self._parents[cross]})
+        for n_parents in {len(self._parents[cross]) for cross in crosses}:
+            group = [cross for cross in crosses if len(self._parents[cross]) == n_parents]
+            parents = np.searchsorted(self._all_parents, [self._parents[cross] for cross in group])
+            self._many.append((group, ManyCrosses([self._lookups[cross] for cross in group], parents)))
+
+    def _work_out(self, codes: list[int]) -> dict[int, list[float]]:
+        values = np.array([self._values(parent, codes) for parent in self._all_parents]).T
+        are_known = np.array([self._lookups[parent].is_known[:, codes[parent]] for parent in self._all_parents]).T
+        return {
+            cross: row
+            for group, many in self._many
+            for cross, row in zip(group, many.values([codes[cross] for cross in group], values, are_known), strict=True)
+        }
 
     def _values(self, position: int, codes: list[int]) -> list[float]:
         lookup, parents = self._lookups[position], self._parents[position]

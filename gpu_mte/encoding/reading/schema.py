@@ -123,6 +123,14 @@ class Schema:
                 return known
         raise ValueError(f"{key!r} is not encoded. Choose from {[known.given for known in self.output_keys]}.")
 
+    def resolve_single(self, key: Any) -> SingleKey:
+        """Likewise for a key that reads one column, which may be only a part of others."""
+        wanted = _resolve_key(key, self.names, "key")
+        for known in self.single_keys:
+            if known == wanted:
+                return known
+        raise ValueError(f"{key!r} has no categories. Choose from {[known.given for known in self.single_keys]}.")
+
 
 def wants_search(crosses: Any) -> bool:
     return isinstance(crosses, str) and crosses == "auto"

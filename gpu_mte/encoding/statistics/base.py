@@ -69,6 +69,8 @@ class DerivedStatistic(Statistic, ABC):
 class KeyStatistic(Statistic, ABC):
     """Gives one column, whatever the targets."""
 
+    for_unknown = 0.0
+
     @abstractmethod
     def formula(self, activity: Activity) -> Array:
         """(rows,)."""
