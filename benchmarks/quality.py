@@ -17,7 +17,7 @@ from sklearn.model_selection import KFold, StratifiedKFold
 from sklearn.pipeline import make_pipeline
 
 from benchmarks import tables
-from gpu_mte import TargetEncoder
+from gpu_mte import JointEncoder, TableEncoder, TargetEncoder
 
 MOST_ROWS = 30_000
 SMALL = 15_000
@@ -36,9 +36,9 @@ class Method(NamedTuple):
     """Whether it is given every column. Otherwise it gets the categorical ones, and the numbers are put beside."""
 
 
-def ours(**params) -> Features:
+def ours(encoder_class=TargetEncoder, **params) -> Features:
     def features(train, y, test, seed):
-        encoder = TargetEncoder(random_state=seed, **params)
+        encoder = encoder_class(random_state=seed, **params)
         return encoder.fit_transform(train, y), encoder.transform(test)
 
     return features
@@ -82,6 +82,8 @@ METHODS = {
     BASELINE: Method(scikit_learn),
     "defaults": Method(ours()),
     "auto crosses": Method(ours(crosses="auto", stats=["mean", "count"])),
+    "JointEncoder": Method(ours(JointEncoder)),
+    "TableEncoder": Method(ours(TableEncoder), takes_numbers=True),
     "skrub": Method(skrub, takes_numbers=True),
     "category_encoders": Method(category_encoders),
     "native categories": Method(as_categories, ["LightGBM"]),

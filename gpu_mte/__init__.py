@@ -5,6 +5,7 @@ from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.keys.date_part import DatePart
 from gpu_mte.encoding.keys.within import Within
+from gpu_mte.encoding.keys.words import Words
 from gpu_mte.encoding.settings import Expanding
 from gpu_mte.errors import (
     BackendCheckError,
@@ -15,8 +16,10 @@ from gpu_mte.errors import (
     MemoryLimitError,
     NoTargetError,
 )
+from gpu_mte.joint.encoder import JointEncoder
 from gpu_mte.loading import load
 from gpu_mte.study import compare_encodings
+from gpu_mte.table.encoder import TableEncoder
 
 old_pickles.register()
 
@@ -31,10 +34,13 @@ __all__ = [
     "DatePart",
     "Expanding",
     "FileFormatError",
+    "JointEncoder",
     "MemoryLimitError",
     "NoTargetError",
+    "TableEncoder",
     "TargetEncoder",
     "Within",
+    "Words",
     "compare_encodings",
     "load",
     "metrics",

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array
 from gpu_mte.base import BaseEncoder
-from gpu_mte.encoding.naming import output_names
+from gpu_mte.encoding.naming import output_names, with_kept_columns
 
 
 class FittedAttributes(BaseEncoder):
@@ -35,6 +35,4 @@ class FittedAttributes(BaseEncoder):
     def _feature_names(self, labels: Mapping[Hashable, str]) -> list[str]:
         fitted = self._fitted
         names = output_names(fitted.schema, fitted.settings, fitted.targets, labels)
-        if fitted.schema.keeps_all:
-            return [*(labels[name] for name in fitted.schema.names), *names]
-        return names + [labels[name] for name in fitted.schema.kept]
+        return with_kept_columns(names, fitted.schema, labels)

@@ -14,6 +14,7 @@ from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import Frame, convert_output
 from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.errors import BackendUnavailableError, warn
+from gpu_mte.storage import Saved
 
 
 class BaseEncoder(TransformerMixin, BaseEstimator):
@@ -99,6 +100,9 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         """The output's names, from those of the input columns."""
         raise NotImplementedError
 
+    def _restore(self, saved: Saved) -> None:
+        self._learned = saved.fitted
+
     @property
     def _output_config(self) -> dict[str, str]:
         return getattr(self, "_sklearn_output_config", {})
@@ -111,7 +115,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         output, schema = convert_output(output, library), self._fitted.schema
         if schema.keeps_all and schema.has_names and hasattr(output, "columns"):
             # scikit-learn is about to name the columns by position.
-            wanted = [*schema.names, *self._fitted.names]
+            wanted = [*schema.names, *self._feature_names(schema.labels)[len(schema.names) :]]
             if list(output.columns) != wanted:
                 raise ValueError(
                     "With set_output and remainder='keep', X must have the training columns in their order: "

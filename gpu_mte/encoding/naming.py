@@ -25,11 +25,16 @@ def output_names(
             f"The output would have {n_columns:,} columns, over the limit of {MAX_OUTPUT_COLUMNS:,}. "
             "Encode fewer columns or statistics at a time, or group the rare classes."
         )
-    defaults = layout.names(labels)
-    names = _rename(defaults, settings.names)
+    return final_names(layout.names(labels), settings.names, schema, labels, {key.label(labels) for key in layout.keys})
+
+
+def final_names(
+    defaults: Sequence[str], rule: Any, schema: Schema, labels: Mapping[Hashable, str], key_labels: Collection[str] = ()
+) -> list[str]:
+    """The default names under the `names` parameter, `rule`, and clear of the input columns beside them."""
+    names = _rename(defaults, rule)
     beside = [labels[name] for name in (schema.names if schema.keeps_all else schema.kept)]
-    if schema.keeps_all or settings.names == "safe":
-        key_labels = {key.label(labels) for key in layout.keys}
+    if schema.keeps_all or rule == "safe":
         bare_means = {name for name, default in zip(names, defaults, strict=True) if default in key_labels}
         names, beside = clear_of(names, beside, bare_means), []
     if repeated := [name for name, uses in Counter(names + beside).items() if uses > 1]:
@@ -38,6 +43,13 @@ def output_names(
             "names='safe'."
         )
     return names
+
+
+def with_kept_columns(names: Sequence[str], schema: Schema, labels: Mapping[Hashable, str]) -> list[str]:
+    """The names of the whole output."""
+    if schema.keeps_all:
+        return [*(labels[name] for name in schema.names), *names]
+    return [*names, *(labels[name] for name in schema.kept)]
 
 
 def names_by_key(schema: Schema, settings: Settings, targets: Sequence[TargetSpec]) -> dict[Key, list[str]]:

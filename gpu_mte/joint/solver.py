@@ -18,13 +18,16 @@ from gpu_mte.backends.protocol import Response
 from gpu_mte.joint.design import Design, Sample
 from gpu_mte.joint.strengths import Strengths
 
+N_TABLES = 8
+"""About how many arrays of (models, target columns, effects) a fit holds at once."""
+
 WEAKEST = 1e-6
 """The strength that stands in for none, so that effects which the rows cannot tell apart stay finite."""
 
 
 class Stopping(NamedTuple):
-    max_iter: int
-    tol: float
+    max_iter: int = 500
+    tol: float = 1e-3
     """How far an effect may still be from its place, in standard deviations of the target."""
 
 
@@ -45,7 +48,7 @@ def solve(
     sample: Sample,
     smooth: float | Array,
     stopping: Stopping,
-    after_sweep: Callable[[], object] = lambda: None,
+    after_sweep: Callable[[], object],
 ) -> Solution:
     """Fit each model of `sample`. `smooth` is one strength, or to estimate them a random sign for each effect."""
     xp, n_models, width = design.backend.xp, sample.n_folds + 1, response.width

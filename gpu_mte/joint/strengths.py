@@ -15,8 +15,8 @@ MOST_UPDATES = 16
 SETTLED = 0.1
 """Updates end once no strength changes by more than this share."""
 LARGEST_STEP = 4.0
-WEAKEST = 0.3
-USUAL = 50.0
+WEAKEST = 0.1
+USUAL = 500.0
 """Each term is taken to have one more effect, of the size that this strength implies. It steadies few-valued keys."""
 
 
@@ -46,7 +46,7 @@ class Strengths:
 
         error = max(1 - explained / self._total_weight, 1e-12)
         better = (freedom + 1) / (squares / error + 1 / USUAL)
-        better = better.clip(WEAKEST, max(100, self._total_weight))
+        better = better.clip(WEAKEST, max(2 * USUAL, self._total_weight))
         better = better.clip(strengths / LARGEST_STEP, strengths * LARGEST_STEP)
         self._n_updates += 1
         self.is_settled = self._n_updates == MOST_UPDATES or bool((abs(better / strengths - 1) < SETTLED).all())

@@ -1,6 +1,6 @@
 """From columns to codes. A new key is a file here, and a line below."""
 
-from gpu_mte.encoding.keys import bins, column, cross, date_part, within
+from gpu_mte.encoding.keys import bins, column, cross, date_part, within, words
 from gpu_mte.encoding.keys.base import Key
 
 KEY_CLASSES: tuple[type[Key], ...] = (
@@ -9,4 +9,5 @@ KEY_CLASSES: tuple[type[Key], ...] = (
     bins.Bins,
     date_part.DatePart,
     within.Within,
+    words.Words,
 )

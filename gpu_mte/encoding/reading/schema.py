@@ -180,10 +180,10 @@ def _select(selector: Any, frame: Frame) -> list[Any]:
     return selected
 
 
-def resolve_columns(columns: Any, names: Sequence[Hashable]) -> tuple[Key, ...]:
+def resolve_columns(columns: Any, names: Sequence[Hashable], parameter: str = "columns") -> tuple[Key, ...]:
     listed = [columns] if _is_name(columns, names) or not _is_list(columns) else columns
-    chosen = tuple(_resolve_key(value, names, "columns") for value in listed)
-    _refuse_repeats(chosen, "columns")
+    chosen = tuple(_resolve_key(value, names, parameter) for value in listed)
+    _refuse_repeats(chosen, parameter)
     return chosen
 
 

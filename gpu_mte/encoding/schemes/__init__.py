@@ -4,7 +4,7 @@ from gpu_mte.backends.protocol import MAX_FOLDS
 from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes.base import Scheme, Totals
 from gpu_mte.encoding.schemes.expanding import ExpandingScheme, FadedTotals
-from gpu_mte.encoding.schemes.folds import is_leave_one_out, make_folds
+from gpu_mte.encoding.schemes.folds import Folds, is_leave_one_out, make_folds
 from gpu_mte.encoding.schemes.k_fold import KFoldScheme
 from gpu_mte.encoding.schemes.many_folds import ManyFoldScheme
 from gpu_mte.encoding.schemes.shuffled import ShuffledScheme
@@ -31,6 +31,10 @@ def choose_scheme(batch: Batch) -> Scheme:
             "Leave-one-out encodings leak: within a category they differ only by the row's own target, "
             "which a tree can read back. Set noise, or use K folds."
         )
+    return fold_scheme(batch, folds)
+
+
+def fold_scheme(batch: Batch, folds: Folds) -> Scheme:
     if folds.train_rows:
         return SplitScheme(batch, folds)
     return KFoldScheme(batch, folds) if folds.count <= MAX_FOLDS else ManyFoldScheme(batch, folds)

@@ -1,0 +1,179 @@
+"""The public estimator."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any, Self
+
+from gpu_mte.arrays import Array
+from gpu_mte.backends.protocol import Backend
+from gpu_mte.base import one_or_all
+from gpu_mte.encoding import training
+from gpu_mte.encoding.fitted import Fitted
+from gpu_mte.encoding.fitted.doubts import warn_of_measurements
+from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.keys.column import ColumnKey
+from gpu_mte.encoding.keys.cross import Cross
+from gpu_mte.encoding.keys.words import Words
+from gpu_mte.encoding.reading.batch import Batch
+from gpu_mte.encoding.reading.inputs import Inputs
+from gpu_mte.encoding.reading.schema import build_schema, resolve_columns, wants_search
+from gpu_mte.encoding.settings import Expanding
+from gpu_mte.joint.base import ModelEncoder
+from gpu_mte.joint.model import Formula
+from gpu_mte.joint.outputs import JointOutputs
+from gpu_mte.joint.quantities import Quantity
+from gpu_mte.joint.solver import Stopping
+from gpu_mte.joint.training import fit_joint, joint_folds
+
+
+class JointEncoder(ModelEncoder):
+    """Encode each row by one model of the target: an intercept, an effect for each key, and slopes for numbers.
+
+    Means taken one column at a time credit a user with the effect of the items that they happened to meet. Here all
+    effects are fitted together. The output is one column, `joint`, or `joint_{class}` for each class. A value that
+    was not seen adds nothing, and a missing one is a category.
+
+    Use `fit_transform` on training rows: it encodes each from other folds only. Use `transform` on new rows.
+
+    Parameters
+    ----------
+    columns : list of names, positions or keys, optional
+        The keys, which may be `Bins`, `DatePart`, `Within` and `Words` too. None is every column not in `numeric`.
+    crosses : list of tuples of columns, or "auto", optional
+        Combinations that get an effect as well.
+    numeric : list of names or positions, optional
+        Columns that get a slope. A missing number counts as the column's mean.
+    smooth : float or "bayes", default "bayes"
+        A number is the penalty of ridge regression on the one-hot keys; the intercept and the slopes are free.
+        "bayes" estimates one for each key, and one for the standardised slopes.
+    cv : int, splitter or (train, test) pairs, default 5
+        Which rows each training row is encoded from.
+    max_iter : int, default 500
+        The most sweeps over the rows. Reaching it gives a `ConvergenceWarning`.
+    tol : float, default 0.001
+        How far an effect may be from the solution, in standard deviations of the target.
+    target_type, shuffle, random_state, remainder, names, dtype, backend, n_jobs, verbose
+        As for `TargetEncoder`.
+
+    Examples
+    --------
+    >>> X = [["ann", "tea"], ["ann", "pie"], ["bob", "tea"]]
+    >>> encoder = JointEncoder(smooth=0).fit(X, [1.0, 3.0, 2.0])
+    >>> encoder.transform([["bob", "pie"]]).round(2).tolist()
+    [[4.0]]
+    """
+
+    _outputs_class = JointOutputs
+
+    def __init__(
+        self,
+        columns: Any = None,
+        *,
+        crosses: Any = None,
+        numeric: Any = None,
+        smooth: float | str = "bayes",
+        cv: Any = 5,
+        target_type: Any = "auto",
+        backend: str = "auto",
+        max_iter: int = Stopping().max_iter,
+        tol: float = Stopping().tol,
+        shuffle: bool = True,
+        random_state: Any = 0,
+        remainder: str = "drop",
+        names: Any = None,
+        dtype: Any = "float64",
+        n_jobs: int | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self.columns = columns
+        self.crosses = crosses
+        self.numeric = numeric
+        self.smooth = smooth
+        self.cv = cv
+        self.target_type = target_type
+        self.backend = backend
+        self.max_iter = max_iter
+        self.tol = tol
+        self.shuffle = shuffle
+        self.random_state = random_state
+        self.remainder = remainder
+        self.names = names
+        self.dtype = dtype
+        self.n_jobs = n_jobs
+        self.verbose = verbose
+
+    def fit(
+        self, X: Any, y: Any = None, *, sample_weight: Any = None, groups: Any = None, fold_ids: Any = None
+    ) -> Self:
+        """Learn from all rows, for `transform` on other rows. The arguments are those of `fit_transform`."""
+        self._fit(X, y, False, sample_weight=sample_weight, groups=groups, fold_ids=fold_ids)
+        return self
+
+    def fit_transform(
+        self, X: Any, y: Any = None, *, sample_weight: Any = None, groups: Any = None, fold_ids: Any = None
+    ) -> Any:
+        """Learn from all rows, and encode each from the other folds. See `TargetEncoder.fit_transform`."""
+        return self._fit(X, y, True, sample_weight=sample_weight, groups=groups, fold_ids=fold_ids)
+
+    @property
+    def smooth_(self) -> Any:
+        """A dict from each key to the strength that `transform` uses. The classes of a target share theirs."""
+        model = self._fitted_outputs.model
+        keys = [key.given for key in (*model.formula.keys, *model.formula.words)]
+        return one_or_all([dict(zip(keys, strengths, strict=True)) for strengths in model.strengths.tolist()])
+
+    @property
+    def n_iter_(self) -> int:
+        """How many sweeps over the rows the fit took."""
+        return int(self._fitted_outputs.model.n_sweeps)
+
+    def _train(self, inputs: Inputs, backend: Backend, encodes_rows: bool) -> tuple[JointOutputs, Array | None]:
+        self._check_own_parameters()
+        keys, words, numeric = self._resolve_columns(inputs)
+        also_read = list(dict.fromkeys([*(key.column for key in words), *numeric]))
+        crosses = None if wants_search(self.crosses) and also_read and not keys else self.crosses
+        batch = Batch.first(self._key_params(columns=keys, crosses=crosses), inputs, backend, also_read)
+        folds = joint_folds(batch) if encodes_rows else None
+
+        schema = batch.schema
+        # Each level of a hierarchy has an effect, so that an unseen child still gets its parent's.
+        levels = [
+            level for key in schema.columns for level in ((key,) if isinstance(key, Cross) else (key, *key.ancestors))
+        ]
+        keys = list(dict.fromkeys([*levels, *schema.crosses]))
+        batch = batch.with_schema(replace(schema, columns=(), crosses=(), unwritten=tuple(keys))).with_codes()
+        quantities = [Quantity.learn(inputs.frame.column(name), batch.weights, backend, False) for name in numeric]
+        stopping = Stopping(int(self.max_iter), float(self.tol))
+        model, block = fit_joint(batch, Formula(keys, words, quantities), folds, stopping, self.verbose)
+        state = training.fit(batch)
+        warn_of_measurements(state)
+        return JointOutputs(Fitted([state], backend.name), model), block
+
+    def _params_to_save(self) -> dict[str, Any]:
+        keys, words, _ = self._fitted_outputs.model.formula
+        chosen = [key.given for key in (*keys, *words) if not isinstance(key, Cross)]
+        return super()._params_to_save() | ({"columns": chosen} if callable(self.columns) else {})
+
+    def _resolve_columns(self, inputs: Inputs) -> tuple[list[Key], list[Words], list[Hashable]]:
+        listed = () if self.numeric is None else resolve_columns(self.numeric, inputs.frame.names, "numeric")
+        numeric = [key.column for key in listed if isinstance(key, ColumnKey)]
+        if len(numeric) < len(listed):
+            raise ValueError(f"numeric takes names or positions of columns, got {self.numeric!r}. Put keys in columns.")
+        chosen = build_schema(inputs.frame, self.columns, self.crosses, "drop", inputs.side_columns, numeric).columns
+        keys = [key for key in chosen if not isinstance(key, Words) and (self.columns is not None or key not in listed)]
+        return keys, [key for key in chosen if isinstance(key, Words)], numeric
+
+    def _check_own_parameters(self) -> None:
+        if isinstance(self.cv, Expanding):
+            raise ValueError(
+                "JointEncoder cannot use Expanding(), which would take a model for each row. For rows in time order "
+                "use TargetEncoder or TableEncoder; otherwise pass a fold count."
+            )
+        is_amount = isinstance(self.smooth, Real) and 0 <= self.smooth < float("inf")
+        if not is_amount and not (isinstance(self.smooth, str) and self.smooth == "bayes"):
+            raise ValueError(f"smooth must be a finite number >= 0 or 'bayes', got {self.smooth!r}.")
+        if not isinstance(self.max_iter, Integral) or self.max_iter < 1:
+            raise ValueError(f"max_iter must be an integer >= 1, got {self.max_iter!r}.")
+        if not isinstance(self.tol, Real) or not self.tol > 0:
+            raise ValueError(f"tol must be a number above 0, got {self.tol!r}.")

@@ -1,0 +1,82 @@
+"""Columns that count by their size: numbers, and times in seconds."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_mte.arrays import Array, namespace, to_host
+from gpu_mte.backends.numpy_backend import NumpyBackend
+from gpu_mte.backends.protocol import Backend
+from gpu_mte.data.column import EMPTY, NANOSECONDS, Column
+from gpu_mte.data.numbers import as_floats
+from gpu_mte.data.read import read_column
+from gpu_mte.errors import ColumnTypeError
+
+_HOST = NumpyBackend()
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """How a column becomes finite numbers."""
+
+    column: Hashable
+    kind: str
+    """That of its training values."""
+    mean: float
+    spread: float
+    """The standard deviation, or 1 if there is none."""
+    gap: float
+    """What a missing value becomes."""
+    extremes: tuple[float, float] | None = None
+    """What infinities become. None refuses them."""
+
+    @classmethod
+    def learn(cls, column: Column, weights: Array | None, backend: Backend, is_lenient: bool) -> "Quantity":
+        """Leniently, a gap becomes the median and an infinity the nearest finite value. Else a gap is the mean."""
+        xp, values = backend.xp, to_floats(column, backend)
+        rows = xp.isfinite(values) if weights is None else xp.isfinite(values) & (weights > 0)
+        values, weights = values[rows], None if weights is None else weights[rows]
+        if not len(values):
+            return cls(column.name, column.type.kind, 0.0, 1.0, 0.0, (0.0, 0.0) if is_lenient else None)
+        low, high = to_host(xp.stack([values.min(), values.max()])).tolist()
+        size = max(-low, high) or 1.0  # Squares of the values themselves might overflow.
+        mean = float(xp.average(values / size, weights=weights))
+        spread = size * math.sqrt(float(xp.average((values / size - mean) ** 2, weights=weights)))
+        mean, spread = (mean * size, spread) if spread and low < high else (low, 1.0)
+        if not is_lenient:
+            return cls(column.name, column.type.kind, mean, spread, mean)
+        return cls(column.name, column.type.kind, mean, spread, float(xp.median(values)), (low, high))
+
+    def values(self, column: Column, backend: Backend) -> Array:
+        if column.type != EMPTY and self.kind not in (column.type.kind, EMPTY.kind):
+            raise ColumnTypeError(
+                f"Column {self.column!r} held values of the kind {self.kind!r} in training, and holds {column.type} "
+                "now. Convert it."
+            )
+        xp, values = backend.xp, to_floats(column, backend)
+        if self.extremes is not None:
+            values = xp.where(xp.isinf(values), values.clip(*self.extremes), values)
+        elif bool(xp.isinf(values).any()):
+            raise ValueError(f"Column {self.column!r} has infinite values. Clip them, or make them NaN.")
+        return values if column.missing is None else xp.where(xp.isnan(values), self.gap, values)
+
+    def value(self, value: Any) -> float:
+        """`values` for a single one."""
+        if type(value) in (float, int, bool) and self.kind == "number" and math.isfinite(value):
+            return float(value)
+        return float(self.values(read_column([value], self.column), _HOST)[0])
+
+    def standardised(self, values: Array) -> Array:
+        return (values - self.mean) / self.spread
+
+
+def to_floats(column: Column, backend: Backend) -> Array:
+    """With NaN for a gap. Durations and times of day are seconds, and so are datetimes, from the Unix epoch."""
+    if column.type.unit:
+        values = backend.asarray(column.decoded().values) * (NANOSECONDS[column.type.unit] / 1e9)
+    else:
+        values = as_floats(column, backend)
+    return (
+        values if column.missing is None else namespace(values).where(backend.asarray(column.missing), math.nan, values)
+    )

@@ -1,0 +1,1 @@
+"""`TableEncoder`: a raw frame in, and an all-numeric one out."""
