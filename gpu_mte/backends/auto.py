@@ -36,13 +36,16 @@ class AutoBackend(NumpyBackend):
     # The steps that have compiled loops. Each either overwrites its whole result or is a single loop, so that it can
     # start again in NumPy.
     factorize = _delegated("factorize")
+    factorize_pairs = _delegated("factorize_pairs")
     take = _delegated("take")
     assign_folds = _delegated("assign_folds")
     _sums = _delegated("_sums")
     group_squares = _delegated("group_squares")
     _sum_other_folds = _delegated("_sum_other_folds")
+    _pool_other_folds = _delegated("_pool_other_folds")
     size_profile = _delegated("size_profile")
     smoothed_moments = _delegated("smoothed_moments")
+    means_toward_parents = _delegated("means_toward_parents")
     running_sums = _delegated("running_sums")
     effect_sums = _delegated("effect_sums")
     linked_sums = _delegated("linked_sums")

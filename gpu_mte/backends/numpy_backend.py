@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends import numpy_keys, numpy_tables, smoothing
+from gpu_mte.backends import numpy_keys, numpy_tables, pooling, smoothing
 from gpu_mte.backends.dealing import deal_stratum
 from gpu_mte.backends.numpy_tables import FEW, holds_counts
 from gpu_mte.backends.portable import PortableBackend
@@ -112,7 +112,8 @@ class NumpyBackend(PortableBackend):
         n_parts = min(most, n_rows // max(4 * int(np.prod(shape)), 2**16))
 
         def fill(rows: tuple[int, int]) -> Array:
-            table = np.zeros(shape, dtype)
+            # Untouched pages from `zeros` would each fault twice, when read and when written.
+            table = np.full(shape, 0, dtype)
             add(table, slice(*rows))
             return table
 
@@ -121,6 +122,13 @@ class NumpyBackend(PortableBackend):
     def sum_other_folds(self, sums: Array) -> Array:
         totals = np.empty((len(sums), sums.shape[2]))
         self.threads.each_range(lambda a, b: self._sum_other_folds(sums[a:b], totals[a:b]), len(sums), 2**14)
+        return totals
+
+    def pool_other_folds(self, sums: Array, spread: Array) -> Array:
+        totals = np.empty(len(sums))
+        self.threads.each_range(
+            lambda a, b: self._pool_other_folds(sums[a:b], spread[a:b], totals[a:b]), len(sums), 2**14
+        )
         return totals
 
     def size_profile(self, sums: Array, centre: Array) -> Array:
@@ -196,6 +204,10 @@ class NumpyBackend(PortableBackend):
 
     def _sum_other_folds(self, sums: Array, totals: Array) -> None:
         numpy_tables.sum_other_folds(sums, totals)
+
+    def _pool_other_folds(self, sums: Array, spread: Array, totals: Array) -> None:
+        for codes in blocks(len(sums), 2**13):
+            totals[codes] = pooling.pool_other_folds(sums[codes], spread[codes], np)
 
     def _size_profile(self, sums: Array, centre: Array) -> Array:
         return numpy_tables.size_profile(sums, centre)

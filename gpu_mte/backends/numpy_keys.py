@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, Values, to_host
@@ -11,7 +12,7 @@ from gpu_mte.backends.threads import blocks
 from gpu_mte.sharing import cached_property
 
 _MULTIPLIER = np.uint64(0xD1342543DE82EF95)
-_INVERSE = np.uint64(pow(int(_MULTIPLIER), -1, 2**64))
+_CACHED_ROWS = 2**18
 
 
 def is_dense(low: int, high: int, n_values: int) -> bool:
@@ -26,13 +27,43 @@ def fits_table(low: int, high: int, n_values: int) -> bool:
 
 def factorize(values: Values) -> tuple[Array, Values]:
     if not isinstance(values, np.ndarray):
-        encoded = values.dictionary_encode()
-        return encoded.indices.to_numpy() + FIRST, encoded.dictionary
+        return _factorize_by_arrow(values)
     low, high = int(values.min()), int(values.max())
     if fits_table(low, high, len(values)):
         return _factorize_dense(values, low, high)
-    index = _WordIndex(_sorted_distinct(_mix(values)))
-    return index.positions(values), index.words()
+    if len(values) > _CACHED_ROWS:
+        codes, distinct = _factorize_by_arrow(pa.array(values))
+        return codes, distinct.to_numpy().astype(np.int64)
+    examples = _example_rows(values, 1)
+    rows = np.flatnonzero(examples == np.arange(len(values)))
+    table = np.empty(len(values), dtype=np.int32)
+    table[rows] = np.arange(FIRST, FIRST + len(rows), dtype=np.int32)
+    return table.take(examples, mode="clip"), values[rows].astype(np.int64, copy=False)
+
+
+def _factorize_by_arrow(values: pa.Array) -> tuple[Array, pa.Array]:
+    # Arrow's own pool takes memory in huge pages, and clearing those would outlast a small job.
+    encoded = pc.dictionary_encode(values, memory_pool=pa.system_memory_pool() if len(values) <= _CACHED_ROWS else None)
+    return encoded.indices.to_numpy() + FIRST, encoded.dictionary
+
+
+def _example_rows(values: Array, attempt: int) -> Array:
+    """For each row, one that has its value, and the same one for all of those.
+
+    Every row writes its number in the slot that its value hashes to. Values that lose theirs try again.
+    """
+    n_bits = len(values).bit_length()
+    hashes = _mix(values)
+    for _ in range(1, attempt):
+        hashes = _mix(hashes ^ (hashes >> 32))
+    hashes >>= 64 - n_bits
+    slots, table = hashes.view(np.int64), np.empty(2**n_bits, dtype=np.int32)
+    table[slots] = np.arange(len(values), dtype=np.int32)
+    slots[:] = table.take(slots, mode="clip")
+    lost = np.flatnonzero(values.take(slots, mode="clip") != values)
+    if len(lost):
+        slots[lost] = lost[_example_rows(values[lost], attempt + 1)]
+    return slots
 
 
 def _factorize_dense(values: Array, low: int, high: int) -> tuple[Array, Array]:
@@ -93,9 +124,6 @@ class _WordIndex:
         np.add.at(self._starts[1:], self._buckets(mixed), np.int32(1))
         np.minimum(self._starts.cumsum(dtype=np.int32), len(mixed) - 1, out=self._starts)
 
-    def words(self) -> Array:
-        return _unmix(self._mixed)
-
     def positions(self, words: Array) -> Array:
         """Counted from `FIRST`, or `UNKNOWN`."""
         result = np.empty(len(words), dtype=np.int32)
@@ -123,7 +151,7 @@ class _WordIndex:
 class _RenumberedWords:
     def __init__(self, distinct: Array) -> None:
         mixed = _mix(distinct)
-        order = mixed.argsort(kind="stable")  # Linear for words that `factorize` has put in this order.
+        order = mixed.argsort()
         self._index = _WordIndex(mixed[order])
         self._codes = np.concatenate([np.full(FIRST, UNKNOWN), order + FIRST]).astype(np.int32)
 
@@ -136,13 +164,3 @@ def _mix(words: Array) -> Array:
     mixed = words.astype(np.int64).view(np.uint64)
     mixed *= _MULTIPLIER
     return mixed
-
-
-def _unmix(mixed: Array) -> Array:
-    return (mixed * _INVERSE).view(np.int64)
-
-
-def _sorted_distinct(words: Array) -> Array:
-    """`words` is used up."""
-    words.sort()
-    return words[np.append(True, words[1:] != words[:-1])]

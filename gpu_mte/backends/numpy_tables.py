@@ -105,15 +105,13 @@ def classify_cells(sums: Array, kinds: Array) -> Array:
 
     A wide column has millions of small cells of counts, but only a few thousand kinds of them.
     """
-    n_folds, cells = sums.shape[1], sums.reshape(-1, 2)
+    n_folds, pairs = sums.shape[1], as_pairs(sums).reshape(-1)
     step, large = BLOCK // n_folds * n_folds, []
-    fold_starts = np.tile(np.arange(n_folds, dtype=np.int32) * FEW**2, step // n_folds)
-    for block in blocks(len(cells), step):
-        numbers = cells[block, 0] * np.int64(FEW)
-        large.append(np.flatnonzero(numbers >= FEW**2) + block.start)
-        numbers += cells[block, 1]
-        numbers += fold_starts[: len(numbers)]
-        kinds[block] = numbers
+    fold_starts = np.tile(np.arange(n_folds, dtype=np.uint16) * FEW**2, min(step // n_folds, len(sums)))
+    for block in blocks(len(pairs), step):
+        large.append(np.flatnonzero(pairs[block].astype(np.int32) >= FEW) + block.start)
+        products = pairs[block] * (1 + (FEW << 32))  # The upper half of each is n * FEW + ones.
+        np.add(products.view(np.uint16)[2::4], fold_starts[: len(products)], out=kinds[block])
     return np.concatenate(large)
 
 

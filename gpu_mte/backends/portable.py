@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from gpu_mte.arrays import Array, is_cupy, namespace, to_host
-from gpu_mte.backends import smoothing
+from gpu_mte.backends import pooling, smoothing
 from gpu_mte.backends.dealing import deal
 from gpu_mte.backends.likelihood import maximise_likelihood
 from gpu_mte.backends.protocol import (
@@ -124,6 +124,9 @@ class PortableBackend:
             for channel in range(n_channels):
                 block[..., channel] = others[..., channel]
         return totals
+
+    def pool_other_folds(self, sums: Array, spread: Array) -> Array:
+        return pooling.pool_other_folds(sums, spread, self.xp)
 
     def size_profile(self, sums: Array, centre: Array) -> Array:
         xp = self.xp

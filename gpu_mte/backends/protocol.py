@@ -186,6 +186,12 @@ class Backend(Protocol):
         depends on the fold's own targets.
         """
 
+    def pool_other_folds(self, sums: Array, spread: Array) -> Array:
+        """Replace each fold's spread, in place, by that of the others taken together. Returns that of all, (size,).
+
+        `sums` are each fold's own, of numbers, and `spread` is (size, n_folds).
+        """
+
     def size_profile(self, sums: Array, centre: Array) -> Array:
         """Summarise the cells of positive weight n by size bin: (n_folds, SIZE_BINS, 2 + width).
 

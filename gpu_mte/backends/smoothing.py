@@ -37,22 +37,22 @@ def smoothed_moments(request: Smoothing, xp: Any) -> Array:
         return _shrink(sums, n, prior, of_own_fold(request.strength, False), xp)
 
     # For the zeros and ones of a class, the spread follows from the sums.
-    spread = xp.maximum(sums * (1 - _divide(sums, n)), 0.0) if request.spread is None else of_own_cell(request.spread)
+    spread = xp.maximum(sums * (1 - divide(sums, n)), 0.0) if request.spread is None else of_own_cell(request.spread)
     if request.variance is None:
         strength = of_own_fold(request.strength, False)
     else:
-        strength = _divide(_divide(spread, n), of_own_fold(request.variance, request.variance_by_row))
+        strength = divide(divide(spread, n), of_own_fold(request.variance, request.variance_by_row))
     if not request.is_std:
         return _shrink(sums, n, prior, strength, xp)
     freedom = xp.maximum(n - 1, 0.0)
-    own_variance = _divide(spread, xp.maximum(n - 1, n / 2))
+    own_variance = divide(spread, xp.maximum(n - 1, n / 2))
     return xp.sqrt(_shrink(freedom * own_variance, freedom, prior * prior, strength, xp))
 
 
 def _shrink(total: Array, n: Array, prior: Array, strength: Array, xp: Any) -> Array:
-    return xp.where(n > 0, _divide(total + strength * prior, n + strength), prior)
+    return xp.where(n > 0, divide(total + strength * prior, n + strength), prior)
 
 
-def _divide(numerator: Array, denominator: Array) -> Array:
+def divide(numerator: Array, denominator: Array) -> Array:
     """0/0 gives 0."""
     return numerator / (denominator + (denominator == 0))

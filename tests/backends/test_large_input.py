@@ -18,7 +18,9 @@ KINDS = {
     "dense": lambda ids: ids - 7,
     "dense with an outlier": lambda ids: np.where(np.arange(len(ids)) == 1, 2**40, ids),
     "multiples of 2**32": lambda ids: ids << 32,
-    "all in one of numpy's buckets": lambda ids: ids * numpy_keys._INVERSE.view(np.int64),
+    "all in one of numpy's buckets": lambda ids: (
+        ids * np.uint64(pow(int(numpy_keys._MULTIPLIER), -1, 2**64)).view(np.int64)
+    ),
     "sparse int32": lambda ids: (ids * 2001).astype("int32"),
     "short": lambda ids: pa.array(ids).cast(pa.large_string()),
     "long shared prefix": lambda ids: pc.utf8_lpad(KINDS["short"](ids), 41, "x"),

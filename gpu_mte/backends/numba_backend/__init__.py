@@ -1,17 +1,19 @@
 """The tuned CPU backend: fused loops without the GIL, on threads."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends.numba_backend import counts, effects, integers, smoothing, strings, tables
+from gpu_mte.backends.numba_backend import counts, crosses, effects, integers, pooling, smoothing, strings, tables
 from gpu_mte.backends.numba_backend import folds as fold_loops
 from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen
 from gpu_mte.backends.numpy_backend import NumpyBackend, counts_rows
 from gpu_mte.backends.numpy_tables import as_pairs, holds_counts
-from gpu_mte.backends.protocol import SIZE_BINS, Decay, KeyIndex, Response, Smoothing
+from gpu_mte.backends.portable import parents_prior
+from gpu_mte.backends.protocol import SIZE_BINS, Decay, KeyIndex, Parent, Response, Smoothing
 from gpu_mte.backends.threads import Threads, split
 
 
@@ -25,6 +27,11 @@ class NumbaBackend(NumpyBackend):
         if isinstance(values, np.ndarray):
             return integers.factorize(values, self.threads)
         return strings.factorize(values, self.threads)
+
+    def factorize_pairs(self, left: Array, right: Array, left_size: int, right_size: int) -> tuple[Array, Array]:
+        if left_size * right_size >= 2**31:
+            return super().factorize_pairs(left, right, left_size, right_size)
+        return integers.factorize(crosses.pair_words(left, right, right_size), self.threads)
 
     def index(self, distinct: Values) -> KeyIndex:
         return _Index(to_host(distinct), self.threads)
@@ -77,6 +84,12 @@ class NumbaBackend(NumpyBackend):
             scratch = np.empty((n_folds, 64), sums.dtype), np.zeros(64, sums.dtype)
             tables.sum_other_folds(sums.reshape(-1), n_folds, n_channels, totals.reshape(-1), *scratch)
 
+    def _pool_other_folds(self, sums: Array, spread: Array, totals: Array) -> None:
+        if len(sums) == 1:  # Not worth compiling for.
+            super()._pool_other_folds(sums, spread, totals)
+        else:
+            pooling.pool_other_folds(sums, spread, totals)
+
     def _size_profile(self, sums: Array, centre: Array) -> Array:
         n_folds, width = centre.shape
         profile = np.zeros((n_folds, SIZE_BINS, 2 + width))
@@ -91,6 +104,18 @@ class NumbaBackend(NumpyBackend):
         tally = np.zeros(n_kinds, dtype=np.int64)
         counts.tally(kinds, tally)
         return tally
+
+    def means_toward_parents(
+        self,
+        sums: Array,
+        cells: Array | None,
+        folds: Array | None,
+        parents: Sequence[Parent],
+        strength: Array,
+        out: Array,
+    ) -> None:
+        prior = crosses.average_parents(*parents) if len(parents) == 2 else parents_prior(parents)
+        self.smoothed_means(sums, cells, folds, prior.T, True, strength, out)
 
     def _smooth_rows(self, request: Smoothing, out: Array, start: int, stop: int) -> None:
         smoothing.smooth_rows(request, out, start, stop)

@@ -1,8 +1,9 @@
 """The weighted squared distances of targets from their own cell's mean. A plain sum of squares would cancel."""
 
 from gpu_mte.arrays import Array, namespace
+from gpu_mte.backends.pooling import pooling_gain
 from gpu_mte.backends.protocol import Backend, Decay, Response
-from gpu_mte.encoding.accumulators.summary import Cells, Mergeable, Summary, Window, divide, sum_earlier_folds
+from gpu_mte.encoding.accumulators.summary import Cells, Mergeable, Summary, Window
 
 
 class Spread(Mergeable):
@@ -28,8 +29,8 @@ class Spread(Mergeable):
     def merge(self, a: Summary, b: Summary) -> Array:
         return a.parts[self] + b.parts[self] + _gain(a, b)
 
-    def of_earlier_folds(self, own: Summary, earlier_sums: Summary) -> Array:
-        return sum_earlier_folds(own.parts[self] + _gain(earlier_sums, own))
+    def without_each_fold(self, own: Summary, backend: Backend) -> tuple[Array, Array]:
+        return own.parts[self], backend.pool_other_folds(own.sums, own.parts[self][..., 0])[:, None, None]
 
 
 SPREAD = Spread()
@@ -43,5 +44,4 @@ def squares(summary: Summary, target_type: str) -> Array:
 
 
 def _gain(a: Summary, b: Summary) -> Array:
-    """What pooling two cells adds to their spreads: Chan's update."""
-    return divide(a.n * b.n, a.n + b.n) * (a.mean - b.mean) ** 2
+    return pooling_gain(a.n, a.sums[..., 1:], b.n, b.sums[..., 1:])

@@ -128,12 +128,19 @@ class Mergeable(Accumulator):
     @abstractmethod
     def merge(self, a: Summary, b: Summary) -> Array: ...
 
-    def of_earlier_folds(self, own: Summary, earlier_sums: Summary) -> Array:
-        """For each fold, over the folds before it."""
-        earlier = namespace(own.sums).full(own.parts[self].shape, self.empty)
-        so_far = Summary(earlier_sums.sums, {self: earlier})
-        for fold in range(1, earlier.shape[1]):
-            earlier[:, fold] = self.merge(*(_fold(summary, fold - 1) for summary in (so_far, own)))
+    def without_each_fold(self, own: Summary, backend: Backend) -> tuple[Array, Array]:
+        """For each cell, over its category's other folds; and (size, 1, width) over all. May use up its own part."""
+        own = Summary(own.sums, {self: own.parts[self]})
+        before = self._earlier_folds(own)
+        after = self._earlier_folds(own.map(_reverse)).map(_reverse)
+        return self.merge(before, after), self.merge(_fold(before, slice(-1, None)), _fold(own, slice(-1, None)))
+
+    def _earlier_folds(self, own: Summary) -> Summary:
+        xp = namespace(own.sums)
+        earlier = Summary(xp.zeros(own.sums.shape), {self: xp.full(own.parts[self].shape, self.empty)})
+        earlier.sums[:, 1:] = own.sums[:, :-1].cumsum(axis=1)
+        for fold in range(1, own.sums.shape[1]):
+            earlier.parts[self][:, fold] = self.merge(_fold(earlier, fold - 1), _fold(own, fold - 1))
         return earlier
 
 
@@ -170,24 +177,11 @@ def summarise_windows(
 
 def leave_folds_out(own: Summary, backend: Backend) -> tuple[Summary, Summary]:
     """For each fold the summary of all the others, and the total over folds. `own` is used up."""
-    if not own.parts:
-        totals = backend.sum_other_folds(own.sums)
-        return own, Summary(totals[:, None])
-    before = _earlier_folds(own)
-    after = _earlier_folds(own.map(_reverse)).map(_reverse)
-    return before + after, _fold(before, slice(-1, None)) + _fold(own, slice(-1, None))
-
-
-def sum_earlier_folds(terms: Array) -> Array:
-    earlier = namespace(terms).zeros(terms.shape)
-    earlier[:, 1:] = terms[:, :-1].cumsum(axis=1)
-    return earlier
-
-
-def _earlier_folds(own: Summary) -> Summary:
-    sums = Summary(sum_earlier_folds(own.sums))
-    mergeable = [kind for kind in own.parts if isinstance(kind, Mergeable)]
-    return Summary(sums.sums, {kind: kind.of_earlier_folds(own, sums) for kind in mergeable})
+    others, totals = dict[Accumulator, Array](), dict[Accumulator, Array]()
+    for kind in own.parts:
+        if isinstance(kind, Mergeable):
+            others[kind], totals[kind] = kind.without_each_fold(own, backend)
+    return Summary(own.sums, others), Summary(backend.sum_other_folds(own.sums)[:, None], totals)
 
 
 def _fold(summary: Summary, fold: int | slice) -> Summary:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import MAX_FOLDS, Backend, Parent
+from gpu_mte.backends.protocol import Backend, Parent
 from gpu_mte.encoding.statistics.base import TargetStatistic, shrink
 from gpu_mte.encoding.statistics.evidence import Baseline, Evidence
+from gpu_mte.encoding.statistics.fused import can_fuse, smoothing
 
 
 class Mean(TargetStatistic):
@@ -19,11 +20,12 @@ class Mean(TargetStatistic):
 
     def write(self, evidence: Evidence, parents: Sequence[Parent], backend: Backend, out: Array) -> None:
         baseline, strength = evidence.baseline, evidence.strength
-        if strength is None or len(strength) > MAX_FOLDS:
-            super().write(evidence, parents, backend, out)
-            return
         table = (evidence.table.sums, evidence.cells, evidence.folds)
-        if parents:
+        if not can_fuse(evidence):
+            super().write(evidence, parents, backend, out)
+        elif strength is None:
+            backend.smoothed_moments(smoothing(evidence, parents, baseline.prior, None), out)
+        elif parents:
             backend.means_toward_parents(*table, parents, strength, out)
         else:
             backend.smoothed_means(*table, baseline.prior, baseline.by_row, strength, out)
