@@ -10,10 +10,11 @@ import numpy as np
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import Backend, Result
+from gpu_mte.backends.sorting import sort_integers
+from gpu_mte.backends.threads import blocks
 from gpu_mte.metrics.probabilities.scores import Scores, each_block
 
 _BLOCK_ROWS = 2**16
-_ROWS_PER_THREAD = 2**18
 
 
 class Steps(NamedTuple):
@@ -86,30 +87,20 @@ def _pack(is_positive: Array, values: Array, unit: float, has_signs: bool, backe
     return keys if all(each_block(pack, values, backend)) else None
 
 
-def _sort(keys: Array, backend: Backend) -> None:
-    """In place. On the host, threads sort the two sides of the median."""
-
-    def sort_part(part: Array, n_threads: int) -> None:
-        if n_threads < 2 or len(part) < 2 * _ROWS_PER_THREAD:
-            part.sort()
-            return
-        middle = len(part) // 2
-        part.partition(middle)
-        backend.map(lambda half: sort_part(half, (n_threads + 1) // 2), [part[:middle], part[middle:]])
-
-    sort_part(keys, backend.threads.n_free if isinstance(backend, NumpyBackend) else 1)
+def _sort(keys: Array, backend: Backend) -> Array:
+    if isinstance(backend, NumpyBackend):
+        return sort_integers(keys, backend.threads)
+    keys.sort()
+    return keys
 
 
 class _PackedRanking(Ranking):
     """Unweighted rows, as the keys of `_pack`. Steps are made a block at a time, so the keys are all the memory."""
 
     def __init__(self, keys: Array, unit: float, backend: Backend) -> None:
-        _sort(keys, backend)
+        keys = _sort(keys, backend)
         self._keys, self._unit, self._backend = keys, unit, backend
-        cuts = [0, len(keys)]
-        if not backend.on_device:  # No cut parts equal scores.
-            cuts = sorted({*cuts, *keys.searchsorted(keys[::_BLOCK_ROWS] & ~1).tolist()})
-        spans = [slice(*span) for span in pairwise(cuts)]
+        spans = [slice(0, len(keys))] if backend.on_device else _spans(keys, low_bits=1)
         counts = backend.map(lambda span: int((keys[span] & 1).sum()), spans)
         self._blocks = list(zip(spans, np.cumsum([0, *counts]).tolist(), strict=False))
         self.positives = sum(counts)
@@ -153,12 +144,24 @@ class _WeightedRanking(Ranking):
             kept = backend.xp.flatnonzero(weights)
             is_positive, values, weights = is_positive[kept], values[kept], weights[kept]
         order, values = _falling_order(values, backend)
-        weights, is_positive = backend.map(lambda column: column.take(order), [weights, is_positive])
-        ends = _ends_of_ties(values)
-        self._thresholds = values[ends]
-        self._true, self._false = backend.map(
-            lambda flags: _from_zero((weights * flags).cumsum()[ends]), [is_positive, ~is_positive]
-        )
+        true, false = backend.xp.zeros(len(order) + 1), backend.xp.zeros(len(order) + 1)
+
+        def gather(rows: slice) -> None:
+            own = weights.take(order[rows])
+            true[1:][rows] = own * is_positive.take(order[rows])
+            false[1:][rows] = own - true[1:][rows]
+
+        def accumulate(totals: Array) -> None:
+            for rows in blocks(len(order), len(order) if backend.on_device else _BLOCK_ROWS):
+                overlapping = slice(rows.start, rows.stop + 1)  # It starts with the total so far.
+                totals[overlapping] = totals[overlapping].cumsum()
+
+        each_block(gather, order, backend)
+        backend.map(accumulate, [true, false])
+        if (values[1:] == values[:-1]).any():
+            ends = _ends_of_ties(values)
+            values, true, false = values[ends], _from_zero(true[1:][ends]), _from_zero(false[1:][ends])
+        self._thresholds, self._true, self._false = values, true, false
         self.positives, self.negatives = float(self._true[-1]), float(self._false[-1])
         self._backend = backend
 
@@ -189,13 +192,29 @@ def _falling_order(values: Array, backend: Backend) -> tuple[Array, Array]:
         order[rows] = (bits & ~row_bits) | np.arange(rows.start, rows.start + len(bits))
 
     each_block(tag, values, backend)
-    _sort(order, backend)
-    order &= row_bits
-    values = values.take(order)
-    if (values[1:] > values[:-1]).any():  # Some differ only in those bits. A stable sort of a near order is quick.
-        mended = np.argsort(-values, kind="stable")
-        return order.take(mended), values.take(mended)
-    return order, values
+    order = _sort(order, backend)
+    ordered = np.empty_like(values)
+
+    def gather(rows: slice) -> None:
+        order[rows] &= row_bits
+        ordered[rows] = values[order[rows]]
+
+    def mend(rows: slice) -> None:
+        if (ordered[rows][1:] > ordered[rows][:-1]).any():
+            mended = np.argsort(-ordered[rows], kind="stable")
+            order[rows], ordered[rows] = order[rows].take(mended), ordered[rows].take(mended)
+
+    # Values that differ only in those bits may be out of order. A stable sort of such a near order is quick.
+    spans = _spans(order, row_bits)
+    each_block(gather, values, backend)
+    backend.map(mend, spans)
+    return order, ordered
+
+
+def _spans(keys: Array, low_bits: int) -> list[slice]:
+    """Blocks of sorted keys on the host. Keys that differ only in their `low_bits` stay together."""
+    cuts = sorted({len(keys), *keys.searchsorted(keys[::_BLOCK_ROWS] & ~low_bits).tolist()})
+    return [slice(*span) for span in pairwise(cuts)]
 
 
 def _reversed(values: Array) -> Array:
