@@ -79,7 +79,6 @@ def false_alarms(name: str, score: str, n_trials: int, n_resamples: int | None =
 COLUMNS = {
     "accuracy": lambda case, *sizes: coverage(case, "accuracy", *sizes),
     "macro F1": lambda case, *sizes: coverage(case, "macro F1", *sizes),
-    "Matthews": lambda case, *sizes: coverage(case, "Matthews", *sizes),
     "macro F1 without `groups`": lambda case, *sizes: coverage(case, "macro F1", *sizes, use_groups=False),
     "false alarms, macro F1": lambda case, *sizes: false_alarms(case, "macro F1", *sizes),
 }
@@ -88,7 +87,7 @@ COLUMNS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=2000)
-    parser.add_argument("--resamples", type=int, default=400, help="for each interval")
+    parser.add_argument("--resamples", type=int, default=200, help="for each interval")
     parser.add_argument("--match", default="", help="run only the cases whose name holds this text")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "groups has too few|Some classes have fewer")

@@ -102,7 +102,8 @@ class Groups(Units):
         most = divide((rows * rows).sum(axis=1), sizes)
         borrowed = np.minimum(most, grouped.sum() / alone.sum() if alone.any() else np.inf)
         effects = np.where(alone > 0, divide(grouped, alone), borrowed) * cells.total
-        return np.maximum(effects, self.row_weight)
+        # Two models share the effect: in full it would hold their false alarms to half the level.
+        return np.maximum(effects / len(predictions), self.row_weight)
 
     def stretch(self, rng: np.random.Generator, n_resamples: int, emphasis: Array | None, side: int) -> Array | None:
         """Few groups make the draws too narrow twice over, as they do the variance of a small sample.

@@ -25,9 +25,9 @@ _ROUNDING = 1e-12
 _STEPS = 128
 """The offsets tried on each side of the present one."""
 _MOST_SWEEPS = 6
-_POWERS = (0, 0.25, -0.25, 0.5, -0.5, 0.75, 1, -1)
-_BLUR = 0.5
-_PULL = 0.1
+_POWERS = (0, 0.25, 0.5, 0.75, 1)
+_BLUR = 0.4
+_PULL = 4
 
 
 def log_probabilities(proba: Array, dtype: str, backend: Backend) -> Array:
@@ -74,9 +74,10 @@ def best_of_two(rows: Rows, objective: Objective) -> Array:
 def best_of_many(rows: Rows, objective: Objective) -> Array:
     """Offsets that raise the score. `rows.truth` holds the number of a column.
 
-    The start is the best power of the classes' sizes, which is one number and so cannot overfit. Then each class in
-    turn moves to the best offset along its own line. The fewer its rows, the more the scores along that line are
-    blurred, so that no lucky row makes a peak, and the harder it is pulled back toward the start.
+    The start is the best of ten candidates, too few to overfit: powers of the classes' rarity, with and without a
+    correction of the model's bias. Then each class in turn moves to the best offset along its own line. The fewer its
+    rows, the more the scores along that line are blurred, so that no lucky row makes a peak, and the harder it is
+    pulled back toward the start.
     """
     search = _Search(rows, objective)
     is_tuned = search.n_rows >= FEWEST_ROWS
@@ -88,7 +89,8 @@ def best_of_many(rows: Rows, objective: Objective) -> Array:
         return np.where(is_tuned, offsets - np.average(offsets[is_tuned], weights=search.sizes[is_tuned]), 0)
 
     rarity = centred(-np.log(np.where(is_tuned, search.sizes, 1)))
-    start = offsets = max((power * rarity for power in _POWERS), key=search.restart)
+    bases = np.zeros(len(rarity)), centred(_calibrating_offsets(rows, search.sizes, is_tuned))
+    start = offsets = max((base + power * rarity for base in bases for power in _POWERS), key=search.restart)
     for _ in range(_MOST_SWEEPS):
         search.restart(offsets)
         moves = [search.move(column, start[column]) for column in np.flatnonzero(is_tuned).tolist()]
@@ -96,6 +98,21 @@ def best_of_many(rows: Rows, objective: Objective) -> Array:
         if max(moves) <= 1:
             break
     return offsets
+
+
+def _calibrating_offsets(rows: Rows, sizes: Array, is_tuned: Array) -> Array:
+    """Those under which each class's probabilities add up to about its size, by proportional fitting."""
+    factors = np.ones(len(sizes))
+
+    def expected_sizes(block: Rows) -> Array:
+        proba = block.scores.astype("float64", copy=False)
+        weights = 1 if block.weights is None else block.weights
+        return divide(weights, proba @ block.backend.asarray(factors)) @ proba
+
+    for _ in range(4):
+        ratios = divide(sizes, factors * rows.add_up(expected_sizes), 1.0)
+        factors *= np.where(is_tuned, ratios.clip(1e-3, 1e3), 1)
+    return np.log(factors)
 
 
 def effective_rows(rows: Rows) -> Array:
