@@ -24,6 +24,7 @@ from gpu_mte import metrics
 N_ROWS = 10_000_000
 BATCH_ROWS = 100_000
 N_BATCHES = 20
+MOST_RUNS = 10
 MANY_CLASSES = 1_000_000
 BACKENDS = ("numba", "numpy")
 
@@ -79,16 +80,16 @@ def macro_f1_of(stream: Callable[[Batches, int], Any], batch: Any, n_classes: in
     return float(np.mean(2 * matrix.diagonal() / (matrix.sum(axis=0) + matrix.sum(axis=1))))
 
 
-def race(job: str, contenders: dict[str, Callable[[], Any]], n_calls: int = 1) -> list[Result]:
+def race(job: str, contenders: dict[str, Callable[[], Any]], n_calls: int = 1, rtol: float = 1e-12) -> list[Result]:
     """scikit-learn comes first."""
     results: list[Result] = []
     expected = None
     for library, contender in contenders.items():
         outcome = contender()
         expected = outcome if expected is None else expected
-        np.testing.assert_allclose(outcome, expected, rtol=1e-12, err_msg=f"{library} disagrees on {job}")
+        np.testing.assert_allclose(outcome, expected, rtol=rtol, err_msg=f"{library} disagrees on {job}")
         times: list[float] = []
-        while len(times) < 10 and sum(times) < 3:
+        while len(times) < MOST_RUNS and sum(times) < 3:
             start = time.perf_counter()
             contender()
             times.append(time.perf_counter() - start)
