@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import Backend, Parent
@@ -15,6 +14,7 @@ from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.statistics.base import DerivedStatistic, KeyStatistic, Statistic, TargetStatistic
 from gpu_mte.encoding.statistics.evidence import Activity, Evidence
 from gpu_mte.limits import IN_BATCHES, require_host_memory
+from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True)

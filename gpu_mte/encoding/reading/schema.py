@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -16,6 +15,7 @@ from gpu_mte.encoding.keys.base import Calibration, Key
 from gpu_mte.encoding.keys.column import ColumnKey, SingleKey, as_key
 from gpu_mte.encoding.keys.cross import Cross
 from gpu_mte.errors import DataWarning, warn
+from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True)
