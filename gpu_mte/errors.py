@@ -23,6 +23,10 @@ class ColumnTypeError(TypeError, ValueError):
     """A column holds the wrong kind of values. Other libraries raise either base class for this."""
 
 
+class ExportError(ValueError):
+    """SQL or ONNX cannot express something about this encoder; the message names it."""
+
+
 class FileFormatError(ValueError):
     """The file is not one that this release can open; the message gives the cause."""
 
