@@ -87,6 +87,10 @@ def _pack(is_positive: Array, values: Array, unit: float, has_signs: bool, backe
     return keys if all(each_block(pack, values, backend)) else None
 
 
+def _labels(keys: Array) -> Array:
+    return (keys.astype("uint8") & 1).view(bool)
+
+
 def _sort(keys: Array, backend: Backend) -> Array:
     if isinstance(backend, NumpyBackend):
         return sort_integers(keys, backend.threads)
@@ -101,7 +105,7 @@ class _PackedRanking(Ranking):
         keys = _sort(keys, backend)
         self._keys, self._unit, self._backend = keys, unit, backend
         spans = [slice(0, len(keys))] if backend.on_device else _spans(keys, low_bits=1)
-        counts = backend.map(lambda span: int((keys[span] & 1).sum()), spans)
+        counts = backend.map(lambda span: int(backend.xp.count_nonzero(_labels(keys[span]))), spans)
         self._blocks = list(zip(spans, np.cumsum([0, *counts]).tolist(), strict=False))
         self.positives = sum(counts)
         self.negatives = len(keys) - self.positives
@@ -120,13 +124,13 @@ class _PackedRanking(Ranking):
         xp = self._backend.xp
 
         def part(keys: Array, start: int, true_before: int) -> float:
-            scores, labels = keys >> 1, (keys & 1).astype(bool)
-            if (scores[1:] != scores[:-1]).all():  # Each positive is a step of its own.
+            labels, changes = _labels(keys), (keys[1:] ^ keys[:-1]).view(f"uint{8 * keys.itemsize}")
+            if not len(changes) or changes.min() > 1:  # Each positive is a step of its own.
                 rows = xp.flatnonzero(labels)
                 true = xp.arange(true_before, true_before + len(rows) + 1, dtype="float64")
                 false = rows + start - true[:-1]
                 return float(term(Steps(true[:-1], false, true[1:], false)).sum())
-            ends = _ends_of_ties(scores)
+            ends = _ends_of_ties(keys >> 1)
             true = _from_zero(labels.cumsum()[ends]) + true_before
             return float(term(Steps.between(true, _from_zero(ends + 1) + start - true)).sum())
 
