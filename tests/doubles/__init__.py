@@ -31,7 +31,11 @@ def has_driver():
 @cache
 def has_gpu():
     try:
-        return has_driver() and importlib.import_module("cupy").cuda.runtime.getDeviceCount() > 0
+        return (
+            has_driver()
+            and not os.environ.get("GPU_MTE_TEST_DRY_CUPY")
+            and importlib.import_module("cupy").cuda.runtime.getDeviceCount() > 0
+        )
     except (ImportError, RuntimeError):
         return False
 
@@ -50,7 +54,8 @@ def gpu_libraries(name):
     if os.environ.get("GPU_MTE_TEST_DRY_CUPY"):
         if name == "cudf":
             pytest.skip("the real CuPy is run dry, and cuDF cannot be")
-        cupy, cudf = importlib.import_module("tests.doubles.shadow"), None
+        yield
+        return
     if sys.modules.get("cupy") is cupy:
         yield
         return

@@ -5,11 +5,12 @@ Python functions in those tables first. Shapes, dtypes, strides, grids and error
 """
 
 import ctypes
-import importlib
+import importlib.util
 import itertools
 import os
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 MULTIPROCESSORS = 132
 
@@ -41,6 +42,10 @@ _kept_alive = []
 def load():
     """Import CuPy, which must not have been imported yet."""
     os.environ["CUPY_ACCELERATORS"] = ""  # CUB would call the driver itself.
+    # The headers that were installed beside CuPy, which is outside the folders that it searches.
+    headers = Path(importlib.util.find_spec("cupy").origin).parents[1] / "nvidia/cu13"
+    if (headers / "include/cuda_runtime.h").exists():
+        os.environ["CUDA_HOME"] = os.environ["CUDA_PATH"] = str(headers)
     from cupy_backends.cuda.api import driver, runtime
 
     for module, functions in ((runtime, _runtime()), (driver, _driver())):

@@ -5,9 +5,10 @@ The two must agree on shapes, dtypes and contiguity. `steps` keeps what the real
 
 import operator
 import sys
+import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 from tests.doubles import cupy as double
 from tests.doubles import device_array, dry_cupy
@@ -17,6 +18,8 @@ real = dry_cupy.load()
 
 _CUB = {"all", "any", "argmax", "argmin", "cumprod", "cumsum", "max", "mean", "min", "prod", "sum"}
 """Along contiguous memory CuPy hands these to CUB, which cannot run dry."""
+_LOOK_UPS = {"__getitem__", "searchsorted", "take"}
+"""These read only a few values of their first array for each that they give."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Step:
 
 
 steps = []
+_this_thread = threading.local()
 
 
 class ndarray:
@@ -69,8 +73,9 @@ def _mirror(name, on_double, on_real):
         operands = list(_arrays((args, kwargs)))
         device.reset()
         device.answer = _answer(name, operands, values)
+        options = {key: value for key, value in kwargs.items() if (name, key) != ("get", "out")}  # It would get zeros.
         with _imported_as_cupy(real):
-            plan = on_real(*_side(args, "_plan"), **_side(kwargs, "_plan"))
+            plan = on_real(*_side(args, "_plan"), **_side(options, "_plan"))
         unchanged = (array for array in operands if array._values is values and array._plan is plan)
         result = next(unchanged, None)
         result = _join(name, values, plan) if result is None else result
@@ -79,7 +84,7 @@ def _mirror(name, on_double, on_real):
         if name in _CUB and device.launches and _is_contiguous(operands[0], kwargs.get("axis", args[1:2] or None)):
             device.launches = [(f"cub {name}", None)]
         if device.launches or device.waits or device.fills_and_copies:
-            touched = operands[1:] if name in ("take", "__getitem__") else operands  # A gather skips the rest.
+            touched = operands[1:] if name in _LOOK_UPS else operands
             if name == "__setitem__":
                 touched = [*operands[1:], args[0]._values[_side(args[1], "_values")]]
             sizes = [array.size for array in [*touched, *_arrays(result)]]
@@ -140,12 +145,17 @@ def _join(name, values, plan):
 
 @contextmanager
 def _imported_as_cupy(module):
-    """Both import `cupy` as they go."""
-    sys.modules["cupy"], before = module, sys.modules["cupy"]
+    """Both import `cupy` as they go, and each must find itself."""
+    _this_thread.cupy = module
     try:
         yield
     finally:
-        sys.modules["cupy"] = before
+        del _this_thread.cupy
+
+
+class _Module(ModuleType):
+    def __getattribute__(self, name):
+        return getattr(_this_thread.cupy, name) if hasattr(_this_thread, "cupy") else super().__getattribute__(name)
 
 
 class RawModule:
@@ -186,6 +196,7 @@ def __getattr__(name):
     return function
 
 
+sys.modules[__name__].__class__ = _Module
 for _name in ("getitem", "setitem", *device_array.OPERATORS):
     setattr(ndarray, f"__{_name}__", _method(f"__{_name}__"))
 for _convert in (bool, int, float):

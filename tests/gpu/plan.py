@@ -68,7 +68,8 @@ class Plan:
         for step, grows in zip(self.steps, self.growing, strict=True):
             asked = [f"{name} [{blocks or 'library'}]" for name, blocks in step.launches]
             asked += ["fill or copy"] * step.fills_and_copies + ["wait"] * step.waits
-            yield f"    {'pass' if grows and step.launches else '':5}{step.name:24}{max(step.sizes, default=0):>12,}  {', '.join(asked)}"
+            kind = "pass" if grows and step.launches else ""
+            yield f"    {kind:5}{step.name:24}{max(step.sizes, default=0):>12,}  {', '.join(asked)}"
 
 
 def trace(job, n_rows, n_levels):

@@ -15,7 +15,14 @@ from tests.doubles import recording
 
 KEY_TYPES = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"]
 BUILDS = [(file, item) for file in ("keys.cu", "folds.cu", "counting.cu") for item in KEY_TYPES]
-BUILDS += [("sums.cu", "int32"), ("sums.cu", "float64"), ("likelihood.cu", "int64"), ("effects.cu", "int64")]
+BUILDS += [
+    ("sums.cu", "int32"),
+    ("sums.cu", "float64"),
+    ("likelihood.cu", "int64"),
+    ("effects.cu", "int64"),
+    ("scan.cu", "int64"),
+    ("scan.cu", "float64"),
+]
 BUILDS += [("smoothing.cu", "float32"), ("smoothing.cu", "float64")]
 # The oldest and the newest architecture see each file once, since they do not differ by integer type.
 TARGETS = [(*build, "sm_90") for build in BUILDS]

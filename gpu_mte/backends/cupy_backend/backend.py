@@ -6,13 +6,13 @@ from functools import cache
 import cupy
 
 from gpu_mte.arrays import Array, Values
-from gpu_mte.backends.cupy_backend import keys
+from gpu_mte.backends.cupy_backend import keys, scan
 from gpu_mte.backends.cupy_backend import sums as tables
 from gpu_mte.backends.cupy_backend.folds import LazyDeal, Strata
 from gpu_mte.backends.cupy_backend.launch import launch, packed
 from gpu_mte.backends.cupy_backend.lockstep import map_in_lockstep
 from gpu_mte.backends.portable import PortableBackend
-from gpu_mte.backends.protocol import Deal, Item, KeyIndex, Parent, Response, Result, Smoothing
+from gpu_mte.backends.protocol import Deal, Decay, Item, KeyIndex, Parent, Response, Result, Smoothing
 
 
 class CupyBackend(PortableBackend):
@@ -71,6 +71,9 @@ class CupyBackend(PortableBackend):
     def sum_other_folds(self, sums: Array) -> Array:
         return tables.sum_other_folds(sums)[0]
 
+    def pool_other_folds(self, sums: Array, spread: Array) -> Array:
+        return tables.pool_other_folds(sums, spread)
+
     def size_profile(self, sums: Array, centre: Array) -> Array:
         return tables.size_profile(sums, centre)
 
@@ -119,6 +122,17 @@ class CupyBackend(PortableBackend):
         prior = (packed(request.prior, "float64"), *steps(request.prior, request.prior_by_row))
         rest = (*steps(strength, is_auto and request.variance_by_row), *prior, packed(request.spread, "float64"))
         _smooth("smoothed_moments", *request[:3], strength, out, *rest, is_auto, request.is_std)
+
+    def running_sums(
+        self,
+        codes: Array | None,
+        size: int,
+        response: Response,
+        usable: Array | None,
+        decay: Decay | None,
+        readers: Array | None = None,
+    ) -> Array:
+        return scan.running_sums(codes, response, usable, decay, readers)
 
     def effect_sums(
         self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array

@@ -85,6 +85,33 @@ KERNEL sum_other_folds(Item* sums, int64 size, int64 n_folds, int64 width, doubl
     }
 }
 
+struct Moments {
+    double n, total, spread;
+
+    // Chan's update.
+    __device__ Moments operator+(Moments other) const {
+        double gap = n > 0 && other.n > 0 ? total / n - other.total / other.n : 0;
+        double gain = gap == 0 ? 0 : n / (n + other.n) * other.n * gap * gap;
+        return {n + other.n, total + other.total, spread + other.spread + gain};
+    }
+};
+
+// A thread owns one key.
+KERNEL pool_other_folds(const double* sums, double* spreads, int64 size, int64 n_folds, double* totals) {
+    GRID_STRIDE(key, size) {
+        int64 first = key * n_folds;
+        auto of = [&](int fold) { return Moments{sums[2 * (first + fold)], sums[2 * (first + fold) + 1], spreads[first + fold]}; };
+        Moments earlier[MAX_FOLDS], all{0, 0, 0}, later{0, 0, 0};
+        for (int fold = 0; fold < n_folds; ++fold) earlier[fold] = all, all = all + of(fold);
+        for (int fold = n_folds - 1; fold >= 0; --fold) {
+            Moments own = of(fold);
+            spreads[first + fold] = (earlier[fold] + later).spread;
+            later = later + own;
+        }
+        totals[key] = all.spread;
+    }
+}
+
 KERNEL size_profile(const Item* sums, int64 size, int64 n_folds, int64 width, const double* centres, double* bins) {
     Profile profile(bins, n_folds, width);
     GRID_STRIDE(cell, size * n_folds) profile.add(cell % n_folds, sums + cell * (1 + width), centres);

@@ -48,8 +48,7 @@ def group_squares(codes: Array | None, folds: Array | None, response: Response, 
 def sum_other_folds(sums: Array, centre: Array | None = None) -> tuple[Array, Array]:
     """The totals, and given a `centre` the profile of sizes."""
     size, n_folds, n_channels = sums.shape
-    if n_folds > MAX_FOLDS:
-        raise ValueError(f"A table of sums has at most {MAX_FOLDS} folds, got {n_folds}.")
+    _require_few(n_folds)
     others, totals, profile = packed(sums), cupy.empty((size, n_channels)), None
     table = (others, size, n_folds, n_channels - 1, totals)
     if centre is None:
@@ -62,10 +61,25 @@ def sum_other_folds(sums: Array, centre: Array | None = None) -> tuple[Array, Ar
     return totals, profile
 
 
+def pool_other_folds(sums: Array, spread: Array) -> Array:
+    size, n_folds = spread.shape
+    _require_few(n_folds)
+    others, totals = packed(spread, "float64"), cupy.empty(size)
+    launch("sums.cu", "pool_other_folds", size, packed(sums, "float64"), others, size, n_folds, totals, item="float64")
+    if others is not spread:
+        spread[...] = others
+    return totals
+
+
 def size_profile(sums: Array, centre: Array) -> Array:
     profile, table = _empty_profile(centre), (packed(sums), len(sums), *centre.shape, packed(centre, "float64"))
     launch("sums.cu", "size_profile", len(sums) * len(centre), *table, profile, item=sums.dtype)
     return profile
+
+
+def _require_few(n_folds: int) -> None:
+    if n_folds > MAX_FOLDS:
+        raise ValueError(f"A table of sums has at most {MAX_FOLDS} folds, got {n_folds}.")
 
 
 def _empty_profile(centre: Array) -> Array:

@@ -1,7 +1,6 @@
 """Each row is encoded from the other folds. One pass fills a table of sums per (code, fold), which serves them all."""
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.encoding.accumulators.summary import Cells, Summary, Unmergeable, leave_folds_out, summarise
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.reading.batch import Batch
@@ -47,11 +46,7 @@ class KFoldScheme(Scheme):
             return leave_folds_out(Summary(self.folds.sums(codes, size, response, backend)), backend)
         cells = Cells(codes, size, self.folds.ids, self.n_folds)
         mergeable = [accumulator for accumulator in accumulators if not isinstance(accumulator, Unmergeable)]
-        own = summarise(cells, response, mergeable, backend)
-        if codes is None and backend.on_device:  # Dozens of steps on a few numbers, each of which would be a launch.
-            others, total = (part.map(backend.asarray) for part in leave_folds_out(own.map(to_host), NumpyBackend()))
-        else:
-            others, total = leave_folds_out(own, backend)
+        others, total = leave_folds_out(summarise(cells, response, mergeable, backend), backend)
         for accumulator in accumulators:
             if isinstance(accumulator, Unmergeable):
                 of_others, of_all = accumulator.of_other_folds(cells, response, backend)
