@@ -142,6 +142,8 @@ class _Descent:
             before = self._penalty
             self._set_strengths(self._estimate.improve(self.strengths, self.effects, float(explained.sum())))
             self._residual -= (self._penalty - before) * self.effects
+            if self._estimate.is_settled:  # A direction made for other strengths would slow every later step.
+                self._direction[...] = 0
         else:
             self.is_done = self._distance_left() <= tol
 
@@ -156,9 +158,10 @@ class _Descent:
         """An estimate of how far an effect may still move.
 
         Between a category and those nested in it only the penalty decides, so there a residual r leaves the effects
-        off by r / strength. Estimated strengths are too rough to be worth that, and the effect's own rows count too.
+        off by r / strength. Estimated strengths are too rough to be worth that: with them, held-out error
+        stops falling at a far looser bound.
         """
-        grip = self._penalty + self._diagonal * (1e-4 if self._estimate is None else 1)
+        grip = self._penalty + 1e-4 * self._diagonal if self._estimate is None else 10 / self._inverse
         return float((self._xp.abs(self._residual[: self._width]) / grip).max())
 
     def _set_strengths(self, strengths: Array) -> None:

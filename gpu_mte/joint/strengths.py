@@ -16,7 +16,7 @@ SETTLED = 0.1
 """Updates end once no strength changes by more than this share."""
 LARGEST_STEP = 4.0
 WEAKEST = 0.1
-USUAL = 500.0
+USUAL = 100.0
 """Each term is taken to have one more effect, of the size that this strength implies. It steadies few-valued keys."""
 
 
