@@ -1,5 +1,6 @@
 """What every encoder has as a scikit-learn transformer: fitted attributes, output settings and a backend."""
 
+import copy
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
@@ -8,7 +9,7 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
-from gpu_mte.arrays import Array, to_host
+from gpu_mte.arrays import Array, is_instance, to_host
 from gpu_mte.backends import select_backend
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import Frame, convert_output
@@ -107,9 +108,25 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
     def _output_config(self) -> dict[str, str]:
         return getattr(self, "_sklearn_output_config", {})
 
+    @property
+    def _output_library(self) -> str:
+        return str(self._output_config.get("transform") or get_config()["transform_output"])
+
+    def _stays_lazy(self, X: Any) -> bool:
+        """`set_output` asks for a frame in memory."""
+        return is_instance(X, "polars", "LazyFrame") and self._output_library == "default"
+
+    def _transform_lazily(self, plan: Any) -> Any:
+        from gpu_mte.export.lazy import transform_lazily
+
+        # The plan runs later, and neither a new fit nor a new configuration may change it by then.
+        snapshot = copy.copy(self)
+        snapshot._sklearn_output_config = {"transform": "default"}
+        return transform_lazily(plan, self._fitted.schema, snapshot.transform)
+
     def _as_configured(self, output: Any) -> Any:
         """scikit-learn applies `set_output` afterwards, but knows only NumPy arrays and the library asked for."""
-        library = self._output_config.get("transform") or get_config()["transform_output"]
+        library = self._output_library
         if library == "default":
             return output
         output, schema = convert_output(output, library), self._fitted.schema

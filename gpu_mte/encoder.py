@@ -23,6 +23,7 @@ from gpu_mte.encoding.reading.schema import resolve_columns, resolve_crosses, wa
 from gpu_mte.encoding.reading.targets import fixed_priors, warn_of_doubtful_targets
 from gpu_mte.encoding.settings import check_min_count, check_parameters
 from gpu_mte.encoding.state import State
+from gpu_mte.exports import Exports
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.sharing import lock_of
 from gpu_mte.storage import write_encoder
@@ -30,7 +31,7 @@ from gpu_mte.storage.parameters import listed_categories
 from gpu_mte.summary import describe_keys
 
 
-class TargetEncoder(FittedAttributes):
+class TargetEncoder(FittedAttributes, Exports):
     """Encode categories by the smoothed mean of a target, without letting a row see its own.
 
     Use `fit_transform` on training rows: it encodes each from other rows only. Use `transform` on new rows.
@@ -200,8 +201,13 @@ class TargetEncoder(FittedAttributes):
         return self._as_configured(encoded)
 
     def transform(self, X: Any) -> Any:
-        """Encode new rows from all training rows. On the training rows themselves this leaks the target."""
+        """Encode new rows from all training rows. On the training rows themselves this leaks the target.
+
+        A Dask frame or a Polars `LazyFrame` gives one of its kind, and nothing is read until that is computed.
+        """
         fitted = self._fitted
+        if self._stays_lazy(X):
+            return self._transform_lazily(X)
         if is_dask(X):
             from gpu_mte.distributed import transform_partitions
 

@@ -105,6 +105,8 @@ class ModelEncoder(BaseEncoder, ABC):
     def transform(self, X: Any) -> Any:
         """Encode new rows from all training rows. On the training rows themselves this leaks the target."""
         outputs = self._fitted_outputs
+        if self._stays_lazy(X):
+            return self._transform_lazily(X)
         self._refuse_dask(X, "Give transform one partition at a time, as with X.map_partitions(encoder.transform).")
         frame = read_frame(X)
         backend = self._backend_for(frame)
