@@ -216,11 +216,11 @@ def test_ids_sizes_and_tiny_tables_are_not_measurements(keys):
     assert len(fitted(keys).categories_[0]) == len(set(keys))
 
 
-def test_the_sample_is_bounded_whatever_the_size_of_the_call():
-    sizes = [
-        len(range(n_rows)[rows_to_watch(n_rows)]) for power in range(10, 31) for n_rows in (2**power + 1, 2 << power)
-    ]
-    assert 500 <= min(sizes) < max(sizes) <= 2**14
+@pytest.mark.parametrize(("is_first_call", "least", "most"), [(True, 4096, 16_384), (False, 256, 1024)])
+def test_the_sample_is_bounded_whatever_the_size_of_the_call(is_first_call, least, most):
+    calls = [n_rows for power in range(12, 31) for n_rows in (2**power + 1, 2 << power)]
+    sizes = [len(range(n_rows)[rows_to_watch(n_rows, is_first_call)]) for n_rows in calls]
+    assert least <= min(sizes) < max(sizes) <= most
 
 
 @on_doubles
@@ -238,7 +238,7 @@ def test_a_gpu_is_never_waited_for_after_the_first_call(monkeypatch):
             encoder.transform(ids)
         assert ledger.synchronisations == 0
         reused[:] = 0
-        only_warning(lambda: encoder.transform(ids), "such as 100, 101, 102")
+        only_warning(lambda: encoder.transform(ids), r"such as 100, 10\d, 10\d")
 
 
 @on_doubles

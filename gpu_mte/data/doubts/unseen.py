@@ -7,6 +7,7 @@ Turing's estimate). A call only counts the unseen codes among some of its rows. 
 import math
 from collections import Counter
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -28,14 +29,15 @@ LOST_SHARE_TO_WARN = 0.3
 """Of the rows that should have been known. Ordinary drift stays well below it."""
 COMMON_SHARE, COMMON_ROWS = 0.01, 10
 """A category is common if it has this share and number of the training rows, and should have as many now."""
-CALLS_BETWEEN_FULL_CHECKS, ALWAYS_FULLY_CHECKED = 16, 2**17
-"""Looking for a vanished category would show in the time of a call with fewer rows, so those take it in turn."""
+
+_STEPS = (1, 3, 7, 17, 31, 61, 127, 257, 509, 1021, 2039, 4099, 8191, 16_381, 65_521, 262_147, 1_048_583, 2_097_169)
 
 
-def rows_to_watch(n_rows: int) -> slice:
-    """Every row of a small call, and 500 to 16,384 of a large one. A prime step avoids a table's own period."""
-    steps = ((2**14, 1), (2**17, 17), (2**19, 61), (2**22, 509), (2**26, 4099))
-    return slice(None, None, next((step for most_rows, step in steps if n_rows <= most_rows), 131_101))
+@lru_cache(maxsize=256)
+def rows_to_watch(n_rows: int, is_first_call: bool) -> slice:
+    """The first call is slow anyway, and may be the only one. A prime step avoids a table's own period."""
+    most = 16_384 if is_first_call else 1024
+    return slice(None, None, next(step for step in _STEPS if n_rows <= most * step))
 
 
 class UnseenWatch:
@@ -57,25 +59,26 @@ class UnseenWatch:
         self._name, self._vocabulary, self._n_rows = name, vocabulary, n_rows
         self._weights, self._mean_weight = weights, total_weight / n_rows
         self._is_declared = is_declared
-        self._calls = self._values_met = 0
+        self._values_met = 0
         self._cleared_surprise = 0.0
+        self.usual = (0, 0.0)
+        """A size of sample, and how many unseen rows in it the next call may let pass without asking."""
         self._markers_met: set[Any] = set()
         self._spellings_by_rounding: dict[bool, KnownSpellings] = {}
 
-    def doubt(self, column: Column, codes: Array, step: int, n_rows: int) -> str | None:
-        """The warning, if one is due. `codes`, on the host, are those of every `step`th of the call's `n_rows`."""
-        n_unseen = len(codes) - np.count_nonzero(codes)
+    def doubt(self, column: Column, codes: Array, step: int, is_full_check: bool) -> str | None:
+        """The warning, if one is due. `codes`, on the host, are those of every `step`th row."""
+        n_unseen = len(codes) - int(np.count_nonzero(codes))
         has_new_gaps = column.missing is not None and not self._vocabulary.has_missing
         if has_new_gaps:
-            n_unseen += np.count_nonzero(codes == MISSING)
+            n_unseen += int(np.count_nonzero(codes == MISSING))
         if not n_unseen:
             return None
         expected = self._expected_share
         # Both these rows and the training rows are samples, and each adds its variance.
         variance = expected * (1 - expected) * (1 / len(codes) + 1 / self._n_rows)
         surprise = (n_unseen / len(codes) - expected) / math.sqrt(variance)
-        is_full_check = n_rows >= ALWAYS_FULLY_CHECKED or self._calls % CALLS_BETWEEN_FULL_CHECKS == 0
-        self._calls += 1
+        self.usual = (len(codes), len(codes) * (expected + SURPRISE_TO_LOOK * math.sqrt(variance)))
         if surprise > SURPRISE_TO_LOOK:
             # After a look that found nothing, like calls are mostly let through, so that drift costs little.
             if not is_full_check and surprise < 1.5 * self._cleared_surprise:
@@ -166,7 +169,8 @@ class UnseenWatch:
         """The codes of the common categories that none of these rows has."""
         common = self._common_codes
         common = common[self._rows[common] * len(codes) >= COMMON_ROWS * self._n_rows]
-        return common[~np.isin(common, codes, kind="table")] if len(common) else common
+        present = np.sort(codes)
+        return common[present.take(present.searchsorted(common), mode="clip") != common]
 
     @cached_property
     def _rows(self) -> Array:
@@ -182,7 +186,7 @@ class UnseenWatch:
 
     @cached_property
     def _expected_share(self) -> float:
-        return (self._expected_rows + 0.5) / (self._n_rows + 1)
+        return float(self._expected_rows + 0.5) / (self._n_rows + 1)
 
     @cached_property
     def _common_codes(self) -> Array:

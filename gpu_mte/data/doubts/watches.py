@@ -12,6 +12,9 @@ from gpu_mte.data.doubts.unseen import UnseenWatch, rows_to_watch
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import DataWarning, warn
 
+CALLS_BETWEEN_FULL_CHECKS, ALWAYS_FULLY_CHECKED = 32, 2**22
+"""Looking for a vanished category would show in the time of a call with fewer rows, so those take it in turn."""
+
 
 class Trained(NamedTuple):
     """What training saw of one column."""
@@ -32,30 +35,40 @@ class Watches:
         self._weights = {name: _HostCopy(trained.weights) for name, trained in columns.items()}
         self._watches: dict[Hashable, UnseenWatch] = {}
         self._under_way: dict[Hashable, _Sample] = {}
-        self._is_first_call = True
+        self._n_calls = 0
 
     def see(self, name: Hashable, column: Column, codes: Array) -> "Finding":
         """Look at a column's codes, from any thread. Pass the result to `report`."""
         if name in self.warned:
             return None
-        rows = rows_to_watch(len(codes))
-        if is_cupy(codes):
-            return _Sample(column, _HostCopy(codes[rows]), rows.step, len(codes))
-        return self._watch(name).doubt(column, codes[rows], rows.step, len(codes))
+        rows = rows_to_watch(len(codes), not self._n_calls)
+        is_full_check = len(codes) >= ALWAYS_FULLY_CHECKED or not self._n_calls % CALLS_BETWEEN_FULL_CHECKS
+        if not isinstance(codes, np.ndarray):
+            return _Sample(column, _HostCopy(codes[rows]), rows.step, is_full_check)
+        sample = codes if rows.step == 1 else codes[rows]
+        if column.missing is None:  # The usual cases come first, since each step shows in a small transform.
+            n_unseen = len(sample) - int(np.count_nonzero(sample))
+            if not n_unseen:
+                return None
+            size, allowed = self._watches[name].usual if name in self._watches else (0, 0)
+            if n_unseen <= allowed and size == len(sample) and not is_full_check:
+                return None
+        return self._watch(name).doubt(column, sample, rows.step, is_full_check)
 
     def report(self, findings: Mapping[Hashable, "Finding"]) -> None:
         """Warn, from the caller's thread. A sample that is still on its way from a GPU is left for the next call.
 
         Only the first call waits for it, as it has already waited for its tables, and may be the only call.
         """
-        may_wait, self._is_first_call = self._is_first_call, False
+        may_wait = not self._n_calls
+        self._n_calls += 1
         for name in self._columns if self._under_way or any(findings.values()) else ():
             for finding in (self._under_way.pop(name, None), findings.get(name)):
                 if isinstance(finding, _Sample) and not (may_wait or finding.codes.has_arrived):
                     self._under_way.setdefault(name, finding.detached())
                 elif isinstance(finding, _Sample):
-                    column, codes, step, n_rows = finding
-                    self._warn(name, self._watch(name).doubt(column, codes.read(), step, n_rows))
+                    column, codes, step, is_full_check = finding
+                    self._warn(name, self._watch(name).doubt(column, codes.read(), step, is_full_check))
                 else:
                     self._warn(name, finding)
 
@@ -106,8 +119,7 @@ class _Sample(NamedTuple):
     codes: _HostCopy
     step: int
     """The codes are those of every `step`th row of the column."""
-    n_rows: int
-    """Of the call."""
+    is_full_check: bool
 
     def detached(self) -> "_Sample":
         """With its own copy of the rows, which the caller is then free to change or release."""
