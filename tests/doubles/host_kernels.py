@@ -3,6 +3,7 @@
 CuPy hands a kernel raw bytes, so a wrong dtype or a strided array gives silent garbage on a GPU.
 """
 
+import atexit
 import ctypes
 import hashlib
 import itertools
@@ -21,6 +22,10 @@ from tests.doubles.signatures import DECLARED, like, like_class
 
 COMPILER = shutil.which("g++")
 SANITIZERS = os.environ.get("GPU_MTE_TEST_SANITIZERS", "")
+
+_launched = set()
+if SANITIZERS:
+    atexit.register(lambda: print("Kernels launched:", *_launched))
 
 _HERE = Path(__file__).parent
 _DTYPES = {
@@ -64,6 +69,7 @@ class RawModule:
             if not (type(grid) is type(block) is type(args) is tuple and grid[0] > 0 and 0 < block[0] <= 1024):
                 raise ValueError(f"Invalid launch of {name}: grid {grid}, block {block}")
             ledger.note_call(name)
+            _launched.add(name)
             words = [_word(name, value, *parameter) for value, parameter in zip(args, parameters, strict=True)]
             n_blocks, n_threads, warp_size = next(GRIDS)
             if any(value.size > MOST_VALUES_FOR_WARPS for value in args):

@@ -3,16 +3,17 @@
     python -m tests.gpu.sanitize address    # out-of-bounds access and undefined behaviour
     python -m tests.gpu.sanitize thread     # data races
 
-Further arguments replace the default selection of tests, and go to pytest.
+It fails if some kernel was never launched. Further arguments go to pytest, such as `--hypothesis-profile=quick`.
 """
 
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 SANITIZERS = {"address": ("address,undefined", "libasan.so"), "thread": ("thread", "libtsan.so")}
-DEFAULT_TESTS = ["tests/backends/test_primitives.py", "-k", "cupy"]
+TESTS = ["tests/backends", "tests/gpu/test_fused.py", "-k", "(cupy or test_fused) and not more_rows"]
 
 # Each thread writes one word past the end, and all write the same one.
 FAULTY_KERNEL = """
@@ -28,7 +29,7 @@ def runtime(name):
     return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
 
 
-def main(kind="address", *tests):
+def main(kind="address", *arguments):
     flags, library = SANITIZERS[kind]
     environment = os.environ | {
         "GPU_MTE_TEST_SANITIZERS": flags,
@@ -39,19 +40,24 @@ def main(kind="address", *tests):
         "OPENBLAS_NUM_THREADS": "1",
     }
 
-    def run(*arguments):
-        return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    def run(*command):
+        return subprocess.run([sys.executable, *command], env=environment, capture_output=True, text=True)
 
     control = run("-c", FAULTY_KERNEL.replace("{in_bounds}", str(kind == "thread")))
     if not re.search("heap-buffer-overflow|data race", control.stderr):
         sys.exit(f"The sanitizer missed a planted fault:\n{control.stderr}")
     options = ["-q", "--capture=sys", "--hypothesis-profile=long", "--hypothesis-show-statistics"]
-    result = run("-m", "pytest", *options, *(tests or DEFAULT_TESTS))
+    result = run("-m", "pytest", *options, *TESTS, *arguments)
     if result.returncode:
         sys.exit(result.stdout + result.stderr)
+    *_, summary, launched = result.stdout.splitlines()
+    sources = "".join(path.read_text() for path in Path("gpu_mte").rglob("*.cu"))
+    kernels = set(re.findall(r"^KERNEL (\w+)", sources, re.MULTILINE))
+    if missed := kernels - set(launched.split()):
+        sys.exit(f"No test launched these kernels: {', '.join(sorted(missed))}.")
     n_inputs = sum(map(int, re.findall(r"(\d+) passing", result.stdout)))
-    print(f"{n_inputs:,} generated inputs under -fsanitize={flags}: no finding.")
-    print(result.stdout.splitlines()[-1])
+    print(f"{len(kernels)} kernels and {n_inputs:,} generated inputs under -fsanitize={flags}: no finding.")
+    print(summary)
 
 
 if __name__ == "__main__":
