@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from benchmarks import tables
-from gpu_mte import DataWarning, Expanding, TargetEncoder, load
+from gpu_mte import DataWarning, Expanding, JointEncoder, TableEncoder, TargetEncoder, load
 from gpu_mte.data.doubts.unseen import rows_to_watch
 from tests import public_tables
 from tests.containers import CONTAINERS, column
@@ -179,6 +179,21 @@ def test_ordinary_surprises(new):
 
 def test_values_left_out_of_the_declared_categories_are_expected():
     assert len(fitted(TOWNS * 30, categories=[TOWNS[:2]]).transform(pd.DataFrame({"k": TOWNS * 30}))) == 300
+
+
+def test_pruned_values_are_expected_and_a_mistake_still_shows():
+    keys = TOWNS * 50 + ["TOWN 1"] * 3 + [f"village {number}" for number in range(200)] * 2
+    for encoder in (fitted(keys, min_count=5), fitted(keys).prune(5)):
+        encoder.transform(pd.DataFrame({"k": keys}))
+        encoder.transform_one({"k": "TOWN 1"})
+        only_warning(lambda encoder=encoder: encoder.transform(pd.DataFrame({"k": keys}).map(str.upper)), "in case")
+
+
+@pytest.mark.parametrize("kind", [JointEncoder, TableEncoder])
+def test_the_other_encoders_warn_too(kind):
+    X = pd.DataFrame({"k": TOWNS * 30})
+    encoder = only_warning(lambda: kind().fit(X, ["yes", "no", ""] * 100), "the blank ''")
+    only_warning(lambda: encoder.transform(X.map(str.upper)), "differ in case")
 
 
 @pytest.mark.parametrize("name", tables.available())

@@ -112,8 +112,8 @@ class UnseenWatch:
         }
         count = sum(unseen[value] for value in alike)
         # Where training had stray spellings of its own, as free text does, so will new rows.
-        strays = sum(self._most_common[value] < 1.5 for value in known.variants)
-        enough, chance = (5, 1e-6) if known.variants else (min(5, n_rows / 10), 0.01)
+        strays = sum(self._most_common[value] < 1.5 for value in known.variants) + self._rows_left_out
+        enough, chance = (5, 1e-6) if known.variants or strays else (min(5, n_rows / 10), 0.01)
         if count < enough or bdtrc(count - 1, n_rows, min((strays + 0.5) / (self._n_rows + 1), 1)) > chance:
             return None
         value, (old, difference) = next(iter(alike.items()))
@@ -178,11 +178,15 @@ class UnseenWatch:
         return self._weights if self._mean_weight == 1 else self._weights / self._mean_weight
 
     @cached_property
+    def _rows_left_out(self) -> int:
+        """Training rows whose category was not declared, or was pruned."""
+        return max(round(self._n_rows - float(self._rows.sum())), 0)
+
+    @cached_property
     def _expected_rows(self) -> float:
         """How many training rows would have been unseen, had each been left out in turn."""
-        outside = max(self._n_rows - float(self._rows.sum()), 0.0)  # Undeclared or pruned.
         alone = 0 if self._is_declared else np.count_nonzero((self._rows > 0) & (self._rows < 1.5))
-        return min(outside + alone, self._n_rows)
+        return min(self._rows_left_out + alone, self._n_rows)
 
     @cached_property
     def _expected_share(self) -> float:
