@@ -6,7 +6,7 @@ from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.keys.date_part import DatePart
 from gpu_mte.encoding.keys.within import Within
 from gpu_mte.encoding.keys.words import Words
-from gpu_mte.encoding.settings import Expanding
+from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import (
     BackendCheckError,
     BackendUnavailableError,

@@ -24,7 +24,7 @@ class FittedAttributes(BaseEncoder):
     @property
     def smooth_(self) -> Any:
         """The strength that `transform` uses for each of `encodings_`. NaN for "auto", which has one per category."""
-        lookups, targets = self._fitted.lookups(), self._fitted.targets
+        lookups, targets = self._fitted.lookups(), self._fitted.state.tracks
         strengths = [
             np.full(spec.width, np.nan) if evidence.strength is None else evidence.strength[0]
             for key in self._fitted.schema.output_keys

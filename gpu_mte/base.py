@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from gpu_mte.backends import select_backend
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import Frame, convert_output
 from gpu_mte.encoding.fitted import Fitted
+from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import BackendUnavailableError, warn
 from gpu_mte.storage import Saved
 
@@ -45,7 +47,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
     def target_mean_(self) -> Any:
         """The weighted mean of the target; one per class if it is multiclass."""
         state = self._fitted.state
-        means = [to_host(summary.mean)[0, 0] for summary in state.overall.summaries]
+        means = [to_host(summary.mean)[0, 0] for summary in state.overall.summaries[: len(state.targets)]]
         pairs = zip(means, state.targets, strict=True)
         return one_or_all([mean if spec.type == "multiclass" else mean[0] + spec.shift for mean, spec in pairs])
 
@@ -96,6 +98,24 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
                 raise ValueError("input_features is not equal to feature_names_in_. Leave it out.")
             labels = dict(zip(fitted.schema.names, map(str, input_features), strict=True))
         return np.array(self._feature_names(labels), dtype=object)
+
+    def set_params(self, **params: Any) -> Any:
+        """As in scikit-learn. `cv__half_life` and the like give the encoder a changed copy of its `Expanding`."""
+        cv = params.get("cv", getattr(self, "cv", None))
+        names = [name for name in cv.get_params() if f"cv__{name}" in params] if isinstance(cv, Expanding) else []
+        if names:
+            params["cv"] = replace(cv, **{name: params.pop(f"cv__{name}") for name in names})
+        if isinstance(cv, Expanding) and (unknown := [name for name in params if name.startswith("cv__")]):
+            raise ValueError(f"Invalid parameter {unknown[0]!r}. Expanding has {', '.join(cv.get_params())}.")
+        return super().set_params(**params)
+
+    @property
+    def as_of_(self) -> Any:
+        """Under `Expanding(time=...)`, the latest time fitted."""
+        history = self._fitted.state.history
+        if history is None:
+            raise AttributeError("as_of_ is set only under cv=Expanding(time=...).")
+        return history.rows.times.value(history.rows.times.ticks.max().item())
 
     def _feature_names(self, labels: Mapping[Hashable, str]) -> list[str]:
         """The output's names, from those of the input columns."""

@@ -14,9 +14,11 @@ from gpu_mte.backends import select_backend
 from gpu_mte.data.frames import read_frame, table_in
 from gpu_mte.encoding import training
 from gpu_mte.encoding.fitted import Fitted
+from gpu_mte.encoding.fitted.as_of import require_servable
 from gpu_mte.encoding.fitted.doubts import warn_of_measurements
-from gpu_mte.encoding.fitted.merging import merge_states, require_mergeable
+from gpu_mte.encoding.fitted.merging import require_mergeable
 from gpu_mte.encoding.fitted.pruning import prune
+from gpu_mte.encoding.fitted.settling import merge_settled, settle
 from gpu_mte.encoding.reading.batch import Batch, Plan
 from gpu_mte.encoding.reading.inputs import read_inputs, settle_names
 from gpu_mte.encoding.reading.schema import resolve_columns, resolve_crosses, wants_search
@@ -44,7 +46,8 @@ class TargetEncoder(FittedAttributes, Exports):
     crosses : list of tuples of columns, or "auto", optional
         Combinations to encode as well. "auto" keeps the pairs and triples that add out-of-fold signal.
     stats : str or list of str, default "mean"
-        From "mean", "count", "frequency", "std", "logit", "median" and quantiles such as "q0.9".
+        From "mean", "count", "frequency", "std", "var", "min", "max", "logit", "median" and quantiles such as
+        "q0.9"; and with time, "recent_count" and "since_last".
     smooth : float, "auto" or "bayes", default "bayes"
         How many rows' worth of the prior each category gets. "bayes" estimates one strength for each
         key and target column by maximum likelihood; "auto" is scikit-learn's rule.
@@ -204,6 +207,7 @@ class TargetEncoder(FittedAttributes, Exports):
         """Encode new rows from all training rows. On the training rows themselves this leaks the target.
 
         A Dask frame or a Polars `LazyFrame` gives one of its kind, and nothing is read until that is computed.
+        Under `Expanding(time=...)`, each row gets what was known at its own time.
         """
         fitted = self._fitted
         if self._stays_lazy(X):
@@ -227,7 +231,7 @@ class TargetEncoder(FittedAttributes, Exports):
             raise TypeError(f"merge takes another fitted gpu_mte.TargetEncoder, got {type(other).__name__}.")
         ours, theirs = self._fitted.state, other._fitted.state
         backend = select_backend(self.backend, "host", ours.n_codes + theirs.n_codes, self.n_jobs)
-        merged = self._with_state(merge_states(ours, theirs, backend))
+        merged = self._with_state(merge_settled(ours, theirs, backend))
         warn_of_doubtful_targets(merged._learned.targets, ours.targets, ours.settings)
         return merged
 
@@ -312,7 +316,9 @@ class TargetEncoder(FittedAttributes, Exports):
             plan = replace(plan, declared=fitted.declared(self.categories))
             backend = self._backend_for(inputs.frame)
             with explain_memory_errors(backend.on_device):
-                self._learned = fitted.extended(training.fit(Batch.read(plan, inputs, backend)), backend)
+                batch = Batch.read(plan, inputs, backend)
+                batch.warn_of_doubtful_times()
+                self._learned = fitted.extended(training.fit(batch), backend)
             self._learned.categories = self.categories
 
     def _with_state(self, state: State) -> Self:
@@ -330,7 +336,9 @@ class TargetEncoder(FittedAttributes, Exports):
         backend = self._backend_for(inputs.frame)
         with explain_memory_errors(backend.on_device):
             batch = Batch.first(self.get_params(deep=False), inputs, backend)
-            return Fitted([training.fit(batch, self.verbose)], backend.name)
+            if batch.settings.as_of:
+                require_servable(batch.settings)
+            return Fitted([settle(training.fit(batch, self.verbose), backend)], backend.name)
 
     def _require_same_keys(self) -> None:
         """Refuses a batch if `columns` or `crosses` were changed since the first."""

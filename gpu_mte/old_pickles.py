@@ -1,7 +1,7 @@
 """Opens pickles of version 0.1.0, which name classes by the modules that they had then."""
 
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -58,4 +58,6 @@ def _upgraded(old: SimpleNamespace) -> State:
     codebooks = {key((name,)): vocabulary for name, vocabulary in old.vocabularies.items()}
     codebooks |= {key(names): Combinations(cross.steps, cross.column_sizes) for names, cross in old.crosses.items()}
     by_key = {key(names): sums(names) for names in old.sums if names}
-    return State(old.settings, Schema(**schema), old.targets, codebooks, by_key, sums(()), old.clock)
+    half_life = vars(old.settings)["half_life"]
+    settings = replace(old.settings, half_lives=(half_life,) if half_life else ())
+    return State(settings, Schema(**schema), old.targets, codebooks, by_key, sums(()), old.clock)

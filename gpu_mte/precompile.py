@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from gpu_mte import metrics
 from gpu_mte.encoder import TargetEncoder
-from gpu_mte.encoding.settings import Expanding
+from gpu_mte.encoding.time_settings import Expanding
 
 _N_ROWS = 150_000
 """Enough for the loops that only large input takes."""

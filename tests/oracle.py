@@ -48,11 +48,13 @@ def encode(
     prior=None,
     skip_missing=False,
     strength_from=None,
+    seen=None,
 ):
     """Encode `rows` (tuples of key values, None for missing) from `train` and its numeric `targets` columns.
 
     `usable(i)` gives, for row i, a dict from each training row that it may use to a factor on its weight.
     `strength_from(i)` gives the same for the "bayes" strength where that differs, or None for a strength of 1.
+    `seen(i)` gives the rows that it counts, if not all.
     """
     weights = [1] * len(train) if weights is None else weights
     keys = [(column,) for column in range(len(train[0]))] if keys is None else keys
@@ -92,18 +94,19 @@ def encode(
         own = [pair for j, pair in everyone.items() if j in same]
         return statistic(stat, own, list(everyone.values()), strength(stat, key, y, i), prior, toward)
 
-    def count(key, row):
-        if len(key) == 1:
-            return sum(weight for other, weight in zip(train, weights, strict=True) if other[key[0]] == row[key[0]])
-        return sum(weights[j] for j in matches(key, row))
+    def count(stat, key, i):
+        counted = range(len(train)) if seen is None else seen(i)
+        same = matches(key, rows[i]) if len(key) > 1 else {j for j in counted if train[j][key[0]] == rows[i][key[0]]}
+        own = sum(weights[j] for j in counted if j in same)
+        return own if stat == "count" else own and own / sum(weights[j] for j in counted)
 
     result = []
-    for i, row in enumerate(rows):
+    for i in range(len(rows)):
         allowed, line = usable(i), []
         for key in keys:
             for stat in stats:
                 if stat in ("count", "frequency"):
-                    line.append(count(key, row) / (1 if stat == "count" else sum(weights)))
+                    line.append(count(stat, key, i))
                 else:
                     line += [value(stat, key, i, y, allowed) for y in targets]
         result.append(line)

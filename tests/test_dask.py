@@ -136,8 +136,7 @@ def test_partial_fit_takes_dask(frame):
     [
         ({"stats": "median"}, {}, "cannot be merged"),
         ({"cv": KFold()}, {}, "name it in fold_ids"),
-        ({"cv": Expanding()}, {}, "time order"),
-        ({"cv": Expanding()}, {"time": "group"}, "Partition 1 starts before"),
+        ({"cv": Expanding()}, {}, "order of time"),
         ({}, {"fold_ids": "user"}, "at most 64 folds"),
         ({}, {"sample_weight": np.ones(7)}, "7 rows and X has 3,000"),
     ],

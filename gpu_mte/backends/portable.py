@@ -173,30 +173,27 @@ class PortableBackend:
         self.smoothed_means(sums, cells, folds, parents_prior(parents).T, True, strength, out)
 
     def running_sums(
-        self, codes: Array | None, size: int, response: Response, usable: Array | None, decay: Decay | None
+        self,
+        codes: Array | None,
+        size: int,
+        response: Response,
+        usable: Array | None,
+        decay: Decay | None,
+        readers: Array | None = None,
     ) -> Array:
-        xp = self.xp
-        n_rows = len(response.values)
-        positions = xp.arange(n_rows, dtype="int64")
-        order = positions if codes is None else self._stable_order(codes, size)
-        groups = xp.zeros(n_rows, dtype="int64") if codes is None else codes[order].astype("int64")
-
+        xp, n_rows = self.xp, len(response.values)
+        order, groups, reading, last, found = self._runs(codes, size, n_rows, usable, readers)
         carried = xp.zeros(n_rows)
         carried[1:] = groups[1:] == groups[:-1]
         if decay is not None:
             added = decay.added[order]
             carried[1:] *= xp.exp2(-xp.abs(added[1:] - added[:-1]))
         inclusive = self._scan(carried[:, None], self._row_sums(response.take(order)))
-
-        last = positions - 1
-        if usable is not None:
-            last = xp.searchsorted((groups << 32) + order, (groups << 32) + usable[order]) - 1
-        found = (last >= 0) & (groups[last] == groups)
         scale = found.astype("float64")
         if decay is not None:
-            scale *= xp.exp2(-xp.abs(decay.read[order] - added[last]))
+            scale *= xp.exp2(-xp.abs(decay.read[reading] - added[last]))
         sums = xp.empty_like(inclusive)
-        sums[order] = inclusive.take(last, axis=0) * scale[:, None]
+        sums[reading] = inclusive.take(last, axis=0) * scale[:, None]
         return sums
 
     def effect_sums(
@@ -242,17 +239,31 @@ class PortableBackend:
         self.xp.minimum.at(minima, self._cells(codes, folds, n_folds, len(values)), values)
         return minima.reshape(size, n_folds)
 
-    def running_minima(self, codes: Array | None, size: int, values: Array, usable: Array | None) -> Array:
-        xp, positions = self.xp, self.xp.arange(len(values), dtype="int64")
-        order = positions if codes is None else self._stable_order(codes, size)
-        groups = xp.zeros(len(values), dtype="int64") if codes is None else codes[order].astype("int64")
-        inclusive = self._scan_minima(groups, values[order])
-        last = positions - 1
-        if usable is not None:
-            last = xp.searchsorted((groups << 32) + order, (groups << 32) + usable[order]) - 1
-        minima = xp.empty(len(values))
-        minima[order] = xp.where((last >= 0) & (groups[last] == groups), inclusive[last], float("inf"))
+    def running_minima(
+        self, codes: Array | None, size: int, values: Array, usable: Array | None, readers: Array | None = None
+    ) -> Array:
+        order, groups, reading, last, found = self._runs(codes, size, len(values), usable, readers)
+        minima = self.xp.empty(len(values))
+        minima[reading] = self.xp.where(found, self._scan_minima(groups, values[order])[last], float("inf"))
         return minima
+
+    def _runs(
+        self, codes: Array | None, size: int, n_rows: int, usable: Array | None, readers: Array | None
+    ) -> tuple[Array, ...]:
+        """The rows in order of code, and those codes. The readers likewise, the place in that first order of the
+        last row that each may use, and whether there is one.
+        """
+        xp, positions = self.xp, self.xp.arange(n_rows, dtype="int64")
+        order = reading = positions if codes is None else self._stable_order(codes, size)
+        groups = own_groups = xp.zeros(n_rows, dtype="int64") if codes is None else codes[order].astype("int64")
+        if readers is not None and readers is not codes:
+            reading = self._stable_order(readers, size)
+            own_groups = readers[reading].astype("int64")
+        last = positions - 1
+        if usable is not None or reading is not order:
+            n_usable = reading if usable is None else usable[reading]
+            last = xp.searchsorted((groups << 32) + order, (own_groups << 32) + n_usable) - 1
+        return order, groups, reading, last, (last >= 0) & (groups[last] == own_groups)
 
     def _scan_minima(self, groups: Array, values: Array) -> Array:
         """The least value so far within each run of one group, by halving."""

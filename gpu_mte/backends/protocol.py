@@ -59,7 +59,7 @@ class Decay(NamedTuple):
     added: Array
     """When each row joins its group's sums; non-decreasing within a group."""
     read: Array
-    """When each row reads them; no earlier than any row that it may use."""
+    """When each reader reads them; no earlier than any row that it may use."""
 
 
 class Parent(NamedTuple):
@@ -240,11 +240,18 @@ class Backend(Protocol):
         """`smoothed_means` widened to `smooth="auto"` and to standard deviations. `smoothing.py` has the formulas."""
 
     def running_sums(
-        self, codes: Array | None, size: int, response: Response, usable: Array | None, decay: Decay | None
+        self,
+        codes: Array | None,
+        size: int,
+        response: Response,
+        usable: Array | None,
+        decay: Decay | None,
+        readers: Array | None = None,
     ) -> Array:
-        """Shape (rows, 1 + width): row i's sums over those of the first `usable[i]` rows that share its code.
+        """Shape (rows, 1 + width): reader i's sums over those of the first `usable[i]` rows that share its code.
 
-        `usable` is int64, non-decreasing and at most i; None means i.
+        There are as many readers as rows. `readers` is their codes, and None means those of the rows. `usable` is
+        int64 and non-decreasing; None means i.
         """
 
     def effect_sums(
@@ -263,5 +270,7 @@ class Backend(Protocol):
     def group_minima(self, codes: Array | None, size: int, folds: Array | None, n_folds: int, values: Array) -> Array:
         """Shape (size, n_folds): each cell's least float64 value, or infinity."""
 
-    def running_minima(self, codes: Array | None, size: int, values: Array, usable: Array | None) -> Array:
+    def running_minima(
+        self, codes: Array | None, size: int, values: Array, usable: Array | None, readers: Array | None = None
+    ) -> Array:
         """Shape (rows,): the least value among the rows that `running_sums` would add up, or infinity."""

@@ -12,15 +12,14 @@ from dask import compute, delayed, persist
 from tqdm.dask import TqdmCallback
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends import Place, select_backend
-from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.partitions import reduce_as_tree
-from gpu_mte.distributed import folds, history
+from gpu_mte.distributed import folds, history, time_order
 from gpu_mte.distributed.parts import (
     Part,
     keeps_partitions,
     make_part,
+    merging_backend,
     require_frame,
     sample_parts,
     sort_arguments,
@@ -33,25 +32,33 @@ from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.fitted.merging import merge_states, require_mergeable
 from gpu_mte.encoding.reading.batch import Batch, Plan, calibrate
 from gpu_mte.encoding.reading.targets import warn_of_doubtful_targets
+from gpu_mte.encoding.reading.time_doubts import warn_of_rows_without_past
 from gpu_mte.encoding.schemes import refuse_folds_with_expanding
-from gpu_mte.encoding.settings import Expanding, check_parameters
+from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.encoding.state import State
+from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import NoTargetError, warn
 
 
 def fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str, Any]) -> Fitted:
     parts = split_into_parts(X, arguments)
     plan, backend_name = _first_plan(params, parts)
-    (state,) = _run([_fit_all(parts, plan, params["backend"])], params["verbose"])
+    (state,) = _run([_fit_whole(parts, plan, params["backend"])], params["verbose"])
     return _judged(state.compute(), backend_name)
 
 
 def extend_by_partitions(
     fitted: Fitted, plan: Plan, params: dict[str, Any], X: Any, arguments: Mapping[str, Any]
 ) -> Fitted:
-    (batch,) = _run([_fit_all(split_into_parts(X, arguments), plan, params["backend"])], params["verbose"])
+    parts, backend_name = split_into_parts(X, arguments), params["backend"]
+    if plan.settings.as_of:
+        (whole,) = _run([_fit_whole(parts, plan, backend_name, _opaque(fitted.state))], params["verbose"])
+        state = whole.compute()
+        warn_of_doubtful_targets(state.targets, fitted.targets, state.settings)
+        return Fitted([state], fitted.backend_name, fitted)
+    (batch,) = _run([_fit_all(parts, plan, backend_name)], params["verbose"])
     state = batch.compute()
-    return fitted if state is None else fitted.extended(state, _merging_backend(params["backend"], [state]))
+    return fitted if state is None else fitted.extended(state, merging_backend(params["backend"], [state]))
 
 
 def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str, Any]) -> tuple[Fitted, Any]:
@@ -109,21 +116,42 @@ def _fit_in_time_order(
 ) -> _FirstPass:
     backend = params["backend"]
     refuse_folds_with_expanding(arguments["groups"], arguments["fold_ids"])
-    if arguments["time"] is None and plan.options.shuffle:
-        raise ValueError("On Dask, Expanding() needs partitions in time order. Pass time=, or set shuffle=False.")
-    spans = delayed(list)([delayed(history.time_span)(part, backend) for part in parts])
-    persisted = _run([_fit_all(parts, plan, backend), _fingerprints(parts, plan), spans], params["verbose"])
-    state, fingerprints, spans = compute(*persisted)
-    history.require_time_order(spans)
-    shared_plan, final = _opaque(replace(plan, known_targets=state.targets)), delayed(_share)(persisted[0])
-    pasts = [delayed(history.Past)()]
-    for part in parts:
-        pasts.append(delayed(history.advance)(pasts[-1], part, shared_plan, backend))
-    return _FirstPass(state, fingerprints, history.encode_after, lambda number: (*pasts[number : number + 2], final))
+    if arguments["time"] is None and not plan.settings.as_of and plan.options.shuffle:
+        raise ValueError("On Dask, Expanding() needs an order of time. Pass time=, or set shuffle=False.")
+    warn_of_rows_without_past(plan.settings)
+    periods = _periods(parts, plan, backend)
+    ordered = parts if periods is None else periods.parts
+    whole = (
+        history.chain(ordered, _opaque(plan), backend)[-1] if plan.settings.as_of else _fit_all(parts, plan, backend)
+    )
+    state, fingerprints = compute(*_run([whole, _fingerprints(parts, plan)], params["verbose"]))
+    shared_plan = _opaque(replace(plan, known_targets=state.targets))
+    pasts = history.chain(ordered, shared_plan, backend)
+    if periods is None:
+        return _FirstPass(state, fingerprints, history.encode_after, lambda number: (pasts[number],))
+    encode = delayed(history.encode_after)
+    blocks = [encode(part, shared_plan, backend, number, pasts[number]) for number, part in enumerate(ordered)]
+    dealt = periods.deal_back(blocks, len(parts))
+    return _FirstPass(state, fingerprints, time_order.assemble, lambda number: tuple(dealt[number]))
+
+
+def _periods(parts: list[Any], plan: Plan, backend_name: str) -> time_order.Periods | None:
+    shared_plan = _opaque(plan)
+    extents = compute(*(delayed(time_order.extent)(part, shared_plan, backend_name) for part in parts))
+    time_order.warn_of_doubtful_times(extents, plan)
+    return time_order.Periods.of(parts, extents, shared_plan, backend_name)
+
+
+def _fit_whole(parts: list[Any], plan: Plan, backend_name: str, earlier: Any = None) -> Any:
+    """Sums alone can be merged in any order, but a history is built in order of time."""
+    if not plan.settings.as_of:
+        return _fit_all(parts, plan, backend_name)
+    periods = _periods(parts, plan, backend_name)
+    return history.chain(parts if periods is None else periods.parts, _opaque(plan), backend_name, earlier)[-1]
 
 
 def _fingerprints(parts: list[Any], plan: Plan) -> Any:
-    return delayed(list)([delayed(Part.fingerprint)(part, plan.schema.read_columns) for part in parts])
+    return delayed(list)([delayed(Part.fingerprint)(part, plan.columns_read) for part in parts])
 
 
 def _first_plan(params: dict[str, Any], parts: Sequence[Any]) -> tuple[Plan, str]:
@@ -191,13 +219,8 @@ def _merge(backend_name: str, *states: State | None) -> State | None:
     present = [state for state in states if state is not None]
     if not present:
         return None
-    backend = _merging_backend(backend_name, present)
+    backend = merging_backend(backend_name, present)
     return reduce(lambda a, b: merge_states(a, b, backend), present)
-
-
-def _merging_backend(name: str, states: Sequence[State]) -> Backend:
-    place: Place = "cudf" if states[0].schema.library == "cudf" else "host"
-    return select_backend(name, place, sum(state.n_codes for state in states), n_jobs=1)
 
 
 def _share(state: State) -> Fitted:

@@ -14,7 +14,7 @@ from dask import compute, delayed
 from dask.base import tokenize
 
 from gpu_mte.arrays import is_array, is_cudf, is_dask, is_instance, namespace, take, to_host
-from gpu_mte.backends import select_backend
+from gpu_mte.backends import Place, select_backend
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.column import Column
 from gpu_mte.data.frames import Frame
@@ -23,6 +23,7 @@ from gpu_mte.data.read import place_of
 from gpu_mte.encoding.keys.column import calibration_rows
 from gpu_mte.encoding.reading.batch import Batch, Plan
 from gpu_mte.encoding.reading.inputs import Inputs, TargetNames, is_name, read_inputs, settle_names
+from gpu_mte.encoding.state import State
 
 _SAMPLE_ROWS = 128
 
@@ -76,6 +77,11 @@ if _device_objects := sys.modules.get("dask_cuda.is_device_object"):
 def task_backend(name: str, frame: Frame) -> Backend:
     """One thread, since Dask already runs a task on each core."""
     return select_backend(name, frame.place, frame.n_rows * len(frame.names), n_jobs=1)
+
+
+def merging_backend(name: str, states: Sequence[State]) -> Backend:
+    place: Place = "cudf" if states[0].schema.library == "cudf" else "host"
+    return select_backend(name, place, sum(state.n_codes for state in states), n_jobs=1)
 
 
 def sort_arguments(X: Any, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

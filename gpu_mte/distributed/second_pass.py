@@ -28,7 +28,7 @@ class SecondPass:
 
     def encode(self, part: Part, number: int | None, *extras: Any) -> Any:
         """Without a `number`, the partition is recognised by its fingerprint."""
-        fingerprint = part.fingerprint(self.plan.schema.read_columns)
+        fingerprint = part.fingerprint(self.plan.columns_read)
         if number is None and fingerprint in self.fingerprints:
             number = self.fingerprints.index(fingerprint)
         if number is None or fingerprint != self.fingerprints[number]:

@@ -6,35 +6,46 @@ from dataclasses import dataclass
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import Backend, Parent
 from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.keys.column import rows_to_blank
+from gpu_mte.encoding.keys.column import ColumnKey, rows_to_blank
 from gpu_mte.encoding.rare import without_rare
 from gpu_mte.encoding.reading.schema import Schema
 from gpu_mte.encoding.reading.targets import TargetSpec
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.statistics.base import DerivedStatistic, KeyStatistic, Statistic, TargetStatistic
 from gpu_mte.encoding.statistics.evidence import Activity, Evidence
+from gpu_mte.encoding.time_settings import Span
 from gpu_mte.limits import IN_BATCHES, require_host_memory
 from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Columns go key by key, then by statistic, then by target and class."""
+    """Columns go key by key, then by statistic, then by half-life, then by target and class."""
 
     keys: Sequence[Key]
     statistics: Sequence[Statistic]
     targets: Sequence[TargetSpec]
+    half_lives: Sequence[Span] = ()
 
     @classmethod
     def of(cls, schema: Schema, settings: Settings, targets: Sequence[TargetSpec]) -> "Layout":
-        return cls(schema.output_keys, settings.statistics, targets)
+        return cls(schema.output_keys, settings.statistics, targets, settings.half_lives)
+
+    @cached_property
+    def tracks(self) -> list[TargetSpec]:
+        return list(self.targets) * max(1, len(self.half_lives))
 
     @cached_property
     def parts(self) -> dict[tuple[Statistic, int], slice]:
-        """Where each (statistic, target number) lies among one key's columns."""
+        """Where each (statistic, track number) lies among one key's columns."""
         parts, start = {}, 0
         for stat in self.statistics:
-            widths = [1] if isinstance(stat, KeyStatistic) else [spec.width for spec in self.targets]
+            n_half_lives = len(self._half_life_suffixes(stat))
+            widths = (
+                [n_half_lives]
+                if isinstance(stat, KeyStatistic)
+                else [spec.width for spec in self.targets] * n_half_lives
+            )
             for number, width in enumerate(widths):
                 parts[stat, number] = slice(start, start := start + width)
         return parts
@@ -59,13 +70,17 @@ class Layout:
         suffixes = list(self._suffixes())
         return [key.label(labels) + suffix for key in self.keys for suffix in suffixes]
 
+    def _half_life_suffixes(self, stat: Statistic) -> list[str]:
+        return [f"_{span}" for span in self.half_lives] if stat.fades and len(self.half_lives) > 1 else [""]
+
     def _suffixes(self) -> Iterator[str]:
         for stat, number in self.parts:
             suffix = "" if stat.name == "mean" else f"_{stat.name}"
             if isinstance(stat, KeyStatistic):
-                yield suffix
+                yield from (suffix + half_life for half_life in self._half_life_suffixes(stat))
                 continue
-            target = self.targets[number]
+            target = self.tracks[number]
+            suffix += self._half_life_suffixes(stat)[number // len(self.targets)]
             suffix += f"_{target.name}" if len(self.targets) > 1 else ""
             if target.classes is not None and target.type == "multiclass":
                 yield from (f"{suffix}_{label}" for label in target.classes.to_numpy())
@@ -90,48 +105,53 @@ class Features:
         self._is_rare: dict[Key, Array] = {}
         self._is_category: dict[Key, Array] = {}
 
-    def part(self, key: Key, stat: Statistic, target: int) -> Array | None:
+    def part(self, key: Key, stat: Statistic, track: int) -> Array | None:
         """The (width, rows) piece of the output, if it has one for these."""
-        part = self.layout.parts.get((stat, target))
+        part = self.layout.parts.get((stat, track))
         if part is None or key not in self._starts:
             return None
         return self.block[self._starts[key] :][part]
 
-    def target_parts(self, key: Key, target: int) -> Iterator[tuple[Statistic, Array]]:
+    def target_parts(self, key: Key, track: int) -> Iterator[tuple[Statistic, Array]]:
         for stat in self.layout.statistics:
-            if not isinstance(stat, KeyStatistic) and (part := self.part(key, stat, target)) is not None:
+            if not isinstance(stat, KeyStatistic) and (part := self.part(key, stat, track)) is not None:
                 yield stat, part
 
     def write_key(self, key: Key, codes: Array, activity: Activity) -> None:
         """What involves no target: the key's own statistics, and which rows the policies make NaN."""
         for stat, number in self.layout.parts:
             if isinstance(stat, KeyStatistic) and (part := self.part(key, stat, number)) is not None:
-                part[0] = stat.formula(activity)
+                part[...] = stat.formula(activity)
         if not key.parts and (flags := rows_to_blank(codes, self._settings)) is not None:
+            is_declared = self._settings.fixed_categories and isinstance(key, ColumnKey)
+            if self._settings.blanks_unseen and not is_declared:
+                flags = flags | ((activity.count == 0) & (codes >= key.first_used_code(self._settings)))
             self._blanks[key] = flags
         if self._settings.min_count:
             self._is_category[key] = codes >= key.first_used_code(self._settings)
 
-    def write_target(self, key: Key, target: int, evidence: Evidence) -> None:
-        spec, is_parent = self.layout.targets[target], key in self._parents
+    def write_target(self, key: Key, track: int, evidence: Evidence) -> None:
+        spec, is_parent = self.layout.tracks[track], key in self._parents
         if self._settings.min_count:
             evidence, is_rare = without_rare(evidence, self._settings.min_count)
             self._is_rare[key] = is_rare & self._is_rare.get(key, True)
         for stat in self.layout.sources if is_parent or key in self._starts else ():
+            if not stat.fades and track >= len(self.layout.targets):
+                continue
             derived = [
                 (other, part)
-                for other, part in self.target_parts(key, target)
+                for other, part in self.target_parts(key, track)
                 if isinstance(other, DerivedStatistic) and other.source == stat
             ]
             shift = spec.shift if stat.is_location else 0.0
             # The values go straight to the output, unless others need them unshifted or unrounded.
-            values = own = self.part(key, stat, target)
+            values = own = self.part(key, stat, track)
             if values is None or shift or (values.dtype != "float64" and (derived or is_parent)):
                 values = self.backend.xp.empty((spec.width, self.n_rows))
-            parents = [self._for_children[parent, stat, target] for parent in key.parents]
+            parents = [self._for_children[parent, stat, track] for parent in key.parents]
             stat.write(evidence, parents, self.backend, values)
             if is_parent:
-                self._for_children[key, stat, target] = Parent(values, evidence.is_known)
+                self._for_children[key, stat, track] = Parent(values, evidence.is_known)
             if own is not None and own is not values:
                 own[...] = values + shift
             for other, part in derived:
@@ -143,8 +163,8 @@ class Features:
             self._make_unknown(key, is_rare & self._is_category[key])
         for key in self._starts if self._blanks else ():
             for rows in (self._blanks[leaf] for leaf in key.leaves if leaf in self._blanks):
-                for target in range(len(self.layout.targets)):
-                    for _, part in self.target_parts(key, target):
+                for track in range(len(self.layout.tracks)):
+                    for _, part in self.target_parts(key, track):
                         part[...] = self.backend.xp.where(rows, float("nan"), part)
         return self.block
 

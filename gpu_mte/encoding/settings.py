@@ -1,53 +1,24 @@
 """The encoder's parameters, checked once and frozen."""
 
-import datetime as dt
-import math
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
-from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gpu_mte.backends import BACKENDS
 from gpu_mte.encoding.accumulators.spread import SPREAD
 from gpu_mte.encoding.accumulators.summary import Accumulator
-from gpu_mte.encoding.statistics.base import DerivedStatistic, Statistic
+from gpu_mte.encoding.parameter_checks import as_tuple, is_amount, is_finite, is_whole, require
+from gpu_mte.encoding.statistics.base import DerivedStatistic, KeyStatistic, Statistic
 from gpu_mte.encoding.statistics.registry import REGISTERED, find_statistic
+from gpu_mte.encoding.time_settings import Expanding, Span, TimeRule, check_expanding
 
 TARGET_TYPES = ("auto", "binary", "multiclass", "continuous")
 
 
-@dataclass(frozen=True)
-class Expanding:
-    """A `cv` that encodes each training row from earlier rows only.
-
-    "Earlier" follows `time` if that is passed to `fit_transform`, row order if `shuffle=False`,
-    and otherwise a seeded random order.
-
-    Parameters
-    ----------
-    delay : number or duration, optional
-        How long a target takes to become known. A row at time t uses rows up to `t - delay`.
-    half_life : number or duration, optional
-        The age at which a row counts half.
-
-    Both are numbers for numeric times or row order. For datetimes they are a `timedelta`, a
-    `numpy.timedelta64` or text that pandas reads, such as "7D".
-    """
-
-    delay: Any = None
-    half_life: Any = None
-
-
-@dataclass(frozen=True)
-class Span:
-    """A length of time: nanoseconds if `is_duration`, else a plain number."""
-
-    length: float
-    is_duration: bool
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -63,13 +34,39 @@ class Settings:
     handle_missing: str
     remainder: str
     dtype: str
-    half_life: Span | None
+    half_lives: tuple[Span, ...] = ()
     min_count: float | None = None
     names: Any = field(default=None, compare=False)
+    as_of: TimeRule | None = None
+    """Set if `transform` encodes each row as of its own time."""
 
     @property
     def statistics(self) -> tuple[Statistic, ...]:
         return _statistics(self.stats)
+
+    @property
+    def activity_read(self) -> set[str]:
+        """The fields of `Activity` that the statistics need."""
+        read = {name for stat in self.statistics if isinstance(stat, KeyStatistic) for name in stat.reads}
+        return read | {"count"} if self.blanks_unseen else read
+
+    @property
+    def blanks_unseen(self) -> bool:
+        """Whether a value is NaN until its first row is seen, as it would be when served."""
+        return self.as_of is not None and self.handle_unknown == "nan"
+
+    @property
+    def needs_time(self) -> bool:
+        return bool(self.half_lives or self.activity_read & {"recent", "idle"})
+
+    @property
+    def may_skip_rows(self) -> bool:
+        """Whether a training row can have a code that is encoded as if it had no rows."""
+        return self.fixed_categories or self.handle_missing != "category"
+
+    def by_track(self, by_target: Sequence[Item]) -> list[Item]:
+        """A track is one target under one half-life. All targets under the first half-life come first."""
+        return list(by_target) * max(1, len(self.half_lives))
 
     def accumulators(self, target_type: str, overall: bool = False) -> tuple[Accumulator, ...]:
         """What a key keeps besides its sums. All rows together, `overall`, keep their spread for the strength."""
@@ -81,7 +78,8 @@ class Settings:
 
     def differences(self, other: "Settings") -> list[str]:
         names = [item.name for item in fields(self) if item.compare]
-        return [name.removeprefix("fixed_") for name in names if getattr(self, name) != getattr(other, name)]
+        parameters = {"fixed_categories": "categories", "half_lives": "half_life", "as_of": "cv"}
+        return [parameters.get(name, name) for name in names if getattr(self, name) != getattr(other, name)]
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,7 @@ class TrainingOptions:
     shuffle: bool
     seed: int
     noise: float
-    delay: Span | None
+    rule: TimeRule
 
 
 @cache
@@ -104,24 +102,24 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, TrainingOptio
     """Settings from `get_params()`, or an error that names the bad parameter."""
     cv, smooth, categories = params["cv"], params["smooth"], params["categories"]
     _choose(params, "backend", "auto", *BACKENDS)
-    _require(isinstance(params["shuffle"], bool | np.bool_), "shuffle", "True or False", params["shuffle"])
-    _require(_is_amount(params["noise"]), "noise", "a finite number >= 0", params["noise"])
+    require(isinstance(params["shuffle"], bool | np.bool_), "shuffle", "True or False", params["shuffle"])
+    require(is_amount(params["noise"]), "noise", "a finite number >= 0", params["noise"])
     is_rule = isinstance(smooth, str) and smooth in ("auto", "bayes")
-    _require(is_rule or _is_amount(smooth), "smooth", "a finite number >= 0, 'auto' or 'bayes'", smooth)
+    require(is_rule or is_amount(smooth), "smooth", "a finite number >= 0, 'auto' or 'bayes'", smooth)
     is_fixed = isinstance(categories, list | tuple | np.ndarray)
     is_auto = isinstance(categories, str) and categories == "auto"
-    _require(is_fixed or is_auto, "categories", "'auto' or a list with the values of each column", categories)
+    require(is_fixed or is_auto, "categories", "'auto' or a list with the values of each column", categories)
     is_splits = not isinstance(cv, str | type) and (hasattr(cv, "split") or hasattr(cv, "__iter__"))
-    _require(
-        is_splits or isinstance(cv, Expanding) or (_is_whole(cv) and cv >= 2),
+    require(
+        is_splits or isinstance(cv, Expanding) or (is_whole(cv) and cv >= 2),
         "cv",
         "a fold count of 2 or more, a splitter, (train, test) pairs or Expanding()",
         cv,
     )
-    expanding = cv if isinstance(cv, Expanding) else Expanding()
-    target_types = _as_tuple(params["target_type"])
+    rule, half_lives = check_expanding(cv)
+    target_types = as_tuple(params["target_type"])
     is_known = bool(target_types) and all(isinstance(type, str) and type in TARGET_TYPES for type in target_types)
-    _require(
+    require(
         is_known,
         "target_type",
         f"one of {TARGET_TYPES}, or a list with one per target",
@@ -137,68 +135,45 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, TrainingOptio
         handle_missing=_choose(params, "handle_missing", "category", "prior", "nan", "error"),
         remainder=_choose(params, "remainder", "drop", "passthrough", "keep"),
         dtype=_check_dtype(params["dtype"]),
-        half_life=check_span(expanding.half_life, "half_life"),
+        half_lives=half_lives,
+        as_of=None if rule.time is None else rule,
         min_count=check_min_count(params.get("min_count")),
         names=_check_names(params.get("names")),
     )
-    if settings.half_life is not None:
-        _require(settings.half_life.length > 0, "half_life", "above zero", expanding.half_life)
-    delay = check_span(expanding.delay, "delay")
     seed = _seed(params["random_state"])
-    return settings, TrainingOptions(cv, bool(params["shuffle"]), seed, float(params["noise"]), delay)
-
-
-def _require(condition: bool, name: str, expected: str, got: Any) -> None:
-    if not condition:
-        raise ValueError(f"{name} must be {expected}, got {got!r}.")
+    return settings, TrainingOptions(cv, bool(params["shuffle"]), seed, float(params["noise"]), rule)
 
 
 def _choose(params: Mapping[str, Any], name: str, *options: str) -> str:
-    _require(isinstance(params[name], str) and params[name] in options, name, f"one of {options}", params[name])
+    require(isinstance(params[name], str) and params[name] in options, name, f"one of {options}", params[name])
     return str(params[name])
 
 
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool | np.timedelta64)
-
-
-def _is_finite(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool | np.timedelta64) and math.isfinite(value)
-
-
-def _is_amount(value: Any) -> bool:
-    return _is_finite(value) and bool(value >= 0)
-
-
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, list | tuple) or np.ndim(value) == 1 else (value,)
-
-
 def _check_stats(stats: Any) -> tuple[str, ...]:
-    names = _as_tuple(stats)
+    names = as_tuple(stats)
     is_known = all(isinstance(name, str) for name in names) and len(_statistics(names)) == len(names)
     expected = f"one or a list of {', '.join(REGISTERED)} or a quantile such as 'q0.9', without repeats"
-    _require(is_known and 0 < len(names) == len(set(names)), "stats", expected, stats)
+    require(is_known and 0 < len(names) == len(set(names)), "stats", expected, stats)
     return names
 
 
 def _check_prior(prior: Any) -> tuple[float, ...] | None:
     if prior is None:
         return None
-    values = _as_tuple(prior)
+    values = as_tuple(prior)
     expected = "None, a finite number, or a list with one for each class or target"
-    _require(bool(values) and all(map(_is_finite, values)), "prior", expected, prior)
+    require(bool(values) and all(map(is_finite, values)), "prior", expected, prior)
     return tuple(map(float, values))
 
 
 def check_min_count(min_count: Any) -> float | None:
-    _require(min_count is None or _is_amount(min_count), "min_count", "None or a number of rows >= 0", min_count)
+    require(min_count is None or is_amount(min_count), "min_count", "None or a number of rows >= 0", min_count)
     return float(min_count) if min_count else None
 
 
 def _check_names(names: Any) -> Any:
     is_valid = names is None or callable(names) or (isinstance(names, str) and names == "safe")
-    _require(is_valid, "names", "None, 'safe' or a function that makes a name from the default one", names)
+    require(is_valid, "names", "None, 'safe' or a function that makes a name from the default one", names)
     return names
 
 
@@ -207,34 +182,14 @@ def _check_dtype(dtype: Any) -> str:
         name = np.dtype(dtype).name
     except TypeError:
         name = ""
-    _require(name in ("float32", "float64"), "dtype", "'float64' or 'float32'", dtype)
+    require(name in ("float32", "float64"), "dtype", "'float64' or 'float32'", dtype)
     return str(name)
-
-
-def check_span(value: Any, name: str) -> Span | None:
-    if value is None:
-        return None
-    if _is_amount(value):
-        return Span(int(value) if _is_whole(value) else float(value), is_duration=False)
-    expected = "a number or a fixed duration, not negative"
-    duration = value
-    if isinstance(value, str):
-        import pandas as pd
-
-        # pandas would read a bare "7" as nanoseconds.
-        duration = pd.to_timedelta(value, errors="coerce") if re.search("[a-zA-Z:]", value) else None
-    _require(isinstance(duration, dt.timedelta | np.timedelta64), name, expected, value)
-    duration = duration.to_numpy() if hasattr(duration, "to_numpy") else np.timedelta64(duration)
-    unit, step = np.datetime_data(duration.dtype)
-    _require(unit not in ("Y", "M", "generic") and int(duration.astype("int64")) >= 0, name, expected, value)
-    tick = int(np.timedelta64(step, unit) / np.timedelta64(1, "ns"))  # type: ignore[call-overload]
-    return Span(int(duration.astype("int64")) * tick, is_duration=True)
 
 
 def _seed(random_state: Any) -> int:
     if isinstance(random_state, np.random.RandomState):
         return int(random_state.randint(2**31))
     is_valid = random_state is None or isinstance(random_state, np.random.Generator)
-    is_valid = is_valid or (_is_whole(random_state) and random_state >= 0)
-    _require(is_valid, "random_state", "None, an integer >= 0 or a NumPy generator", random_state)
+    is_valid = is_valid or (is_whole(random_state) and random_state >= 0)
+    require(is_valid, "random_state", "None, an integer >= 0 or a NumPy generator", random_state)
     return int(np.random.default_rng(random_state).integers(2**31))

@@ -1,37 +1,93 @@
 """The fitted state: a codebook and mergeable sums for each key."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from gpu_mte.arrays import Array, to_host
+from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.sorted_integers import narrowed
 from gpu_mte.encoding.accumulators.summary import Summary
+from gpu_mte.encoding.history import History
 from gpu_mte.encoding.keys.base import Codebook, Key
 from gpu_mte.encoding.reading.schema import Schema
 from gpu_mte.encoding.reading.targets import TargetSpec
 from gpu_mte.encoding.reading.times import Clock
 from gpu_mte.encoding.settings import Settings
+from gpu_mte.encoding.statistics.evidence import Activity
 
 
 @dataclass(frozen=True)
 class KeySums:
     counts: Array
-    """The weight of each code's rows, with a target or not, never decayed."""
+    """The weight of each code's rows, with a target or not, never faded."""
     summaries: tuple[Summary, ...]
-    """(codes, 1) for each target. While a Dask job cross-fits, the second axis holds each fold's own rows."""
+    """(codes, 1) for each track. While a Dask job cross-fits, the second axis holds each fold's own rows."""
+    recent: Array | None = None
+    """(half-lives, codes): `counts`, faded as of the state's clock. Only if a statistic reads it."""
+    idle: Array | None = None
+    """From each code's latest row to the state's clock, in seconds for datetimes, or NaN. Likewise."""
+    waiting: Array | None = None
+    """With a history: the code of each of its rows."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return KeySums, (to_host(self.counts), self.summaries)
+        return KeySums, tuple(vars(self.map(to_host)).values())
+
+    def map(self, move: Callable[[Array], Array]) -> "KeySums":
+        of_time = (None if part is None else move(part) for part in (self.recent, self.idle, self.waiting))
+        return KeySums(move(self.counts), tuple(summary.map(move) for summary in self.summaries), *of_time)
 
     def on(self, backend: Backend) -> "KeySums":
-        return KeySums(backend.asarray(self.counts), tuple(summary.map(backend.asarray) for summary in self.summaries))
+        return self.map(backend.asarray)
 
     def take(self, codes: Array) -> "KeySums":
-        return KeySums(self.counts.take(codes), tuple(summary.take(codes) for summary in self.summaries))
+        recent, idle = (None if part is None else part.take(codes, axis=-1) for part in (self.recent, self.idle))
+        summaries = tuple(summary.take(codes) for summary in self.summaries)
+        return KeySums(self.counts.take(codes), summaries, recent, idle, self.waiting)
+
+    def recoded(self, new_codes: Array, size: int) -> "KeySums":
+        """In a codebook of `size` codes, of which these are some."""
+
+        def place(part: Array | None, empty: float) -> Array:
+            if part is None:
+                return None
+            table = namespace(part).full((*part.shape[:-1], size), empty)
+            table[..., new_codes] = part
+            return table
+
+        summaries = tuple(summary.placed(new_codes, size) for summary in self.summaries)
+        waiting = None if self.waiting is None else new_codes.take(self.waiting)
+        return KeySums(place(self.counts, 0.0), summaries, place(self.recent, 0.0), place(self.idle, math.nan), waiting)
+
+    def __add__(self, other: "KeySums") -> "KeySums":
+        """For sums in the same codes, and as of the same clock."""
+        xp = namespace(self.counts)
+        return KeySums(
+            self.counts + other.counts,
+            tuple(ours + theirs for ours, theirs in zip(self.summaries, other.summaries, strict=True)),
+            None if self.recent is None else self.recent + other.recent,
+            None if self.idle is None else xp.fmin(self.idle, other.idle),
+            None if self.waiting is None else xp.concatenate([self.waiting, other.waiting]),
+        )
+
+    def activity(self, codes: Array, total: Array, settings: Settings, backend: Backend) -> Activity:
+        """Of rows with these codes, as of the state's clock."""
+        return Activity(
+            backend.take(self.counts, codes) if "count" in settings.activity_read else None,
+            total,
+            None if self.recent is None else self.recent.take(codes, axis=1),
+            None if self.idle is None else backend.take(self.idle, codes),
+        )
+
+    def packed(self) -> "KeySums":
+        is_timeless = self.recent is None and self.idle is None and self.waiting is None
+        return PackedSums(self) if is_timeless else self.unpacked()
+
+    def unpacked(self) -> "KeySums":
+        return self.map(lambda part: part if part is self.waiting else widened(part))
 
     @property
     def stored(self) -> "KeySums":
@@ -85,11 +141,13 @@ class State:
     overall: KeySums
     """All rows as one category, which gives the prior."""
     clock: Clock | None
-    """Set when there is a half-life."""
+    """Set where time matters to the sums, and some row is in them."""
     n_rows: int | None = None
     """How many rows had any weight. Files of format 1 do not say."""
     strengths: Mapping[Key, tuple[Array, ...]] | None = None
-    """Once categories are pruned: the "bayes" strength of each key and target from before, which stays."""
+    """The "bayes" strength of each key and track where the sums cannot give it: once pruned, or with a history."""
+    history: History | None = None
+    """Set where rows are encoded as of their own time."""
 
     def __sizeof__(self) -> int:
         """Dask places and spills results by this."""
@@ -99,9 +157,20 @@ class State:
         )
 
     @property
+    def tracks(self) -> list[TargetSpec]:
+        return self.settings.by_track(self.targets)
+
+    @property
     def n_codes(self) -> int:
-        return sum(len(sums.stored.counts) for sums in self.sums.values())
+        """With the waiting rows, which take as much work to merge."""
+        n_waiting = 0 if self.history is None else len(self.history.rows)
+        return sum(len(sums.stored.counts) + n_waiting for sums in self.sums.values())
 
     def on(self, backend: Backend) -> "State":
         sums = {key: sums.on(backend) for key, sums in self.sums.items()}
-        return replace(self, sums=sums, overall=self.overall.on(backend))
+        return replace(
+            self,
+            sums=sums,
+            overall=self.overall.on(backend),
+            history=self.history and self.history.map(backend.asarray),
+        )

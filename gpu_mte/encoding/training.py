@@ -76,5 +76,6 @@ def _fit_each_key(totals: Totals, use_codes: Callable[[Key, Array, int], KeySums
         for keys in schema.stages:
             sums.update(zip(keys, backend.map(fit_key, keys), strict=True))
     codebooks = {key: coder.codebooks[key] for key in schema.keys}
-    clock = batch.times.clock if batch.times and batch.settings.half_life else None
-    return State(batch.settings, schema, batch.specs, codebooks, sums, overall, clock, n_rows=batch.n_weighted_rows)
+    return totals.completed(
+        State(batch.settings, schema, batch.specs, codebooks, sums, overall, None, n_rows=batch.n_weighted_rows)
+    )

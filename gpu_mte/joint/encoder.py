@@ -18,7 +18,7 @@ from gpu_mte.encoding.keys.words import Words
 from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.reading.inputs import Inputs
 from gpu_mte.encoding.reading.schema import build_schema, resolve_columns, wants_search
-from gpu_mte.encoding.settings import Expanding
+from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.joint.base import ModelEncoder
 from gpu_mte.joint.model import Formula
 from gpu_mte.joint.outputs import JointOutputs

@@ -13,7 +13,8 @@ from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.keys import KEY_CLASSES
 from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.settings import Expanding, check_span
+from gpu_mte.encoding.parameter_checks import as_tuple
+from gpu_mte.encoding.time_settings import Expanding, check_span
 from gpu_mte.errors import warn
 
 _SPLITTERS = (
@@ -121,7 +122,13 @@ def _cv_to_json(cv: Any) -> Any:
     if isinstance(cv, int | np.integer):
         return int(cv)
     if isinstance(cv, Expanding):
-        return {"expanding": [_span_to_json(cv.delay, "delay"), _span_to_json(cv.half_life, "half_life")]}
+        is_list = isinstance(cv.half_life, list | tuple) or np.ndim(cv.half_life) == 1
+        half_life = [_span_to_json(value, "half_life") for value in as_tuple(cv.half_life)]
+        return {
+            "expanding": [_span_to_json(cv.delay, "delay"), half_life if is_list else half_life[0]],
+            "columns": to_json([cv.time, cv.label_time]),
+            "refresh": _span_to_json(cv.refresh, "refresh"),
+        }
     name = type(cv).__name__
     if name in _SPLITTERS and type(cv) is getattr(model_selection, name):
         arguments = {key: to_json(getattr(cv, key)) for key in ("n_splits", "shuffle") if hasattr(cv, key)}
@@ -135,7 +142,11 @@ def _cv_from_json(saved: Any) -> Any:
     if not isinstance(saved, dict):
         return UnsavedSplits() if saved is None else saved
     if "expanding" in saved:
-        return Expanding(*map(_span_from_json, saved["expanding"]))
+        (time, label_time), refresh = (
+            from_json(saved.get("columns", [None, None])),
+            _span_from_json(saved.get("refresh")),
+        )
+        return Expanding(*map(_span_from_json, saved["expanding"]), time=time, label_time=label_time, refresh=refresh)
     return getattr(model_selection, _SPLITTERS[_SPLITTERS.index(saved["splitter"])])(**saved["arguments"])
 
 
@@ -145,6 +156,8 @@ def _span_to_json(value: Any, name: str) -> Any:
 
 
 def _span_from_json(saved: Any) -> Any:
+    if isinstance(saved, list):
+        return list(map(_span_from_json, saved))
     if not isinstance(saved, dict):
         return saved
     microseconds, rest = divmod(saved["nanoseconds"], 1000)

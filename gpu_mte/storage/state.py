@@ -19,8 +19,16 @@ from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.reading.schema import Schema
 from gpu_mte.encoding.reading.targets import TargetSpec
 from gpu_mte.encoding.reading.times import Clock
-from gpu_mte.encoding.settings import Settings, Span
-from gpu_mte.encoding.state import KeySums, PackedSums, State, widened
+from gpu_mte.encoding.settings import Settings
+from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.storage.history import (
+    codes_below,
+    half_lives_from_json,
+    history_from_parts,
+    history_to_parts,
+    rule_from_json,
+    span_to_json,
+)
 from gpu_mte.storage.parameters import SavedNames, from_json, to_json
 
 _SETTINGS: tuple[str, ...] = ("stats", "smooth", "prior", "target_type", "fixed_categories", "remainder", "dtype")
@@ -44,6 +52,9 @@ def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
     def put_sums(prefix: str, sums: KeySums) -> None:
         if not np.array_equal(counts := to_host(sums.counts), to_host(sums.summaries[0].n)[:, 0, 0]):
             arrays[f"{prefix}/counts"] = pa.array(narrowed(counts))
+        for name, part in {"recent": sums.recent, "idle": sums.idle, "waiting": sums.waiting}.items():
+            if part is not None:
+                arrays[f"{prefix}/{name}"] = pa.array(to_host(part).reshape(-1))
         for target, summary in enumerate(sums.summaries):
             for name, part in {
                 "sums": summary.sums,
@@ -57,12 +68,13 @@ def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
         vocabularies = key.to_vocabularies(state.codebooks[key])
         keys.append([put(f"key{number}/values{step}", vocabulary) for step, vocabulary in enumerate(vocabularies)])
         put_sums(f"key{number}", state.sums[key])
-    half_life, clock = state.settings.half_life, state.clock
+    clock, (history, waiting_arrays) = state.clock, history_to_parts(state.history) if state.history else (None, {})
     description = {
         "settings": _fields(state.settings, _SETTINGS),
         "min_count": state.settings.min_count,
         "names": _names(state),
-        "half_life": half_life and [half_life.length, half_life.is_duration],
+        "half_lives": list(map(span_to_json, state.settings.half_lives)),
+        "history": history,
         "clock": clock and [clock.kind, clock.last],
         "schema": _fields(schema, _SCHEMA) | {"columns": _given(schema.columns), "crosses": _given(schema.crosses)},
         "unwritten": to_json(schema.unwritten),
@@ -75,9 +87,10 @@ def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
         ],
         "keys": keys,
         "n_rows": state.n_rows,
-        "strengths": state.strengths and [[row.tolist() for (row,) in state.strengths[key]] for key in schema.keys],
+        "strengths": state.strengths
+        and [[to_host(row)[0].tolist() for row in state.strengths[key]] for key in schema.keys],
     }
-    return description, arrays
+    return description, arrays | waiting_arrays
 
 
 def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -> State:
@@ -110,7 +123,8 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
     names = saved.get("names")
     settings = Settings(
         **_restore(saved["settings"], _SETTINGS),
-        half_life=saved["half_life"] and Span(*saved["half_life"]),
+        half_lives=half_lives_from_json(saved),
+        as_of=rule_from_json(saved.get("history")),
         min_count=saved.get("min_count"),
         names=SavedNames(names) if isinstance(names, dict) else names,
     )
@@ -127,17 +141,22 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
         TargetSpec(**_restore(entry, _TARGET), classes=entry["classes"] and get(entry["classes"]))
         for entry in saved["targets"]
     ]
+    history = history_from_parts(saved["history"], arrays, targets) if settings.as_of else None
+    tracks = settings.by_track(targets)
 
     def get_sums(prefix: str, size: int, overall: bool, is_packed: bool = False) -> KeySums:
         summaries = []
-        for number, spec in enumerate(targets):
+        for number, spec in enumerate(tracks):
             folder, accumulators = f"{prefix}/target{number}", settings.accumulators(spec.type, overall)
             parts = {kind: numbers(f"{folder}/{kind.name}", size, 1, kind.width(spec.type)) for kind in accumulators}
             summaries.append(Summary(numbers(f"{folder}/sums", size, 1, 1 + spec.width), parts))
         counts = numbers(f"{prefix}/counts", size) if f"{prefix}/counts" in arrays else summaries[0].n[:, 0, 0].copy()
-        if is_packed:
-            return PackedSums(KeySums(counts, tuple(summaries)))
-        return KeySums(widened(counts), tuple(summary.map(widened) for summary in summaries))
+        wanted = () if overall else settings.activity_read
+        recent = numbers(f"{prefix}/recent", max(1, len(settings.half_lives)), size) if "recent" in wanted else None
+        idle = numbers(f"{prefix}/idle", size) if "idle" in wanted else None
+        waiting = codes_below(arrays[f"{prefix}/waiting"], size, len(history.rows)) if history and not overall else None
+        sums = KeySums(counts, tuple(summaries), recent, idle, waiting)
+        return sums.packed() if is_packed else sums.unpacked()
 
     codebooks: dict[Key, Codebook] = {}
     sums = {}
@@ -150,11 +169,13 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
     if strengths is not None:
         strengths = {
             key: tuple(
-                np.array(row, dtype=float).reshape(1, spec.width) for row, spec in zip(rows, targets, strict=True)
+                np.array(row, dtype=float).reshape(1, spec.width) for row, spec in zip(rows, tracks, strict=True)
             )
             for key, rows in zip(schema.keys, strengths, strict=True)
         }
-    return State(settings, schema, tuple(targets), codebooks, sums, overall, clock, saved.get("n_rows"), strengths)
+    return State(
+        settings, schema, tuple(targets), codebooks, sums, overall, clock, saved.get("n_rows"), strengths, history
+    )
 
 
 def saved_bytes(state: State) -> dict[Key, int]:

@@ -9,7 +9,7 @@ from sklearn.base import clone
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from gpu_mte.encoder import TargetEncoder
-from gpu_mte.encoding.settings import Expanding
+from gpu_mte.encoding.time_settings import Expanding
 
 Encoding = Callable[[Any, Any, Any], tuple[Any, Any]]
 

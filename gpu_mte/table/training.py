@@ -15,7 +15,7 @@ from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.reading.cross_search import search_crosses
 from gpu_mte.encoding.reading.inputs import Inputs
 from gpu_mte.encoding.schemes import fold_scheme
-from gpu_mte.encoding.settings import Expanding
+from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.joint.model import Formula
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import Stopping

@@ -38,7 +38,7 @@ class Job:
     def X(self, rows):
         return CONTAINERS[self.container]({f"c{i}": list(part) for i, part in enumerate(zip(*rows, strict=True))})
 
-    def expect(self, rows, usable, strength_from=None):
+    def expect(self, rows, usable, strength_from=None, seen=None):
         keys = [oracle.Nested(key.members) if isinstance(key, Within) else (key,) for key in self.params["columns"]]
         keys += self.params["crosses"]
         shared = {name: self.params[name] for name in ("stats", "smooth", "prior")}
@@ -52,13 +52,14 @@ class Job:
             keys=keys,
             skip_missing=skip_missing,
             strength_from=strength_from,
+            seen=seen,
             **shared,
         )
 
     def expect_from_the_past(self, times, delay, half_life=math.inf):
         weights = [(self.weights[j] if self.weights else 1) * self.counted([j]) for j in range(len(times))]
         checkpoints = oracle.the_past_at_checkpoints(times, weights, delay, half_life)
-        return self.expect(self.rows, oracle.the_past(times, delay, half_life), checkpoints)
+        return self.expect(self.rows, oracle.the_past(times, delay, half_life), checkpoints, oracle.the_past(times))
 
     def check(self, actual, expected, fades=False):
         """The "bayes" strength is kept as float32, and pools categories whose faded weights are within 3%."""

@@ -27,7 +27,7 @@ def assert_refused(params, message, X=X, y=Y, **extras):
 BAD_PARAMETERS = {
     "columns": [["w"], [2], ["u", "u"], [], [True, False]],
     "crosses": ["all", ("u", "v"), [("u",)], [("u", "w")], [("u", "v"), ("u", "v")]],
-    "stats": ["max", [], ["mean", "mean"], "q1.5", 3],
+    "stats": ["mode", [], ["mean", "mean"], "q1.5", 3],
     "smooth": [-1, "high", np.nan, np.inf, None, True],
     "prior": ["mean", np.nan, [1, 2]],
     "cv": [1, 2.5, "kfold", None, Expanding, [0, 1, 0, 1, 0, 1]],
@@ -38,7 +38,7 @@ BAD_PARAMETERS = {
     "categories": ["all", [["a"]], [["a", "a"], [1]]],
     "handle_unknown": ["ignore"],
     "handle_missing": ["drop"],
-    "remainder": ["keep"],
+    "remainder": ["all"],
     "dtype": ["int32", "nonsense"],
     "backend": ["gpu"],
     "n_jobs": [0, 1.5, "all"],

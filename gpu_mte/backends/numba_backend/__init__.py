@@ -126,12 +126,19 @@ class NumbaBackend(NumpyBackend):
         smoothing.gather(finished, kinds, frozen(codes), frozen(folds), n_folds, out, start, stop)
 
     def running_sums(
-        self, codes: Array | None, size: int, response: Response, usable: Array | None, decay: Decay | None
+        self,
+        codes: Array | None,
+        size: int,
+        response: Response,
+        usable: Array | None,
+        decay: Decay | None,
+        readers: Array | None = None,
     ) -> Array:
         out = np.empty((len(response.values), 1 + response.width))
         table = np.zeros(size * (out.shape[1] + (decay is not None)))
         times = (None, None) if decay is None else map(frozen, decay)
-        tables.running_sums(table, frozen(codes), *_unpack(response), frozen(usable), *times, out)
+        readers = codes if readers is None else readers
+        tables.running_sums(table, frozen(codes), frozen(readers), *_unpack(response), frozen(usable), *times, out)
         return out
 
     def effect_sums(

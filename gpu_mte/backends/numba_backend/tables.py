@@ -132,8 +132,8 @@ def size_profile(sums: Array, centre: Array, profile: Array) -> None:
 
 @kernel
 def running_sums(
-    table: Array, codes: Array, numbers: Array, classes: Array, weights: Array, usable: Array, added: Array,
-    read: Array, out: Array,
+    table: Array, codes: Array, readers: Array, numbers: Array, classes: Array, weights: Array, usable: Array,
+    added: Array, read: Array, out: Array,
 ) -> None:  # fmt: skip
     """With decay, each group's sums are followed in `table` by the time at which they last changed."""
     n_rows, n_channels = out.shape
@@ -143,7 +143,7 @@ def running_sums(
     n_added = 0
     for row in range(n_rows):
         if is_large and row + AHEAD < n_rows:
-            prefetch(table, _cell(codes, None, 1, row + AHEAD) * stride)
+            prefetch(table, _cell(readers, None, 1, row + AHEAD) * stride)
         while n_added < (row if usable is None else usable[row]):
             at = _cell(codes, None, 1, np.uint64(n_added)) * stride
             if added is not None:
@@ -153,7 +153,7 @@ def running_sums(
                     table[at + channel] *= kept
             _add(table, at, np.uint64(n_added), numbers, classes, weights)
             n_added += 1
-        at = _cell(codes, None, 1, row) * stride
+        at = _cell(readers, None, 1, row) * stride
         kept = 1.0 if read is None else np.exp2(-abs(read[row] - table[at + stamp]))
         out[row, 0] = table[at] * kept
         out[row, 1] = table[at + np.uint64(1)] * kept

@@ -82,15 +82,18 @@ def running_quantiles(
     codes = xp.zeros(n_rows, dtype="int32") if codes is None else codes
     order, tagged = _by_code(codes, xp.arange(n_rows, dtype="int64"))
     group = codes[order].astype("int64") << 32
-    limits = [0, before[order]] + ([] if after is None else [after[order], n_rows])
-    bounds = xp.stack([xp.searchsorted(tagged, group + limit) for limit in limits])
+    # The searches run fastest with the readers sorted by code too.
+    reading = order if window.readers is None else _by_code(window.readers, xp.arange(n_rows, dtype="int64"))[0]
+    own_group = group if window.readers is None else window.readers[reading].astype("int64") << 32
+    limits = [0, before[reading]] + ([] if after is None else [after[reading], n_rows])
+    bounds = xp.stack([xp.searchsorted(tagged, own_group + limit) for limit in limits])
     distinct, ranks = xp.unique(response.values[order].astype("float64", copy=False), return_inverse=True)
     rows = _Rows(ranks, xp.ones(n_rows) if response.weights is None else response.weights[order])
     weigh: Weigh = _plain_weight
     if decay is not None:
         rows = rows._replace(groups=group, times=decay.added[order])
         # Quantiles no longer change with further fading, but their weights could round to nothing.
-        read = xp.minimum(decay.read[order], rows.times[bounds[1] - 1] + MOST_HALF_LIVES)
+        read = xp.minimum(decay.read[reading], rows.times[bounds[1] - 1] + MOST_HALF_LIVES)
         weigh = partial(_faded_weight, read, backend)
     n_bits = (len(distinct) - 1).bit_length()
 
@@ -98,7 +101,7 @@ def running_quantiles(
         return distinct[_select(rows, n_bits, bounds, depth, weigh).clip(0, len(distinct) - 1)]
 
     result = xp.empty((n_rows, len(levels)))
-    result[order] = _interpolate(value_at, weigh(rows, rows.weights, n_bits, bounds), levels)
+    result[reading] = _interpolate(value_at, weigh(rows, rows.weights, n_bits, bounds), levels)
     return result
 
 

@@ -17,14 +17,14 @@ class Spread(Mergeable):
 
     def of_windows(self, window: Window, response: Response, sums: Summary, backend: Backend) -> Array:
         """Each row adds what pooling it with the rows before it adds, and these gains are simply summed."""
-        codes, size, before, decay = window
+        codes, size, before, decay, readers = window
         earlier = sums
         if before is not None or decay is not None:
             on_joining = None if decay is None else Decay(decay.added, decay.added)
             earlier = Summary(backend.running_sums(codes, size, response, None, on_joining))
         weights = backend.xp.ones(len(response.values)) if response.weights is None else response.weights
         own = Summary(backend.xp.stack([weights, weights * response.values], axis=1))
-        return backend.running_sums(codes, size, Response(_gain(earlier, own)[:, 0]), before, decay)[:, 1:]
+        return backend.running_sums(codes, size, Response(_gain(earlier, own)[:, 0]), before, decay, readers)[:, 1:]
 
     def merge(self, a: Summary, b: Summary) -> Array:
         return a.parts[self] + b.parts[self] + _gain(a, b)

@@ -19,13 +19,15 @@ class Cells(NamedTuple):
 
 
 class Window(NamedTuple):
-    """For rows in some order: row i may use those of the first `before[i]` rows that share its code."""
+    """For rows in some order: reader i may use those of the first `before[i]` rows that share its code."""
 
     codes: Array | None
     size: int
     before: Array | None
     """None: all the rows that precede it."""
     decay: Decay | None = None
+    readers: Array | None = None
+    """The readers' codes, unless the readers are the rows themselves."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,13 @@ class Summary:
         self.sums[cells] = 0
         for accumulator, part in self.parts.items():
             part[cells] = accumulator.empty
+
+    @classmethod
+    def empty(
+        cls, size: int, width: int, accumulators: Iterable["Accumulator"], target_type: str, backend: Backend
+    ) -> "Summary":
+        parts = {kind: backend.xp.full((size, 1, kind.width(target_type)), kind.empty) for kind in accumulators}
+        return cls(backend.xp.zeros((size, 1, 1 + width)), parts)
 
     @classmethod
     def join(cls, summaries: Sequence["Summary"]) -> "Summary":
@@ -161,18 +170,30 @@ def divide(numerator: Array, denominator: Array) -> Array:
     return numerator / (denominator + (denominator == 0))
 
 
-def summarise(cells: Cells, response: Response, accumulators: Iterable[Accumulator], backend: Backend) -> Summary:
-    """Each cell's own rows."""
-    sums = Summary(backend.group_sums(*cells, response))
-    return Summary(sums.sums, {kind: kind.of_cells(cells, response, sums, backend) for kind in accumulators})
+def summarise(
+    cells: Cells,
+    response: Response,
+    accumulators: Iterable[Accumulator],
+    backend: Backend,
+    unfaded: Response | None = None,
+) -> Summary:
+    """Each cell's own rows. If `response` is faded, `unfaded` is for the accumulators that do not fade."""
+    sums, rows = Summary(backend.group_sums(*cells, response)), {True: response, False: unfaded or response}
+    return Summary(sums.sums, {kind: kind.of_cells(cells, rows[kind.fades], sums, backend) for kind in accumulators})
 
 
 def summarise_windows(
-    window: Window, response: Response, accumulators: Iterable[Accumulator], backend: Backend
+    window: Window,
+    response: Response,
+    accumulators: Iterable[Accumulator],
+    backend: Backend,
+    unfaded: Response | None = None,
 ) -> Summary:
-    """For each row, the rows that it may use."""
-    sums = Summary(backend.running_sums(window.codes, window.size, response, window.before, window.decay))
-    return Summary(sums.sums, {kind: kind.of_windows(window, response, sums, backend) for kind in accumulators})
+    """For each reader, the rows that it may use."""
+    codes, size, before, decay, readers = window
+    sums = Summary(backend.running_sums(codes, size, response, before, decay, readers))
+    rows = {True: response, False: unfaded or response}
+    return Summary(sums.sums, {kind: kind.of_windows(window, rows[kind.fades], sums, backend) for kind in accumulators})
 
 
 def leave_folds_out(own: Summary, backend: Backend) -> tuple[Summary, Summary]:

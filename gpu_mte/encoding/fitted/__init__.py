@@ -8,10 +8,11 @@ from typing import Any
 from gpu_mte.arrays import Array
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import Backend
-from gpu_mte.data.column import Column
+from gpu_mte.data.column import Column, ValueType
 from gpu_mte.data.doubts.watches import Watches
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.vocabulary import can_always_unite
+from gpu_mte.encoding.fitted.as_of import AsOf
 from gpu_mte.encoding.fitted.doubts import watches_for
 from gpu_mte.encoding.fitted.listing import Listing
 from gpu_mte.encoding.fitted.lookup import Lookup, build_lookups, coder_for, encode
@@ -19,11 +20,14 @@ from gpu_mte.encoding.fitted.merging import merge_states, unite_clocks
 from gpu_mte.encoding.fitted.pruning import compacted, prune
 from gpu_mte.encoding.fitted.row_codes import has_many_combinations
 from gpu_mte.encoding.fitted.serving import RowEncoder
+from gpu_mte.encoding.fitted.serving_as_of import RowEncoderAsOf
+from gpu_mte.encoding.fitted.settling import history_of, require_not_late, settle
 from gpu_mte.encoding.keys.base import Codebook, Coder, Key
 from gpu_mte.encoding.keys.column import ColumnKey, SingleKey
 from gpu_mte.encoding.keys.declared import DeclaredPart
 from gpu_mte.encoding.naming import output_names
 from gpu_mte.encoding.reading.targets import fixed_priors, warn_of_doubtful_targets
+from gpu_mte.encoding.reading.times import Times, common_type
 from gpu_mte.encoding.state import State
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.sharing import cached_property
@@ -44,6 +48,7 @@ class Fitted:
         if len(self.settings.prior or ()) < sum(spec.width for spec in self.targets):
             fixed_priors(self.settings, self.targets)  # Refuses too few. Classes for spare priors may yet come.
         self._lookups: dict[bool, dict[Key, Lookup]] = {}
+        self._as_of: dict[tuple[ValueType, bool], AsOf] = {}
         self._warned: set[Hashable] = set() if earlier is None else earlier._warned
         self.categories: Any = None
         """The very object that the declared categories were read from. While it is in use, they are not read again."""
@@ -61,22 +66,25 @@ class Fitted:
             merged = pieces[-1]
             for piece in reversed(pieces[:-1]):
                 merged = merge_states(piece, merged, NumpyBackend())
-            self._pieces = pieces = (merged,)
+            self._pieces = pieces = (settle(merged, NumpyBackend()),)
         return pieces[0]
 
     @cached_property
     def served(self) -> State:
         """What new rows meet. Categories under `min_count` stay in `state` alone, where later batches can add to them.
 
-        While a Dask job cross-fits, which of them are rare depends on the fold.
+        While a Dask job cross-fits, which of them are rare depends on the fold, and with a history on the time.
         """
         state = self.state
         has_folds = state.overall.summaries[0].sums.shape[1] > 1
-        return state if has_folds or not self.settings.min_count else prune(state, self.settings.min_count)
+        is_whole = has_folds or state.history is not None or not self.settings.min_count
+        return state if is_whole else prune(state, self.settings.min_count)
 
     def extended(self, batch: State, backend: Backend) -> "Fitted":
         pieces = list(self._pieces)
-        unite_clocks(pieces[-1].clock, batch.clock, self.settings)
+        unite_clocks(pieces[-1].clock, batch.clock)
+        if batch.history is not None:
+            require_not_late(pieces, batch, backend)
         # What a later merge might refuse is merged now, so that it is this batch that fails.
         must_merge = False
         for key in batch.schema.single_keys:
@@ -87,7 +95,7 @@ class Fitted:
         while pieces and (must_merge or pieces[-1].n_codes <= 2 * batch.n_codes):
             batch = merge_states(pieces.pop(), batch, backend)
         warn_of_doubtful_targets(batch.targets, self.targets, self.settings)
-        return Fitted([*pieces, batch], backend.name, self)
+        return Fitted([*pieces, batch] if pieces else [settle(batch, backend)], backend.name, self)
 
     def declared(self, categories: Any) -> dict[Key, Codebook]:
         """The declared categories, if these are what they were read from. The first piece holds them all."""
@@ -96,8 +104,21 @@ class Fitted:
 
     def transform(self, frame: Frame, backend: Backend) -> Any:
         with explain_memory_errors(backend.on_device), self.watched_coder(frame, backend) as coder:
-            block = encode(self.served, self.lookups(backend), frame, backend, coder=coder).finish()
-            return self.schema.build(frame, block, self.names)
+            if (history := self.served.history) is None or not frame.n_rows:
+                features = encode(self.served, self.lookups(backend), frame, backend, coder=coder)
+            else:
+                times = Times.read(coder.column(history.rule.time), backend)
+                times = times.converted(common_type(history.rows.times, times))
+                as_of = self.as_of(times.type, backend)
+                features, _ = as_of.encode(as_of.no_earlier_than_latest(times), coder.code, backend)
+            return self.schema.build(frame, features.finish(), self.names)
+
+    def as_of(self, type: ValueType | None = None, backend: Backend | None = None) -> AsOf:
+        """For a state with a history: one for each type of time, on the host and on the device."""
+        type, backend = type or history_of(self.served).rows.times.type, backend or NumpyBackend()
+        if (type, backend.on_device) not in self._as_of:
+            self._as_of[type, backend.on_device] = AsOf(self.served, type, backend)
+        return self._as_of[type, backend.on_device]
 
     @contextmanager
     def watched_coder(self, frame: Frame, backend: Backend) -> Iterator[Coder]:
@@ -113,10 +134,11 @@ class Fitted:
         watches.report(findings)
 
     def lookups(self, backend: Backend | None = None) -> dict[Key, Lookup]:
-        """One set for the host, which is the default, and one for the device."""
+        """One set for the host, which is the default, and one for the device. With a history, as of `as_of_`."""
         backend = backend or NumpyBackend()
         if backend.on_device not in self._lookups:
-            self._lookups[backend.on_device] = build_lookups(self.served, backend)
+            state = self.served if self.served.history is None else self.as_of(None, backend).snapshot()
+            self._lookups[backend.on_device] = build_lookups(state, backend)
         return self._lookups[backend.on_device]
 
     @cached_property
@@ -124,7 +146,9 @@ class Fitted:
         return Listing(self.served, self.lookups())
 
     @cached_property
-    def row_encoder(self) -> RowEncoder:
+    def row_encoder(self) -> RowEncoder | RowEncoderAsOf:
+        if self.served.history is not None:
+            return RowEncoderAsOf(self.served, self.as_of, self.watches)
         state = compacted(self.served) if has_many_combinations(self.served) else self.served
         lookups = self.lookups() if state is self.served else build_lookups(state, NumpyBackend())
         return RowEncoder(state, lookups, self.watches)

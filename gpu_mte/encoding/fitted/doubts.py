@@ -2,10 +2,13 @@
 
 from collections.abc import Hashable
 
+import numpy as np
+
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.protocol import MISSING
 from gpu_mte.data.column import FLOAT
 from gpu_mte.data.doubts.watches import Trained, Watches
+from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.state import State
 from gpu_mte.errors import DataWarning, warn
 
@@ -16,10 +19,10 @@ MEASUREMENT_VALUES, MEASUREMENT_SHARE = 30, 0.9
 def watches_for(state: State, warned: set[Hashable]) -> Watches:
     """Only plain columns are watched: a new bin, year or combination is no mistake."""
     columns = {
-        key.column: Trained(state.codebooks[key], state.sums[key].counts, state.settings.fixed_categories)
+        key.column: Trained(state.codebooks[key], _counts(state, key), state.settings.fixed_categories)
         for key in state.schema.plain_keys
     }
-    return Watches(columns, state.overall.counts, state.n_rows, warned)
+    return Watches(columns, _counts(state, None), state.n_rows, warned)
 
 
 def warn_of_measurements(state: State) -> None:
@@ -27,7 +30,7 @@ def warn_of_measurements(state: State) -> None:
         vocabulary = state.codebooks[key]
         if vocabulary.type != FLOAT or len(vocabulary) < MEASUREMENT_VALUES or state.n_rows is None:
             continue
-        gaps = float(state.sums[key].counts[MISSING] / state.overall.counts[0]) if vocabulary.has_missing else 0
+        gaps = float(_counts(state, key)[MISSING] / _counts(state, None)[0]) if vocabulary.has_missing else 0
         n_rows = round(state.n_rows * (1 - gaps))
         # Whole numbers are ids that a gap has turned into floats.
         if len(vocabulary) >= MEASUREMENT_SHARE * n_rows and _has_fractions(vocabulary.values):
@@ -37,6 +40,15 @@ def warn_of_measurements(state: State) -> None:
                 f"Bins({key.column!r}, 20), or leave it out of columns.",
                 DataWarning,
             )
+
+
+def _counts(state: State, key: Key | None) -> Array:
+    """Of a key or of all rows, with those that a history holds back."""
+    sums = state.overall if key is None else state.sums[key]
+    if state.history is None:
+        return sums.counts
+    codes = np.zeros(len(state.history.rows), dtype=int) if sums.waiting is None else to_host(sums.waiting)
+    return to_host(sums.counts) + np.bincount(codes, to_host(state.history.rows.weights), len(sums.counts))
 
 
 def _has_fractions(values: Array) -> bool:

@@ -34,7 +34,10 @@ class Listing:
     def table(self, key: Key) -> pa.Table:
         """The key's columns, its `count`, and what `transform` gives for it."""
         settings, labels, order = self._state.settings, self._state.schema.labels, self._order(key)
-        lookup, layout = self._lookups[key], Layout([key], settings.statistics, self._state.targets)
+        lookup, layout = (
+            self._lookups[key],
+            Layout([key], settings.statistics, self._state.targets, settings.half_lives),
+        )
         block = lookup.table(settings.statistics)[:, order].astype(settings.dtype)
         if settings.handle_missing == "nan":
             block[np.ix_(layout.target_columns, order == MISSING)] = np.nan

@@ -27,7 +27,7 @@ class Lookup:
     key: Key
     state: State
     evidence: Sequence[Evidence]
-    """For each target. Read the sums through this, where the codes that policies skip are cleared.
+    """For each track. Read the sums through this, where the codes that policies skip are cleared.
 
     The table of `PackedSums` stays narrow here, and `write` widens what it needs.
     """
@@ -37,8 +37,8 @@ class Lookup:
     @cached_property
     def layout(self) -> Layout:
         """Of `values`: the key's output columns, and after them any statistic that these are derived from."""
-        own = Layout([self.key], self.state.settings.statistics, self.state.targets)
-        return Layout([self.key], list(dict.fromkeys([*own.statistics, *own.sources])), own.targets)
+        own = self._layout_of(self.state.settings.statistics)
+        return self._layout_of(list(dict.fromkeys([*own.statistics, *own.sources])))
 
     @cached_property
     def values(self) -> Array:
@@ -46,13 +46,13 @@ class Lookup:
 
     @cached_property
     def is_known(self) -> Array:
-        """On the host, (targets, codes): whether a category has any rows to go by."""
+        """On the host, (tracks, codes): whether a category has any rows to go by."""
         n = np.stack([to_host(evidence.table.n[:, 0, 0]) for evidence in self.evidence])
         return (n > 0) & (n >= fewest_rows(self.state.settings.min_count or 0))
 
     def table(self, statistics: Sequence[Statistic]) -> Array:
         """On the host, (columns, codes) in float64: the encodings of each code, before any "nan" policy."""
-        size, layout = self.state.codebooks[self.key].size, Layout([self.key], statistics, self.state.targets)
+        size, layout = self.state.codebooks[self.key].size, self._layout_of(statistics)
         features = Features(layout, self.state.settings, size, "float64", self.backend)
         self._write_with_parents(features, np.arange(size, dtype="int32"))
         return to_host(features.block)
@@ -63,16 +63,15 @@ class Lookup:
         if isinstance(sums, PackedSums) and len(codes) <= len(sums.stored.counts):
             self._write_few(features, codes)
             return
-        counts = sums.counts
-        features.write_key(self.key, codes, Activity(counts, total, codes, features.backend))
+        features.write_key(self.key, codes, sums.activity(codes, total, self.state.settings, features.backend))
         for number, evidence in enumerate(self.evidence):
             features.write_target(
                 self.key, number, replace(evidence, table=evidence.table.map(widened)).at(codes, folds)
             )
 
     def _write_few(self, features: Features, codes: Array) -> None:
-        counts, rows = widened(self.state.sums[self.key].stored.counts[codes]), np.arange(len(codes), dtype="int32")
-        features.write_key(self.key, codes, Activity(counts, self.state.overall.counts, rows, features.backend))
+        counts = widened(self.state.sums[self.key].stored.counts[codes])
+        features.write_key(self.key, codes, Activity(counts, self.state.overall.counts))
         for number, evidence in enumerate(self.evidence):
             features.write_target(self.key, number, replace(evidence, table=evidence.table.take(codes).map(widened)))
 
@@ -89,7 +88,7 @@ class Lookup:
 
     @cached_property
     def averaged_columns(self) -> list[tuple[int, int]]:
-        """Each column that falls back on the parents' average, with the number of its target."""
+        """Each column that falls back on the parents' average, with the number of its track."""
         return [
             (column, target)
             for (stat, target), part in self.layout.parts.items()
@@ -108,6 +107,9 @@ class Lookup:
             for source, column in enumerate(range(part.start, part.stop), parts[stat.source, target].start)
         ]
 
+    def _layout_of(self, statistics: Sequence[Statistic]) -> Layout:
+        return Layout([self.key], statistics, self.state.targets, self.state.settings.half_lives)
+
     def _write_with_parents(self, features: Features, codes: Array) -> None:
         if self.parents:
             in_parts = dict(zip(self.key.parts, self.state.codebooks[self.key].part_codes(), strict=True))
@@ -120,9 +122,9 @@ def build_lookups(state: State, backend: Backend) -> dict[Key, Lookup]:
     state = state.on(backend)
     settings, overalls = state.settings, [_usable(summary, backend) for summary in state.overall.summaries]
     baselines = [
-        Baseline(overall.map(lambda part: part[0]), False, prior, spec.type, settings.smooth)
+        Baseline(overall.map(lambda part: part[0]), False, prior, spec.type, settings.smooth, bool(settings.half_lives))
         for overall, prior, spec in zip(
-            overalls, fixed_priors(settings, state.targets, backend), state.targets, strict=True
+            overalls, settings.by_track(fixed_priors(settings, state.targets, backend)), state.tracks, strict=True
         )
     ]
     lookups: dict[Key, Lookup] = {}

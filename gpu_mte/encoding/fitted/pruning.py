@@ -18,7 +18,7 @@ from gpu_mte.encoding.fitted.lookup import build_lookups
 from gpu_mte.encoding.keys.base import Codebook, Key
 from gpu_mte.encoding.keys.combined import Combinations
 from gpu_mte.encoding.rare import fewest_rows
-from gpu_mte.encoding.state import KeySums, PackedSums, State
+from gpu_mte.encoding.state import KeySums, State
 
 
 def prune(state: State, min_count: float | None, drop: Mapping[Any, Any] | None = None) -> State:
@@ -69,7 +69,9 @@ def _renumbered(state: State, kept: Mapping[Key, Array]) -> State:
         if not flags[MISSING]:
             new_codes[key][MISSING] = UNKNOWN
             _clear(taken, MISSING)
-        sums[key] = PackedSums(taken) if key.parts else taken
+        if taken.waiting is not None:
+            taken = replace(taken, waiting=new_codes[key][taken.waiting].astype("int32"))
+        sums[key] = taken.packed() if key.parts else taken
     return replace(state, codebooks=codebooks, sums=sums)
 
 
@@ -87,5 +89,8 @@ def _sorted_combinations(
 
 def _clear(sums: KeySums, code: int) -> None:
     sums.counts[code] = 0
+    for part, empty in ((sums.recent, 0.0), (sums.idle, np.nan)):
+        if part is not None:
+            part[..., code] = empty
     for summary in sums.summaries:
         summary.clear(slice(code, code + 1))

@@ -13,8 +13,10 @@ from gpu_mte.encoding.reading.cross_search import search_crosses
 from gpu_mte.encoding.reading.inputs import Inputs, warn_if_target_is_a_feature
 from gpu_mte.encoding.reading.schema import Schema, build_schema, wants_search
 from gpu_mte.encoding.reading.targets import Target, TargetSpec, read_targets, warn_of_doubtful_targets
+from gpu_mte.encoding.reading.time_doubts import warn_of_far_time, warn_of_long_wait
 from gpu_mte.encoding.reading.times import Times
-from gpu_mte.encoding.settings import Expanding, Settings, TrainingOptions, check_parameters
+from gpu_mte.encoding.settings import Settings, TrainingOptions, check_parameters
+from gpu_mte.encoding.time_settings import Expanding, TimeRule
 from gpu_mte.errors import NoTargetError
 from gpu_mte.sharing import cached_property
 
@@ -32,6 +34,12 @@ class Plan:
     declared: Mapping[Key, Codebook] = field(default_factory=dict)
     """`categories` as an earlier batch read them, if they are sure to be the same."""
 
+    @property
+    def columns_read(self) -> list[Hashable]:
+        """By the keys and by `Expanding`."""
+        label_time = self.options.rule.label_time
+        return list(dict.fromkeys([*self.schema.read_columns, *([] if label_time is None else [label_time])]))
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -48,13 +56,15 @@ class Batch:
 
     @classmethod
     def read(cls, plan: Plan, inputs: Inputs, backend: Backend) -> "Batch":
+        inputs = _with_label_time(inputs, plan.options.rule)
         frame_names = plan.schema.match(inputs.frame, inputs.side_columns)
         weights = inputs.sample_weight
         weights = None if weights is None else read_weights(weights, inputs.frame.n_rows, backend)
         targets = read_targets(
             inputs.targets, weights, plan.settings, backend, plan.known_targets, plan.options.noise > 0
         )
-        return cls(plan, inputs, backend, frame_names, weights, tuple(targets), _read_times(plan, inputs, backend))
+        times = _read_times(plan, inputs, frame_names, targets, backend)
+        return cls(plan, inputs, backend, frame_names, weights, tuple(targets), times)
 
     @classmethod
     def first(
@@ -69,8 +79,15 @@ class Batch:
         settings, options = check_parameters(params)
         if not inputs.frame.n_rows:
             raise NoTargetError("X is empty (0 samples), and fitting needs at least one row. Pass training rows.")
+        inputs = _with_label_time(inputs, options.rule)
         schema = build_schema(
-            inputs.frame, params["columns"], params["crosses"], settings.remainder, inputs.side_columns, also_read
+            inputs.frame,
+            params["columns"],
+            params["crosses"],
+            settings.remainder,
+            inputs.side_columns,
+            also_read,
+            options.rule.time,
         )
         warn_if_target_is_a_feature(inputs, tuple(schema.read_columns))
         schema = replace(schema, calibrations=calibrate(schema, inputs, backend))
@@ -78,6 +95,7 @@ class Batch:
         batch._require_targets()
         if warns:
             warn_of_doubtful_targets(batch.specs, (), settings)
+            batch.warn_of_doubtful_times()
         return batch._with_chosen_crosses() if wants_search(params["crosses"]) else batch
 
     @property
@@ -107,6 +125,11 @@ class Batch:
     @cached_property
     def total_weight(self) -> Array:
         return self.n_rows if self.weights is None else self.weights.sum()
+
+    def warn_of_doubtful_times(self) -> None:
+        if self.times is not None:
+            warn_of_far_time(self.times)
+            warn_of_long_wait(self.times, self.n_rows, self.options.rule, self.settings, _has_label(self.targets))
 
     def coder(self) -> Coder:
         schema, frame = self.schema, self.inputs.frame
@@ -138,7 +161,9 @@ class Batch:
 
     def _with_chosen_crosses(self) -> "Batch":
         schema = self.schema
-        members = schema.columns or tuple(ColumnKey(name) for name in schema.names if name not in schema.side_columns)
+        members = schema.columns or tuple(
+            ColumnKey(name) for name in schema.names if name not in (*schema.side_columns, *schema.also_read)
+        )
         coded = self.with_schema(replace(schema, columns=members)).with_codes().coded
         codes = {key: coded[key][1] for key in members}
         schema = replace(schema, crosses=search_crosses(codes, self.targets, self.options.seed, self.backend))
@@ -165,14 +190,43 @@ def calibrate(schema: Schema, inputs: Inputs, backend: Backend) -> dict[Key, Cal
     }
 
 
-def _read_times(plan: Plan, inputs: Inputs, backend: Backend) -> Times | None:
-    options, column = plan.options, inputs.time
-    if not isinstance(options.cv, Expanding):
-        if column is not None:
-            raise ValueError("time needs cv=Expanding(), since folds would let rows see the future. Set that cv.")
+def _with_label_time(inputs: Inputs, rule: TimeRule) -> Inputs:
+    """With the columns that `Expanding` names given their part."""
+    side_columns = inputs.side_columns
+    if rule.time is not None and inputs.time is not None:
+        if inputs.time.name != rule.time:
+            raise ValueError(f"Expanding has time={rule.time!r} already. Do not pass time to fit as well.")
+        inputs, side_columns = replace(inputs, time=None), tuple(name for name in side_columns if name != rule.time)
+    if rule.label_time is not None and rule.label_time != rule.time:
+        side_columns = tuple(dict.fromkeys([*side_columns, rule.label_time]))
+    return replace(inputs, side_columns=side_columns)
+
+
+def _has_label(targets: Sequence[Target]) -> Array | None:
+    """Flags for the rows in which some target counts, or None for all."""
+    weights = [target.response.weights for target in targets]
+    return None if any(own is None for own in weights) else sum(weights[1:], weights[0]) > 0  # type: ignore[arg-type, operator]
+
+
+def _read_times(
+    plan: Plan, inputs: Inputs, frame_names: Mapping[Hashable, Hashable], targets: Sequence[Target], backend: Backend
+) -> Times | None:
+    options, rule, frame = plan.options, plan.options.rule, inputs.frame
+    column = inputs.time if rule.time is None else frame.column(frame_names[rule.time])
+    if column is not None and not isinstance(options.cv, Expanding):
+        raise ValueError("time needs cv=Expanding(), since folds would let rows see the future. Set that cv.")
+    if column is None and rule.label_time is not None:
+        raise ValueError(
+            f"label_time={rule.label_time!r} needs the rows' own time too. Name it in Expanding(time=...)."
+        )
+    if column is None and (options.shuffle or not isinstance(options.cv, Expanding)):
+        if rule.delay or rule.refresh or plan.settings.needs_time:
+            raise ValueError(
+                "delay, refresh, half_life, recent_count and since_last need an order of time. Set "
+                "cv=Expanding(time=...), or cv=Expanding() with time= or with shuffle=False."
+            )
         return None
-    if column is None and options.shuffle:
-        if options.delay or plan.settings.half_life:
-            raise ValueError("delay and half_life need an order of time. Pass time=, or set shuffle=False.")
-        return None
-    return Times.read(column, inputs.frame.n_rows, backend)
+    times = Times.of_row_order(frame.n_rows, backend) if column is None else Times.read(column, backend)
+    if rule.label_time is not None:
+        times = times.with_labels(frame.column(rule.label_time), _has_label(targets), backend)
+    return times.fine_enough_for(rule.refresh)

@@ -34,7 +34,7 @@ class Schema:
     unwritten: tuple[Key, ...] = ()
     """Keys that get codes and sums for a joint model, and no output columns."""
     also_read: tuple[Hashable, ...] = ()
-    """Columns that are used as numbers or words."""
+    """Columns that are used as numbers, words or the time."""
     keeps_all: bool = False
     """Whether the output begins with all the columns of whichever frame is encoded."""
 
@@ -143,13 +143,17 @@ def build_schema(
     remainder: str,
     side_columns: Sequence[Hashable],
     also_read: Sequence[Hashable] = (),
+    time: Hashable = None,
 ) -> Schema:
     """The schema that the parameters ask for. With `crosses="auto"`, the crosses are still to be filled in."""
     if not frame.names:
         raise ValueError(f"Found X with 0 feature(s) (shape=({frame.n_rows}, 0)) while a minimum of 1 is required.")
-    others = [name for name in frame.names if name not in side_columns]
+    if time is not None:  # Unlike the other side columns it is needed for every row, and may be a key if named.
+        also_read = [*also_read, time]
+    unlisted = [*side_columns, *([] if time is None else [time])]
+    others = [name for name in frame.names if name not in unlisted]
     if callable(columns):
-        columns = [name for name in _select(columns, frame) if not _is_name(name, side_columns)]
+        columns = [name for name in _select(columns, frame) if not _is_name(name, unlisted)]
     chosen = tuple(map(as_key, others)) if columns is None else resolve_columns(columns, frame.names)
     keys = () if wants_search(crosses) else resolve_crosses(crosses, frame.names)
     encoded = set(chosen)
@@ -157,7 +161,7 @@ def build_schema(
     schema = Schema(tuple(frame.names), frame.has_names, tuple(side_columns), chosen, keys, tuple(kept), frame.library)
     schema = replace(schema, also_read=tuple(also_read), keeps_all=remainder == "keep")
     used = schema.read_columns
-    if not used and not (wants_search(crosses) and len(others) > 1):
+    if not set(used) - {time} and not schema.keys and not (wants_search(crosses) and len(others) > 1):
         raise ValueError("There is nothing to encode. Name at least one column in `columns` or `crosses`.")
     if both := [name for name in used if name in side_columns]:
         raise ValueError(

@@ -2,20 +2,27 @@
 
 from gpu_mte.backends.protocol import MAX_FOLDS
 from gpu_mte.encoding.reading.batch import Batch
+from gpu_mte.encoding.reading.time_doubts import warn_of_rows_without_past
 from gpu_mte.encoding.schemes.base import Scheme, Totals
-from gpu_mte.encoding.schemes.expanding import ExpandingScheme, FadedTotals
+from gpu_mte.encoding.schemes.expanding import ExpandingScheme, TimedTotals
 from gpu_mte.encoding.schemes.folds import Folds, is_leave_one_out, make_folds
 from gpu_mte.encoding.schemes.k_fold import KFoldScheme
 from gpu_mte.encoding.schemes.many_folds import ManyFoldScheme
 from gpu_mte.encoding.schemes.shuffled import ShuffledScheme
 from gpu_mte.encoding.schemes.splits import SplitScheme
-from gpu_mte.encoding.schemes.timeline import Timeline
-from gpu_mte.encoding.settings import Expanding
+from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import warn
 
 
 def choose_totals(batch: Batch) -> Totals:
-    return Totals(batch) if batch.times is None else FadedTotals(batch)
+    if batch.settings.as_of:
+        return holding_back(batch)
+    return Totals(batch) if batch.times is None else TimedTotals(batch)
+
+
+def holding_back(batch: Batch) -> Totals:
+    """Leaves all rows waiting, to be settled once they have joined the history before them."""
+    return TimedTotals(batch, batch.backend.xp.zeros(batch.n_rows, dtype=bool))
 
 
 def choose_scheme(batch: Batch) -> Scheme:
@@ -24,7 +31,8 @@ def choose_scheme(batch: Batch) -> Scheme:
         refuse_folds_with_expanding(inputs.groups, inputs.fold_ids)
         if batch.times is None:
             return ShuffledScheme(batch)
-        return ExpandingScheme(batch, Timeline.of(batch.times, options.delay, batch.settings.half_life))
+        warn_of_rows_without_past(batch.settings)
+        return ExpandingScheme(batch)
     folds = make_folds(batch)
     if is_leave_one_out(options.cv) and inputs.fold_ids is None and not options.noise:
         warn(

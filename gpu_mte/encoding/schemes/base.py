@@ -9,22 +9,29 @@ from gpu_mte.backends.protocol import UNKNOWN, Backend, Response
 from gpu_mte.encoding.accumulators.summary import Accumulator, Cells, Summary, summarise
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.reading.batch import Batch
-from gpu_mte.encoding.reading.targets import TargetSpec, fixed_priors
+from gpu_mte.encoding.reading.targets import Target, TargetSpec, fixed_priors
 from gpu_mte.encoding.settings import Settings
-from gpu_mte.encoding.state import KeySums
+from gpu_mte.encoding.state import KeySums, State
 from gpu_mte.encoding.statistics.evidence import Activity, Baseline, Evidence
 from gpu_mte.encoding.statistics.strength import choose_strength
+from gpu_mte.encoding.time_settings import Span
 from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True, eq=False)
 class TargetRows:
-    """One target of a batch. Wherever `codes` is None, all rows form one category."""
+    """One target of a batch, under one half-life if any. Wherever `codes` is None, all rows form one category."""
 
     spec: TargetSpec
     response: Response
     settings: Settings
     backend: Backend
+    half_life: Span | None
+
+    @classmethod
+    def of(cls, targets: Sequence[Target], settings: Settings, backend: Backend) -> list["TargetRows"]:
+        half_lives: Sequence[Span | None] = settings.half_lives or [None]
+        return [cls(target.spec, target.response, settings, backend, span) for span in half_lives for target in targets]
 
     def accumulators(self, codes: Array | None) -> tuple[Accumulator, ...]:
         return self.settings.accumulators(self.spec.type, overall=codes is None)
@@ -45,9 +52,7 @@ class Totals:
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self.settings, self.backend = batch, batch.settings, batch.backend
-        self.targets = [
-            TargetRows(target.spec, target.response, self.settings, self.backend) for target in batch.targets
-        ]
+        self.targets = TargetRows.of(batch.targets, self.settings, self.backend)
 
     def total(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
         return target.summarise(Cells(codes, size))
@@ -72,6 +77,10 @@ class Totals:
         counts[UNKNOWN] = 0
         return KeySums(counts, tuple(totals))
 
+    def completed(self, state: State) -> State:
+        """With whatever it keeps besides the sums."""
+        return state
+
     @property
     def sums_hold_counts(self) -> bool:
         """They do not if some rows lack a target."""
@@ -86,11 +95,22 @@ class Scheme(Totals, ABC):
         """What each training row may know of a target through this key, and the key's `total`."""
 
     def activity(self, key: Key, codes: Array, sums: KeySums) -> Activity:
-        return Activity(sums.counts, self.batch.total_weight, codes, self.backend)
+        return sums.activity(codes, self.batch.total_weight, self.settings, self.backend)
+
+    def row_accumulators(self, target: TargetRows) -> tuple[Accumulator, ...]:
+        """For a baseline by row. Noise is scaled by its spread, which is otherwise not worth its cost."""
+        return self.settings.accumulators(target.spec.type, overall=self.batch.options.noise > 0)
 
     def baseline(self, target: TargetRows, summary: Summary, by_row: bool) -> Baseline:
-        prior = fixed_priors(self.settings, self.batch.specs, self.backend)[self.targets.index(target)]
-        return Baseline(summary, by_row, prior, target.spec.type, self.settings.smooth)
+        priors = self.settings.by_track(fixed_priors(self.settings, self.batch.specs, self.backend))
+        return Baseline(
+            summary,
+            by_row,
+            priors[self.targets.index(target)],
+            target.spec.type,
+            self.settings.smooth,
+            bool(target.half_life),
+        )
 
 
 def require_other_rows(spec: TargetSpec, settings: Settings, other_folds: Summary) -> None:

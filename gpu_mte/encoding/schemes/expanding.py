@@ -1,121 +1,225 @@
-"""`Expanding()` in order of time: strictly earlier rows, for the prior and the strength too."""
+"""`Expanding()` in order of time: only what was known by a row's cut-off, for the prior and the strength too."""
 
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
-from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends.protocol import FIRST, Decay
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.protocol import FIRST, UNKNOWN, Decay, Response
 from gpu_mte.encoding.accumulators.spread import SPREAD
 from gpu_mte.encoding.accumulators.summary import Cells, Summary, Window, summarise, summarise_windows
+from gpu_mte.encoding.history import History, TimedRows
+from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.reading.batch import Batch
-from gpu_mte.encoding.schemes.base import TargetRows, Totals
-from gpu_mte.encoding.schemes.ordered import OrderedScheme
+from gpu_mte.encoding.schemes.base import Scheme, TargetRows, Totals
+from gpu_mte.encoding.schemes.timed_sums import ROUNDING_MARGIN, TimedSums
 from gpu_mte.encoding.schemes.timeline import Timeline
+from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.encoding.statistics.evidence import Activity, Evidence
+from gpu_mte.encoding.statistics.strength import STRENGTH_WITHOUT_PAST, strength_of_absent_class
 from gpu_mte.limits import MOST_HALF_LIVES
+from gpu_mte.sharing import cached_property
 
-STRENGTH_WITHOUT_PAST = 1.0
 
-
-class FadedTotals(Totals):
-    """With a half-life, rows are weighed as of the last time seen."""
+class TimedTotals(Totals):
+    def __init__(self, batch: Batch, is_summed: Array | None = None) -> None:
+        """With flags, the state gets a history that holds the other rows."""
+        super().__init__(batch)
+        assert batch.times is not None
+        self.times = batch.times
+        self._sums = TimedSums(
+            TimedRows(batch.times, batch.weights, batch.targets), is_summed, self.settings, self.backend
+        )
+        self._is_timeless = is_summed is None and not self.settings.needs_time
 
     def total(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
-        if self.settings.half_life is None:
-            return super().total(target, codes, size)
-        cells, accumulators = Cells(codes, size), target.accumulators(codes)
-        fading = [accumulator for accumulator in accumulators if accumulator.fades]
-        summary = summarise(cells, target.response.scaled(self._shares_kept[target]), fading, self.backend)
-        for accumulator in accumulators:
-            if not accumulator.fades:
-                part = accumulator.of_cells(cells, target.response, summary, self.backend)
-                summary = summary.with_part(accumulator, part)
-        return summary
+        return self._sums.total(self.targets.index(target), codes, size)
 
-    @property
-    def sums_hold_counts(self) -> bool:
-        return self.settings.half_life is None and super().sums_hold_counts
+    def overall_sums(self) -> KeySums:
+        if self._is_timeless:
+            return super().overall_sums()
+        return self._sums.key_sums(None, 1, list(self.overall.values()))
 
-    @cached_property
-    def _shares_kept(self) -> dict[TargetRows, Array]:
-        assert self.batch.times is not None
-        assert self.settings.half_life is not None
-        ages = self.batch.times.in_half_lives(self.settings.half_life)
-        return {target: _share_kept(ages, target.response.weights) for target in self.targets}
+    def key_sums(self, codes: Array, totals: Sequence[Summary]) -> KeySums:
+        if self._is_timeless:
+            return super().key_sums(codes, totals)
+        return self._sums.key_sums(codes, len(totals[0].sums), totals)
+
+    def completed(self, state: State) -> State:
+        if self._is_timeless:
+            return state
+        state, rows = replace(state, clock=self._sums.clock), self._sums.waiting_rows
+        if rows is None:
+            return state
+        start = self.times.clock(self.times.ticks.min().item())
+        history = History(self.batch.options.rule, rows, self._sums.label_weights, start)
+        if self.settings.smooth != "bayes":
+            return replace(state, history=history)
+        strengths = {key: tuple(self.strength_in_force(key, target) for target in self.targets) for key in state.sums}
+        absent = tuple(float(self.strength_in_force(None, target)[0, 0]) for target in self.targets)
+        return replace(state, history=replace(history, absent_strengths=absent), strengths=strengths)
+
+    def strength_in_force(self, key: Key | None, target: TargetRows) -> Array:
+        """Without a key, that of a class which has no rows yet."""
+        return self.backend.xp.full((1, 1 if key is None else target.spec.width), STRENGTH_WITHOUT_PAST)
 
 
-class ExpandingScheme(FadedTotals, OrderedScheme):
-    def __init__(self, batch: Batch, timeline: Timeline) -> None:
-        super().__init__(batch, timeline.order)
-        self.timeline = timeline
+class ExpandingScheme(TimedTotals, Scheme):
+    """Rows read in order of time, and labels join the sums in the order in which they become usable."""
+
+    def __init__(self, batch: Batch) -> None:
+        assert batch.times is not None
+        self.timeline = timeline = Timeline(batch.times, batch.options.rule, batch.backend)
+        super().__init__(batch, timeline.usable_at(timeline.ticks[-1].item()) if batch.settings.as_of else None)
+        self.order = timeline.order
+        queued = [timeline.labels.order.arrange_response(target.response) for target in batch.targets]
+        self._labels = dict(zip(self.targets, self.settings.by_track(queued), strict=True))
+        self._faded_labels = {
+            target: timeline.labels.pre_faded(labels, self._rate(target)) for target, labels in self._labels.items()
+        }
+        self._checkpoints = {target: self._find_checkpoints(target) for target in self.targets}
         self.baselines = {
-            target: self.baseline(target, self.usable(target, None, 1).map(self.order.restore), by_row=True)
+            target: self.baseline(target, self._usable_overall(target).map(self.order.restore), by_row=True)
             for target in self.targets
         }
-        self._checkpoints: dict[TargetRows, list[tuple[int, Summary]]] = {}
-        self.phases = {target: self._phases(self.phase_starts(target)) for target in self.targets}
+        self._phases = {target: self._find_phases(target) for target in self.targets}
+        self._ordered_codes: dict[Key, tuple[Array, Array]] = {}
+        self._strengths: dict[tuple[Key, TargetRows], Array] = {}
 
-    def usable(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
-        decay = self.timeline.decay if codes is not None else self._overall_decay(target)
-        window = Window(codes, size, self.timeline.before, decay)
-        return summarise_windows(window, self.ordered[target], self.row_accumulators(target, codes), self.backend)
+    def cross_fit(self, target: TargetRows, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
+        reading, joining = self._arrange(key, codes)
+        window = Window(
+            joining, size, self.timeline.n_usable, self._decays[target], None if joining is reading else reading
+        )
+        table = summarise_windows(
+            window, self._faded_labels[target], target.accumulators(codes), self.backend, unfaded=self._labels[target]
+        )
+        if self.settings.may_skip_rows:
+            table.clear(reading < key.first_used_code(self.settings))
+        strengths = self._strengths[key, target] = self._strengths_by_phase(target, joining, size)
+        table = table.map(lambda part: part[:, None])
+        evidence = Evidence(table, self.order.positions, self._phases[target], self.baselines[target], strengths)
+        return evidence, self.total(target, codes, size)
 
-    def strength(self, target: TargetRows, codes: Array, total: Summary) -> tuple[Array | None, Array | None]:
+    def activity(self, key: Key, codes: Array, sums: KeySums) -> Activity:
+        (reading, _), wanted = self._ordered_codes.pop(key), self.settings.activity_read
+        if not wanted:
+            return Activity()
+        xp, timeline, size, times = self.backend.xp, self.timeline, len(sums.counts), self.timeline.seen.times
+
+        def weigh(decay: Decay | None) -> Array:
+            return self.backend.running_sums(reading, size, self._seen_rows, timeline.n_seen, decay)[:, 0]
+
+        def finish(values: Array, unknown: float) -> Array:
+            return self.order.restore(xp.where(reading == UNKNOWN, unknown, values))
+
+        count = recent = idle = None
+        if "count" in wanted:
+            count = finish(weigh(None), 0.0)
+        if "recent" in wanted:
+            rates = [self.times.half_lives_per_tick(half_life) for half_life in self.settings.half_lives]
+            decays = [Decay(times * rate, self._cutoffs * rate) for rate in rates]
+            recent = xp.stack([finish(weigh(decay), 0.0) for decay in decays or [None]])
+        if "idle" in wanted:
+            idle = times + self.backend.running_minima(reading, size, -times, timeline.n_seen)
+            idle = finish(xp.where(xp.isinf(idle), float("nan"), idle * self.times.tick_in_seconds), float("nan"))
+        return Activity(count, self._seen_weight if "total" in wanted else None, recent, idle)
+
+    def strength_in_force(self, key: Key | None, target: TargetRows) -> Array:
+        if key is not None:
+            return self._strengths[key, target][-1:]
+        if checkpoints := self._checkpoints[target]:
+            return strength_of_absent_class(checkpoints[-1][2], self.backend)
+        return super().strength_in_force(key, target)
+
+    def _rate(self, target: TargetRows) -> float:
+        return 0.0 if target.half_life is None else self.times.half_lives_per_tick(target.half_life)
+
+    def _arrange(self, key: Key, codes: Array) -> tuple[Array, Array]:
+        """The codes in the order of reading, and of joining. All the key's targets share them."""
+        if key not in self._ordered_codes:
+            reading, order = self.order.arrange(codes), self.timeline.labels.order
+            self._ordered_codes[key] = reading, reading if order is self.order else order.arrange(codes)
+        return self._ordered_codes[key]
+
+    @cached_property
+    def _cutoffs(self) -> Array:
+        timeline = self.timeline
+        return timeline.since_origin(timeline.cutoffs(timeline.ticks)) if timeline.refresh else timeline.seen.times
+
+    @cached_property
+    def _decays(self) -> dict[TargetRows, Decay | None]:
+        def decay(rate: float) -> Decay:
+            added = self.timeline.labels.stamps * rate
+            return Decay(added, added if self._cutoffs is self.timeline.labels.stamps else self._cutoffs * rate)
+
+        by_rate = {rate: decay(rate) for rate in set(map(self._rate, self.targets)) if rate}
+        return {target: by_rate.get(self._rate(target)) for target in self.targets}
+
+    @cached_property
+    def _seen_rows(self) -> Response:
+        return Response(self.backend.xp.zeros(self.batch.n_rows), self.order.arrange(self.batch.weights))
+
+    @cached_property
+    def _seen_weight(self) -> Array:
+        return self.order.restore(self.backend.running_sums(None, 1, self._seen_rows, self.timeline.n_seen, None)[:, 0])
+
+    def _usable_overall(self, target: TargetRows) -> Summary:
+        """For all rows as one category, whose sums must not fade to nothing while there is no new label."""
+        xp, decay, n_usable = self.backend.xp, self._decays[target], self.timeline.n_usable
+        if decay is not None:
+            added = self.timeline.labels.label_stamps(self._labels[target].weights) * self._rate(target)
+            latest = xp.concatenate([xp.zeros(1), added])
+            latest = latest[:-1] if n_usable is None else latest.take(n_usable)
+            decay = Decay(added, xp.minimum(decay.read, latest + MOST_HALF_LIVES))
+        window, faded = Window(None, 1, n_usable, decay), self._faded_labels[target]
+        return summarise_windows(
+            window, faded, self.row_accumulators(target), self.backend, unfaded=self._labels[target]
+        )
+
+    def _find_checkpoints(self, target: TargetRows) -> list[tuple[int, Response, Summary]]:
+        """For each new "bayes" strength: how many labels it goes by, those labels, and their summary."""
         if self.settings.smooth != "bayes":
-            return target.strength([], 1), None
+            return []
+        queue, labels, n_usable = self.timeline.labels, self._labels[target], self.timeline.n_usable
+        most = self.batch.n_rows - 1 if n_usable is None else int(n_usable[-1])
+        found = []
+        for stop in self.timeline.checkpoints(labels.weights):
+            if stop <= most:
+                past = labels.take(slice(stop))
+                if rate := self._rate(target):
+                    ages = (queue.times[:stop] - queue.stamps[stop - 1]) * rate
+                    past = past.scaled(self.backend.xp.exp2(ages) * ROUNDING_MARGIN)
+                accumulators = [SPREAD] if SPREAD in target.accumulators(None) else []
+                found.append((stop, past, summarise(Cells(), past, accumulators, self.backend)))
+        return found
+
+    def _find_phases(self, target: TargetRows) -> Array | None:
+        """For each input row, how many checkpoints it may use."""
+        xp, n_usable, starts = self.backend.xp, self.timeline.n_usable, [stop for stop, *_ in self._checkpoints[target]]
+        if not starts:
+            return None
+        if n_usable is not None:
+            starts = to_host(xp.searchsorted(n_usable, xp.asarray(starts))).tolist()
+        phases = xp.zeros(self.batch.n_rows, dtype="uint8")
+        for phase, (start, stop) in enumerate(pairwise([*starts, len(phases)]), 1):
+            phases[start:stop] = phase
+        return self.order.restore(phases)
+
+    def _strengths_by_phase(self, target: TargetRows, codes: Array, size: int) -> Array | None:
+        if self.settings.smooth != "bayes":
+            return target.strength([], 1)
         first, checkpoints = (
             self.backend.xp.full((1, target.spec.width), STRENGTH_WITHOUT_PAST),
             self._checkpoints[target],
         )
         if not checkpoints:
-            return first, None
-        pasts = ((self._summarise_past(target, codes, len(total.sums), stop), overall) for stop, overall in checkpoints)
-        return self.backend.xp.concatenate([first, target.strength(pasts, len(checkpoints))]), self.phases[target]
+            return first
+        pasts = ((self._sum_by_code(codes[:stop], size, past), overall) for stop, past, overall in checkpoints)
+        return self.backend.xp.concatenate([first, target.strength(pasts, len(checkpoints))])
 
-    def phase_starts(self, target: TargetRows) -> list[int]:
-        """The rows, in order, from which on a new strength is used."""
-        if self.settings.smooth != "bayes":
-            return []
-        found = self.timeline.checkpoints(self.ordered[target].weights, self.batch.n_rows, self.backend)
-        self._checkpoints[target] = [(stop, self._summarise_past(target, None, 1, stop)) for stop, _ in found]
-        return [first_row for _, first_row in found]
-
-    def _phases(self, starts: list[int]) -> Array | None:
-        if not starts:
-            return None
-        phases = self.backend.xp.zeros(self.batch.n_rows, dtype="uint8")
-        for phase, (start, stop) in enumerate(pairwise([*starts, len(phases)]), 1):
-            phases[start:stop] = phase
-        return self.order.restore(phases)
-
-    def _summarise_past(self, target: TargetRows, codes: Array | None, size: int, stop: int) -> Summary:
-        past, decay = self.ordered[target].take(slice(stop)), self.timeline.decay
-        if decay is not None:
-            past = past.scaled(self.backend.xp.exp2(decay.added[:stop] - decay.added[stop - 1]))
-        if codes is not None:
-            codes = codes[:stop]
-            if 4 * stop < size:
-                codes, distinct = self.backend.factorize(codes)
-                size = FIRST + len(distinct)
-        accumulators = [SPREAD] if codes is None and SPREAD in target.accumulators(None) else []
-        return summarise(Cells(codes, size), past, accumulators, self.backend)
-
-    def _overall_decay(self, target: TargetRows) -> Decay | None:
-        """For all rows as one category, whose sums must not fade to nothing while there is no new target."""
-        decay, weights, xp = self.timeline.decay, self.ordered[target].weights, self.backend.xp
-        if decay is None:
-            return None
-        counted = xp.arange(len(decay.added)) if weights is None else xp.flatnonzero(weights > 0)
-        if not len(counted):
-            return decay
-        before = xp.arange(len(decay.added)) if self.timeline.before is None else self.timeline.before
-        latest = counted[xp.maximum(xp.searchsorted(counted, before) - 1, 0)]
-        # Rows of no weight are moved to the last that had some, so that they do not age the sums either.
-        moved = counted[xp.maximum(xp.searchsorted(counted, xp.arange(len(latest)), side="right") - 1, 0)]
-        return Decay(decay.added[moved], xp.minimum(decay.read, decay.added[latest] + MOST_HALF_LIVES))
-
-
-def _share_kept(ages: Array, weights: Array | None) -> Array:
-    """Rows without a target can carry time far on. Fading then stops before the others round to nothing."""
-    xp = namespace(ages)
-    newest = 0.0 if weights is None else float(xp.where(weights > 0, ages, ages.min()).max())
-    return xp.exp2((ages + max(0.0, -newest - MOST_HALF_LIVES)).clip(None, 0))
+    def _sum_by_code(self, codes: Array, size: int, labels: Response) -> Summary:
+        if 4 * len(codes) < size:  # Most of a full table would be empty.
+            codes, distinct = self.backend.factorize(codes)
+            size = FIRST + len(distinct)
+        return summarise(Cells(codes, size), labels, [], self.backend)

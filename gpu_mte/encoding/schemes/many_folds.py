@@ -40,7 +40,8 @@ class ManyFoldScheme(OrderedScheme):
             self._overall_by_group = {target: self._other_groups(target, None, 1) for target in self.targets}
 
     def usable(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
-        response, accumulators, backend = self.ordered[target], self.row_accumulators(target, codes), self.backend
+        response, backend = self.ordered[target], self.backend
+        accumulators = self.row_accumulators(target) if codes is None else target.accumulators(codes)
         mergeable = [accumulator for accumulator in accumulators if not isinstance(accumulator, Unmergeable)]
         forwards = Window(codes, size, self._before)
         backwards = Window(None if codes is None else codes[_BACKWARDS], size, self._from_end)

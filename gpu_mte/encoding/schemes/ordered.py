@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.protocol import Response
-from gpu_mte.encoding.accumulators.summary import Accumulator, Summary
+from gpu_mte.encoding.accumulators.summary import Summary
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes.base import Scheme, TargetRows
@@ -62,10 +62,6 @@ class OrderedScheme(Scheme):
         strengths, chosen = self.strength(target, ordered_codes, total)
         table = table.map(lambda part: part[:, None])
         return Evidence(table, self.order.positions, chosen, self.baselines[target], strengths), total
-
-    def row_accumulators(self, target: TargetRows, codes: Array | None) -> tuple[Accumulator, ...]:
-        """Noise is scaled by the spread of each row's baseline, which is otherwise not worth its cost."""
-        return self.settings.accumulators(target.spec.type, overall=codes is None and self.batch.options.noise > 0)
 
 
 def first_of_run(ordered: Array) -> Array | None:

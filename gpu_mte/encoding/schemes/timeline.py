@@ -1,56 +1,163 @@
-"""Putting rows in order of time, and working out which earlier rows each may use."""
+"""When each row comes to count for others, and so which rows each may use.
+
+A row at time t has the cut-off t, or with `refresh` the last multiple of that. Another row is seen, or its label
+usable, if it is *due* by that cut-off.
+"""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends.protocol import Backend, Decay
-from gpu_mte.encoding.reading.times import Times
+from gpu_mte.backends.protocol import Backend, Response
+from gpu_mte.encoding.reading.times import LAST_TICK, Clock, Times
 from gpu_mte.encoding.schemes.ordered import Order, first_of_run
-from gpu_mte.encoding.settings import Span
+from gpu_mte.encoding.time_settings import TimeRule
+from gpu_mte.sharing import cached_property
 
-CHECKPOINT_WEIGHTS = [4.0**power for power in range(2, 32)]
-"""The "bayes" strength is estimated afresh when the past reaches each of these weights."""
+CHECKPOINT_WEIGHTS = np.array([4.0**power for power in range(2, 32)]) - 1e-6
+"""The "bayes" strength is estimated afresh when the usable labels reach each of these weights."""
 
 
 @dataclass(frozen=True)
-class Timeline:
-    """The other fields are in `order`."""
+class Queue:
+    """Rows in the order in which they fall due. Times are floats: ticks since the timeline's origin."""
 
     order: Order
-    before: Array | None = None
-    """How many rows from the start each row may use; None means all that precede it."""
-    decay: Decay | None = None
+    times: Array
+    stamps: Array
+    """The latest time so far, as of which sums are weighed once a row has joined them."""
 
-    @classmethod
-    def of(cls, times: Times, delay: Span | None, half_life: Span | None) -> "Timeline":
-        xp = namespace(times.ticks)
-        is_sorted = bool((times.ticks[1:] >= times.ticks[:-1]).all())
-        order = Order(None if is_sorted else xp.argsort(times.ticks, kind="stable"))
-        ticks = order.arrange(times.ticks)
-        before = first_of_run(ticks)
-        if wait := times.delay_in_ticks(delay):
-            span = ticks[-1].item() - ticks[0].item()
-            waited = xp.searchsorted(ticks, ticks - min(wait, span + 1), side="right")
-            before = xp.minimum(waited, xp.arange(len(ticks)) if before is None else before)
-        if half_life is None:
-            return cls(order, before)
-        # Counting from the first row keeps later rows from touching earlier ones, even in rounding.
-        ages = (ticks - ticks[0]) / times.half_life_in_ticks(half_life)
-        return cls(order, before, Decay(ages, ages))
+    def pre_faded(self, response: Response, rate: float) -> Response:
+        """Of rows in this order, weighed as of their stamps. `rate` is in half-lives per tick."""
+        if self.stamps is self.times or not rate:
+            return response
+        return response.scaled(namespace(self.times).exp2((self.times - self.stamps) * rate))
 
-    def checkpoints(
-        self, weights: Array | None, n_rows: int, backend: Backend, weight_so_far: float = 0.0
-    ) -> list[tuple[int, int]]:
-        """Pairs of how many rows a strength is estimated from, and the first row that may use all of them."""
-        xp, before = backend.xp, self.before
-        goals = np.array(CHECKPOINT_WEIGHTS) - weight_so_far - 1e-6
-        goals = backend.asarray(goals[goals > 0])
+    def label_stamps(self, weights: Array | None) -> Array:
+        """`stamps` that move on only at rows with a label, so that rows without one do not fade the prior away."""
         if weights is None:
-            needed = xp.ceil(goals.clip(0, n_rows)).astype("int64")
+            return self.stamps
+        xp = namespace(weights)
+        is_labelled = weights > 0
+        return xp.concatenate([xp.zeros(1), self.stamps[is_labelled]]).take(is_labelled.cumsum(dtype="int32"))
+
+
+class Timeline:
+    def __init__(self, times: Times, rule: TimeRule, backend: Backend, clock: Clock | None = None) -> None:
+        """`clock` is that of sums which these rows come after."""
+        self.times, self.rule, self.backend, self._clock = times, rule, backend, clock
+        self.refresh, self._delay = times.whole_ticks(rule.refresh, "refresh"), times.whole_ticks(rule.delay, "delay")
+
+    @cached_property
+    def order(self) -> Order:
+        """By time."""
+        return _sorting(self.times.ticks)
+
+    @cached_property
+    def ticks(self) -> Array:
+        """In `order`."""
+        return self.order.arrange(self.times.ticks)
+
+    @cached_property
+    def origin(self) -> Any:
+        """Counting from the start keeps later rows from touching earlier ones, even in rounding."""
+        return self.ticks[0].item() if self._clock is None else self.times.tick(self._clock)
+
+    def since_origin(self, ticks: Array) -> Array:
+        return (ticks - self.origin).astype("float64", copy=False)
+
+    def cutoffs(self, ticks: Array) -> Array:
+        return self.backend.xp.minimum(ticks // self.refresh * self.refresh, ticks) if self.refresh else ticks
+
+    @cached_property
+    def seen(self) -> Queue:
+        return self._queue(self.order, self.ticks)
+
+    @cached_property
+    def seen_due(self) -> Array:
+        return _after(self.ticks, 0)
+
+    @cached_property
+    def labels(self) -> Queue:
+        if self.times.label_ticks is None:
+            return self.seen
+        order = _sorting(self._due_by_row)
+        return self._queue(order, order.arrange(self.times.ticks))
+
+    @cached_property
+    def labels_due(self) -> Array:
+        if self.times.label_ticks is None:
+            return _after(self.ticks, self._delay)
+        return self.labels.order.arrange(self._due_by_row)
+
+    @cached_property
+    def n_seen(self) -> Array | None:
+        """For each row in `order`, how many of `seen` it sees. None means all that precede it."""
+        if not self.refresh:
+            return first_of_run(self.ticks)
+        return self.backend.xp.searchsorted(self.ticks, self.cutoffs(self.ticks))
+
+    @cached_property
+    def n_usable(self) -> Array | None:
+        """Likewise, how many of `labels` it may use."""
+        if not self._delay and self.times.label_ticks is None:
+            return self.n_seen
+        return self.backend.xp.searchsorted(self.labels_due, self.cutoffs(self.ticks), side="right")
+
+    def usable_at(self, tick: Any) -> Array:
+        """Flags, in input order, for the rows whose labels a row at this time may use."""
+        return self._due_by_row <= self.cutoffs(self.backend.xp.asarray([tick]))
+
+    def checkpoints(self, weights: Array | None, weight_so_far: float = 0.0) -> list[int]:
+        """How many of `labels`, which have these weights, each new strength is estimated from."""
+        xp, n_rows = self.backend.xp, len(self.times.ticks)
+        goals = CHECKPOINT_WEIGHTS[weight_so_far < CHECKPOINT_WEIGHTS] - weight_so_far
+        if weights is None:
+            needed = np.ceil(goals.clip(0, n_rows + 1)).astype("int64")
         else:
-            needed = xp.searchsorted(weights.cumsum(), goals) + 1
-        first_rows = needed if before is None else xp.searchsorted(before, needed)
-        rows = sorted({row for row in to_host(first_rows).tolist() if row < n_rows})
-        return [(row if before is None else int(before[row]), row) for row in rows]
+            needed = to_host(xp.searchsorted(weights.cumsum(), self.backend.asarray(goals))) + 1
+        needed = needed[needed <= n_rows]
+        if self.rule.time is not None:
+            # Served rows may come at any time, so only the labels can say where a checkpoint ends: after its ties.
+            stops = xp.searchsorted(self.labels_due, self.labels_due[self.backend.asarray(needed - 1)], side="right")
+        elif self.n_usable is None:
+            stops = needed[needed < n_rows]
+        else:
+            first_rows = xp.searchsorted(self.n_usable, self.backend.asarray(needed))
+            stops = self.n_usable[first_rows[first_rows < n_rows]]
+        return sorted(set(to_host(stops).tolist()))
+
+    @cached_property
+    def _due_by_row(self) -> Array:
+        due, label_ticks = _after(self.times.ticks, self._delay), self.times.label_ticks
+        return due if label_ticks is None else self.backend.xp.maximum(due, label_ticks)
+
+    def _queue(self, order: Order, ticks: Array) -> Queue:
+        xp, times = self.backend.xp, self.since_origin(ticks)
+        stamps = times
+        if order is not self.order:
+            stamps = xp.maximum(times, -self.backend.running_minima(None, 1, -times, None))
+        return Queue(order, times, stamps if self._clock is None else xp.maximum(stamps, 0.0))
+
+
+def _sorting(ticks: Array) -> Order:
+    is_sorted = bool((ticks[1:] >= ticks[:-1]).all())
+    return Order(None if is_sorted else namespace(ticks).argsort(ticks, kind="stable"))
+
+
+def _after(ticks: Array, delay: Any) -> Array:
+    """The first cut-off c with `ticks < c` and `ticks <= c - delay`."""
+    xp = namespace(ticks)
+    if ticks.dtype.kind != "f":
+        return xp.minimum(ticks, LAST_TICK - max(delay, 1)) + max(delay, 1)
+    due = xp.nextafter(ticks, np.inf)
+    if not delay:
+        return due
+    # The sum may round to either side of the first float that passes the test above.
+    guess = ticks + delay - (ticks - xp.nextafter(ticks, -np.inf)) / 2
+    for direction in (np.inf, -np.inf):
+        neighbour = xp.nextafter(guess, direction)
+        guess = xp.where(guess - delay < ticks if direction > 0 else neighbour - delay >= ticks, neighbour, guess)
+    return xp.maximum(due, guess)

@@ -16,6 +16,8 @@ class Statistic:
     """In `stats`, and at the end of its columns' names."""
     accumulators: tuple[Accumulator, ...] = ()
     """What it reads besides the weights and sums."""
+    fades = True
+    """Whether a list of half-lives gives a column for each. If not, it goes by the first."""
     needs_numbers = False
     """Whether a multiclass target is refused."""
     needs_shares = False
@@ -67,13 +69,15 @@ class DerivedStatistic(Statistic, ABC):
 
 
 class KeyStatistic(Statistic, ABC):
-    """Gives one column, whatever the targets."""
+    """Gives one column, or one for each half-life, whatever the targets."""
 
+    reads: tuple[str, ...]
+    """The fields of `Activity` that it needs."""
     for_unknown = 0.0
 
     @abstractmethod
     def formula(self, activity: Activity) -> Array:
-        """(rows,)."""
+        """(rows,), or (half-lives, rows) if it fades."""
 
 
 def shrink(total: Array, n: Array, toward: Array, strength: Array) -> Array:

@@ -8,6 +8,8 @@ from gpu_mte.encoding.statistics.evidence import Activity
 
 class Count(KeyStatistic):
     name = "count"
+    reads = ("count",)
+    fades = False
 
     def formula(self, activity: Activity) -> Array:
         return activity.count
@@ -15,6 +17,8 @@ class Count(KeyStatistic):
 
 class Frequency(KeyStatistic):
     name = "frequency"
+    reads = ("count", "total")
+    fades = False
 
     def formula(self, activity: Activity) -> Array:
         return divide(activity.count, activity.total)

@@ -1,14 +1,16 @@
 """What a row may know. A scheme or a fitted state supplies it, and a statistic turns it into a number."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends.protocol import Backend
 from gpu_mte.encoding.accumulators.spread import squares
 from gpu_mte.encoding.accumulators.summary import Summary, divide
 from gpu_mte.sharing import cached_property
 
 STRONGEST_FOR_SHAPE = 10.0
+FADED_AWAY = 1e-8
+"""With a half-life, "auto" gives the prior to a category of less weight than this, whose variance is rounding error."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Baseline:
     fixed_prior: Array | None
     target_type: str
     smooth: float | str
+    fades: bool = False
 
     @cached_property
     def prior(self) -> Array:
@@ -80,7 +83,8 @@ class Evidence:
         if self.strength is not None:
             return self._by_fold(self.strength)
         own_variance = divide(squares(self.rows, self.baseline.target_type), self.rows.n)
-        return divide(own_variance, self.baseline_rows(self.baseline.variance))
+        strength = divide(own_variance, self.baseline_rows(self.baseline.variance))
+        return strength + FADED_AWAY**2 / self.rows.n.clip(1e-100, None) if self.baseline.fades else strength
 
     @property
     def shape_strength(self) -> Array:
@@ -92,16 +96,14 @@ class Evidence:
         return values if self.folds is None or len(values) == 1 else values.take(self.folds, axis=0)
 
 
-@dataclass(frozen=True)
-class Activity:
-    """What each row may know about how often its key occurs. No target is involved."""
+class Activity(NamedTuple):
+    """What each row may know about how often its key occurs, targets aside. What no statistic reads may be None."""
 
-    counts: Array
-    """The weight of each code's rows, and 0 for unknown keys."""
-    total: Array
-    codes: Array
-    backend: Backend
-
-    @cached_property
-    def count(self) -> Array:
-        return self.backend.take(self.counts, self.codes)
+    count: Array = None  # type: ignore[assignment]
+    """The weight of the key's rows."""
+    total: Array = None
+    """That of all rows."""
+    recent: Array = None
+    """(half-lives, rows): `count`, faded."""
+    idle: Array = None
+    """The time since the key's latest row, in seconds for datetimes, or NaN."""

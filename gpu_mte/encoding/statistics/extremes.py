@@ -20,7 +20,9 @@ class Lowest(Mergeable):
         return self.sign * backend.group_minima(*cells, self._candidates(response))[..., None]
 
     def of_windows(self, window: Window, response: Response, sums: Summary, backend: Backend) -> Array:
-        minima = backend.running_minima(window.codes, window.size, self._candidates(response), window.before)
+        minima = backend.running_minima(
+            window.codes, window.size, self._candidates(response), window.before, window.readers
+        )
         return self.sign * minima[:, None]
 
     def merge(self, a: Summary, b: Summary) -> Array:
@@ -43,6 +45,7 @@ class Min(TargetStatistic):
     name = "min"
     accumulators = (Lowest(),)
     needs_numbers = True
+    fades = False
 
     def without_rows(self, baseline: Baseline) -> Array:
         return baseline.prior

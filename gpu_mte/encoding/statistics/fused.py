@@ -10,7 +10,9 @@ from gpu_mte.encoding.statistics.evidence import Evidence
 
 
 def can_fuse(evidence: Evidence) -> bool:
-    """Backends take folds as bytes."""
+    """Backends take folds as bytes, and know "auto" only as it is without a half-life."""
+    if evidence.strength is None and evidence.baseline.fades:
+        return False
     by_fold = (
         evidence.strength if evidence.strength is not None or evidence.baseline.by_row else evidence.baseline.prior
     )

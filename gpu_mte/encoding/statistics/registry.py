@@ -6,7 +6,7 @@ import numpy as np
 
 from gpu_mte.encoding.accumulators.summary import Summary
 from gpu_mte.encoding.statistics.base import DerivedStatistic, KeyStatistic, Statistic, TargetStatistic
-from gpu_mte.encoding.statistics.evidence import Baseline, Evidence
+from gpu_mte.encoding.statistics.evidence import Activity, Baseline, Evidence
 
 REGISTERED: dict[str, type[Statistic]] = {}
 
@@ -15,7 +15,9 @@ def register(*classes: type[Statistic]) -> None:
     for cls in classes:
         try:
             statistic = cls.called(cls.name, [cls.name])
-            if not isinstance(statistic, KeyStatistic):
+            if isinstance(statistic, KeyStatistic):
+                _try_on_one_row(statistic)
+            else:
                 _try_on_an_unknown_key(statistic)
         except KeyError as error:
             raise TypeError(f"{cls.__name__} reads {error}, so it must list that in its accumulators.") from error
@@ -27,6 +29,11 @@ def register(*classes: type[Statistic]) -> None:
 
 def find_statistic(name: str, all_names: Sequence[str]) -> Statistic | None:
     return next(filter(None, (cls.called(name, all_names) for cls in REGISTERED.values())), None)
+
+
+def _try_on_one_row(statistic: KeyStatistic) -> None:
+    if statistic.formula(Activity(**{name: np.ones(1) for name in statistic.reads})) is None:
+        raise TypeError("its formula needs a field of Activity that `reads` does not list")
 
 
 def _try_on_an_unknown_key(statistic: Statistic | None) -> None:

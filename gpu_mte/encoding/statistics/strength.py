@@ -8,6 +8,8 @@ from gpu_mte.backends.protocol import Backend
 from gpu_mte.encoding.accumulators.spread import squares
 from gpu_mte.encoding.accumulators.summary import Summary
 
+STRENGTH_WITHOUT_PAST = 1.0
+
 
 class Centre(NamedTuple):
     """(folds, width): the mean of all rows taken together, and their total squared distance from it."""
@@ -40,3 +42,9 @@ def choose_strength(
         profiles.append(backend.size_profile(categories.sums, centre.mean))
         spreads.append(centre.squares)
     return backend.likeliest_strength(backend.xp.concatenate(profiles), backend.xp.concatenate(spreads))
+
+
+def strength_of_absent_class(overall: Summary, backend: Backend) -> Array:
+    """(1, 1): the "bayes" strength of a class that none of these rows have."""
+    no_rows = Summary(backend.xp.concatenate([overall.n, 0 * overall.n], axis=-1))
+    return choose_strength("bayes", [(no_rows, no_rows)], (1, 1), "binary", backend)

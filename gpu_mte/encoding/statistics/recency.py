@@ -1,0 +1,23 @@
+"""How busy a key has been of late, and how long ago it last occurred."""
+
+from gpu_mte.arrays import Array
+from gpu_mte.encoding.statistics.base import KeyStatistic
+from gpu_mte.encoding.statistics.evidence import Activity
+
+
+class RecentCount(KeyStatistic):
+    name = "recent_count"
+    reads = ("recent",)
+
+    def formula(self, activity: Activity) -> Array:
+        return activity.recent
+
+
+class SinceLast(KeyStatistic):
+    name = "since_last"
+    reads = ("idle",)
+    fades = False
+    for_unknown = float("nan")
+
+    def formula(self, activity: Activity) -> Array:
+        return activity.idle
