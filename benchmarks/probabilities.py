@@ -57,7 +57,7 @@ def make_probabilities(n_rows: int, n_classes: int) -> tuple[np.ndarray, np.ndar
     return (proba.cumsum(axis=1)[:, :-1] < rng.random((n_rows, 1))).sum(axis=1), proba
 
 
-def calls(job: Job, n_rows: int) -> dict[str, Any]:
+def calls(job: Job, n_rows: int, backends: tuple[str, ...] = ("auto",)) -> dict[str, Any]:
     true, scores = make_probabilities(n_rows, job.n_classes)
     options = dict(job.options or {})
     if job.scores == "logits":
@@ -67,10 +67,10 @@ def calls(job: Job, n_rows: int) -> dict[str, Any]:
     elif job.scores == "weighted":
         options["sample_weight"] = np.random.default_rng(1).random(n_rows)
     theirs = calibration if job.function == "calibration_curve" else reference
-    modules = {"scikit-learn": theirs, "gpu_mte": metrics}
+    ours = functools.partial(getattr(metrics, job.function), true, scores, **options)
     return {
-        name: functools.partial(getattr(module, job.function), true, scores, **options)
-        for name, module in modules.items()
+        "scikit-learn": functools.partial(getattr(theirs, job.function), true, scores, **options),
+        **{backend: functools.partial(ours, backend=backend) for backend in backends},
     }
 
 
@@ -81,15 +81,19 @@ def report_first_call(name: str, n_rows: int, library: str) -> None:
     print(time.perf_counter() - start)
 
 
-def first_call(name: str, n_rows: int, library: str = "gpu_mte") -> float:
+def first_call(name: str, n_rows: int, library: str = "auto") -> float:
     script = f"from benchmarks.probabilities import report_first_call; report_first_call{name, n_rows, library}"
     return float(subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[1]))
 
 
 def time_job(name: str, scale: float) -> list[Result]:
-    """scikit-learn's row, then ours."""
+    """scikit-learn's row, then those of `numpy` and `numba`."""
     n_rows = max(int(JOBS[name].n_rows * scale), 1000)
-    return race(f"{name}, {n_rows:,} rows, {JOBS[name].n_classes} classes", calls(JOBS[name], n_rows), rtol=1e-9)
+    return race(
+        f"{name}, {n_rows:,} rows, {JOBS[name].n_classes} classes",
+        calls(JOBS[name], n_rows, ("numpy", "numba")),
+        rtol=1e-9,
+    )
 
 
 def main() -> None:
@@ -99,14 +103,15 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, nargs="+", default=range(len(JOBS)), help="their numbers, from 0")
     options = parser.parse_args()
     names = [list(JOBS)[number] for number in options.jobs]
-    print("| Job | scikit-learn | Ours | Times as fast |\n|---|---|---|---|")
+    print("| Job | scikit-learn | `numpy`, or a first call | `numba` |\n|---|---|---|---|")
 
-    def show(job: str, theirs: float, ours: float) -> None:
-        print(f"| {job} | {1e3 * theirs:,.1f} ms | {1e3 * ours:,.1f} ms | {theirs / ours:.1f} |", flush=True)
+    def show(job: str, theirs: float, *ours: float) -> None:
+        cells = [f"{1e3 * seconds:,.0f} ms, {theirs / seconds:.1f}x" for seconds in ours]
+        print(f"| {job} | {1e3 * theirs:,.0f} ms | {' | '.join(cells)} |", flush=True)
 
     for name in names if options.only in (None, "warm") else []:
-        theirs, ours = time_job(name, options.scale)
-        show(ours["job"], theirs["seconds"], ours["seconds"])
+        results = time_job(name, options.scale)
+        show(results[0]["job"], *(result["seconds"] for result in results))
     for name in names[:3] if options.only in (None, "first") else []:
         n_rows = int(JOBS[name].n_rows * options.scale)
         show(f"{name}, {n_rows:,} rows, first call", first_call(name, n_rows, "scikit-learn"), first_call(name, n_rows))

@@ -37,6 +37,7 @@ class AutoBackend(NumpyBackend):
     # start again in NumPy.
     factorize = _delegated("factorize")
     factorize_pairs = _delegated("factorize_pairs")
+    _sort_by_buckets = _delegated("_sort_by_buckets")
     take = _delegated("take")
     assign_folds = _delegated("assign_folds")
     _sums = _delegated("_sums")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends import numpy_keys, numpy_tables, pooling, smoothing
+from gpu_mte.backends import numpy_keys, numpy_tables, pooling, smoothing, sorting
 from gpu_mte.backends.dealing import deal_stratum
 from gpu_mte.backends.numpy_tables import FEW, holds_counts
 from gpu_mte.backends.portable import PortableBackend
@@ -36,6 +36,16 @@ class NumpyBackend(PortableBackend):
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         # Each item in flight holds its own scratch memory, so at most half of them run at once.
         return self.threads.map(function, items, most=max(2, len(items) // 2))
+
+    def sort_integers(self, keys: Array) -> Array:
+        """The sorted keys, which are contiguous int32 or int64. `keys` is used up, and may be the result."""
+        if sorting.suits_buckets(len(keys)):
+            return self._sort_by_buckets(keys)
+        sorting.sort_by_halves(keys, self.threads, self.threads.n_free)
+        return keys
+
+    def _sort_by_buckets(self, keys: Array) -> Array:
+        return sorting.sort_by_buckets(keys, self.threads, sorting.deal_keys)
 
     def factorize(self, values: Values) -> tuple[Array, Values]:
         return numpy_keys.factorize(to_host(values))

@@ -33,7 +33,7 @@ def test_a_peer_that_disagrees_stops_the_benchmark():
 def test_every_job_of_probabilities_agrees_with_scikit_learn(monkeypatch):
     monkeypatch.setattr(benchmark, "MOST_RUNS", 1)
     for name in probabilities.JOBS:
-        assert [row["library"] for row in probabilities.time_job(name, 1e-4)] == ["scikit-learn", "gpu_mte"]
+        assert [row["library"] for row in probabilities.time_job(name, 1e-4)] == ["scikit-learn", "numpy", "numba"]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -26,7 +26,7 @@ from tests.metrics.parity import (
 
 pytestmark = pytest.mark.skipif(IS_OLD_SKLEARN, reason="the results are those of scikit-learn 1.9")
 
-# Once the labels are read, `numba` runs the very code that `numpy` does, and `cudf` that of `cupy`.
+# But for reading labels and sorting many rows, `numba` runs the code of `numpy`, and `cudf` that of `cupy`.
 EACH_BACKEND = pytest.mark.parametrize("backend", ["numpy", "cupy"], indirect=True)
 AVERAGES = ["macro", "weighted", "micro", "samples", None]
 
@@ -171,7 +171,7 @@ def test_the_size_of_the_weights_does_not_matter(scale):
 def test_ties_across_blocks_and_threads(monkeypatch, decimals, weighted):
     for module, name in ((ranking, "_BLOCK_ROWS"), (scores, "_BLOCK_VALUES")):
         monkeypatch.setattr(module, name, 100)
-    monkeypatch.setattr(scores, "select_backend", lambda *arguments: NumpyBackend(3))
+    monkeypatch.setattr(scores, "select_backend", lambda *arguments, **options: NumpyBackend(3))
     true, proba = noisy_scores(3000, 3)
     options = {"sample_weight": np.arange(3000) % 3 if weighted else None}
     for name in ("roc_auc_score", "average_precision_score", "roc_curve", "precision_recall_curve", "log_loss"):

@@ -9,11 +9,13 @@ import numpy as np
 from gpu_mte.arrays import Array, Values, to_host
 from gpu_mte.backends.numba_backend import counts, crosses, effects, integers, pooling, smoothing, strings, tables
 from gpu_mte.backends.numba_backend import folds as fold_loops
+from gpu_mte.backends.numba_backend.buckets import deal_keys
 from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen
 from gpu_mte.backends.numpy_backend import NumpyBackend, counts_rows
 from gpu_mte.backends.numpy_tables import as_pairs, holds_counts
 from gpu_mte.backends.portable import parents_prior
 from gpu_mte.backends.protocol import SIZE_BINS, Decay, KeyIndex, Parent, Response, Smoothing
+from gpu_mte.backends.sorting import sort_by_buckets
 from gpu_mte.backends.threads import Threads, split
 
 
@@ -35,6 +37,9 @@ class NumbaBackend(NumpyBackend):
 
     def index(self, distinct: Values) -> KeyIndex:
         return _Index(to_host(distinct), self.threads)
+
+    def _sort_by_buckets(self, keys: Array) -> Array:
+        return sort_by_buckets(keys, self.threads, deal_keys)
 
     def take(self, table: Array, codes: Array) -> Array:
         return integers.take(table, codes, self.threads)

@@ -10,7 +10,6 @@ import numpy as np
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import Backend, Result
-from gpu_mte.backends.sorting import sort_integers
 from gpu_mte.backends.threads import blocks
 from gpu_mte.metrics.probabilities.scores import Scores, each_block
 
@@ -93,7 +92,7 @@ def _labels(keys: Array) -> Array:
 
 def _sort(keys: Array, backend: Backend) -> Array:
     if isinstance(backend, NumpyBackend):
-        return sort_integers(keys, backend.threads)
+        return backend.sort_integers(keys)
     keys.sort()
     return keys
 

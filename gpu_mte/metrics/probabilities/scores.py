@@ -54,9 +54,8 @@ def each_block(function: Callable[[slice], Result], array: Array, backend: Backe
 
 
 def array_backend(name: str, place: Place, n_values: int) -> Backend:
-    """On the host always NumPy, whose vectorised sort and logarithm leave a compiler little to gain."""
-    backend = select_backend(name, place, 0)
-    return backend if backend.on_device else select_backend("numpy", place, n_values)
+    """Compiled loops save little here, so `auto` loads none for the sake of one call, however large."""
+    return select_backend(name, place, n_values, saved_per_value=0)
 
 
 def read_scores(data: Any, argument: str) -> tuple[Array, list[Hashable] | None]:
