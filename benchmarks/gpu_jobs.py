@@ -1,5 +1,6 @@
 """The jobs that the GPU benchmark times, and whose work `make gpu-plan` counts."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations, islice
@@ -7,12 +8,13 @@ from itertools import combinations, islice
 import numpy as np
 import pyarrow as pa
 
-from gpu_mte import Expanding, TargetEncoder, metrics
+from gpu_mte import DataWarning, Expanding, TargetEncoder, metrics
 
 N_CLASSES = 10
 N_CROSSES = 200
 CROSSED_LEVELS = np.geomspace(3, 10_000, 21).astype(int)
 SECONDS_A_DAY = 86_400
+HALF_LIFE = 30 * SECONDS_A_DAY
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,11 @@ def keys_flags_and_times(n_rows, n_levels):
     return *keys_and_flags(n_rows, n_levels), np.random.default_rng(1).integers(365 * SECONDS_A_DAY, size=n_rows)
 
 
+def timed_keys_and_flags(n_rows, n_levels):
+    keys, flags, times = keys_flags_and_times(n_rows, n_levels)
+    return np.stack([keys, times]).T, flags
+
+
 def columns_and_flags(n_rows, n_levels):
     """Column by column in memory, as a frame is."""
     rng = np.random.default_rng(0)
@@ -103,7 +110,14 @@ def encode_crosses(X, y, *, backend):
 
 
 def encode_in_time(X, y, times, *, backend):
-    return TargetEncoder(cv=Expanding(half_life=30 * SECONDS_A_DAY), backend=backend).fit_transform(X, y, time=times)
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # That the first rows have no prior.
+        return TargetEncoder(cv=Expanding(half_life=HALF_LIFE), backend=backend).fit_transform(X, y, time=times)
+
+
+def encode_as_of(X, y, *, backend):
+    """The time is a column, so the encoder also keeps what it needs to serve later rows."""
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        return TargetEncoder([0], cv=Expanding(half_life=HALF_LIFE, time=1), backend=backend).fit_transform(X, y)
 
 
 def macro_f1(true, predicted, weights=None, *, backend):
@@ -119,6 +133,7 @@ JOBS = {
     "f1": Job(label_pairs, macro_f1),
     "crosses": Job(columns_and_flags, encode_crosses, 0.01),
     "expanding": Job(keys_flags_and_times, encode_in_time),
+    "as_of": Job(timed_keys_and_flags, encode_as_of),
     "continuous": Job(keys_and_amounts, encode),
     "classes": Job(keys_and_classes, encode, 0.2),
     "text": Job(text_and_flags, encode, 0.2),

@@ -196,6 +196,9 @@ class PortableBackend:
         sums[reading] = inclusive.take(last, axis=0) * scale[:, None]
         return sums
 
+    def past(self, ticks: Array, delay: int) -> Any:
+        return None
+
     def effect_sums(
         self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array
     ) -> Array:

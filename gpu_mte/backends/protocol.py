@@ -254,6 +254,9 @@ class Backend(Protocol):
         int64 and non-decreasing; None means i.
         """
 
+    def past(self, ticks: Array, delay: int) -> Any:
+        """The `Past` of rows at these int64 or float64 times, or None if the backend has no such short cut."""
+
     def effect_sums(
         self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array
     ) -> Array:

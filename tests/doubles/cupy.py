@@ -21,7 +21,7 @@ _UFUNCS = """
 abs absolute add bitwise_and bitwise_or bitwise_xor ceil copysign cos divide divmod equal exp exp2 expm1
 floor floor_divide fmax fmin greater greater_equal hypot invert isfinite isinf isnan left_shift less
 less_equal log log10 log1p log2 logical_and logical_not logical_or logical_xor maximum minimum mod multiply
-negative not_equal power reciprocal remainder right_shift rint sign sin sqrt square subtract tanh
+negative nextafter not_equal power reciprocal remainder right_shift rint sign sin sqrt square subtract tanh
 true_divide trunc
 """
 _FUNCTIONS = """

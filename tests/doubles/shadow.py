@@ -15,6 +15,7 @@ from tests.doubles import device_array, dry_cupy
 from tests.doubles.dry_cupy import device
 
 real = dry_cupy.load()
+vars(sys.modules["cupyx"])  # It loads at its first use, which must come before this module takes the name `cupy`.
 
 _CUB = {"all", "any", "argmax", "argmin", "cumprod", "cumsum", "max", "mean", "min", "prod", "sum"}
 """Along contiguous memory CuPy hands these to CUB, which cannot run dry."""

@@ -13,7 +13,13 @@ import sys
 from pathlib import Path
 
 SANITIZERS = {"address": ("address,undefined", "libasan.so"), "thread": ("thread", "libtsan.so")}
-TESTS = ["tests/backends", "tests/gpu/test_fused.py", "-k", "(cupy or test_fused) and not more_rows"]
+TESTS = [
+    "tests/backends",
+    "tests/gpu/test_fused.py",
+    "tests/gpu/test_fused_expanding.py",
+    "-k",
+    "(cupy or test_fused) and not more_rows",
+]
 
 # Each thread writes one word past the end, and all write the same one.
 FAULTY_KERNEL = """

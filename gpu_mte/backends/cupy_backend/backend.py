@@ -11,6 +11,7 @@ from gpu_mte.backends.cupy_backend import sums as tables
 from gpu_mte.backends.cupy_backend.folds import LazyDeal, Strata
 from gpu_mte.backends.cupy_backend.launch import launch, packed
 from gpu_mte.backends.cupy_backend.lockstep import map_in_lockstep
+from gpu_mte.backends.past import Past
 from gpu_mte.backends.portable import PortableBackend
 from gpu_mte.backends.protocol import Deal, Decay, Item, KeyIndex, Parent, Response, Result, Smoothing
 
@@ -133,6 +134,9 @@ class CupyBackend(PortableBackend):
         readers: Array | None = None,
     ) -> Array:
         return scan.running_sums(codes, response, usable, decay, readers)
+
+    def past(self, ticks: Array, delay: int) -> Past:
+        return scan.DevicePast(ticks, delay)
 
     def effect_sums(
         self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array

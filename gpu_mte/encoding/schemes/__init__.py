@@ -6,6 +6,7 @@ from gpu_mte.encoding.reading.time_doubts import warn_of_rows_without_past
 from gpu_mte.encoding.schemes.base import Scheme, Totals
 from gpu_mte.encoding.schemes.expanding import ExpandingScheme, TimedTotals
 from gpu_mte.encoding.schemes.folds import Folds, is_leave_one_out, make_folds
+from gpu_mte.encoding.schemes.fused_expanding import FusedExpandingScheme, fused_past
 from gpu_mte.encoding.schemes.k_fold import KFoldScheme
 from gpu_mte.encoding.schemes.many_folds import ManyFoldScheme
 from gpu_mte.encoding.schemes.shuffled import ShuffledScheme
@@ -32,7 +33,8 @@ def choose_scheme(batch: Batch) -> Scheme:
         if batch.times is None:
             return ShuffledScheme(batch)
         warn_of_rows_without_past(batch.settings)
-        return ExpandingScheme(batch)
+        past = fused_past(batch)
+        return ExpandingScheme(batch) if past is None else FusedExpandingScheme(batch, past)
     folds = make_folds(batch)
     if is_leave_one_out(options.cv) and inputs.fold_ids is None and not options.noise:
         warn(
