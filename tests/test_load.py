@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -139,6 +140,53 @@ def test_a_row_without_weight_does_not_cost_the_others_their_digits(backend, met
     means, stds = encoder.transform(np.arange(4)).T
     assert_allclose(means - 1e15, expected["mean"], atol=0.0626)  # Half a step between floats of this size.
     assert_allclose(stds, expected["std"])
+
+
+@pytest.mark.parametrize(
+    ("params", "n_keys", "n_classes"),
+    [
+        ({"stats": "std", "cv": 20}, 20_000, 0),
+        ({"smooth": "auto", "cv": 20}, 20_000, 0),
+        ({"stats": ["min", "max"], "cv": 20}, 20_000, 0),
+        ({}, 20_000, 30),
+        ({"cv": Expanding()}, 50, 100),
+        ({"cv": Expanding(), "shuffle": False, "prior": 0}, 50, 100),
+        ({"cv": 100}, 50, 100),
+    ],
+)
+def test_the_memory_check_counts_most_of_the_need_and_no_more(monkeypatch, params, n_keys, n_classes):
+    counted, rows = [], np.arange(20_000)
+    monkeypatch.setattr("gpu_mte.encoding.memory.require_host_memory", lambda n_bytes, *_: counted.append(n_bytes))
+    encoder = TargetEncoder(backend="numpy", n_jobs=1, target_type="multiclass" if n_classes else "auto", **params)
+    tracemalloc.start()
+    try:
+        encoder.fit_transform(rows % n_keys, rows % n_classes if n_classes else np.sin(rows))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert 0.5 < max(counted) / peak < 1.1
+
+
+@linux_only
+def test_jobs_whose_output_fits_but_whose_work_does_not_are_refused_under_a_cap():
+    code = """
+import resource, numpy as np
+from gpu_mte import *
+ids = np.arange(1_500_000)
+resource.setrlimit(resource.RLIMIT_DATA, (2 * 2**30,) * 2)
+for params, X, y in [
+    ({"stats": "std", "cv": 64}, ids, np.sin(ids)),
+    ({"smooth": "auto", "cv": 64}, ids, np.sin(ids)),
+    ({"cv": Expanding(), "target_type": "multiclass"}, ids % 5, ids % 100),
+    ({"cv": Expanding(), "target_type": "multiclass", "shuffle": False, "prior": 0}, ids % 5, ids % 100),
+]:
+    try:
+        TargetEncoder(backend="numpy", n_jobs=1, **params).fit_transform(X, y)
+    except MemoryLimitError as error:
+        print(error)"""
+    messages = run_python(code).splitlines()
+    assert ["would take" in message for message in messages] == [True] * 4
+    assert ["fewer folds" in message for message in messages] == [True, True, False, False]
 
 
 KEYS = np.arange(200) % 8

@@ -14,7 +14,6 @@ from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes import choose_scheme, choose_totals
 from gpu_mte.encoding.schemes.base import Scheme, Totals
 from gpu_mte.encoding.state import KeySums, State
-from gpu_mte.limits import require_host_memory
 
 
 def fit(batch: Batch, verbose: bool = False, totals: Totals | None = None) -> State:
@@ -57,17 +56,13 @@ def _fit_each_key(totals: Totals, use_codes: Callable[[Key, Array, int], KeySums
     batch = totals.batch
     schema, backend, coder = batch.schema, batch.backend, batch.coder()
     overall, sums = totals.overall_sums(), dict[Key, KeySums]()
-    cell_bytes = 8 * totals.n_folds * (1 + max(spec.width for spec in batch.specs))
 
     with tqdm(total=len(schema.keys), unit="key") if verbose else nullcontext() as progress:
 
         def fit_key(key: Key) -> KeySums:
             codes = coder.code(key)
             size = coder.codebooks[key].size
-            if not backend.on_device:
-                what = f"The sums for the {size:,} categories of {key.given!r}"
-                remedy = "Group the rare categories or classes, or use fewer folds."
-                require_host_memory(size * cell_bytes, what, remedy)
+            totals.require_memory(key, size)
             key_sums = use_codes(key, codes, size)
             if progress is not None:
                 progress.update()

@@ -185,7 +185,7 @@ class UnseenWatch:
     @cached_property
     def _expected_rows(self) -> float:
         """How many training rows would have been unseen, had each been left out in turn."""
-        alone = 0 if self._is_declared else np.count_nonzero((self._rows > 0) & (self._rows < 1.5))
+        alone = 0 if self._is_declared else int(np.count_nonzero((self._rows > 0) & (self._rows < 1.5)))
         return min(self._rows_left_out + alone, self._n_rows)
 
     @cached_property

@@ -8,6 +8,7 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import UNKNOWN, Backend, Response
 from gpu_mte.encoding.accumulators.summary import Accumulator, Cells, Summary, summarise
 from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.memory import require_memory
 from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.reading.targets import Target, TargetSpec, fixed_priors
 from gpu_mte.encoding.settings import Settings
@@ -49,10 +50,17 @@ class Totals:
 
     n_folds = 1
     """The longest fold axis that a key's table will have."""
+    row_copies = 0.0
+    """How many summaries it holds for each row at its peak."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self.settings, self.backend = batch, batch.settings, batch.backend
         self.targets = TargetRows.of(batch.targets, self.settings, self.backend)
+        if self.row_copies:
+            self.require_memory(None, 0)  # The rows' own sums begin before any key is coded.
+
+    def require_memory(self, key: Key | None, size: int) -> None:
+        require_memory(self.batch, key, size, self.n_folds, self.row_copies, encodes=isinstance(self, Scheme))
 
     def total(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
         return target.summarise(Cells(codes, size))

@@ -67,6 +67,8 @@ class TimedTotals(Totals):
 class ExpandingScheme(TimedTotals, Scheme):
     """Rows read in order of time, and labels join the sums in the order in which they become usable."""
 
+    row_copies = 4.0
+
     def __init__(self, batch: Batch) -> None:
         assert batch.times is not None
         self.timeline = timeline = Timeline(batch.times, batch.options.rule, batch.backend)

@@ -41,6 +41,8 @@ class Order:
 class OrderedScheme(Scheme):
     """The abstract methods take and give rows in order."""
 
+    row_copies = 4.0
+
     def __init__(self, batch: Batch, order: Order) -> None:
         super().__init__(batch)
         self.order = order

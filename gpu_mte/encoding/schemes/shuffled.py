@@ -10,6 +10,8 @@ from gpu_mte.encoding.schemes.ordered import Order, OrderedScheme
 
 class ShuffledScheme(OrderedScheme):
     def __init__(self, batch: Batch) -> None:
+        if batch.backend.name != "numpy":
+            self.row_copies = 1.0  # A compiled loop needs no sorted copies, and the baseline is one for all rows.
         super().__init__(batch, Order(random_order(batch.n_rows, batch.options.seed, batch.backend)))
         self.baselines = {
             target: self.baseline(target, overall.map(lambda part: part[0]), by_row=False)
