@@ -14,10 +14,10 @@ from sklearn.model_selection import KFold, PredefinedSplit, StratifiedKFold, cro
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
-from gpu_mte import TargetEncoder, compare_encodings
+from gpu_mte import JointEncoder, TableEncoder, TargetEncoder, compare_encodings
 from gpu_mte.study.data import StudyData
 
-NAMES = ["label", "one-hot", "frequency", "mean", "smoothed", "k-fold", "expanding", "defaults"]
+NAMES = ["label", "one-hot", "frequency", "mean", "smoothed", "k-fold", "expanding", "defaults", "joint", "table"]
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +55,21 @@ def test_scores_equal_scikit_learns_cross_validation(table):
     for name in scoring:
         assert_allclose(study.scores[name], expected[f"test_{name}"].mean(), rtol=1e-6)
     assert_allclose(study.scores["score_std"], expected["test_score"].std(ddof=1), rtol=1e-4)
+
+
+def test_the_joint_and_table_encoders_get_the_numbers_that_they_take(table):
+    X, y = table
+    sloped = JointEncoder(numeric=["size"])
+    encodings = ["joint", "table", ("sloped", sloped)]
+    scores = compare_encodings(X, y, encodings=encodings, model=Ridge(), verbose=False).scores.set_index("encoding")
+    expected = cross_validate(make_pipeline(TableEncoder(), Ridge()), X, y, cv=KFold(3, shuffle=True, random_state=0))
+    assert_allclose(scores.loc["table", "score"], expected["test_score"].mean(), rtol=1e-6)
+    assert list(scores.loc[["joint", "sloped"], "features"]) == [2, 2]
+
+
+def test_a_table_of_ids_alone_scores_as_chance():
+    study = compare_encodings(np.arange(300), np.arange(300) % 2, encodings=["table"], verbose=False)
+    assert list(study.scores["score"]) == [0.5]
 
 
 class Spy(TransformerMixin, BaseEstimator):

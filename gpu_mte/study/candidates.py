@@ -1,8 +1,8 @@
-"""The encodings under study. Each is a function from training keys, their targets and test keys to features."""
+"""The encodings under study."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import clone
@@ -10,25 +10,40 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding.time_settings import Expanding
+from gpu_mte.errors import NoTargetError
+from gpu_mte.joint.encoder import JointEncoder
+from gpu_mte.table.encoder import TableEncoder
 
-Encoding = Callable[[Any, Any, Any], tuple[Any, Any]]
+Encode = Callable[[Any, Any, Any], tuple[Any, Any]]
+"""From training rows, their targets and test rows to the features of both."""
 
 MAX_ONE_HOT_CELLS = 2**25
 MAX_ONE_HOT_COLUMNS = 2000
 
 
+class Encoding(NamedTuple):
+    encode: Encode
+    takes_numbers: bool = False
+    """Whether it is given the other columns as well as the keys."""
+    gives_numbers: bool = False
+    """Whether its output has them, so that they need not be put beside it."""
+
+
 def choose_encodings(encodings: Any, target_type: str, random_state: Any) -> dict[str, Encoding]:
     """`encodings` is None, a dict from names to transformers, or a list of built-in names and such pairs."""
-    ours = partial(TargetEncoder, target_type=target_type, random_state=random_state)
+    shared = {"target_type": target_type, "random_state": random_state}
+    ours = partial(TargetEncoder, **shared)
     built_in: dict[str, Encoding] = {
-        "label": _label,
-        "one-hot": _one_hot,
-        "frequency": partial(_cross_fitted, ours(stats="frequency")),
-        "mean": partial(_in_sample, ours(smooth=0)),
-        "smoothed": partial(_in_sample, ours(smooth=5)),
-        "k-fold": partial(_cross_fitted, ours(smooth=5, cv=4)),
-        "expanding": partial(_cross_fitted, ours(smooth=0, cv=Expanding())),
-        "defaults": partial(_cross_fitted, ours()),
+        "label": Encoding(_label),
+        "one-hot": Encoding(_one_hot),
+        "frequency": _by(ours(stats="frequency")),
+        "mean": Encoding(partial(_in_sample, ours(smooth=0))),
+        "smoothed": Encoding(partial(_in_sample, ours(smooth=5))),
+        "k-fold": _by(ours(smooth=5, cv=4)),
+        "expanding": _by(ours(smooth=0, cv=Expanding())),
+        "defaults": _by(ours()),
+        "joint": _by(JointEncoder(**shared)),
+        "table": _by(TableEncoder(**shared)),
     }
     if encodings is None:
         return built_in
@@ -44,10 +59,24 @@ def choose_encodings(encodings: Any, target_type: str, random_state: Any) -> dic
             )
         if getattr(method, "target_type", None) == "auto":  # It is given class numbers, and would guess anew.
             method = clone(method).set_params(target_type=target_type)
-        chosen[name] = built_in[method] if isinstance(method, str) else partial(_cross_fitted, method)
+        chosen[name] = built_in[method] if isinstance(method, str) else _by(method)
     if not chosen:
         raise ValueError(f"encodings is empty. Choose from {list(built_in)}, or leave it out.")
     return chosen
+
+
+def _by(transformer: Any) -> Encoding:
+    if isinstance(transformer, TableEncoder):
+        return Encoding(partial(_whole_table, transformer), takes_numbers=True, gives_numbers=True)
+    has_slopes = isinstance(transformer, JointEncoder) and transformer.numeric is not None
+    return Encoding(partial(_cross_fitted, transformer), takes_numbers=has_slopes)
+
+
+def _whole_table(encoder: TableEncoder, train: Any, y: Any, test: Any) -> tuple[Any, Any]:
+    try:
+        return _cross_fitted(encoder, train, y, test)
+    except NoTargetError:  # It dropped every column, as it would in a study of how ids leak.
+        return np.zeros((len(train), 1)), np.zeros((len(test), 1))
 
 
 def _cross_fitted(transformer: Any, train: Any, y: Any, test: Any) -> tuple[Any, Any]:

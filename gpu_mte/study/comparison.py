@@ -62,8 +62,9 @@ def compare_encodings(
     columns : list of names or positions, optional
         What to encode; None is every column that does not hold floats. The others pass through.
     encodings : list or dict, optional
-        Names from "label", "one-hot", "frequency", "mean", "smoothed", "k-fold", "expanding" and "defaults",
-        and `(name, transformer)` pairs; or a dict of those. None is all eight.
+        Names from "label", "one-hot", "frequency", "mean", "smoothed", "k-fold", "expanding", "defaults", "joint"
+        and "table", and `(name, transformer)` pairs; or a dict of those. None is all ten. A `TableEncoder`, or a
+        `JointEncoder` with `numeric`, is given the columns that pass through too.
     model : estimator, optional
         With `predict_proba` for classes. None is scikit-learn's histogram gradient boosting, for 100 rounds.
     cv : int, splitter or (train, test) pairs, default 3
@@ -115,11 +116,13 @@ def _trial(
     encoding: Encoding, model: Any, data: StudyData, train: Array, test: Array
 ) -> tuple[dict[str, float], Array]:
     y_train, y_test = data.y[train], data.y[test]
-    keys_train, keys_test = (data.keys.iloc[rows].reset_index(drop=True) for rows in (train, test))
+    given = data.all_columns() if encoding.takes_numbers else data.keys
+    given_train, given_test = (given.iloc[rows].reset_index(drop=True) for rows in (train, test))
     start = time.perf_counter()
-    encoded = encoding(keys_train, y_train, keys_test)
+    encoded = encoding.encode(given_train, y_train, given_test)
     encode_seconds = time.perf_counter() - start
     others = data.others[:, ~np.isnan(data.others[train]).all(axis=0)]  # A model cannot bin a column of gaps.
+    others = others[:, :0] if encoding.gives_numbers else others
     X_train, X_test = (
         np.hstack([_dense(part), others[rows]]) for part, rows in zip(encoded, (train, test), strict=True)
     )

@@ -26,6 +26,7 @@ class StudyData:
     keys: Any
     """A pandas frame."""
     others: Array
+    other_names: list[str]
     y: Array
     """Amounts, or class numbers."""
     target_type: str
@@ -64,7 +65,13 @@ class StudyData:
             others[:, position] = (
                 values if column.missing is None else np.where(to_host(column.missing), np.nan, values)
             )[rows]
-        return cls(table_in("pandas", pa.table(keys)), others, y, spec.type, len(spec.classes or ()), has_target)
+        frame, other_names = table_in("pandas", pa.table(keys)), [schema.labels[name] for name in read]
+        return cls(frame, others, other_names, y, spec.type, len(spec.classes or ()), has_target)
+
+    def all_columns(self) -> Any:
+        frame = self.keys.copy()
+        frame[self.other_names] = self.others
+        return frame
 
     def splits(self, cv: Any, random_state: int | None) -> list[tuple[Array, ...]]:
         """(train, test) positions. A splitter or pairs speak of all the user's rows, with a target or not."""

@@ -16,6 +16,7 @@ from gpu_mte.encoding.reading.cross_search import search_crosses
 from gpu_mte.encoding.reading.inputs import Inputs
 from gpu_mte.encoding.schemes import fold_scheme
 from gpu_mte.encoding.time_settings import Expanding
+from gpu_mte.errors import NoTargetError
 from gpu_mte.joint.model import Formula
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import Stopping
@@ -42,7 +43,7 @@ def fit_table(
     keys = [key for treatment in treatments for key in (*treatment.means, *treatment.levels, *treatment.details)]
     also_read = [treatment.column for treatment in treatments if treatment.is_number or treatment.words]
     if inputs.frame.n_rows and not keys and not also_read:
-        raise ValueError(
+        raise NoTargetError(
             f"There is nothing to encode: with n_samples={inputs.frame.n_rows}, every column is empty, constant or an "
             "id. Pass more rows, or say what a column is with kinds={name: 'category'}."
         )
