@@ -45,6 +45,7 @@ class AutoBackend(NumpyBackend):
     _sum_other_folds = _delegated("_sum_other_folds")
     _pool_other_folds = _delegated("_pool_other_folds")
     size_profile = _delegated("size_profile")
+    likeliest_strength = _delegated("likeliest_strength")
     smoothed_moments = _delegated("smoothed_moments")
     means_toward_parents = _delegated("means_toward_parents")
     running_sums = _delegated("running_sums")

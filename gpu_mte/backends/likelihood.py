@@ -57,6 +57,10 @@ def maximise_likelihood(profile: Array, total_squares: Array) -> Array:
         slope = total_weight * first - (count * own).sum(axis=-1)
         curvature = total_weight * (second - first**2) + (count * change).sum(axis=-1)
         log_m = np.clip(log_m - slope / np.where(curvature > 0, curvature, np.inf), low, high)
+    return bounded_strength(log_m, total_weight, is_constant)
+
+
+def bounded_strength(log_m: Array, total_weight: Array, is_constant: Array) -> Array:
     ceiling = np.clip(STRONGEST_SHARE * total_weight, 100, np.finfo(np.float32).max)
     strength = np.where(is_constant, ceiling, np.minimum(np.exp(log_m), ceiling))
     # Rounding makes the result the same whatever order the bins were added up in.

@@ -165,7 +165,7 @@ class NumpyBackend(PortableBackend):
         is_shared = codes is not None and not request.prior_by_row and not request.variance_by_row
         if is_shared and holds_counts(sums) and size >= _MANY_CODES and sums.shape[1] == n_folds:
             kinds, once = self._each_kind_once(request)
-        elif is_shared and 2 * size * n_folds <= out.shape[1]:
+        elif is_shared and size * n_folds <= self._most_cells_finished(out):
             every_fold = None if folds is None else np.tile(np.arange(n_folds, dtype=np.uint8), size)
             kinds, once = (
                 None,
@@ -179,6 +179,10 @@ class NumpyBackend(PortableBackend):
         self.threads.each_range(
             lambda a, b: self._gather(finished, kinds, codes, folds, n_folds, out, a, b), len(codes)
         )
+
+    def _most_cells_finished(self, out: Array) -> int:
+        """Up to how many cells it pays to work each one out, and then only look the rows up."""
+        return int(out.shape[1]) // 2
 
     def _each_kind_once(self, request: Smoothing) -> tuple[Array, Smoothing]:
         """The kind of each cell of counts, and a request with a row for each kind. A large cell is its own kind."""

@@ -63,3 +63,18 @@ def test_smoothed_moments(engine, size, n_classes, is_auto, is_std):
     out = engine.xp.empty((columns.shape[1], 400))
     engine.smoothed_moments(request, out)
     assert_allclose(to_host(out).T, expected, rtol=1e-11)
+
+
+@pytest.mark.parametrize("scale", [1e-7, 0.37, 1, 1e15])
+@pytest.mark.parametrize("signal", [0, 0.1, 3])
+def test_the_compiled_search_finds_the_same_strength(signal, scale):
+    """The scales reach the outer size bins. The last fold is empty, and the last target is constant."""
+    rng = np.random.default_rng(0)
+    n = np.floor(1 + 300 * rng.random((500, 4, 1)) ** 4) * [[1], [1], [1], [0]]
+    means = (signal * rng.normal(size=(500, 1, 3)) + rng.normal(size=(500, 4, 3)) / np.sqrt(n + (n == 0))) * [1, 1, 0]
+    squares = scale * (n * means**2 + (n - 1).clip(0) * [1, 1, 0]).sum(axis=0)
+    plain, compiled = (select_backend(name, "host", 0) for name in ("numpy", "numba"))
+    profile = plain.size_profile(scale * np.concatenate([n, n * means], axis=2), np.zeros((4, 3)))
+    assert_allclose(
+        compiled.likeliest_strength(profile, squares), plain.likeliest_strength(profile, squares), rtol=1e-6
+    )

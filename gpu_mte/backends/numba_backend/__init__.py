@@ -7,13 +7,12 @@ from itertools import pairwise
 import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends.numba_backend import counts, crosses, effects, integers, pooling, smoothing, strings, tables
+from gpu_mte.backends.numba_backend import counts, effects, integers, likelihood, pooling, smoothing, strings, tables
 from gpu_mte.backends.numba_backend import folds as fold_loops
 from gpu_mte.backends.numba_backend.buckets import deal_keys
 from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen
 from gpu_mte.backends.numpy_backend import NumpyBackend, counts_rows
 from gpu_mte.backends.numpy_tables import as_pairs, holds_counts
-from gpu_mte.backends.portable import parents_prior
 from gpu_mte.backends.protocol import SIZE_BINS, Decay, KeyIndex, Parent, Response, Smoothing
 from gpu_mte.backends.sorting import sort_by_buckets
 from gpu_mte.backends.threads import Threads, split
@@ -33,7 +32,7 @@ class NumbaBackend(NumpyBackend):
     def factorize_pairs(self, left: Array, right: Array, left_size: int, right_size: int) -> tuple[Array, Array]:
         if left_size * right_size >= 2**31:
             return super().factorize_pairs(left, right, left_size, right_size)
-        return integers.factorize(crosses.pair_words(left, right, right_size), self.threads)
+        return integers.factorize(integers.pair_words(left, right, right_size), self.threads)
 
     def index(self, distinct: Values) -> KeyIndex:
         return _Index(to_host(distinct), self.threads)
@@ -101,6 +100,9 @@ class NumbaBackend(NumpyBackend):
         tables.size_profile(frozen(sums), frozen(centre), profile)
         return profile
 
+    def likeliest_strength(self, profile: Array, squares: Array) -> Array:
+        return likelihood.maximise_likelihood(profile, squares)
+
     def _classify_cells(self, sums: Array, kinds: Array) -> Array:
         large = np.empty(len(kinds), dtype=np.int64)  # Pages that are never written cost nothing.
         return large[: counts.classify_cells(frozen(as_pairs(sums)).reshape(-1), sums.shape[1], kinds, large)]
@@ -119,8 +121,16 @@ class NumbaBackend(NumpyBackend):
         strength: Array,
         out: Array,
     ) -> None:
-        prior = crosses.average_parents(*parents) if len(parents) == 2 else parents_prior(parents)
-        self.smoothed_means(sums, cells, folds, prior.T, True, strength, out)
+        if len(parents) != 2:
+            super().means_toward_parents(sums, cells, folds, parents, strength, out)
+            return
+        a, b = parents
+        write = partial(smoothing.smooth_toward_two, np.ascontiguousarray(sums), cells, folds, a, b, strength, out)
+        self.threads.each_range(write, out.shape[1])
+
+    def _most_cells_finished(self, out: Array) -> int:
+        # A row's classes lie together among the sums, but far apart once finished, so they must stay in cache.
+        return min(super()._most_cells_finished(out), 8 * CACHED // (len(out) * out.itemsize))
 
     def _smooth_rows(self, request: Smoothing, out: Array, start: int, stop: int) -> None:
         smoothing.smooth_rows(request, out, start, stop)

@@ -56,6 +56,13 @@ class IntegerIndex:
         return codes
 
 
+def pair_words(left: Array, right: Array, right_size: int) -> Array:
+    """`left * right_size + right` as int32, which it must fit in."""
+    words = np.empty(len(left), dtype=np.int32)
+    _pair(frozen(left), frozen(right), right_size, words)
+    return words
+
+
 def take(table: Array, codes: Array, threads: Threads) -> Array:
     result = np.empty(len(codes), dtype=table.dtype)
     table, codes = frozen(table), frozen(codes)
@@ -301,3 +308,9 @@ def _find_dense(table: Array, low: int, keys: Array, codes: Array) -> None:
 def _take(table: Array, codes: Array, out: Array) -> None:
     for row in range(len(codes)):
         out[row] = table[np.uint32(codes[row])]
+
+
+@kernel
+def _pair(left: Array, right: Array, right_size: int, out: Array) -> None:
+    for row in range(len(out)):
+        out[row] = left[row] * right_size + right[row]

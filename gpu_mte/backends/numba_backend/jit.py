@@ -97,8 +97,9 @@ def frozen(array: Array | None) -> Array:
     """A contiguous, read-only view, so that one compiled version serves every input. None stays None."""
     if array is None:
         return None
-    view = np.require(array, requirements=["C", "A"]).view()
-    view.flags.writeable = False
+    flags = array.flags
+    view = array.view() if flags.c_contiguous and flags.aligned else np.array(array, order="C")
+    view.setflags(write=False)
     return view
 
 

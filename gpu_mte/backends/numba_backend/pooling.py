@@ -18,7 +18,7 @@ def pool_other_folds(sums: Array, spread: Array, totals: Array) -> None:
 
 @helper
 def _divide(numerator: Any, denominator: Any) -> Any:
-    return numerator / (1.0 if denominator == 0 else denominator)
+    return numerator / (denominator + (denominator == 0))
 
 
 @kernel

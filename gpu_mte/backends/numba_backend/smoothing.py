@@ -1,7 +1,7 @@
 """`backends/smoothing.py` in loops.
 
-Rows are taken a tile at a time. One loop fetches their cells, which waits on memory, and another does the arithmetic
-on what was fetched, several rows to an instruction and with no branch to mispredict.
+Most take the rows a tile at a time. One loop fetches their cells, which waits on memory, and another does the
+arithmetic on what was fetched, several rows to an instruction and with no branch to mispredict.
 """
 
 from typing import Any
@@ -9,24 +9,49 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.numba_backend.jit import CACHED, frozen, helper, kernel, prefetch
-from gpu_mte.backends.protocol import Smoothing
+from gpu_mte.backends.numba_backend.jit import CACHED, frozen, inline, kernel, prefetch
+from gpu_mte.backends.protocol import Parent, Smoothing
 
 _TILE = 256
 _AHEAD = 32
-_LINE = 64
-"""Bytes in a cache line."""
+_CLASSES_AT_ONCE = 8
+"""Each class is a stream of writes, and a cache holds only so many that lie a power of two apart."""
+
+# Where each part of the scratch tile starts. Fixed places let the compiler see that the parts do not overlap.
+_N, _SUM, _SPREAD, _PRIOR, _STRENGTH = (np.uint64(part * _TILE) for part in range(5))
 
 
 def smooth_rows(request: Smoothing, out: Array, start: int, stop: int) -> None:
     is_auto = request.variance is not None
-    factor, factor_by_row = (request.variance, request.variance_by_row) if is_auto else (request.strength, False)
+    cells = frozen(request.sums).reshape(-1), request.sums.shape[1], frozen(request.cells), frozen(request.folds)
+    if not (is_auto or request.is_std or request.prior_by_row):
+        _means_by_fold(*cells, _terms_by_fold(request), out, start, stop)
+        return
     spread = None if request.spread is None else frozen(request.spread).reshape(-1)
-    tables = frozen(request.sums).reshape(-1), spread, request.sums.shape[1]
-    rows = frozen(request.cells), frozen(request.folds), start, stop
-    prior = _strided(request.prior, request.prior_by_row)
-    scratch = np.zeros(_TILE + _AHEAD, dtype=np.uint64), np.empty((5, _TILE))
-    _smooth(*tables, *rows, *prior, *_strided(factor, factor_by_row), is_auto, request.is_std, *scratch, out)
+    factor = (request.variance, request.variance_by_row) if is_auto else (request.strength, False)
+    by_row = *_strided(request.prior, request.prior_by_row), *_strided(*factor)
+    _smooth(*cells, spread, *by_row, is_auto, request.is_std, *_scratch(), out, start, stop)
+
+
+def smooth_toward_two(
+    sums: Array, codes: Array, folds: Array, a: Parent, b: Parent, strength: Array, out: Array, start: int, stop: int
+) -> None:
+    """`means_toward_parents` for a cross of two keys."""
+    cells = frozen(sums).reshape(-1), sums.shape[1], frozen(codes), frozen(folds)
+    parents = (frozen(part) for parent in (a, b) for part in (parent.values, parent.is_known[0]))
+    _means_toward_two(*cells, *parents, frozen(strength), *_scratch(), out, start, stop)
+
+
+def _scratch() -> tuple[Array, Array]:
+    return np.zeros(_TILE + _AHEAD, dtype=np.uint64), np.empty(5 * _TILE)
+
+
+def _terms_by_fold(request: Smoothing) -> Array:
+    """(folds, 2, width, 2): what is added to a cell's sum and to its weight, if it has rows and if not."""
+    terms = np.ones((request.n_folds, 2, request.prior.shape[1], 2))
+    prior, strength = request.prior[: len(terms)], request.strength[: len(terms)]
+    terms[:, 0, :, 0], terms[:, 0, :, 1], terms[:, 1, :, 0] = strength * prior, strength, prior
+    return terms.reshape(-1)
 
 
 def _strided(values: Array, by_row: bool) -> tuple[Array, int, int, int]:
@@ -37,80 +62,123 @@ def _strided(values: Array, by_row: bool) -> tuple[Array, int, int, int]:
     return flat, step * by_row, step * (not by_row and len(values) > 1), class_step
 
 
-@helper
+@inline
 def _divide(numerator: Any, denominator: Any) -> Any:
-    return numerator / (1.0 if denominator == 0 else denominator)
+    return numerator / (denominator + (denominator == 0))
+
+
+@inline
+def _cell(codes: Array, folds: Array, n_folds: int, row: Any) -> Any:
+    code = np.int64(row) if codes is None else codes[row]
+    return np.uint64(code * n_folds + (0 if folds is None else folds[row]) * (n_folds > 1))
+
+
+@kernel
+def _means_by_fold(
+    sums: Array, n_folds: int, codes: Array, folds: Array, terms: Array, out: Array, start: int, stop: int
+) -> None:
+    one, width = np.uint64(1), np.uint64(len(out))
+    last_ahead = np.uint64(stop - _AHEAD if len(sums) * sums.itemsize > CACHED and stop > _AHEAD else 0)
+    if width == one:
+        for row in range(np.uint64(start), np.uint64(stop)):
+            if row < last_ahead:
+                prefetch(sums, _cell(codes, folds, n_folds, row + np.uint64(_AHEAD)) << one)
+            at = _cell(codes, folds, n_folds, row) << one
+            own = np.uint64(4 * (0 if folds is None else folds[row]) + 2 * (sums[at] <= 0))
+            out[0, row] = (sums[at + one] + terms[own]) / (sums[at] + terms[own + one])
+        return
+    for first in range(start, stop, 2 * _TILE):
+        last = np.uint64(first + 2 * _TILE if first + 2 * _TILE < stop else stop)
+        for low in range(np.uint64(0), width, np.uint64(_CLASSES_AT_ONCE)):
+            high = low + np.uint64(_CLASSES_AT_ONCE) if low + np.uint64(_CLASSES_AT_ONCE) < width else width
+            for row in range(np.uint64(first), last):
+                if row < last_ahead:
+                    ahead = _cell(codes, folds, n_folds, row + np.uint64(_AHEAD)) * (width + one)
+                    prefetch(sums, ahead + low)
+                    prefetch(sums, ahead + high)
+                at = _cell(codes, folds, n_folds, row) * (width + one)
+                n = np.float64(sums[at])
+                own = np.uint64(2 * (0 if folds is None else folds[row]) + (n <= 0)) * width
+                k = low
+                while k < high:
+                    out[k, row] = (sums[at + one + k] + terms[(own + k) << one]) / (n + terms[((own + k) << one) + one])
+                    k += one
+
+
+@kernel
+def _means_toward_two(
+    sums: Array, n_folds: int, codes: Array, folds: Array, a: Array, a_is_known: Array, b: Array, b_is_known: Array,
+    strengths: Array, cells: Array, tile: Array, out: Array, start: int, stop: int,
+) -> None:  # fmt: skip
+    n_channels, is_large = np.uint64(1 + len(out)), len(sums) * sums.itemsize > CACHED
+    for first in range(start, stop, _TILE):
+        length, base = np.uint64(min(_TILE, stop - first)), np.uint64(first)
+        for i in range(np.uint64(min(_TILE + _AHEAD, stop - first))):
+            cells[i] = _cell(codes, folds, n_folds, base + i) * n_channels
+        for k in range(len(out)):
+            for i in range(length):
+                if is_large:
+                    prefetch(sums, cells[i + np.uint64(_AHEAD)] + np.uint64(k))
+                tile[_N + i], tile[_SUM + i] = sums[cells[i]], sums[cells[i] + np.uint64(1 + k)]
+                tile[_STRENGTH + i] = strengths[0 if folds is None else folds[base + i], k]
+            for i in range(length):
+                row = base + i
+                own_a, own_b = a[k, row], b[k, row]
+                known = own_a if a_is_known[row] else own_b
+                prior = (own_a + own_b) / 2 if a_is_known[row] == b_is_known[row] else known
+                n, strength = tile[_N + i], tile[_STRENGTH + i]
+                mean = (tile[_SUM + i] + strength * prior) / (n + strength)
+                out[k, row] = mean if n > 0 else prior
 
 
 @kernel
 def _smooth(
-    sums: Array, spreads: Array, n_folds: int, codes: Array, folds: Array, start: int, stop: int,
+    sums: Array, n_folds: int, codes: Array, folds: Array, spreads: Array,
     priors: Array, prior_row_step: int, prior_fold_step: int, prior_class_step: int,
     factors: Array, factor_row_step: int, factor_fold_step: int, factor_class_step: int,
-    is_auto: bool, is_std: bool, cells: Array, tile: Array, out: Array,
+    is_auto: bool, is_std: bool, cells: Array, tile: Array, out: Array, start: int, stop: int,
 ) -> None:  # fmt: skip
     """A factor is a strength, or with `is_auto` the variance that a cell's own is divided by."""
-    width = len(out)
-    n_channels = np.uint64(1 + width)
-    is_large = codes is not None and len(sums) * sums.itemsize > CACHED
+    n_channels, is_large = np.uint64(1 + len(out)), codes is not None and len(sums) * sums.itemsize > CACHED
     for first in range(start, stop, _TILE):
         length, base = np.uint64(min(_TILE, stop - first)), np.uint64(first)
         for i in range(np.uint64(min(_TILE + _AHEAD, stop - first))):
-            fold = 0 if folds is None else folds[base + i]
-            code = np.int64(base + i) if codes is None else codes[base + i]
-            cells[i] = code * n_folds + fold * (n_folds > 1)
-        for k in range(width):
-            channel = np.uint64(1 + k)
-            if k == 0:
-                for i in range(length):
-                    if is_large:
-                        ahead = cells[i + np.uint64(_AHEAD)]
-                        prefetch(sums, ahead * n_channels)
-                        if width > 1:
-                            prefetch(sums, ahead * n_channels + np.uint64(min(width, _LINE // sums.itemsize)))
-                        if spreads is not None:
-                            prefetch(spreads, ahead)
-                    tile[0, i] = sums[cells[i] * n_channels]
-                    tile[1, i] = sums[cells[i] * n_channels + channel]
-                    if spreads is not None:
-                        tile[2, i] = spreads[cells[i]]
-            else:
-                for i in range(length):
-                    tile[1, i] = sums[cells[i] * n_channels + channel]
-                if is_large and k * sums.itemsize % _LINE == 0:
-                    for i in range(length):
-                        prefetch(sums, cells[i] * n_channels + np.uint64(min(width, k + _LINE // sums.itemsize)))
+            cells[i] = _cell(codes, folds, n_folds, base + i)
+        for k in range(len(out)):
             prior_at = np.uint64(k * prior_class_step + first * prior_row_step)
             factor_at = np.uint64(k * factor_class_step + first * factor_row_step)
             for i in range(length):
-                own = np.uint64(0 if folds is None else folds[base + i])
-                tile[3, i] = priors[prior_at + own * np.uint64(prior_fold_step)]
-                tile[4, i] = factors[factor_at + own * np.uint64(factor_fold_step)]
+                if is_large:
+                    prefetch(sums, cells[i + np.uint64(_AHEAD)] * n_channels + np.uint64(k))
+                    if spreads is not None:
+                        prefetch(spreads, cells[i + np.uint64(_AHEAD)])
+                cell, fold = cells[i], np.uint64(0 if folds is None else folds[base + i])
+                tile[_N + i], tile[_SUM + i] = sums[cell * n_channels], sums[cell * n_channels + np.uint64(1 + k)]
+                if spreads is not None:
+                    tile[_SPREAD + i] = spreads[cell]
+                tile[_PRIOR + i] = priors[prior_at + fold * np.uint64(prior_fold_step)]
+                tile[_STRENGTH + i] = factors[factor_at + fold * np.uint64(factor_fold_step)]
                 prior_at += np.uint64(prior_row_step)
                 factor_at += np.uint64(factor_row_step)
 
             if spreads is None and (is_auto or is_std):
                 for i in range(length):
-                    tile[2, i] = max(tile[1, i] * (1 - _divide(tile[1, i], tile[0, i])), 0.0)
+                    spread = tile[_SUM + i] * (1 - _divide(tile[_SUM + i], tile[_N + i]))
+                    tile[_SPREAD + i] = spread if spread > 0 else 0.0
             if is_auto:
                 for i in range(length):
-                    tile[4, i] = _divide(_divide(tile[2, i], tile[0, i]), tile[4, i])
+                    tile[_STRENGTH + i] = _divide(_divide(tile[_SPREAD + i], tile[_N + i]), tile[_STRENGTH + i])
             if is_std:  # A variance is smoothed as a mean is, with the degrees of freedom for its weight.
                 for i in range(length):
-                    n = tile[0, i]
-                    tile[0, i] = max(n - 1, 0.0)
-                    tile[1, i] = tile[0, i] * _divide(tile[2, i], max(n - 1, n / 2))
-                    tile[3, i] *= tile[3, i]
-            for i in range(length):
-                n, prior, strength = tile[0, i], tile[3, i], tile[4, i]
-                mean = (tile[1, i] + strength * prior) / (n + strength)
-                tile[1, i] = mean if n > 0 else prior
-            if is_std:
+                    n, prior, strength = tile[_N + i], tile[_PRIOR + i] * tile[_PRIOR + i], tile[_STRENGTH + i]
+                    total = (n - 1) * (tile[_SPREAD + i] / (n - 1 if n > 2 else n / 2))
+                    variance = (total + strength * prior) / (n - 1 + strength)
+                    out[k, base + i] = np.sqrt(variance if n > 1 else prior)
+            else:
                 for i in range(length):
-                    tile[1, i] = np.sqrt(tile[1, i])
-                    tile[0, i] = sums[cells[i] * n_channels]
-            for i in range(length):
-                out[k, base + i] = tile[1, i]
+                    n, prior, strength = tile[_N + i], tile[_PRIOR + i], tile[_STRENGTH + i]
+                    mean = (tile[_SUM + i] + strength * prior) / (n + strength)
+                    out[k, base + i] = mean if n > 0 else prior
 
 
 @kernel
