@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks import gpu_jobs
 from tests.doubles import dry_cupy, shadow
 
-ROWS = {"crosses": 100_000}
+ROWS = {"crosses": 100_000, "expanding": 8_000_000, "as_of": 8_000_000}
 USUAL_ROWS = 4_000_000
 
 BUDGETS = {

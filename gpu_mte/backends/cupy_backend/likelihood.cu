@@ -38,9 +38,10 @@ __device__ double refine(const Problem& problem, int best, double within, double
         auto change = [=](Bin bin) { return own(bin) * (1 - own(bin)); };
         double residual = within + problem.total([=](Bin bin) { return bin.between * (1 - own(bin)); });
         double first = problem.total([=](Bin bin) { return bin.between * change(bin); }) / residual;
-        double second = problem.total([=](Bin bin) { return bin.between * change(bin) * (2 * own(bin) - 1); }) / residual;
+        double second = problem.total([=](Bin bin) { return bin.between * change(bin) * (2 * own(bin) - 1); });
         double slope = weight * first - problem.total([=](Bin bin) { return bin.count * own(bin); });
-        double curvature = weight * (second - first * first) + problem.total([=](Bin bin) { return bin.count * change(bin); });
+        double curvature = weight * (second / residual - first * first);
+        curvature += problem.total([=](Bin bin) { return bin.count * change(bin); });
         if (curvature > 0) log_m = larger(candidate(best - 1), smaller(log_m - slope / curvature, candidate(best + 1)));
     }
     return exp(log_m);

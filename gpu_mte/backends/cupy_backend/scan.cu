@@ -36,6 +36,10 @@ struct Effect {
     __device__ Effect then(Effect next) const {
         return {kept * next.kept, n * next.kept + next.n, total * next.kept + next.total};
     }
+    __device__ void write(double* cell, int64 column) const {
+        if (!column) cell[0] = n;
+        cell[1 + column] = total;
+    }
 };
 
 // The rows that are added. `runs` is (width, n_runs) of `Effect`. Null `times` do not fade.
@@ -49,6 +53,7 @@ struct Scan {
 
     __device__ int64 run_length() const { return (tags.length + n_runs - 1) / n_runs; }
     __device__ Item time(int64 position) const { return times ? times[position] : 0; }
+    __device__ Item time_of_stop(int64 stop) const { return stop ? time(stop - 1) : 0; }
     __device__ double fading(Item from, Item to) const {
         return from == to ? 1 : exp2(-fabs((double)(to - from)) * *half_lives_per_tick);
     }
@@ -80,7 +85,8 @@ struct Cursor {
         for (; next < stop; ++next) {
             int64 tag = scan.tags[next];
             Item now = scan.time(position_of(tag));
-            double weight = scan.response.weight(position_of(tag)), kept = code_of(tag) == code ? scan.fading(time, now) : 0;
+            double weight = scan.response.weight(position_of(tag));
+            double kept = code_of(tag) == code ? scan.fading(time, now) : 0;
             sums = sums.then({kept, weight, weight * scan.response.value(position_of(tag), column)});
             code = code_of(tag), time = now;
         }
@@ -103,11 +109,12 @@ KERNEL make_tags(const int* codes, const int* rows, int64 n_rows, int64* tags) {
     GRID_STRIDE(position, n_rows) tags[position] = tag_of(codes[rows ? rows[position] : position], position);
 }
 
-// For sorted times, how many are earlier than each and at least `delay` earlier.
+// For sorted times, how many are earlier than each and at least `delay` earlier. Floats take no delay.
 KERNEL count_usable(const Item* times, int64 n_rows, int64 delay, int* n_usable) {
     GRID_STRIDE(position, n_rows) {
         auto is_due = [&](int64 other) {
-            return times[other] < times[position] && (!delay || (uint64)times[position] - (uint64)times[other] >= delay);
+            if (!delay) return times[other] < times[position];
+            return (uint64)times[position] - (uint64)times[other] >= (uint64)delay;
         };
         int64 count = position, step = 1;  // No row from `count` on is due.
         while (count >= step && !is_due(count - step)) count -= step, step *= 2;
@@ -178,57 +185,56 @@ KERNEL read_sums(const int64* tags, int64 n_rows, const double* numbers, const i
     Scan scan = SCAN_OF_ARGUMENTS;
     for_each_reader(scan, {readers, n_readers}, n_usable, [&](int position, Cursor& cursor, int code, int64 stop) {
         Effect read = cursor.read(code, stop, read_times ? read_times[position] : 0);
-        double* own = sums + (rows ? rows[position] : position) * (1 + scan.response.width());
-        if (!cursor.column) own[0] = read.n;
-        own[1 + cursor.column] = read.total;
+        read.write(sums + (rows ? rows[position] : position) * (1 + scan.response.width()), cursor.column);
     });
 }
 
-// For a scan of one key, and in the order of `rows`: each row's mean or NaN, and how many of `stops` it may use.
+// For a scan of one key, and in the order of `rows`: each row's mean or NaN, and how many of `stops` it may use, the
+// last aside. `sums`, (n_stops, 1 + width), gets the sums at each stop.
 KERNEL read_priors(const int64* tags, int64 n_rows, const double* numbers, const int* labels, const double* weights,
                    int64 n_classes, const Item* times, const double* half_lives_per_tick, double* runs, int64 n_runs,
                    const int* n_usable, const int* rows, const int64* stops, int64 n_stops, double* priors,
-                   uint8* phases) {
+                   uint8* phases, double* sums) {
     Scan scan = SCAN_OF_ARGUMENTS;
+    int64 width = scan.response.width();
     for_each_reader(scan, scan.tags, n_usable, [&](int position, Cursor& cursor, int code, int64 stop) {
-        Effect read = cursor.read(code, stop, stop ? scan.time(stop - 1) : 0);
+        Effect read = cursor.read(code, stop, scan.time_of_stop(stop));
         int64 row = rows ? rows[position] : position;
-        priors[row * scan.response.width() + cursor.column] = read.total / read.n;
-        if (!cursor.column) phases[row] = Tags{stops, n_stops}.count_below(stop + 1, 0);
+        priors[row * width + cursor.column] = read.total / read.n;
+        if (!cursor.column) phases[row] = Tags{stops, n_stops - 1}.count_below(stop + 1, 0);
     });
+    GRID_STRIDE(entry, n_stops * width) {
+        int64 k = entry / width, column = entry % width;
+        Cursor(scan, column).read(0, stops[k], scan.time_of_stop(stops[k])).write(sums + k * (1 + width), column);
+    }
 }
 
-// Each key's sums over the first `stops[k]` positions, as of the last of those. Without `bins`, all go to `sums`,
-// which is (size, n_stops, 1 + width). With them only the last stop's do, and the others, times `margin`, are profiled.
-// `counts` gets the last stop's number of rows. A thread takes one column of one key.
+// Each key's sums at each stop. The last stop's go to `totals`, and its number of rows to `counts`. The others, times
+// `margin`, are profiled. A thread takes one column of one key.
 KERNEL read_stops(const int64* tags, int64 n_rows, const double* numbers, const int* labels, const double* weights,
                   int64 n_classes, const Item* times, const double* half_lives_per_tick, double* runs, int64 n_runs,
-                  int64 size, const int64* stops, int64 n_stops, double* sums, double* counts, const double* margin,
+                  int64 size, const int64* stops, int64 n_stops, double* totals, double* counts, const double* margin,
                   const double* centres, double* bins) {
     Scan scan = SCAN_OF_ARGUMENTS;
-    int64 width = scan.response.width(), n_profiled = bins ? n_stops - 1 : 0;
-    Profile profile(bins, larger(n_profiled, 1LL), width);
+    int64 width = scan.response.width();
+    Profile profile(bins, larger(n_stops - 1, 1LL), width);
     GRID_STRIDE(entry, size * width) {
         int64 code = entry % size, column = entry / size;
-        Cursor cursor(scan, column);
         int64 first = scan.tags.count_below(tag_of(code, 0), 0), stop = first;
+        Cursor cursor(scan, column);
+        cursor.start(first, {1, 0, 0});
         for (int64 k = 0; k < n_stops; ++k) {
             stop = scan.tags.count_below(tag_of(code, stops[k]), stop);
-            Effect read = cursor.read(code, stop, stops[k] ? scan.time(stops[k] - 1) : 0);
-            if (k < n_profiled) {
-                profile.add(k, column, read.n * *margin, read.total * *margin, centres);
-                continue;
-            }
-            double* own = sums + (code * (n_stops - n_profiled) + k - n_profiled) * (1 + width);
-            if (!column) own[0] = read.n;
-            own[1 + column] = read.total;
+            Effect read = cursor.read(code, stop, scan.time_of_stop(stops[k]));
+            if (k < n_stops - 1) profile.add(k, column, read.n * *margin, read.total * *margin, centres);
+            else read.write(totals + code * (1 + width), column);
         }
         if (!column) counts[code] = stop - first;
     }
     profile.flush();
 }
 
-// For a scan of one key: the squared distances of the rows of `read_stops` from their mean there.
+// For a scan of one key: the squared distances of the rows before each stop from their mean.
 KERNEL square_stops(const int64* tags, int64 n_rows, const double* numbers, const int* labels, const double* weights,
                     int64 n_classes, const Item* times, const double* half_lives_per_tick, double* runs, int64 n_runs,
                     const int64* stops, int64 n_stops, const double* sums, double* squares) {
@@ -237,7 +243,8 @@ KERNEL square_stops(const int64* tags, int64 n_rows, const double* numbers, cons
         double total = 0;
         GRID_STRIDE(position, stops[k]) {
             double distance = numbers[position] - sums[2 * k + 1] / sums[2 * k];
-            total += scan.response.weight(position) * scan.fading(scan.time(position), scan.time(stops[k] - 1)) * distance * distance;
+            double kept = scan.fading(scan.time(position), scan.time_of_stop(stops[k]));
+            total += scan.response.weight(position) * kept * distance * distance;
         }
         total = warp_sum(total);
         if (LANE == 0 && total != 0) atomicAdd(squares + k, total);

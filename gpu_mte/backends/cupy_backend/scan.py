@@ -64,9 +64,8 @@ class DevicePast:
         n_rows, n_stops, ends = len(self.ticks), len(stops), cupy.asarray(stops, dtype="int64")
         scan = self._scan(None, labels, rate)
         priors, phases = cupy.empty((n_rows, labels.width)), cupy.empty(n_rows, dtype="uint8")
-        scan.launch("read_priors", scan.n_threads, self.n_usable, self.rows, ends, n_stops - 1, priors, phases)
         sums, squares = cupy.empty((n_stops, 1 + labels.width)), None
-        scan.launch("read_stops", scan.n_threads, 1, ends, n_stops, sums, cupy.empty(1), None, None, None)
+        scan.launch("read_priors", scan.n_threads, self.n_usable, self.rows, ends, n_stops, priors, phases, sums)
         if labels.values.dtype.kind == "f":
             squares = cupy.zeros((n_stops, 1))
             scan.launch("square_stops", n_rows, ends, n_stops, sums, squares)
@@ -79,14 +78,9 @@ class DevicePast:
         scan = self._scan(tags, labels, rate)
         totals, counts = cupy.empty((size, 1, 1 + width)), cupy.empty(size)
         profile = cupy.zeros((len(stops) - 1, SIZE_BINS, 2 + width))
-        profiling = (
-            cupy.asarray([margin], dtype="float64"),
-            packed(centres, "float64"),
-            profile if profile.size else None,
-        )
-        scan.launch(
-            "read_stops", size * width, size, cupy.asarray(stops, dtype="int64"), len(stops), totals, counts, *profiling
-        )
+        ends, factor = cupy.asarray(stops, dtype="int64"), cupy.asarray([margin], dtype="float64")
+        outputs = (totals, counts, factor, packed(centres, "float64"), profile)
+        scan.launch("read_stops", size * width, size, ends, len(stops), *outputs)
         sums = cupy.empty((n_rows, 1, 1 + width))
         scan.launch(
             "read_sums", scan.n_threads, tags, n_rows, self.n_usable, self.ticks if rate else None, self.rows, sums

@@ -100,7 +100,9 @@ struct Moments {
 KERNEL pool_other_folds(const double* sums, double* spreads, int64 size, int64 n_folds, double* totals) {
     GRID_STRIDE(key, size) {
         int64 first = key * n_folds;
-        auto of = [&](int fold) { return Moments{sums[2 * (first + fold)], sums[2 * (first + fold) + 1], spreads[first + fold]}; };
+        auto of = [&](int fold) {
+            return Moments{sums[2 * (first + fold)], sums[2 * (first + fold) + 1], spreads[first + fold]};
+        };
         Moments earlier[MAX_FOLDS], all{0, 0, 0}, later{0, 0, 0};
         for (int fold = 0; fold < n_folds; ++fold) earlier[fold] = all, all = all + of(fold);
         for (int fold = n_folds - 1; fold >= 0; --fold) {
