@@ -1,16 +1,29 @@
 """Sharing objects between threads, in a way that leaves a forked child no lock to wait on for ever."""
 
+import codecs
 import os
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
+import pyarrow as pa
+
 Value = TypeVar("Value")
 
 _locks: "WeakKeyDictionary[object, threading.RLock]" = WeakKeyDictionary()
+
+
+def _finish_lazy_imports() -> None:
+    """These import a module on first use. A child cannot import one that another thread was halfway through."""
+    pa.array(np.empty(0))
+    codecs.lookup("cp1252")
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_locks.clear)  # The threads that held them are not in the child.
+    # The threads that hold the locks are not in the child.
+    os.register_at_fork(before=_finish_lazy_imports, after_in_child=_locks.clear)
 
 
 def lock_of(owner: object) -> "threading.RLock":

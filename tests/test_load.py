@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_mte import Expanding, TargetEncoder, load
 from gpu_mte.backends.numpy_backend import NumpyBackend
+from tests.released.cases import FILES
 from tests.test_process import linux_only, run_python
 
 
@@ -61,6 +62,21 @@ while halted.acquire() and not finished:
     resume.release()
 print(len(seen))"""
     assert int(run_python(code)) > 5
+
+
+@linux_only
+def test_a_forked_child_imports_nothing_to_serve():
+    """It would wait for ever on an import that another of its parent's threads had begun."""
+    code = f"""
+import os, sys, gpu_mte
+encoder = gpu_mte.load({str(FILES / "crosses.mte")!r})
+if not os.fork():
+    before = set(sys.modules)
+    encoder.transform_one({{"text": "new", "integer": 1, "shop": None}})
+    print(sorted(set(sys.modules) - before), flush=True)
+    os._exit(0)
+os.wait()"""
+    assert run_python(code).strip() == "[]"
 
 
 @pytest.fixture

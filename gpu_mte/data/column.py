@@ -149,6 +149,8 @@ def to_numpy(type: ValueType, values: Values) -> Array:
 
 
 def to_python(type: ValueType, values: Values) -> list[Any]:
-    """Stored values as Python objects, for messages. Times are cut to microseconds, and a date is its midnight."""
+    """Stored values as Python objects, for messages. A date is its midnight, and nanoseconds are pandas objects."""
+    if type.unit == "ns":
+        return list(to_arrow(type, values).to_pylist())
     array = to_numpy(type, values)
-    return (array.astype(f"{array.dtype.kind}8[us]") if array.dtype.kind in "Mm" else array).tolist()  # type: ignore[no-any-return]
+    return list((array.astype(f"{array.dtype.kind}8[us]") if array.dtype.kind in "Mm" else array).tolist())

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from gpu_mte.arrays import to_host
 from gpu_mte.data.column import FLOAT, NANOSECONDS, TEXT, Column, to_arrow
 from gpu_mte.data.frames import Frame
-from gpu_mte.data.read import read_arrow, read_column
+from gpu_mte.data.plain_columns import read_arrow
+from gpu_mte.data.read import read_column
 from gpu_mte.errors import ColumnTypeError
 
 _TEXT_TYPES = {"amounts": pa.float64(), "datetimes": pa.timestamp("us"), "zoned datetimes": pa.timestamp("us", "UTC")}

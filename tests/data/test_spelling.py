@@ -1,8 +1,10 @@
 """How a value that does not match is said to differ from a known one."""
 
 import datetime as dt
+from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from gpu_mte.data.doubts.spelling import MISSING_SPELLING, KnownSpellings, show
@@ -31,7 +33,10 @@ NOON = dt.datetime(2024, 5, 1, 12)
         ("Malm\xf6", "Malm\xf6".encode().decode("latin-1"), "text encoding"),
         (0.1, float(np.float32(0.1)), "digits that float32 cannot hold"),
         (2**53 + 1, float(2**53), "digits that float64 cannot hold"),
-        (NOON, NOON.replace(microsecond=5), "fractions of a second"),
+        (Decimal("0.1"), 0.1, "digits that float64 cannot hold"),
+        (NOON, pd.Timestamp(NOON) + pd.Timedelta(5, "ns"), "nanoseconds"),
+        (NOON, NOON.replace(microsecond=5), "microseconds"),
+        (NOON, NOON.replace(microsecond=5000), "fractions of a second"),
         (NOON, NOON.replace(hour=0), "the time of day"),
     ],
 )

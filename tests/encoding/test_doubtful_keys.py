@@ -17,6 +17,7 @@ from gpu_mte.data.doubts.unseen import rows_to_watch
 from tests import public_tables
 from tests.containers import CONTAINERS, column
 from tests.doubles import gpu_libraries, has_gpu, recording
+from tests.released.cases import KEY_KINDS
 
 pytestmark = pytest.mark.filterwarnings("error::gpu_mte.DataWarning")
 on_doubles = pytest.mark.skipif(has_gpu(), reason="a real device cannot be made to seem busy")
@@ -82,6 +83,39 @@ def test_in_every_container(container, name):
 def test_under_every_policy(params):
     encoder = TargetEncoder(**params).fit(pd.DataFrame({"k": ["", "a"] * 30, "other": 1}), [0, 1] * 30)
     only_warning(lambda: encoder.transform(pd.DataFrame({"k": [None, "a"] * 30, "other": 1})), "training had ''")
+
+
+@pytest.mark.parametrize("kind", sorted(set(KEY_KINDS) - {"bool", "empty"}))
+def test_every_kind_of_key_can_be_shown(kind):
+    old, new = ([KEY_KINDS[kind](number) for number in range(start, start + 6)] * 20 for start in (0, 10))
+    encoder = TargetEncoder().fit(old, np.arange(120) % 2)
+    only_warning(lambda: encoder.transform([*new, None]), "100% of the rows are unseen")
+    with pytest.raises(ValueError, match="unknown categories in 120 rows"):
+        encoder.set_params(handle_unknown="error").fit(old, np.arange(120) % 2).transform(new)
+
+
+def test_a_column_that_was_all_gaps_in_training():
+    only_warning(lambda: fitted([None] * 60).transform(pd.DataFrame({"k": [""] * 9})), "where training had missing")
+
+
+@pytest.mark.parametrize("dtype", ["str", "category"])
+@pytest.mark.parametrize("name", ["cupy", "cudf"])
+def test_in_cudf_frames(name, dtype):
+    with gpu_libraries("cudf"):
+        import cudf
+
+        old, new = (cudf.from_pandas(pd.DataFrame({"k": [key, "a"] * 30}, dtype=dtype)) for key in ("N/A", None))
+        encoder = TargetEncoder(backend=name).fit(old, np.arange(60) % 2)
+        only_warning(lambda: encoder.transform(new), "has missing .* where training had 'N/A'")
+
+
+def test_when_rows_are_encoded_as_of_their_time():
+    rows = pd.DataFrame({"k": TOWNS * 30, "at": np.arange(300)})
+    encoder = TargetEncoder(["k"], cv=Expanding(delay=200, time="at"), prior=0).fit(rows, np.arange(300) % 2)
+    encoder.transform(later := rows.assign(at=400))
+    copy = pickle.loads(pickle.dumps(encoder))
+    only_warning(lambda: encoder.transform(later.assign(k=rows["k"].str.upper())), "differ in case")
+    only_warning(lambda: copy.transform_one({"k": "TOWN 1", "at": 400}), "differ in case")
 
 
 def test_the_error_for_an_unknown_value_says_what_it_resembles():

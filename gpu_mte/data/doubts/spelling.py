@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,6 +108,11 @@ def _float32(number: float) -> float:
     return float(np.float32(number)) if abs(number) < 1e38 else number
 
 
+def _cut(time: dt.datetime, **parts: Any) -> dt.datetime:
+    """With these parts replaced, and without pandas' nanoseconds."""
+    return dt.datetime.combine(time.date(), time.timetz()).replace(**parts)
+
+
 _TIDYINGS: dict[str, Callable[[str], str]] = {
     "text encoding": _repair_decoding,
     "Unicode form": lambda text: text if text.isascii() else unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)),
@@ -116,10 +122,12 @@ _TIDYINGS: dict[str, Callable[[str], str]] = {
     "leading or trailing zeros": _plain_number,
 }
 _ROUNDINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
-    "digits that float64 cannot hold": (int, float),
+    "digits that float64 cannot hold": (int | Decimal, float),
     "digits that float32 cannot hold": (int | float, _float32),
-    "fractions of a second": (dt.datetime, lambda time: time.replace(microsecond=0)),
-    "the time of day": (dt.datetime, lambda time: time.replace(hour=0, minute=0, second=0, microsecond=0)),
+    "nanoseconds": (dt.datetime, _cut),
+    "microseconds": (dt.datetime, lambda time: _cut(time, microsecond=time.microsecond // 1000 * 1000)),
+    "fractions of a second": (dt.datetime, lambda time: _cut(time, microsecond=0)),
+    "the time of day": (dt.datetime, lambda time: _cut(time, hour=0, minute=0, second=0, microsecond=0)),
 }
 
 
