@@ -36,7 +36,7 @@ class Step:
 
 
 steps = []
-_this_thread = threading.local()
+_this_thread, _one_at_a_time = threading.local(), threading.RLock()
 
 
 class ndarray:
@@ -92,7 +92,11 @@ def _mirror(name, on_double, on_real):
             steps.append(Step(name, sizes, device.launches, device.waits, device.fills_and_copies))
         return result
 
-    return call
+    def call_alone(*args, **kwargs):
+        with _one_at_a_time:
+            return call(*args, **kwargs)
+
+    return call_alone
 
 
 def _is_contiguous(array, axis):
