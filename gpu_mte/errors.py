@@ -1,7 +1,11 @@
 """Every error and warning that a user may want to catch, and the one way to give a warning."""
 
-import inspect
+import sys
 import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
 
 # Pipelines, searches and decorators stand between the user's line and ours.
 _BETWEEN_USER_AND_US = {"gpu_mte", "sklearn", "joblib", "contextlib", "functools"}
@@ -39,9 +43,39 @@ class NoTargetError(ValueError):
     """The rows hold nothing to learn from."""
 
 
+class _Line(NamedTuple):
+    filename: str
+    number: int
+    module: str
+
+
+_asked_at: ContextVar[_Line | None] = ContextVar("asked_at", default=None)
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Give a warning that points at the user's line, however deep in the library it arises."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _BETWEEN_USER_AND_US:
+    if line := _asked_at.get():
+        warnings.warn_explicit(message, category, *line)
+    else:
+        warnings.warn(message, category, stacklevel=_users_line()[1])
+
+
+def warning_from_here(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For work that is put off, and may run on a thread with no line of the user's: it warns at the present one."""
+    return partial(_call_as_from, _users_line()[0], function)
+
+
+def _call_as_from(line: _Line, function: Callable[..., Any], *arguments: Any) -> Any:
+    token = _asked_at.set(line)
+    try:
+        return function(*arguments)
+    finally:
+        _asked_at.reset(token)
+
+
+def _users_line() -> tuple[_Line, int]:
+    """With its `stacklevel` for the caller."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _BETWEEN_USER_AND_US:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    return _Line(frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")), level

@@ -4,6 +4,7 @@ import datetime as dt
 import io
 import pickle
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,10 @@ from numpy.testing import assert_array_equal
 from benchmarks import tables
 from gpu_mte import DataWarning, Expanding, JointEncoder, TableEncoder, TargetEncoder, load
 from gpu_mte.data.doubts.unseen import rows_to_watch
+from gpu_mte.errors import warning_from_here
 from tests import public_tables
 from tests.containers import CONTAINERS, column
+from tests.data_warnings import only_warning
 from tests.doubles import gpu_libraries, has_gpu, recording
 from tests.released.cases import KEY_KINDS
 
@@ -44,13 +47,6 @@ def fitted(keys, **params):
     return TargetEncoder(smooth=0, **params).fit(pd.DataFrame({"k": keys}), np.arange(len(keys)) % 2)
 
 
-def only_warning(call, match):
-    with pytest.warns(DataWarning, match=match) as caught:
-        result = call()
-    assert [warning.filename for warning in caught] == [__file__]
-    return result
-
-
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake_is_named_once_and_changes_no_number(backend, name):
     old, new, message = MISTAKES[name]
@@ -67,7 +63,9 @@ def test_in_every_container(container, name):
     make = CONTAINERS[container]
     encoder = TargetEncoder(smooth=0).fit(make({"k": old * 30}), np.arange(30 * len(old)) % 2)
     message = message.replace("-999", r"-999(\.0)?")
-    assert column(only_warning(lambda: encoder.transform(make({"k": new * 30})), message))[0] == 0.5
+    with pytest.warns(DataWarning, match=message) as caught:
+        assert column(encoder.transform(make({"k": new * 30})))[0] == 0.5
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(
@@ -172,6 +170,12 @@ def test_one_row_at_a_time(old, new):
     encoder.transform_one({"k": "an ordinary new value"})
     assert only_warning(lambda: encoder.transform_one({"k": new}), "Column 'k' has .* where training had") == {"k": 0.5}
     encoder.transform_one({"k": new})
+
+
+def test_work_that_is_put_off_warns_at_the_line_that_asked_for_it():
+    later = warning_from_here(fitted(["Oslo", "Lima"] * 30).transform)
+    with ThreadPoolExecutor(1) as pool:
+        only_warning(lambda: pool.submit(later, pd.DataFrame({"k": ["OSLO"] * 30})).result(), "differ in case")
 
 
 def test_on_dask():

@@ -6,8 +6,9 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpu_mte import DataWarning, TargetEncoder
+from gpu_mte import TargetEncoder
 from tests.containers import CONTAINERS
+from tests.data_warnings import only_warning
 
 pytestmark = pytest.mark.filterwarnings("error::gpu_mte.DataWarning")
 
@@ -26,13 +27,6 @@ MISTAKES = {
 
 def keys_for(y):
     return np.arange(len(y)) % 2
-
-
-def only_warning(call, match):
-    with pytest.warns(DataWarning, match=match) as caught:
-        result = call()
-    assert [warning.filename for warning in caught] == [__file__]
-    return result
 
 
 @pytest.mark.parametrize("method", ["fit", "fit_transform", "partial_fit"])
