@@ -1,10 +1,5 @@
 """The encoder beside its peers, and against itself. Each function yields one dict per measurement."""
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
@@ -98,8 +93,8 @@ def features(n_rows: int, peers: Sequence[str]) -> Results:
             "sorted time": np.arange(n_rows),
             "sorted time with ties": np.arange(n_rows) // 50,
         }.items():
-            yield result(job, name, encode(X, y, time, cv=Expanding(), smooth=smooth))
-        yield result(job, "shuffled", encode(X, y, cv=Expanding(), smooth=smooth))
+            yield result(job, name, encode(X, y, time, cv=Expanding(), smooth=smooth, prior=0.5))
+        yield result(job, "shuffled", encode(X, y, cv=Expanding(), smooth=smooth, prior=0.5))
 
     X, y = make_table("hashed integers", n_rows, LEVELS[-1:])
     yield from in_turns("threads, one hashed column", {"all": encode(X, y), "one": encode(X, y, n_jobs=1)})
@@ -109,12 +104,6 @@ def features(n_rows: int, peers: Sequence[str]) -> Results:
     calls = {"": encode(X, y), "hashed column": encode(same_levels, y), "cross": encode(X, y, crosses=[tuple(X)])}
     alone, *others = in_turns("a pair cross, beyond its two columns", calls)
     yield from (row | {"seconds": row["seconds"] - alone["seconds"]} for row in others)
-
-
-def growth(n_rows: int, peers: Sequence[str]) -> Results:
-    for kind in MAIN_KINDS:
-        for rows in (n_rows, 10 * n_rows):
-            yield result(f"growth, {kind}", f"{rows:,} rows", encode(*make_table(kind, rows)), budget=4)
 
 
 def serving(n_rows: int, peers: Sequence[str]) -> Results:
@@ -131,31 +120,3 @@ def serving(n_rows: int, peers: Sequence[str]) -> Results:
         yield one | {"seconds": one["seconds"] / len(records)}
         yield result("transform, 100 rows", label, partial(encoder.transform, rows[:100]))
         yield result("partial_fit, 1,000 rows", label, partial(encoder.partial_fit, rows, np.ones(1000)))
-
-
-_FIRST_CALL = """
-import json, sys, time
-from benchmarks.workloads import make_table
-X, y = make_table("short strings", {n_rows})
-from {module} import TargetEncoder
-start = time.perf_counter()
-TargetEncoder().fit_transform(X, y)
-print(json.dumps([time.perf_counter() - start, "numba" in sys.modules]))
-"""
-
-
-def first_calls(n_rows: int, peers: Sequence[str]) -> Results:
-    """Each in a new process, at default parameters."""
-
-    def first_call(module: str, rows: int, **env: str) -> tuple[float, bool]:
-        code = _FIRST_CALL.format(module=module, n_rows=rows)
-        return json.loads(subprocess.check_output([sys.executable, "-c", code], env={**os.environ, **env}))
-
-    for library, module in {"gpu_mte": "gpu_mte", "scikit-learn": "sklearn.preprocessing"}.items():
-        times, compiled = zip(*(first_call(module, 1000) for _ in range(5 if n_rows > 10**5 else 1)), strict=True)
-        assert not any(compiled)
-        yield {"job": "first call, 1,000 rows", "library": library, "seconds": median(times)}
-    with tempfile.TemporaryDirectory() as cache:
-        for state in ("compiling", "from the disk cache"):
-            seconds, _ = first_call("gpu_mte", n_rows, NUMBA_CACHE_DIR=cache)
-            yield {"job": f"first call, {n_rows:,} rows", "library": state, "seconds": seconds}

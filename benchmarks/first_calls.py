@@ -48,14 +48,15 @@ def time_in_new_process(job: str, n_rows: int, library: str, **env: str) -> floa
     return float(subprocess.check_output(command, env={**os.environ, "GPU_MTE_BACKEND": "auto", **env}))
 
 
-def compare(sizes: Sequence[int], jobs: Sequence[str] = JOBS, n_turns: int = 3) -> Iterator[dict[str, Any]]:
+def compare(main_rows: int, names: Sequence[str] = (), n_turns: int = 3) -> Iterator[dict[str, Any]]:
+    sizes = [int(share * main_rows) for share in SHARES_OF_ROWS]
     with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryDirectory() as full:
         contenders = {
             "empty compile cache": ("gpu_mte", empty),
             "full compile cache": ("gpu_mte", full),
             "scikit-learn": ("sklearn", empty),
         }
-        for job in jobs:
+        for job in (job for job in JOBS if job in names or not names):
             time_in_new_process(job, max(sizes), "gpu_mte", NUMBA_CACHE_DIR=full, GPU_MTE_BACKEND="numba")
             for n_rows in sizes:
                 turns = [

@@ -52,7 +52,7 @@ JOBS = {
         _job, "dense integers", 0.075, (3, 5, 8, 12, 20, 30, 50, 100, 200, 500, 1000, 5000), crosses="pairs"
     ),
     "10 classes": partial(_other, n_classes=10),
-    "time with a half-life": partial(_other, half_life=0.1),
+    "time with a half-life": partial(_other, half_life=0.1, prior=0.5),
 }
 
 
@@ -85,15 +85,13 @@ def unpack_release(folder: Path) -> Path:
     return folder.resolve()
 
 
-def compare(
-    n_rows: int, release: Path, jobs: Sequence[str] = tuple(JOBS), n_turns: int = 7
-) -> Iterator[dict[str, Any]]:
+def compare(n_rows: int, release: Path, names: Sequence[str] = (), n_turns: int = 7) -> Iterator[dict[str, Any]]:
     spawn = multiprocessing.get_context("spawn")
     with (
         ProcessPoolExecutor(1, spawn, _import_from, (ROOT.resolve(),)) as ours,
         ProcessPoolExecutor(1, spawn, _import_from, (release,)) as theirs,
     ):
-        for job in jobs:
+        for job in (job for job in JOBS if job in names or not names):
             # The first call compiles.
             outputs = [call.result()[1] for call in [tree.submit(_run, job, n_rows) for tree in (ours, theirs)]]
             np.testing.assert_allclose(*outputs, rtol=1e-5, atol=1e-9, err_msg=job)

@@ -48,7 +48,8 @@ def _jobs() -> Iterator[Callable[[], Any]]:
         yield partial(_encode, table, y, w, dtype=dtype)
         yield partial(_encode, table, y, w, dtype=dtype, stats=["mean", "std", "count"], crosses=[("few", "many")])
     for y, half_life, times in product((few % 2, few % 3, amounts), (None, 1000), (np.arange(_N_ROWS), some)):
-        yield partial(_encode, table, y, times=times, cv=Expanding(half_life=half_life))
+        yield partial(_encode, table, y, times=times, cv=Expanding(half_life=half_life), prior=0)
+    yield partial(_encode, table, amounts, times=some, cv=Expanding(), prior=0, stats="median")
     for dtype, w in product(("int64", "int32", "int8", "bool"), (None, weights)):
         yield partial(_score, few.astype(dtype), w)
     yield partial(_score, many, None)

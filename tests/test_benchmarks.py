@@ -5,18 +5,32 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import ablations, quality
-from benchmarks.__main__ import main
+from benchmarks import ablations, first_calls, quality, release
+from benchmarks.__main__ import PARTS, main
 from tests import public_tables
 from tests.test_manual import run
 
 
 def test_speed(tmp_path, capsys):
-    main(["--rows", "2000", "--out", str(tmp_path)])
+    parts = [part for part in PARTS if part not in ("first_calls", "release")]  # These start many processes.
+    main(["--rows", "2000", "--out", str(tmp_path), "--parts", *parts])
     results = json.loads((tmp_path / "speed.json").read_text())["results"]
     assert {"numba", "numpy", "polars", "scikit-learn"} <= {row["library"] for row in results}
     assert "| short strings | scikit-learn |" in capsys.readouterr().out
     assert (tmp_path / "speed.png").stat().st_size > 1000
+
+
+def test_first_calls(monkeypatch):
+    monkeypatch.setattr(first_calls, "SHARES_OF_ROWS", [1])
+    rows = list(first_calls.compare(1000, ["f1_score"], n_turns=1))
+    assert [row["library"] for row in rows] == ["empty compile cache", "full compile cache", "scikit-learn"]
+    assert {row["job"] for row in rows} == {"first call, f1_score, 1,000 rows"}
+
+
+def test_the_comparison_with_a_release():
+    """This tree stands in for it, since a checkout may have no history."""
+    rows = list(release.compare(2000, release.ROOT.resolve(), ["defaults"], n_turns=1))
+    assert [row["library"] for row in rows] == ["this tree", release.RELEASE]
 
 
 def test_quality(tmp_path, capsys):

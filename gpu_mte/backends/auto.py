@@ -49,6 +49,7 @@ class AutoBackend(NumpyBackend):
     smoothed_moments = _delegated("smoothed_moments")
     means_toward_parents = _delegated("means_toward_parents")
     running_sums = _delegated("running_sums")
+    running_quantiles = _delegated("running_quantiles")
     effect_sums = _delegated("effect_sums")
     linked_sums = _delegated("linked_sums")
 

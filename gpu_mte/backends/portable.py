@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from gpu_mte.arrays import Array, is_cupy, namespace, to_host
-from gpu_mte.backends import pooling, smoothing
+from gpu_mte.backends import pooling, quantiles, smoothing
 from gpu_mte.backends.dealing import deal
 from gpu_mte.backends.likelihood import maximise_likelihood
 from gpu_mte.backends.protocol import (
@@ -20,6 +20,7 @@ from gpu_mte.backends.protocol import (
     Response,
     Result,
     Smoothing,
+    Window,
 )
 
 
@@ -195,6 +196,11 @@ class PortableBackend:
         sums = xp.empty_like(inclusive)
         sums[reading] = inclusive.take(last, axis=0) * scale[:, None]
         return sums
+
+    def running_quantiles(
+        self, window: Window, after: Array | None, response: Response, levels: Sequence[float]
+    ) -> Array:
+        return quantiles.running_quantiles(window, after, response, levels, cast(Backend, self))
 
     def past(self, ticks: Array, delay: int) -> Any:
         return None

@@ -62,6 +62,18 @@ class Decay(NamedTuple):
     """When each reader reads them; no earlier than any row that it may use."""
 
 
+class Window(NamedTuple):
+    """For rows in some order: reader i may use those of the first `before[i]` rows that share its code."""
+
+    codes: Array | None
+    size: int
+    before: Array | None
+    """None: all the rows that precede it."""
+    decay: Decay | None = None
+    readers: Array | None = None
+    """The readers' codes, unless the readers are the rows themselves."""
+
+
 class Parent(NamedTuple):
     """A key's encodings, (width, rows), and as (1, rows) whether each row's category has any rows to go by."""
 
@@ -252,6 +264,14 @@ class Backend(Protocol):
 
         There are as many readers as rows. `readers` is their codes, and None means those of the rows. `usable` is
         int64 and non-decreasing; None means i.
+        """
+
+    def running_quantiles(
+        self, window: Window, after: Array | None, response: Response, levels: Sequence[float]
+    ) -> Array:
+        """Shape (rows, levels): each reader's quantiles over its window, and its code's rows from `after[i]` on.
+
+        There is either an `after` or a `window.decay`, or neither.
         """
 
     def past(self, ticks: Array, delay: int) -> Any:

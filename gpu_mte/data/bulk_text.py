@@ -2,7 +2,6 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.threads import blocks
@@ -15,19 +14,24 @@ _UUID_GROUPS = ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32))
 def join_strings(strings: Array) -> pa.Array | None:
     """None if some object is no string, or holds a zero character or invalid text.
 
-    `str.join` takes a third of the time of Arrow's conversion, and both hold Python's lock throughout.
+    `str.join` takes a third of the time of Arrow's conversion. Both hold Python's lock, but here other threads get
+    a turn after each block.
     """
-    try:
-        texts = ["\0".join(strings[rows].tolist()).encode() for rows in blocks(len(strings), _BLOCK)]
-    except (TypeError, UnicodeEncodeError):
-        return None
-    data = np.frombuffer(b"\0".join([*texts, b""]), np.uint8)
-    del texts
-    ends = (np.flatnonzero(data[part] == 0) + (part.start + 1) for part in blocks(len(data), 2**20))
-    offsets = np.concatenate([[0], *ends])
-    if len(offsets) != len(strings) + 1:
-        return None
-    return pc.binary_slice(_from_buffers(pa.large_binary(), offsets, data), 0, -1).view(pa.large_string())
+    offsets, pieces = np.zeros(len(strings) + 1, dtype=np.int64), []
+    for rows in blocks(len(strings), _BLOCK):
+        block = strings[rows].tolist()
+        block.append("")
+        try:
+            joined = np.frombuffer("\0".join(block).encode(), np.uint8)
+        except (TypeError, UnicodeEncodeError):
+            return None
+        is_end = joined == 0
+        ends = np.flatnonzero(is_end)
+        if len(ends) != len(block) - 1:
+            return None
+        offsets[1:][rows] = ends - np.arange(len(ends)) + offsets[rows.start]
+        pieces.append(joined[~is_end])
+    return _from_buffers(offsets, np.concatenate(pieces))
 
 
 def spell_uuids(uuids: Array) -> pa.Array:
@@ -38,8 +42,8 @@ def spell_uuids(uuids: Array) -> pa.Array:
         by_row = np.frombuffer(digits, np.uint8).reshape(-1, 32)
         for n_dashes, (start, stop) in enumerate(_UUID_GROUPS):
             text[rows, start + n_dashes : stop + n_dashes] = by_row[:, start:stop]
-    return _from_buffers(pa.large_string(), 36 * np.arange(len(uuids) + 1, dtype=np.int64), text.reshape(-1))
+    return _from_buffers(36 * np.arange(len(uuids) + 1, dtype=np.int64), text.reshape(-1))
 
 
-def _from_buffers(type: pa.DataType, offsets: Array, data: Array) -> pa.Array:
-    return pa.Array.from_buffers(type, len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+def _from_buffers(offsets: Array, data: Array) -> pa.Array:
+    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])

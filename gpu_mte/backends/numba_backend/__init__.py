@@ -7,13 +7,23 @@ from itertools import pairwise
 import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends.numba_backend import counts, effects, integers, likelihood, pooling, smoothing, strings, tables
+from gpu_mte.backends.numba_backend import (
+    counts,
+    effects,
+    integers,
+    likelihood,
+    pooling,
+    quantiles,
+    smoothing,
+    strings,
+    tables,
+)
 from gpu_mte.backends.numba_backend import folds as fold_loops
 from gpu_mte.backends.numba_backend.buckets import deal_keys
 from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen
 from gpu_mte.backends.numpy_backend import NumpyBackend, counts_rows
 from gpu_mte.backends.numpy_tables import as_pairs, holds_counts
-from gpu_mte.backends.protocol import SIZE_BINS, Decay, KeyIndex, Parent, Response, Smoothing
+from gpu_mte.backends.protocol import SIZE_BINS, Decay, KeyIndex, Parent, Response, Smoothing, Window
 from gpu_mte.backends.sorting import sort_by_buckets
 from gpu_mte.backends.threads import Threads, split
 
@@ -155,6 +165,15 @@ class NumbaBackend(NumpyBackend):
         readers = codes if readers is None else readers
         tables.running_sums(table, frozen(codes), frozen(readers), *_unpack(response), frozen(usable), *times, out)
         return out
+
+    def running_quantiles(
+        self, window: Window, after: Array | None, response: Response, levels: Sequence[float]
+    ) -> Array:
+        if after is not None or window.decay is not None:
+            return super().running_quantiles(window, after, response, levels)
+        codes, size, usable, _, readers = window
+        totals = self.running_sums(codes, size, response, usable, None, readers)[:, 0].copy()
+        return quantiles.running_quantiles(window, response, totals, levels)
 
     def effect_sums(
         self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array

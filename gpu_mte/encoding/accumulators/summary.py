@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends.protocol import Backend, Decay, Response
+from gpu_mte.backends.protocol import Backend, Response
+from gpu_mte.backends.protocol import Window as Window
 
 
 class Cells(NamedTuple):
@@ -16,18 +17,6 @@ class Cells(NamedTuple):
     size: int = 1
     folds: Array | None = None
     n_folds: int = 1
-
-
-class Window(NamedTuple):
-    """For rows in some order: reader i may use those of the first `before[i]` rows that share its code."""
-
-    codes: Array | None
-    size: int
-    before: Array | None
-    """None: all the rows that precede it."""
-    decay: Decay | None = None
-    readers: Array | None = None
-    """The readers' codes, unless the readers are the rows themselves."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,169 @@
+"""Weighted quantiles in array operations. With whole weights they equal `numpy.quantile` over repeated rows."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from gpu_mte.arrays import Array, namespace
+from gpu_mte.backends.protocol import Backend, Decay, Response, Window
+from gpu_mte.backends.smoothing import divide
+from gpu_mte.limits import MOST_HALF_LIVES
+
+
+def group_quantiles(
+    codes: Array | None, size: int, values: Array, weightings: Iterable[Array | None], levels: Sequence[float]
+) -> Array:
+    """(size, weightings, levels): each code's quantiles under each set of row weights. One sort serves all."""
+    xp = namespace(values)
+    order = xp.argsort(values)
+    edges = xp.asarray([0, len(values)])
+    if codes is not None:
+        order, tagged = _by_code(codes[order], order)
+        edges = xp.searchsorted(tagged, xp.arange(size + 1, dtype="int64") << 32)
+    ordered = values[order].astype("float64", copy=False)
+
+    def quantiles(weights: Array | None) -> Array:
+        unit = xp.ones(size)
+        if weights is not None and codes is not None:
+            # A category of next to no weight, such as a long-faded one, would vanish in the running total.
+            unit = xp.minimum(xp.bincount(codes, weights, size), 1.0)
+            weights = divide(weights, unit[codes])
+        reached = _cumulative(xp.ones(len(order)) if weights is None else weights[order])
+        before = reached[edges]
+
+        def value_at(depth: Array) -> Array:
+            rows = xp.searchsorted(reached, before[:-1] + divide(depth, unit), side="right") - 1
+            return ordered[rows.clip(0, len(order) - 1)]
+
+        return _interpolate(value_at, (before[1:] - before[:-1]) * unit, levels)
+
+    return xp.stack([quantiles(weights) for weights in weightings], axis=1)
+
+
+def running_quantiles(
+    window: Window, after: Array | None, response: Response, levels: Sequence[float], backend: Backend
+) -> Array:
+    """See `Backend.running_quantiles`."""
+    xp, n_rows, codes, decay = backend.xp, len(response.values), window.codes, window.decay
+    before = xp.arange(n_rows, dtype="int64") if window.before is None else window.before
+    codes = xp.zeros(n_rows, dtype="int32") if codes is None else codes
+    order, tagged = _by_code(codes, xp.arange(n_rows, dtype="int64"))
+    group = codes[order].astype("int64") << 32
+    # The searches run fastest with the readers sorted by code too.
+    reading = order if window.readers is None else _by_code(window.readers, xp.arange(n_rows, dtype="int64"))[0]
+    own_group = group if window.readers is None else window.readers[reading].astype("int64") << 32
+    limits = [0, before[reading]] + ([] if after is None else [after[reading], n_rows])
+    bounds = xp.stack([xp.searchsorted(tagged, own_group + limit) for limit in limits]).astype("int32")
+    del tagged, own_group, limits, before
+    distinct, ranks = xp.unique(response.values[order].astype("float64", copy=False), return_inverse=True)
+    ranks = ranks.astype("int32")
+    rows = _Rows(ranks, xp.ones(n_rows, dtype=bool) if response.weights is None else response.weights[order])
+    weigh: Weigh = _plain_weight
+    if decay is not None:
+        rows = _Rows(ranks, rows.weights.astype("float64"), group, decay.added[order])
+        # Quantiles no longer change with further fading, but their weights could round to nothing.
+        read = xp.minimum(decay.read[reading], rows.times[bounds[1] - 1] + MOST_HALF_LIVES)
+        weigh = partial(_faded_weight, read, backend)
+    del group
+    n_bits = (len(distinct) - 1).bit_length()
+
+    def value_at(depth: Array) -> Array:
+        return distinct[_select(rows, n_bits, bounds, depth, weigh).clip(0, len(distinct) - 1)]
+
+    result = xp.empty((n_rows, len(levels)))
+    result[reading] = _interpolate(value_at, weigh(rows, rows.weights, n_bits, bounds), levels)
+    return result
+
+
+class _Rows(NamedTuple):
+    """Rows that agree in group and in the bits of their rank read so far are neighbours, in order of time."""
+
+    ranks: Array
+    weights: Array
+    groups: Array = None
+    times: Array = None
+
+
+Weigh = Callable[[_Rows, Array, int, Array], Array]
+"""From the rows, their weights, the number of unread bits and the queries' ranges to each query's weight."""
+
+
+def _select(rows: _Rows, n_bits: int, bounds: Array, depth: Array, weigh: Weigh) -> Array:
+    """For each query, the rank found `depth` weight into its ranges of rows, taken in sorted order.
+
+    The answers are settled a bit at a time, all queries at once, by descending a wavelet matrix.
+    """
+    xp = namespace(depth)
+    found = xp.zeros(len(depth), dtype="int32")
+    for bit in reversed(range(n_bits)):
+        is_low = ((rows.ranks >> bit) & 1) == 0
+        low_weight = weigh(rows, rows.weights * is_low, bit + 1, bounds)
+        goes_high = depth >= low_weight
+        depth = depth - low_weight * goes_high
+        found = 2 * found + goes_high
+        n_low = _cumulative(is_low)
+        low_bounds = n_low[bounds]
+        bounds = xp.where(goes_high, n_low[-1] + bounds - low_bounds, low_bounds)
+        order = xp.concatenate([xp.flatnonzero(is_low), xp.flatnonzero(~is_low)])
+        rows = _Rows(*(None if part is None else part[order] for part in rows))
+    return found
+
+
+def _plain_weight(rows: _Rows, weights: Array, n_unread: int, bounds: Array) -> Array:
+    reached = _cumulative(weights)
+    return (reached[bounds[1::2]] - reached[bounds[::2]]).sum(axis=0, dtype="float64")
+
+
+def _faded_weight(read: Array, backend: Backend, rows: _Rows, weights: Array, n_unread: int, bounds: Array) -> Array:
+    """Each range starts where a run of like rows does, so its weight is a running sum within that run."""
+    xp, heads = backend.xp, rows.ranks >> n_unread
+    runs = _cumulative(((heads[1:] != heads[:-1]) | (rows.groups[1:] != rows.groups[:-1])).astype("int32"))
+    earlier = backend.running_sums(
+        runs.astype("int32"), len(runs), Response(weights), None, Decay(rows.times, rows.times)
+    )
+    last = bounds[1] - 1
+    return (earlier[:, 1] + weights)[last] * xp.exp2(-xp.abs(read - rows.times[last])) * (bounds[1] > bounds[0])
+
+
+def probe_depths(total: Array, level: float) -> tuple[Array, Array]:
+    """How much weight lies below the two rows around a level, among sorted rows of this total weight."""
+    xp = namespace(total)
+    # Probing the middle of a row keeps rounding in the running weights from choosing its neighbour.
+    whole, last = _position(total, level)[0], xp.maximum(total - 0.5, total / 2)
+    nudge = 1e-7 * xp.minimum(last, 1.0)
+    return xp.minimum(whole + 0.5, last) + nudge, xp.minimum(whole + 1.5, last) + nudge
+
+
+def between(lower: Array, upper: Array, total: Array, level: float) -> Array:
+    """The quantile, from the values at `probe_depths`; 0 where there are no rows."""
+    return namespace(total).where(total > 0, lower + _position(total, level)[1] * (upper - lower), 0.0)
+
+
+def _position(total: Array, level: float) -> tuple[Array, Array]:
+    """Its whole part and the rest."""
+    xp = namespace(total)
+    position = level * xp.maximum(total - 1, 0.0)
+    whole = xp.floor(position + 1e-7)
+    return whole, xp.maximum(position - whole, 0.0)
+
+
+def _interpolate(value_at: Callable[[Array], Array], total: Array, levels: Sequence[float]) -> Array:
+    columns = []
+    for level in levels:
+        lower, upper = map(value_at, probe_depths(total, level))
+        columns.append(between(lower, upper, total, level))
+    return namespace(total).stack(columns, axis=-1)
+
+
+def _by_code(codes: Array, rows: Array) -> tuple[Array, Array]:
+    """`rows` stably sorted by code, and their sorted tags: the code above the former position."""
+    xp = namespace(codes)
+    tagged = xp.sort((codes.astype("int64") << 32) + xp.arange(len(codes), dtype="int64"))
+    return rows[tagged & 0xFFFFFFFF], tagged
+
+
+def _cumulative(terms: Array) -> Array:
+    xp = namespace(terms)
+    reached = xp.zeros(len(terms) + 1, dtype="int32" if terms.dtype == bool else terms.dtype)
+    terms.cumsum(dtype=reached.dtype, out=reached[1:])
+    return reached
