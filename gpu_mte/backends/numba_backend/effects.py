@@ -8,10 +8,11 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen, kernel, prefetch
+from gpu_mte.backends.numba_backend.jit import AHEAD, frozen, kernel, prefetch
 from gpu_mte.backends.threads import Threads, split
 
 LANES = 8
+TILE_ROWS = 256
 
 
 def effect_sums(
@@ -32,7 +33,7 @@ def effect_sums(
 
     def sweep(group: slice) -> None:
         sums = _aligned_zeros(n_slots)
-        _sweep(*rows, *(_interleave(part[group]) for part in (lanes, starts, is_used)), sums, _aligned_zeros(1))
+        _sweep(*rows, *(_interleave(part[group]) for part in (lanes, starts, is_used)), sums, _aligned_zeros(TILE_ROWS))
         _part_lanes(sums, out[group])
 
     threads.map(sweep, _lane_groups(len(lanes)))
@@ -101,25 +102,30 @@ def _sweep(
     slots: Array, numbers: Array, weights: Array, folds: Array, table: Array, intercepts: Array, is_used: Array,
     sums: Array, fitted: Array,
 ) -> None:  # fmt: skip
-    first_slope, is_large, end = len(table) // LANES - len(numbers), 8 * len(table) > CACHED, np.uint64(len(folds))
-    for row in range(end):
-        if is_large and row + np.uint64(AHEAD // 2) < end:
-            for term in range(len(slots)):
-                ahead = np.int64(slots[term, row + np.uint64(AHEAD // 2)]) * LANES
-                prefetch(table, ahead)
-                prefetch(sums, ahead)
-        for lane in range(LANES):
-            fitted[lane] = 0
-        add_lanes(fitted, 0, intercepts, 0, 1.0)
+    # Term by term over a tile of rows, so that no addition waits for the one before.
+    first_slope, last = len(table) // LANES - len(numbers), np.uint64(len(folds) - 1)
+    for start in range(0, len(folds), TILE_ROWS):
+        first, n_rows = np.uint64(start), np.uint64(min(TILE_ROWS, len(folds) - start))
+        for entry in range(len(fitted)):
+            fitted[entry] = 0
+        for i in range(n_rows):
+            add_lanes(fitted, i, intercepts, 0, 1.0)
         for term in range(len(slots)):
-            add_lanes(fitted, 0, table, slots[term, row], 1.0)
+            for i in range(n_rows):
+                prefetch(table, np.int64(slots[term, min(first + i + np.uint64(AHEAD), last)]) * LANES)
+                prefetch(sums, np.int64(slots[term, first + i]) * LANES)
+                add_lanes(fitted, i, table, slots[term, first + i], 1.0)
         for column in range(len(numbers)):
-            add_lanes(fitted, 0, table, first_slope + column, numbers[column, row])
-        multiply_lanes(fitted, 0, is_used, folds[row], 1.0 if weights is None else weights[row])
+            for i in range(n_rows):
+                add_lanes(fitted, i, table, first_slope + column, numbers[column, first + i])
+        for i in range(n_rows):
+            multiply_lanes(fitted, i, is_used, folds[first + i], 1.0 if weights is None else weights[first + i])
         for term in range(len(slots)):
-            add_lanes(sums, slots[term, row], fitted, 0, 1.0)
+            for i in range(n_rows):
+                add_lanes(sums, slots[term, first + i], fitted, i, 1.0)
         for column in range(len(numbers)):
-            add_lanes(sums, first_slope + column, fitted, 0, numbers[column, row])
+            for i in range(n_rows):
+                add_lanes(sums, first_slope + column, fitted, i, numbers[column, first + i])
 
 
 @kernel
