@@ -12,6 +12,7 @@ from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import table_in
 from gpu_mte.encoding.reading.inputs import Inputs
 from gpu_mte.encoding.reading.schema import build_schema, resolve_columns
+from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.joint.base import ModelEncoder
 from gpu_mte.table.outputs import TableOutputs
 from gpu_mte.table.parsing import ParsedFrame, choose_parsing
@@ -34,6 +35,8 @@ class TableEncoder(ModelEncoder):
         Which rows each training row is encoded from. `Expanding` leaves the joint column out.
     kinds : dict, optional
         For the columns that it would get wrong: from a name to "category", "number", "text" or "drop".
+    prior : float or list of float, optional
+        What the means shrink to. Under `Expanding` without it, the means of the first rows are NaN.
     target_type, backend, shuffle, random_state, names, dtype, n_jobs, verbose
         As for `TargetEncoder`.
 
@@ -54,6 +57,7 @@ class TableEncoder(ModelEncoder):
         cv: Any = 5,
         backend: str = "auto",
         kinds: Mapping[Any, str] | None = None,
+        prior: Any = None,
         shuffle: bool = True,
         random_state: Any = 0,
         names: Any = None,
@@ -65,6 +69,7 @@ class TableEncoder(ModelEncoder):
         self.cv = cv
         self.backend = backend
         self.kinds = kinds
+        self.prior = prior
         self.shuffle = shuffle
         self.random_state = random_state
         self.names = names
@@ -107,17 +112,23 @@ class TableEncoder(ModelEncoder):
     def _train(self, inputs: Inputs, backend: Backend, encodes_rows: bool) -> tuple[TableOutputs, Array | None]:
         params = self._key_params(stats=["mean", "count"])
         names = build_schema(inputs.frame, None, None, "drop", inputs.side_columns).read_columns
-        kinds, parsings, treatments = self._resolve_kinds(inputs), dict[Hashable, str](), []
-        unparsed = ParsedFrame(inputs.frame, {})
+        kinds, unparsed = self._resolve_kinds(inputs), ParsedFrame(inputs.frame, {})
+        times = (self.cv.time, self.cv.label_time) if isinstance(self.cv, Expanding) else (None, None)
+        if times[1] not in (None, times[0]):  # When its label arrives is not known when a row is served.
+            kinds[times[1]] = "drop"
+        parsings = {
+            name: parsing
+            for name in names
+            if (name in times or kinds.get(name) in (None, "number"))
+            and (parsing := choose_parsing(unparsed.column(name), as_number=kinds.get(name) == "number"))
+        }
         frame = ParsedFrame(unparsed, parsings)
-        for name in tqdm(names, unit="column", disable=not self.verbose):
-            asked = kinds.get(name)
-            if asked == "drop":
-                treatments.append(Treatment(name, "drop"))
-                continue
-            if asked in (None, "number") and (parsing := choose_parsing(unparsed.column(name), asked == "number")):
-                parsings[name] = parsing
-            treatments.append(choose_treatment(frame.column(name), asked, backend))
+        treatments = [
+            Treatment(name, "drop")
+            if kinds.get(name) == "drop"
+            else choose_treatment(frame.column(name), kinds.get(name), backend)
+            for name in tqdm(names, unit="column", disable=not self.verbose)
+        ]
         return fit_table(params, replace(inputs, frame=frame), treatments, parsings, backend, encodes_rows)
 
     def _resolve_kinds(self, inputs: Inputs) -> dict[Hashable, str]:

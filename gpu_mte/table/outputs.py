@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
@@ -12,7 +12,6 @@ from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.objects import is_missing
 from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.fitted.lookup import encode
 from gpu_mte.encoding.fitted.row_codes import RowCoder
 from gpu_mte.encoding.keys.base import Coder
 from gpu_mte.encoding.keys.column import ColumnKey
@@ -56,8 +55,9 @@ class TableOutputs(Outputs):
         names = [labels[quantity.column] for quantity in self.numbers]
         names += [f"{labels[name]}_missing" for name in self.gaps]
         names += [f"{labels[flag.column]}_is_{flag.label}" for flag in self.flags]
-        for key in state.schema.output_keys:
-            *means, count = Layout([key], state.settings.statistics, state.targets).names(labels)
+        layout = Layout.of(state.schema, state.settings, state.targets)
+        for key in layout.keys:
+            *means, count = replace(layout, keys=[key]).names(labels)
             start = key.label(labels)
             names += [*(f"{start}_mean{name.removeprefix(start)}" for name in means), count]
         return _distinct(names + ([] if self.model is None else joint_names(state)))
@@ -68,7 +68,7 @@ class TableOutputs(Outputs):
         frame = ParsedFrame(frame, {names[name]: parsing for name, parsing in self.parsings.items()})
         with self.fitted.watched_coder(frame, backend) as coder:
             coder.kept = set(state.schema.keys)
-            means = encode(state, self.fitted.lookups(backend), frame, backend, coder=coder).finish()
+            means = self.fitted.encode(frame, coder)
         return self.assemble(coder, means, None if self.model is None else self.model.predict(coder, frame.n_rows))
 
     def assemble(self, coder: Coder, means: Array, joint: Array | None) -> Array:

@@ -9,6 +9,7 @@ from gpu_mte.backends.protocol import FIRST, MISSING, Backend
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding import training
 from gpu_mte.encoding.fitted import Fitted
+from gpu_mte.encoding.fitted.settling import settle
 from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.keys.column import ColumnKey
 from gpu_mte.encoding.reading.batch import Batch
@@ -70,7 +71,7 @@ def fit_table(
 
     plan = describe(treatments, parsings, flags, batch.schema, has_joint)
     used = {name: parsing for name, parsing in parsings.items() if name in batch.schema.read_columns}
-    outputs = TableOutputs(Fitted([state], backend.name), used, numbers, gaps, flags, model, plan)
+    outputs = TableOutputs(Fitted([settle(state, backend)], backend.name), used, numbers, gaps, flags, model, plan)
     return outputs, outputs.assemble(batch.coder(), means, joint) if encodes_rows else None
 
 

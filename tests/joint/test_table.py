@@ -9,7 +9,7 @@ from sklearn.metrics import r2_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from gpu_mte import ColumnTypeError, Expanding, TableEncoder, TargetEncoder
+from gpu_mte import ColumnTypeError, Expanding, TableEncoder, TargetEncoder, load
 from tests.joint.messy import make_messy
 
 
@@ -125,13 +125,31 @@ def test_classes_get_log_odds_and_few_categories_are_one_hot():
 
 def test_expanding_leaves_the_joint_column_out():
     X, y = make_messy(300)
-    encoder, time = TableEncoder(cv=Expanding()), np.arange(300)
+    encoder, time = TableEncoder(cv=Expanding(), prior=1), np.arange(300)
     features = encoder.fit_transform(X, y, time=time)
-    expected = TargetEncoder(["city"], cv=Expanding(), stats=["mean", "count"]).fit_transform(X, y, time=time)
+    expected = TargetEncoder(["city"], cv=Expanding(), prior=1, stats=["mean", "count"]).fit_transform(X, y, time=time)
     assert_allclose(features[["city_mean", "city_count"]], expected)
     assert "joint" not in features
     assert list(encoder.transform(X)) == list(features)
     assert not encoder.plan_["treatment"].str.contains("joint").any()
+
+
+def test_under_a_named_time_new_rows_are_encoded_as_of_theirs(tmp_path):
+    X, y = make_messy(301)
+    order = np.argsort(X["stamp"].to_numpy())
+    X, y = X.iloc[order][["city", "side", "price", "stamp"]], y[order]
+    parsed = X.assign(stamp=pd.to_datetime(X["stamp"]), known=pd.to_datetime(X["stamp"]) + pd.Timedelta("20D"))
+    cv = Expanding(half_life=["30D", "90D"], time="stamp", label_time="known")
+    encoder = TableEncoder(cv=cv, prior=1)
+    features = encoder.fit_transform(X.assign(known=parsed["known"].astype(str))[:-1], y[:-1])
+    expected = TargetEncoder(["city"], cv=cv, prior=1, stats=["mean", "count"]).fit_transform(parsed, y).to_numpy()
+    assert_allclose(features.filter(regex="^city_(mean|count)"), expected[:-1])
+    assert not features.filter(like="known").size
+
+    encoder.save(tmp_path / "encoder.mte")
+    served = load(tmp_path / "encoder.mte").transform(X[-1:])
+    assert_allclose(served.filter(regex="^city_(mean|count)"), expected[-1:])
+    assert encoder.transform_one(X.iloc[-1].to_dict()) == pytest.approx(served.iloc[0].to_dict())
 
 
 def test_kinds_overrule_the_plan():

@@ -104,14 +104,17 @@ class Fitted:
 
     def transform(self, frame: Frame, backend: Backend) -> Any:
         with explain_memory_errors(backend.on_device), self.watched_coder(frame, backend) as coder:
-            if (history := self.served.history) is None or not frame.n_rows:
-                features = encode(self.served, self.lookups(backend), frame, backend, coder=coder)
-            else:
-                times = Times.read(coder.column(history.rule.time), backend)
-                times = times.converted(common_type(history.rows.times, times))
-                as_of = self.as_of(times.type, backend)
-                features, _ = as_of.encode(as_of.no_earlier_than_latest(times), coder.code, backend)
-            return self.schema.build(frame, features.finish(), self.names)
+            return self.schema.build(frame, self.encode(frame, coder), self.names)
+
+    def encode(self, frame: Frame, coder: Coder) -> Array:
+        """(output columns, rows), given the frame's `watched_coder`."""
+        backend = coder.backend
+        if (history := self.served.history) is None or not frame.n_rows:
+            return encode(self.served, self.lookups(backend), frame, backend, coder=coder).finish()
+        times = Times.read(coder.column(history.rule.time), backend)
+        times = times.converted(common_type(history.rows.times, times))
+        as_of = self.as_of(times.type, backend)
+        return as_of.encode(as_of.no_earlier_than_latest(times), coder.code, backend)[0].finish()
 
     def as_of(self, type: ValueType | None = None, backend: Backend | None = None) -> AsOf:
         """For a state with a history: one for each type of time, on the host and on the device."""
