@@ -1,8 +1,10 @@
 """The watches on all columns of one fitted encoder: when each is asked, and that each warns once."""
 
 import sys
+from collections import deque
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -94,6 +96,9 @@ class Watches:
 class _HostCopy:
     """An array on the host, or on its way there while the host goes on."""
 
+    _under_way: ClassVar[deque["_HostCopy"]] = deque()
+    """CuPy would lend a dropped copy's pinned memory to an upload, which the late copy would then overwrite."""
+
     def __init__(self, array: Array) -> None:
         self._array, self._arrival = array, None
         if is_cupy(array):
@@ -103,6 +108,11 @@ class _HostCopy:
             pinned = cupyx.empty_pinned(array.shape, array.dtype)
             self._array = cupy.ascontiguousarray(array).get(out=pinned, blocking=False)
             self._arrival = cupy.cuda.get_current_stream().record()
+            with suppress(IndexError):
+                while (oldest := self._under_way.popleft()).has_arrived:
+                    pass
+                self._under_way.appendleft(oldest)
+            self._under_way.append(self)
 
     @property
     def has_arrived(self) -> bool:
