@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 
 from gpu_mte import TargetEncoder
-from gpu_mte.data.doubts.watches import Watches
+from gpu_mte.data.doubts.watches import Look
+from gpu_mte.encoding.fitted.doubts import WatchedCoder
 
 TRAINING_ROWS = 500_000
 
@@ -31,8 +32,8 @@ def share_of_time(encoder: TargetEncoder, X: pd.DataFrame, n_calls: int = 32) ->
         return call
 
     with ExitStack() as stack:
-        for name in ("see", "report"):
-            stack.enter_context(patch.object(Watches, name, timed(getattr(Watches, name))))
+        for owner, name in [(WatchedCoder, "__init__"), (Look, "see"), (WatchedCoder, "__exit__")]:
+            stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
         start = time.perf_counter()
         for _ in range(n_calls):
             encoder.transform(X)
@@ -49,7 +50,7 @@ def main() -> None:
         encoder = TargetEncoder(backend="numba", n_jobs=1).fit(draw(TRAINING_ROWS, n_ids), rng.random(TRAINING_ROWS))
         for n_rows in (100, 10_000, 100_000, 1_000_000):
             encoder.transform(X := draw(n_rows, n_ids))
-            share = median(share_of_time(encoder, X) for _ in range(3))
+            share = median(share_of_time(encoder, X) for _ in range(3 if n_rows > 100_000 else 15))
             print(f"{label:>24}, {n_rows:>9,} rows: {share:.1%}")
 
 

@@ -172,6 +172,49 @@ def test_one_row_at_a_time(old, new):
     encoder.transform_one({"k": new})
 
 
+@pytest.mark.parametrize("n_rows", [None, 6])
+@pytest.mark.parametrize(
+    ("spell", "mistake", "message"),
+    [
+        (int, lambda number: number + 10**6, "many values that training did not.* 100% of the rows"),
+        (lambda number: NOON + dt.timedelta(number), lambda number: NOON - dt.timedelta(1 + number), "many values"),
+        ("{:06d}".format, str, "leading or trailing zeros"),
+    ],
+    ids=["ids", "dates", "zeros"],
+)
+def test_rows_that_come_a_few_at_a_time_are_judged_together(spell, mistake, message, n_rows):
+    rng = np.random.default_rng(0)
+    encoder = fitted(list(map(spell, rng.integers(0, 2000, 4000).tolist())))
+
+    def serve(spell):
+        for numbers in rng.integers(0, 2000, (330 // (n_rows or 1), n_rows or 1)).tolist():
+            keys = list(map(spell, numbers))
+            encoder.transform(pd.DataFrame({"k": keys})) if n_rows else encoder.transform_one({"k": keys[0]})
+
+    serve(spell)
+    only_warning(lambda: serve(mistake), message)
+
+
+def test_one_new_customer_may_send_many_single_rows():
+    encoder = fitted(TOWNS * 100)
+    assert [encoder.transform_one({"k": "new"}) for _ in range(500)] == [{"k": 0.5}] * 500
+
+
+@pytest.mark.parametrize(("old", "new"), [(None, ""), (None, "N/A"), ("", None), ("007", "7"), ("Oslo", "OSLO ")])
+def test_four_rows_are_enough_for_another_spelling(old, new):
+    encoder = TargetEncoder(smooth=0).fit([old, old, "a", "a"], [1, 1, 0, 0])
+    assert only_warning(lambda: encoder.transform([new]), "where training had").tolist() == [[0.5]]
+
+
+@pytest.mark.parametrize("n_trial_rows", [0, 5])
+def test_a_trial_does_not_use_up_the_close_look_of_the_first_call(n_trial_rows):
+    encoder = fitted([*TOWNS, None] * 1000)
+    encoder.transform(pd.DataFrame({"k": TOWNS[:n_trial_rows]}))
+    keys = TOWNS * 1000
+    keys[1:200:17] = [""] * 12  # Between the rows of a later call's sample.
+    only_warning(lambda: encoder.transform(pd.DataFrame({"k": keys})), "has '' where")
+
+
 def test_work_that_is_put_off_warns_at_the_line_that_asked_for_it():
     later = warning_from_here(fitted(["Oslo", "Lima"] * 30).transform)
     with ThreadPoolExecutor(1) as pool:
@@ -231,7 +274,9 @@ def test_pruned_values_are_expected_and_a_mistake_still_shows():
 def test_the_other_encoders_warn_too(kind):
     X = pd.DataFrame({"k": TOWNS * 30})
     encoder = only_warning(lambda: kind().fit(X, ["yes", "no", ""] * 100), "the blank ''")
+    copy = pickle.loads(pickle.dumps(encoder))
     only_warning(lambda: encoder.transform(X.map(str.upper)), "differ in case")
+    only_warning(lambda: [copy.transform_one({"k": f"shop {number}"}) for number in range(200)], "many values")
 
 
 @pytest.mark.parametrize("name", tables.available())

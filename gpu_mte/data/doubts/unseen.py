@@ -29,6 +29,8 @@ LOST_SHARE_TO_WARN = 0.3
 """Of the rows that should have been known. Ordinary drift stays well below it."""
 COMMON_SHARE, COMMON_ROWS = 0.01, 10
 """A category is common if it has this share and number of the training rows, and should have as many now."""
+POOLED_ROWS = 100
+"""Rows that come a few at a time are judged in runs of this many."""
 
 _STEPS = (1, 3, 7, 17, 31, 61, 127, 257, 509, 1021, 2039, 4099, 8191, 16_381, 65_521, 262_147, 1_048_583, 2_097_169)
 
@@ -61,37 +63,37 @@ class UnseenWatch:
         self._is_declared = is_declared
         self._values_met = 0
         self._cleared_surprise = 0.0
-        self.usual = (0, 0.0)
-        """A size of sample, and how many unseen rows in it the next call may let pass without asking."""
+        self.usual: dict[int, float] = {}
+        """For a size of sample, how many unseen rows in it a call may let pass without asking."""
+        self._run_start = self._unseen_in_run = 0
+        self._values_in_run: list[Any] | None = None
         self._markers_met: set[Any] = set()
         self._spellings_by_rounding: dict[bool, KnownSpellings] = {}
 
     def doubt(self, column: Column, codes: Array, step: int, is_full_check: bool) -> str | None:
         """The warning, if one is due. `codes`, on the host, are those of every `step`th row."""
         n_unseen = len(codes) - int(np.count_nonzero(codes))
-        has_new_gaps = column.missing is not None and not self._vocabulary.has_missing
-        if has_new_gaps:
+        if self._has_new_gaps(column):
             n_unseen += int(np.count_nonzero(codes == MISSING))
         if not n_unseen:
             return None
-        expected = self._expected_share
-        # Both these rows and the training rows are samples, and each adds its variance.
-        variance = expected * (1 - expected) * (1 / len(codes) + 1 / self._n_rows)
-        surprise = (n_unseen / len(codes) - expected) / math.sqrt(variance)
-        self.usual = (len(codes), len(codes) * (expected + SURPRISE_TO_LOOK * math.sqrt(variance)))
-        if surprise > SURPRISE_TO_LOOK:
+        expected, deviation = self._expected_share, self._deviation(len(codes))
+        surprise = (n_unseen / len(codes) - expected) / deviation
+        self.usual[len(codes)] = len(codes) * (expected + SURPRISE_TO_LOOK * deviation)
+        # Too few training rows make nothing a surprise.
+        is_half_lost = is_full_check and not self._expected_rows and 2 * n_unseen >= len(codes)
+        if surprise > SURPRISE_TO_LOOK or is_half_lost:
             # After a look that found nothing, like calls are mostly let through, so that drift costs little.
             if not is_full_check and surprise < 1.5 * self._cleared_surprise:
                 return None
             self._cleared_surprise = surprise
         elif not is_full_check or n_unseen < COMMON_ROWS or not len(self._vanished(codes)):
             return None
-        positions = np.flatnonzero(codes <= (MISSING if has_new_gaps else UNKNOWN))
-        unseen = Counter(_values_at(column, positions * step))
+        unseen = Counter(self.unseen_values(column, codes, step))
         return (
             self._respelled(unseen, len(codes), column.type)
             or self._replaced(unseen, codes)
-            or self._mostly_unseen(unseen, len(codes), surprise)
+            or self._mostly_unseen(unseen, len(codes))
         )
 
     def doubt_of_one(self, value: Any) -> str | None:
@@ -102,6 +104,44 @@ class UnseenWatch:
         if is_first_marker:
             self._markers_met.add(value)
         return self._respelled(Counter([value]), 1, self._vocabulary.type) if is_cheap or is_first_marker else None
+
+    def pool(self, n_unseen: int, n_pooled_rows: int) -> bool:
+        """Count a small call's unseen rows, and say whether `doubt_of_pooled` wants their values.
+
+        It does for one run of rows, after a run that had far too many.
+        """
+        if self._values_in_run is not None:
+            return True
+        self._unseen_in_run += n_unseen
+        if (n_rows := n_pooled_rows - self._run_start) >= POOLED_ROWS:
+            self._values_in_run = [] if self._is_far_more(self._unseen_in_run, n_rows) else None
+            self._run_start, self._unseen_in_run = n_pooled_rows, 0
+        return False
+
+    def doubt_of_pooled(self, values: list[Any], n_pooled_rows: int) -> str | None:
+        if (in_run := self._values_in_run) is None:
+            return None
+        in_run += values
+        if (n_rows := max(n_pooled_rows - self._run_start, len(in_run))) < POOLED_ROWS:
+            return None
+        self._run_start, self._values_in_run, unseen = n_pooled_rows, None, Counter(in_run)
+        return self._respelled(unseen, n_rows, self._vocabulary.type) or self._mostly_unseen(unseen, n_rows)
+
+    def unseen_values(self, column: Column, codes: Array, step: int) -> list[Any]:
+        return _values_at(column, step * np.flatnonzero(codes <= (MISSING if self._has_new_gaps(column) else UNKNOWN)))
+
+    def _has_new_gaps(self, column: Column) -> bool:
+        return column.missing is not None and not self._vocabulary.has_missing
+
+    def _deviation(self, n_rows: int) -> float:
+        """Of the unseen share. Both these rows and the training rows are samples, and each adds its variance."""
+        expected = self._expected_share
+        return math.sqrt(expected * (1 - expected) * (1 / n_rows + 1 / self._n_rows))
+
+    def _is_far_more(self, n_unseen: int, n_rows: int) -> bool:
+        expected = self._expected_share
+        excess = max(expected, LOST_SHARE_TO_WARN * (1 - expected), SURPRISE_TO_WARN * self._deviation(n_rows))
+        return n_unseen >= max(COMMON_ROWS, (expected + excess) * n_rows)
 
     def _respelled(self, unseen: Counter[Any], n_rows: int, type: ValueType) -> str | None:
         known = self._spellings(_may_be_rounded(type, self._vocabulary.type))
@@ -114,6 +154,8 @@ class UnseenWatch:
         # Where training had stray spellings of its own, as free text does, so will new rows.
         strays = sum(self._most_common[value] < 1.5 for value in known.variants) + self._rows_left_out
         enough, chance = (5, 1e-6) if known.variants or strays else (min(5, n_rows / 10), 0.01)
+        if not (known.variants or strays) and 2 * count >= n_rows:
+            chance = 1  # However few the training rows, half of these are no slip.
         if count < enough or bdtrc(count - 1, n_rows, min((strays + 0.5) / (self._n_rows + 1), 1)) > chance:
             return None
         value, (old, difference) = next(iter(alike.items()))
@@ -143,12 +185,9 @@ class UnseenWatch:
             "replace one by the other; if not, fit on newer rows."
         )
 
-    def _mostly_unseen(self, unseen: Counter[Any], n_rows: int, surprise: float) -> str | None:
-        share, expected = unseen.total() / n_rows, self._expected_share
-        is_far_more = share >= max(2 * expected, expected + LOST_SHARE_TO_WARN * (1 - expected))
+    def _mostly_unseen(self, unseen: Counter[Any], n_rows: int) -> str | None:
         # The many rows of one new customer are one surprise, not many.
-        is_varied = len(unseen) >= min(5, len(self._vocabulary))
-        if not (is_far_more and is_varied and surprise > SURPRISE_TO_WARN and unseen.total() >= COMMON_ROWS):
+        if len(unseen) < min(5, len(self._vocabulary)) or not self._is_far_more(unseen.total(), n_rows):
             return None
         new = ", ".join(show(value) for value, _ in unseen.most_common(3))
         old = ", ".join(map(show, list(self._most_common)[:3]))

@@ -4,11 +4,12 @@ import sys
 from collections import deque
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from gpu_mte.arrays import Array, is_cudf, is_cupy
+from gpu_mte.backends.protocol import MISSING
 from gpu_mte.data.column import Column
 from gpu_mte.data.doubts.unseen import UnseenWatch, rows_to_watch
 from gpu_mte.data.vocabulary import Vocabulary
@@ -16,6 +17,8 @@ from gpu_mte.errors import DataWarning, warn
 
 CALLS_BETWEEN_FULL_CHECKS, ALWAYS_FULLY_CHECKED = 32, 2**22
 """Looking for a vanished category would show in the time of a call with fewer rows, so those take it in turn."""
+FEW_ROWS = 32
+"""Calls with fewer say little alone, so they are also judged together."""
 
 
 class Trained(NamedTuple):
@@ -32,65 +35,94 @@ class Watches:
         self, columns: Mapping[Hashable, Trained], total_weight: Array, n_rows: int | None, warned: set[Hashable]
     ) -> None:
         """`n_rows` is None where it is not known; a unit of weight is then taken for a row."""
-        self._columns, self._n_rows, self.warned = columns, n_rows, warned
+        self.columns, self._n_rows, self.warned = columns, n_rows, warned
         self._total_weight = _HostCopy(total_weight)
         self._weights = {name: _HostCopy(trained.weights) for name, trained in columns.items()}
-        self._watches: dict[Hashable, UnseenWatch] = {}
-        self._under_way: dict[Hashable, _Sample] = {}
-        self._n_calls = 0
+        self.made: dict[Hashable, UnseenWatch] = {}
+        """A column's watch is made when its first unseen value comes."""
+        self.under_way: dict[Hashable, _Sample] = {}
+        self.n_calls = self.largest_call = 0
+        self.n_pooled_rows = 0
+        """All rows so far of `transform_one` and of calls with `FEW_ROWS`."""
 
-    def see(self, name: Hashable, column: Column, codes: Array) -> "Finding":
-        """Look at a column's codes, from any thread. Pass the result to `report`."""
-        if name in self.warned:
-            return None
-        rows = rows_to_watch(len(codes), not self._n_calls)
-        is_full_check = len(codes) >= ALWAYS_FULLY_CHECKED or not self._n_calls % CALLS_BETWEEN_FULL_CHECKS
-        if not isinstance(codes, np.ndarray):
-            return _Sample(column, _HostCopy(codes[rows]), rows.step, is_full_check)
-        sample = codes if rows.step == 1 else codes[rows]
-        if column.missing is None:  # The usual cases come first, since each step shows in a small transform.
-            n_unseen = len(sample) - int(np.count_nonzero(sample))
-            if not n_unseen:
-                return None
-            size, allowed = self._watches[name].usual if name in self._watches else (0, 0)
-            if n_unseen <= allowed and size == len(sample) and not is_full_check:
-                return None
-        return self._watch(name).doubt(column, sample, rows.step, is_full_check)
-
-    def report(self, findings: Mapping[Hashable, "Finding"]) -> None:
-        """Warn, from the caller's thread. A sample that is still on its way from a GPU is left for the next call.
-
-        Only the first call waits for it, as it has already waited for its tables, and may be the only call.
-        """
-        may_wait = not self._n_calls
-        self._n_calls += 1
-        for name in self._columns if self._under_way or any(findings.values()) else ():
-            for finding in (self._under_way.pop(name, None), findings.get(name)):
-                if isinstance(finding, _Sample) and not (may_wait or finding.codes.has_arrived):
-                    self._under_way.setdefault(name, finding.detached())
-                elif isinstance(finding, _Sample):
-                    column, codes, step, is_full_check = finding
-                    self._warn(name, self._watch(name).doubt(column, codes.read(), step, is_full_check))
-                else:
-                    self._warn(name, finding)
-
-    def meet(self, name: Hashable, value: Any) -> None:
+    def meet(self, name: Hashable, value: Hashable) -> None:
         """For an unseen value that is served alone. None stands for missing."""
-        if name not in self.warned:
-            self._warn(name, self._watch(name).doubt_of_one(value))
+        if name in self.warned:
+            return
+        watch = self.made.get(name) or self.watch(name)
+        if value is None or isinstance(value, str):
+            self.warn(name, watch.doubt_of_one(value))
+        if watch.pool(1, self.n_pooled_rows):
+            self.warn(name, watch.doubt_of_pooled([value], self.n_pooled_rows))
 
-    def _warn(self, name: Hashable, message: str | None) -> None:
+    def warn(self, name: Hashable, message: str | None) -> None:
         if message is not None and name not in self.warned:
             warn(message, DataWarning)
             self.warned.add(name)  # Not reached where warnings are errors, so that every such call fails.
 
-    def _watch(self, name: Hashable) -> UnseenWatch:
-        if name not in self._watches:
-            vocabulary, _, is_declared = self._columns[name]
+    def watch(self, name: Hashable) -> UnseenWatch:
+        if name not in self.made:
+            vocabulary, _, is_declared = self.columns[name]
             total = float(self._total_weight.read().sum())
             weights, n_rows = self._weights[name].read(), self._n_rows or total
-            self._watches[name] = UnseenWatch(name, vocabulary, weights, total, n_rows, is_declared)
-        return self._watches[name]
+            self.made[name] = UnseenWatch(name, vocabulary, weights, total, n_rows, is_declared)
+        return self.made[name]
+
+
+class Look:
+    """One call's look at its columns. Each step on the way of clean rows shows in the time of a small call."""
+
+    __slots__ = ("_findings", "_is_full_check", "_n_rows", "_rows", "_watches")
+
+    def __init__(self, watches: Watches, n_rows: int) -> None:
+        # A trial with a few rows must not use up the close look that the first call gets.
+        is_first_of_its_size = n_rows > 2 * watches.largest_call
+        self._watches, self._n_rows, self._rows = watches, n_rows, rows_to_watch(n_rows, is_first_of_its_size)
+        self._is_full_check = (
+            is_first_of_its_size or n_rows >= ALWAYS_FULLY_CHECKED or not watches.n_calls % CALLS_BETWEEN_FULL_CHECKS
+        )
+        self._findings: dict[Hashable, str | _Sample | None] = {}
+        if n_rows < FEW_ROWS:
+            watches.n_pooled_rows += n_rows
+
+    def see(self, name: Hashable, column: Column, codes: Array) -> None:
+        """Look at a column's codes, from any thread."""
+        rows, watches = self._rows, self._watches
+        sample = codes if rows.step == 1 else codes[rows]
+        if not isinstance(sample, np.ndarray):
+            if name not in watches.warned:
+                self._findings[name] = _Sample(column, _HostCopy(sample), rows.step, self._is_full_check)
+            return
+        size = len(sample)
+        n_unseen = size - int(np.count_nonzero(sample))
+        if column.missing is not None and not watches.columns[name].vocabulary.has_missing:
+            n_unseen += int(np.count_nonzero(sample == MISSING))
+        if not n_unseen or name in watches.warned:
+            return
+        watch = watches.made.get(name) or watches.watch(name)
+        if self._is_full_check or n_unseen > watch.usual.get(size, 0):
+            self._findings[name] = watch.doubt(column, sample, rows.step, self._is_full_check)
+        if size < FEW_ROWS and watch.pool(n_unseen, watches.n_pooled_rows) and not self._findings.get(name):
+            self._findings[name] = watch.doubt_of_pooled(watch.unseen_values(column, sample, 1), watches.n_pooled_rows)
+
+    def report(self) -> None:
+        """Warn, from the caller's thread. A sample that is still on its way from a GPU is left for the next call.
+
+        Only the first call waits for it, as it has already waited for its tables, and may be the only call.
+        """
+        watches = self._watches
+        for name in watches.columns if self._findings or watches.under_way else ():
+            for finding in (watches.under_way.pop(name, None), self._findings.get(name)):
+                if not isinstance(finding, _Sample):
+                    watches.warn(name, finding)
+                elif watches.largest_call and not finding.codes.has_arrived:
+                    watches.under_way.setdefault(name, finding.detached())
+                else:
+                    column, codes, step, is_full_check = finding
+                    watches.warn(name, watches.watch(name).doubt(column, codes.read(), step, is_full_check))
+        watches.n_calls += 1
+        if self._n_rows > watches.largest_call:
+            watches.largest_call = self._n_rows
 
 
 class _HostCopy:
@@ -136,6 +168,3 @@ class _Sample(NamedTuple):
         if is_cudf(self.column.values) and self.column.indices is None:
             return self  # cuDF would wait to take them.
         return self._replace(column=self.column.take(np.arange(0, len(self.column), self.step)), step=1)
-
-
-Finding = str | _Sample | None

@@ -1,19 +1,18 @@
 """All that an encoder has learned, and what is derived from that on first use."""
 
 import sys
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import Backend
-from gpu_mte.data.column import Column, ValueType
+from gpu_mte.data.column import ValueType
 from gpu_mte.data.doubts.watches import Watches
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.vocabulary import can_always_unite
 from gpu_mte.encoding.fitted.as_of import AsOf
-from gpu_mte.encoding.fitted.doubts import watches_for
+from gpu_mte.encoding.fitted.doubts import WatchedCoder, watches_for
 from gpu_mte.encoding.fitted.listing import Listing
 from gpu_mte.encoding.fitted.lookup import Lookup, build_lookups, coder_for, encode
 from gpu_mte.encoding.fitted.merging import merge_states, unite_clocks
@@ -23,7 +22,6 @@ from gpu_mte.encoding.fitted.serving import RowEncoder
 from gpu_mte.encoding.fitted.serving_as_of import RowEncoderAsOf
 from gpu_mte.encoding.fitted.settling import history_of, require_not_late, settle
 from gpu_mte.encoding.keys.base import Codebook, Coder, Key
-from gpu_mte.encoding.keys.column import ColumnKey, SingleKey
 from gpu_mte.encoding.keys.declared import DeclaredPart
 from gpu_mte.encoding.naming import output_names
 from gpu_mte.encoding.reading.targets import fixed_priors, warn_of_doubtful_targets
@@ -123,18 +121,8 @@ class Fitted:
             self._as_of[type, backend.on_device] = AsOf(self.served, type, backend)
         return self._as_of[type, backend.on_device]
 
-    @contextmanager
-    def watched_coder(self, frame: Frame, backend: Backend) -> Iterator[Coder]:
-        """A coder for new rows. Afterwards, any column whose unseen values look like a mistake gets its warning."""
-        coder, watches, findings = coder_for(self.served, frame, backend), self.watches, {}
-
-        def watch(key: SingleKey, column: Column, codes: Array) -> None:
-            if isinstance(key, ColumnKey):
-                findings[key.column] = watches.see(key.column, column, codes)
-
-        coder.watch = watch
-        yield coder
-        watches.report(findings)
+    def watched_coder(self, frame: Frame, backend: Backend) -> WatchedCoder:
+        return WatchedCoder(coder_for(self.served, frame, backend), self.watches, frame.n_rows)
 
     def lookups(self, backend: Backend | None = None) -> dict[Key, Lookup]:
         """One set for the host, which is the default, and one for the device. With a history, as of `as_of_`."""

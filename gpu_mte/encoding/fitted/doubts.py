@@ -7,13 +7,30 @@ import numpy as np
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.protocol import MISSING
 from gpu_mte.data.column import FLOAT
-from gpu_mte.data.doubts.watches import Trained, Watches
-from gpu_mte.encoding.keys.base import Key
+from gpu_mte.data.doubts.watches import Look, Trained, Watches
+from gpu_mte.encoding.keys.base import Coder, Key
 from gpu_mte.encoding.state import State
 from gpu_mte.errors import DataWarning, warn
 
 MEASUREMENT_VALUES, MEASUREMENT_SHARE = 30, 0.9
 """A column of fractions is a measurement if it has this many distinct values, and this many for each row."""
+
+
+class WatchedCoder:
+    """A context that gives a coder for new rows. Afterwards, each column that looks like a mistake gets its warning."""
+
+    __slots__ = ("_coder", "_look")
+
+    def __init__(self, coder: Coder, watches: Watches, n_rows: int) -> None:
+        self._coder, self._look = coder, Look(watches, n_rows)
+        coder.watch = self._look.see
+
+    def __enter__(self) -> Coder:
+        return self._coder
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if error_type is None:
+            self._look.report()
 
 
 def watches_for(state: State, warned: set[Hashable]) -> Watches:

@@ -1,6 +1,6 @@
 """Finding the codes of a single row with dictionaries, in microseconds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
@@ -55,6 +55,8 @@ class RowCoder:
 
     def codes(self, row: Mapping[Any, Any]) -> list[int]:
         """In the order of the schema's keys."""
+        if self._watches is not None:
+            self._watches.n_pooled_rows += 1
         codes = []
         for key, name, is_plain, known, plain_types in self._singles:
             try:
@@ -96,13 +98,15 @@ class RowCoder:
             if (is_exact or type(category).__name__ in ("datetime", "Timestamp", "date")) and category in known:
                 return known[category]
             if is_exact and settings.handle_unknown != "error":
-                if isinstance(value, str):
-                    self._show_unseen(key, value)
+                self._show_unseen(key, value)
                 return UNKNOWN
         coder = Coder(lambda name: read_column([value], name), calibrations, settings, NumpyBackend(), (), {})
-        return int(key.find(vocabulary, coder)[0])
+        code = int(key.find(vocabulary, coder)[0])
+        if code == UNKNOWN and isinstance(value, Hashable):
+            self._show_unseen(key, value)
+        return code
 
-    def _show_unseen(self, key: SingleKey, value: str | None) -> None:
+    def _show_unseen(self, key: SingleKey, value: Hashable) -> None:
         if self._watches is not None and isinstance(key, ColumnKey):
             self._watches.meet(key.column, value)
 

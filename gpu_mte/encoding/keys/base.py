@@ -112,8 +112,8 @@ class Coder:
     codes: dict[Key, Array] = field(default_factory=dict)
     declared: Mapping[Key, Vocabulary] = field(default_factory=dict)
     """For keys that may learn only these categories."""
-    watch: Callable[[Any, Column, Array], None] | None = None
-    """Is shown each single key, its categories and the codes that were found for them."""
+    watch: Callable[[Hashable, Column, Array], None] | None = None
+    """Is shown the name of each plain column, its values and the codes that were found for them."""
 
     def code(self, key: Key) -> Array:
         codes = self.codes.pop(key, None)

@@ -60,8 +60,8 @@ class SingleKey(Key):
             codes[codes == MISSING] = UNKNOWN
         if settings.handle_unknown == "error" and bool((codes == UNKNOWN).any()):
             raise _unknown_error(column, codebook, to_host(coder.backend.xp.flatnonzero(codes == UNKNOWN)))
-        if coder.watch is not None:
-            coder.watch(self, column, codes)
+        if coder.watch is not None and self.kind == ColumnKey.kind:
+            coder.watch(self.column, column, codes)
         return codes
 
     def unite(
