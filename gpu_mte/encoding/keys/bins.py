@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_mte.arrays import to_host
+from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.column import EMPTY, FLOAT, Column
 from gpu_mte.data.numbers import as_floats
@@ -60,15 +60,15 @@ class Bins(SingleKey):
         """The inner edges."""
         if not self.samples_rows:
             return tuple(self.bins)
-        values = to_host(as_floats(sample, backend))
-        is_usable = np.isfinite(values) if sample.missing is None else np.isfinite(values) & ~to_host(sample.missing)
-        values = np.sort(values[is_usable])
+        xp, values = backend.xp, as_floats(sample, backend)
+        is_finite = xp.isfinite(values)
+        values = xp.sort(values[is_finite if sample.missing is None else is_finite & ~backend.asarray(sample.missing)])
         if not len(values):
             return ()
-        edges, repeats = np.unique(np.quantile(values, np.arange(self.bins) / self.bins), return_counts=True)
+        edges, repeats = np.unique(_quantiles(values, np.arange(self.bins) / self.bins), return_counts=True)
         # A value that fills a bin, as zero often does, gets one to itself: its spare edge goes to the next value.
-        following = np.searchsorted(values, edges[repeats > 1], side="right")
-        return tuple(np.union1d(edges[1:], values[following[following < len(values)]]).tolist())
+        following = xp.searchsorted(values, backend.asarray(edges[repeats > 1]), side="right")
+        return tuple(np.union1d(edges[1:], to_host(values[following[following < len(values)]])).tolist())
 
     def categorise(self, column: Column, calibration: Calibration, backend: Backend) -> Column:
         if column.type == EMPTY:
@@ -82,3 +82,12 @@ class Bins(SingleKey):
             return NotImplemented
         position = bisect_right(calibration, float(value))
         return calibration[position - 1] if position else -math.inf
+
+
+def _quantiles(ordered: Array, shares: Array) -> Array:
+    """`np.quantile`, to the last bit, for which only the two neighbours of each come to the host."""
+    places = (len(ordered) - 1) * shares
+    below = places.astype("int64")
+    neighbours = namespace(ordered).asarray(np.stack([below, np.minimum(below + 1, len(ordered) - 1)]))
+    (low, high), part = to_host(ordered.take(neighbours)), places - below
+    return np.where(part < 0.5, low + (high - low) * part, high - (high - low) * (1 - part))
