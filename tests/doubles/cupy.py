@@ -18,7 +18,7 @@ bool_ dtype e finfo float16 float32 float64 floating iinfo inf int8 int16 int32 
 issubdtype nan newaxis number pi promote_types uint8 uint16 uint32 uint64
 """
 _UFUNCS = """
-abs absolute add bitwise_and bitwise_or bitwise_xor ceil copysign cos divide divmod equal exp exp2 expm1
+abs absolute add arcsinh bitwise_and bitwise_or bitwise_xor ceil copysign cos divide divmod equal exp exp2 expm1
 floor floor_divide fmax fmin greater greater_equal hypot invert isfinite isinf isnan left_shift less
 less_equal log log10 log1p log2 logical_and logical_not logical_or logical_xor maximum minimum mod multiply
 negative nextafter not_equal power reciprocal remainder right_shift rint sign sin sqrt square subtract tanh
@@ -129,6 +129,9 @@ class _Stream:
         event = _Event()
         event.record()
         return event
+
+    def wait_event(self, event):
+        """The device waits, and the host goes on."""
 
     def synchronize(self):
         ledger.note_wait()

@@ -1,6 +1,7 @@
 """The doubles take no call that the real libraries refuse, and are strict where those are."""
 
 import importlib.util
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,14 @@ ROOT = Path(__file__).parents[2]
 
 def test_snapshot_covers_everything_that_the_doubles_offer():
     assert set(signatures.PARAMETERS) == signatures.DECLARED
+
+
+def test_the_package_asks_cupy_only_for_what_the_double_has():
+    """So also on lines that no test reaches with a device array. The snapshot shows that the real CuPy has it too."""
+    sources = "".join(path.read_text() for path in (ROOT / "gpu_mte").rglob("*.py"))
+    names = set(re.findall(r"(?:\bxp|\bnamespace\([^()]*\)|(?<![\w`])cupy)\.(\w+)\(", sources))
+    assert {"zeros", "searchsorted", "RawModule"} <= names
+    assert [name for name in names if not hasattr(cupy_double, name)] == []
 
 
 @pytest.mark.parametrize("library", ["cupy", "cudf"])

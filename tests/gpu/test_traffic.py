@@ -1,11 +1,14 @@
 """Rows stay on the device, and the number of calls and waits does not grow with the job."""
 
+import weakref
+
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.exceptions import ConvergenceWarning
 
-from gpu_mte import Expanding, TargetEncoder, metrics
-from tests.doubles import recording
+from gpu_mte import Bins, DatePart, Expanding, JointEncoder, TargetEncoder, Within, Words, metrics
+from tests.doubles import has_gpu, recording
 
 LEVELS = 40
 
@@ -29,6 +32,7 @@ def make_frame(cudf, n_rows):
         "weight": rng.random(n_rows),
         "group": rng.integers(7, size=n_rows),
         "time": rng.integers(10**6, size=n_rows),
+        "day": pd.to_datetime(ids, unit="D"),
     }
     return cudf.from_pandas(pd.DataFrame(columns))
 
@@ -65,6 +69,68 @@ def test_the_encoder_copies_no_rows_to_the_host(cudf, target, settings, argument
         encoder.transform(frame)
 
     assert_copies_do_not_grow(cudf, job)
+
+
+@pytest.mark.parametrize("target", ["amount", "label"])
+@pytest.mark.parametrize("smooth", ["bayes", 3])
+def test_the_joint_encoder_copies_no_rows_to_the_host(cudf, target, smooth):
+    def job(frame):
+        keys = ["dense", "category", Words("text"), Bins("time", 4)]
+        encoder = JointEncoder(keys, crosses=[("dense", "text")], numeric=["time"], smooth=smooth, cv=2, max_iter=3)
+        with pytest.warns(ConvergenceWarning):
+            assert isinstance(encoder.fit_transform(frame, target, sample_weight="weight"), cudf.DataFrame)
+        assert isinstance(encoder.transform(frame), cudf.DataFrame)
+
+    assert_copies_do_not_grow(cudf, job)
+
+
+@pytest.mark.filterwarnings("ignore:The first rows in time", "ignore:'time' is before as_of_")
+@pytest.mark.parametrize("cv", [5, Expanding(half_life=10**5, time="time")])
+def test_keys_of_every_kind_copy_no_rows_to_the_host(cudf, cv):
+    def job(frame):
+        keys = [Bins("weight", 4), DatePart("day", "weekday"), Within("text", "group")]
+        encoder = TargetEncoder(keys, stats=["mean", "var", "max"], cv=cv, min_count=2)
+        encoder.fit_transform(frame, "amount")
+        encoder.transform(frame)
+
+    assert_copies_do_not_grow(cudf, job)
+
+
+def test_scores_of_probabilities_copy_no_rows_to_the_host(cudf):
+    def job(frame):
+        true, scores = frame["label"].values == 0, frame["weight"]
+        for name in ("roc_auc_score", "average_precision_score", "log_loss", "brier_score_loss", "roc_curve"):
+            getattr(metrics, name)(true, scores)
+            getattr(metrics, name)(true, scores, sample_weight=frame["group"])
+
+    assert_copies_do_not_grow(cudf, job)
+
+
+def test_a_clean_transform_waits_only_to_make_each_keys_table(cupy):
+    X = cupy.arange(6000).reshape(-1, 3) % 7
+    encoder = TargetEncoder(crosses=[(0, 1), (1, 2)]).fit(X, X[:, 0] % 2)
+    for most in (5, 0):
+        with recording() as ledger:
+            encoder.transform(X)
+        assert ledger.synchronisations <= most
+
+
+@pytest.mark.skipif(has_gpu(), reason="it plays a busy device")
+def test_pinned_memory_outlives_the_copy_into_it(cupy, monkeypatch):
+    """CuPy would stage an upload in a block that was freed too soon, and the late copy would overwrite that."""
+    import cupyx
+
+    blocks, allocate, ids = [], cupyx.empty_pinned, cupy.arange(3000) % 10
+    encoder = TargetEncoder().fit(ids, ids % 2)
+    encoder.transform(ids)
+    with monkeypatch.context() as busy:
+        busy.setattr(type(cupy.cuda.Event()), "done", False)
+        busy.setattr(cupyx, "empty_pinned", lambda *shape: blocks.append(weakref.ref(new := allocate(*shape))) or new)
+        for _ in range(3):
+            encoder.transform(ids)
+    assert [block() is not None for block in blocks] == [True] * 3
+    encoder.transform(ids)
+    assert [block() is not None for block in blocks] == [False] * 3
 
 
 @pytest.mark.parametrize("labels", ["label", "category", "time"])

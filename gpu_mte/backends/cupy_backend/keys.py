@@ -35,11 +35,12 @@ class HashIndex:
         self._slots = _vacant_slots(len(distinct))
         table = (self._slots, len(self._slots))
         launch("keys.cu", f"fill_{self._kind}", len(distinct), *self._distinct, len(distinct), *table)
-        cupy.cuda.get_current_stream().synchronize()  # Other threads will read it from streams of their own.
+        self._filled = cupy.cuda.get_current_stream().record()  # Other threads read it from streams of their own.
 
     def find(self, values: Values) -> Array:
         n_rows, codes = len(values), cupy.empty(len(values), dtype="int32")
         if n_rows:
+            cupy.cuda.get_current_stream().wait_event(self._filled)
             keys, item = ((packed(values),), values.dtype) if is_array(values) else (_buffers(values), "int64")
             table = (*map(packed, self._distinct), packed(self._slots), len(self._slots))
             launch("keys.cu", f"find_{self._kind}", n_rows, *keys, n_rows, *table, codes, item=item)
