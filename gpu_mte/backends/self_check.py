@@ -9,7 +9,7 @@ import pyarrow as pa
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.counters import label_counter
 from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import FIRST, Backend, Decay, Parent, Response
+from gpu_mte.backends.protocol import FIRST, Backend, Decay, Parent, Response, Smoothing
 from gpu_mte.errors import BackendCheckError
 
 UNPROVEN = ("cupy", "cudf")
@@ -69,7 +69,12 @@ def _job(backend: Backend) -> Iterator[tuple[str, Array]]:
     sums = deal.sums(codes, size, response)
     yield "folds", deal.ids
     yield "counts", sums[codes]
-    yield "sums", backend.group_sums(codes, size, None, 1, Response(move(amounts), move(amounts**2)))[codes]
+    numbers = Response(move(amounts), move(amounts**2))
+    by_fold = backend.group_sums(codes, size, deal.ids, _N_FOLDS, numbers)
+    yield "sums", by_fold[codes]
+    spread = backend.group_squares(codes, deal.ids, numbers, xp.ones((size, _N_FOLDS)))
+    yield "spreads", backend.pool_other_folds(by_fold, spread)[codes]
+    yield "sums of other folds", backend.sum_other_folds(by_fold)[codes]
 
     prior = xp.full((_N_FOLDS, 1), 0.5)
     _, profile = backend.sum_others_and_profile(sums, prior)
@@ -81,8 +86,25 @@ def _job(backend: Backend) -> Iterator[tuple[str, Array]]:
     parents = [Parent(means, move(ids[None] > 5)), Parent(1 - means, move(ids[None] < 99))]
     backend.means_toward_parents(sums, codes, deal.ids, parents, strength, crossed)
     yield "means of crosses", crossed
+    request = Smoothing(by_fold, codes, deal.ids, prior, False, strength, spread=spread[..., None], is_std=True)
+    backend.smoothed_moments(request, means)
+    yield "standard deviations", means
+    rows = (move(ids.astype(np.int32)[None]), numbers.values[None], numbers.weights, deal.ids)
+    effects = move(rng.normal(size=(_N_FOLDS, 1, 201)))
+    yield "a joint model's sweep", backend.effect_sums(*rows, effects, prior)
 
     ages = move(np.linspace(0, 9, _N_ROWS))
-    yield "running sums", backend.running_sums(codes, size, response, None, Decay(ages, ages))
-    matrix = label_counter(backend).matrix(move(ids % 7), move(ids % 3), None, 128)
-    yield "the confusion matrix", to_host(matrix)[:7, :7]
+    by_key = backend.running_sums(codes, size, response, None, Decay(ages, ages))
+    overall = backend.running_sums(None, 1, numbers, None, Decay(ages, ages))[1:]
+    yield "running sums", by_key
+    priors = overall[:, 1:] / overall[:, :1]
+    if backend.on_device:  # Its short cut must give the same again.
+        past, stops = backend.past(ages, 0), [_N_ROWS // 2, _N_ROWS]
+        by_key = past.by_key(codes, size, response, 1.0, stops, prior[:1], 1.0).sums[:, 0]
+        priors = past.overall(numbers, 1.0, stops).priors[1:]
+    yield "sums in time", by_key
+    yield "priors in time", priors
+
+    counter, true, predicted = label_counter(backend), move(ids % 7), move(ids % 3)
+    yield "the confusion matrix", to_host(counter.matrix(true, predicted, None, 128))[:7, :7]
+    yield "the totals of each class", counter.margins(true, predicted, numbers.weights, 7)

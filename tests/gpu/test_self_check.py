@@ -26,6 +26,8 @@ def test_a_sound_backend_is_checked_once(gpu_backend, monkeypatch):
     [
         ("smoothed_means", lambda *arguments: arguments[-1].fill(0.5), "differs from numpy in means"),
         ("likeliest_strength", lambda self, profile, squares: squares, "differs from numpy in the strength"),
+        ("effect_sums", lambda self, *arguments: arguments[-2], "differs from numpy in a joint model's sweep"),
+        ("past", lambda *arguments: 1 / 0, "raised ZeroDivisionError.* in sums in time"),
         ("index", lambda *arguments: 1 / 0, "raised ZeroDivisionError.* in finding keys"),
     ],
 )
