@@ -7,11 +7,13 @@ from itertools import combinations, islice
 
 import numpy as np
 import pyarrow as pa
+from sklearn.exceptions import ConvergenceWarning
 
-from gpu_mte import DataWarning, Expanding, TargetEncoder, metrics
+from gpu_mte import DataWarning, Expanding, JointEncoder, TargetEncoder, metrics
 
 N_CLASSES = 10
 N_CROSSES = 200
+N_SWEEPS = 5
 CROSSED_LEVELS = np.geomspace(3, 10_000, 21).astype(int)
 SECONDS_A_DAY = 86_400
 HALF_LIFE = 30 * SECONDS_A_DAY
@@ -78,6 +80,11 @@ def columns_and_flags(n_rows, n_levels):
     return columns, (rng.random(n_rows) < (columns[:, 3] + columns[:, 9]) % 5 / 5).astype("int32")
 
 
+def two_keys_and_amounts(n_rows, n_levels):
+    keys, amounts = keys_and_amounts(n_rows, n_levels)
+    return np.stack([keys, skewed_keys(np.random.default_rng(2), n_rows, 100)]).T, amounts
+
+
 def label_pairs(n_rows, n_levels):
     rng = np.random.default_rng(0)
     true, guess = rng.integers(N_CLASSES, size=(2, n_rows), dtype="int32")
@@ -94,6 +101,11 @@ def flags_and_scores(n_rows, n_levels):
     rng = np.random.default_rng(0)
     scores = rng.random(n_rows)
     return (rng.random(n_rows) < scores).astype("int32"), scores
+
+
+def classes_and_probabilities(n_rows, n_levels):
+    rng = np.random.default_rng(0)
+    return rng.integers(N_CLASSES, size=n_rows, dtype="int32"), rng.dirichlet(np.ones(N_CLASSES), n_rows)
 
 
 def indicator_pairs(n_rows, n_levels):
@@ -120,12 +132,22 @@ def encode_as_of(X, y, *, backend):
         return TargetEncoder([0], cv=Expanding(half_life=HALF_LIFE, time=1), backend=backend).fit_transform(X, y)
 
 
+def encode_jointly(X, y, *, backend):
+    """With a set number of sweeps, so that the work does not depend on the data."""
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return JointEncoder(smooth=10, max_iter=N_SWEEPS, tol=1e-12, backend=backend).fit_transform(X, y)
+
+
 def macro_f1(true, predicted, weights=None, *, backend):
     return metrics.f1_score(true, predicted, average="macro", sample_weight=weights, backend=backend)
 
 
 def auc(true, scores, *, backend):
     return metrics.roc_auc_score(true, scores, backend=backend)
+
+
+def log_loss(true, probabilities, *, backend):
+    return metrics.log_loss(true, probabilities, backend=backend)
 
 
 JOBS = {
@@ -137,7 +159,9 @@ JOBS = {
     "continuous": Job(keys_and_amounts, encode),
     "classes": Job(keys_and_classes, encode, 0.2),
     "text": Job(text_and_flags, encode, 0.2),
+    "joint": Job(two_keys_and_amounts, encode_jointly, 0.2),
     "weighted_f1": Job(many_labels_and_weights, macro_f1),
     "multilabel": Job(indicator_pairs, macro_f1),
     "auc": Job(flags_and_scores, auc),
+    "log_loss": Job(classes_and_probabilities, log_loss, 0.2),
 }

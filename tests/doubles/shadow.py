@@ -17,8 +17,13 @@ from tests.doubles.dry_cupy import device
 real = dry_cupy.load()
 vars(sys.modules["cupyx"])  # It loads at its first use, which must come before this module takes the name `cupy`.
 
-_CUB = {"all", "any", "argmax", "argmin", "cumprod", "cumsum", "max", "mean", "min", "prod", "sum"}
+_CUB = {"all", "any", "argmax", "argmin", "average", "count_nonzero", "max", "mean", "min", "prod", "sum"}
+_CUB |= {"cumprod", "cumsum"}
 """Along contiguous memory CuPy hands these to CUB, which cannot run dry."""
+_CUBLAS = {"__matmul__", "dot"}
+"""These cannot run dry either, so their results are only allocated."""
+_SCAN_LEVELS = {"cupy_bsum_shfl", "cupy_scan_naive"}
+"""Of the scan behind a selection by flags. It counts as one library call, since its upper levels are small."""
 _LOOK_UPS = {"__getitem__", "searchsorted", "take"}
 """These read only a few values of their first array for each that they give."""
 
@@ -76,14 +81,21 @@ def _mirror(name, on_double, on_real):
         device.answer = _answer(name, operands, values)
         options = {key: value for key, value in kwargs.items() if (name, key) != ("get", "out")}  # It would get zeros.
         with _imported_as_cupy(real):
-            plan = on_real(*_side(args, "_plan"), **_side(options, "_plan"))
+            if name in _CUBLAS:
+                plan, device.launches = real.empty(values.shape, values.dtype), [("cublas product", None)]
+            else:
+                plan = on_real(*_side(args, "_plan"), **_side(options, "_plan"))
         unchanged = (array for array in operands if array._values is values and array._plan is plan)
         result = next(unchanged, None)
         result = _join(name, values, plan) if result is None else result
         if name == "bincount":  # Its checks and its histogram are CUB's too.
             device.launches = [(kernel, None) for kernel, _ in device.launches]
         if name in _CUB and device.launches and _is_contiguous(operands[0], kwargs.get("axis", args[1:2] or None)):
-            device.launches = [(f"cub {name}", None)]
+            is_segmented = not name.startswith("cum") and values.size > 1  # Then a block takes each result.
+            device.launches = [(f"cub {name}", values.size if is_segmented else None)]
+        others = [launch for launch in device.launches if launch[0] not in _SCAN_LEVELS]
+        if others != device.launches:
+            device.launches = [("scan", None), *others]
         if device.launches or device.waits or device.fills_and_copies:
             touched = operands[1:] if name in _LOOK_UPS else operands
             if name == "__setitem__":

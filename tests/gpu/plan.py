@@ -13,20 +13,38 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import gpu_jobs
+from gpu_mte import TargetEncoder
 from tests.doubles import dry_cupy, shadow
 
-ROWS = {"crosses": 100_000, "expanding": 8_000_000, "as_of": 8_000_000}
-USUAL_ROWS = 4_000_000
+ROWS = {"crosses": 100_000, "expanding": 8_000_000, "default": 4_000_000, "f1": 4_000_000}
+USUAL_ROWS = 2_000_000
 
 BUDGETS = {
     "default": {"launches": 20, "passes": 4, "waits": 3},
     "f1": {"launches": 5, "passes": 2, "waits": 2},
     "crosses": {"launches": 1500, "passes": 1200, "waits": 30},
     "expanding": {"launches": 120, "passes": 25, "waits": 6, "bytes_per_row": 60},
+    "transform": {"waits": 0},
 }
 
-_GROWTH = 1.1
-"""Work grows with the rows if doubling them multiplies it by more than this."""
+_GROWTH, _ROWS_PER_VALUE = 1.1, 100
+"""An array grows with the rows if doubling them multiplies it by more than the first, and it gains a value for every so
+many of them. The second leaves out small tables that grow with their logarithm, as the checkpoints in time do.
+"""
+
+
+def used_encoder(X, y):
+    """It has made its tables, which it does at its first `transform`."""
+    encoder = TargetEncoder(backend="cupy").fit(X, y)
+    encoder.transform(X[:1000])
+    return encoder, X
+
+
+def transform(encoder, X, *, backend):
+    return encoder.transform(X)
+
+
+JOBS = gpu_jobs.JOBS | {"transform": gpu_jobs.Job(gpu_jobs.keys_and_flags, transform)}
 
 
 @dataclass(frozen=True)
@@ -75,6 +93,7 @@ class Plan:
 def trace(job, n_rows, n_levels):
     """The steps of one run, and its scratch bytes."""
     inputs = [job.place(column, shadow) for column in job.make(n_rows, n_levels)]
+    inputs = used_encoder(*inputs) if job.run is transform else inputs
     pool = shadow.real.get_default_memory_pool()
     before = dry_cupy.device.peak_bytes = pool.used_bytes()
     shadow.steps.clear()
@@ -87,15 +106,17 @@ def make_plan(job, n_rows):
     half, _ = trace(job, n_rows // 2, n_levels)
     steps, scratch_bytes = trace(job, n_rows, n_levels)
     earlier = dict(zip(_places(half), half, strict=True))
-    growing = [_has_grown(step, earlier.get(place)) for place, step in zip(_places(steps), steps, strict=True)]
+    pairs = zip(_places(steps), steps, strict=True)
+    growing = [_has_grown(step, earlier.get(place), n_rows // 2) for place, step in pairs]
     return Plan(n_rows, steps, growing, scratch_bytes)
 
 
-def _has_grown(step, earlier):
+def _has_grown(step, earlier, n_added_rows):
     """One array that grows is enough, and a step that the smaller run lacks is counted too."""
     if earlier is None or len(earlier.sizes) != len(step.sizes):
         return True
-    return any(now > _GROWTH * before for now, before in zip(step.sizes, earlier.sizes, strict=True))
+    pairs = zip(step.sizes, earlier.sizes, strict=True)
+    return any(now > _GROWTH * before and (now - before) * _ROWS_PER_VALUE >= n_added_rows for now, before in pairs)
 
 
 def _places(steps):
@@ -108,7 +129,7 @@ def _places(steps):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="make gpu-plan", description=__doc__)
-    parser.add_argument("--jobs", nargs="+", choices=gpu_jobs.JOBS, default=list(gpu_jobs.JOBS))
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--rows", type=int, help="for every job, in place of its own number")
     parser.add_argument("--steps", action="store_true", help="list every call that asks something of the device")
     parser.add_argument("--json", type=Path, help="also write the counts to this file")
@@ -119,7 +140,7 @@ def main(argv=None):
     print(f"{'job':12}{'rows':>11}{'launches':>10}{'passes':>8}{'waits':>7}{'bytes a row':>13}{'fills, copies':>15}")
     counts, failed = {}, []
     for name in options.jobs:
-        plan = make_plan(gpu_jobs.JOBS[name], options.rows or ROWS.get(name, USUAL_ROWS))
+        plan = make_plan(JOBS[name], options.rows or ROWS.get(name, USUAL_ROWS))
         counts[name], faults = plan.counts(), plan.faults(BUDGETS.get(name, {}))
         fills = sum(step.fills_and_copies for step in plan.steps)
         row = "{launches:>10,}{passes:>8,}{waits:>7,}{bytes_per_row:>13,}".format(**counts[name])

@@ -27,10 +27,11 @@ from tests.gpu import plan
 
 def run(true, predicted, *, backend):
     table = true[:10] * 2  # A launch, but no pass.
+    true[: len(true).bit_length() - 10] * 2  # Nor is work that grows with the logarithm of the rows.
     pairs = (true + predicted).reshape(-1, 2)
     return int(pairs.sum(axis=0)[0]), int(table[0]), int(pairs.max())
 
-gpu_jobs.JOBS["f1"] = gpu_jobs.Job(gpu_jobs.label_pairs, run)
+plan.JOBS["f1"] = gpu_jobs.Job(gpu_jobs.label_pairs, run)
 plan.main(["--jobs", "f1", "--rows", "100000", "--json", sys.argv[1]])
 """
 
@@ -40,8 +41,13 @@ def test_the_plan_counts_a_known_job_and_fails_it(tmp_path):
     assert "Outside the budget: f1" in result.stderr
     assert "3 passes, over the budget of 2" in result.stdout
     assert "1 pass(es) of cupy_sum in only 1 block(s)" in result.stdout
-    counts = {"launches": 4, "passes": 3, "waits": 3, "bytes_per_row": 4.0}
+    counts = {"launches": 5, "passes": 3, "waits": 3, "bytes_per_row": 4.0}
     assert json.loads((tmp_path / "plan.json").read_text()) == {"f1": counts}
+
+
+def test_the_snapshot_of_signatures_is_that_of_the_real_cupy():
+    result = run("from tests.doubles import signatures; signatures.main()", "--check", "cupy")
+    assert result.returncode == 0, result.stderr
 
 
 WITHOUT_A_POOL = """
