@@ -11,7 +11,7 @@ import pandas as pd
 
 from benchmarks.measure import measure
 from benchmarks.peers import PEERS, SMOOTH, Peer, scikit_learn_encoder
-from benchmarks.workloads import KINDS, LEVELS, hashed, make_table
+from benchmarks.workloads import KINDS, LEVELS, hashed, make_table, make_vocabularies
 from gpu_mte import Expanding, TargetEncoder
 
 Results = Iterator[dict[str, Any]]
@@ -109,9 +109,7 @@ def features(n_rows: int, peers: Sequence[str]) -> Results:
 def serving(n_rows: int, peers: Sequence[str]) -> Results:
     """One row, a small batch and a further training batch, against a small and a large vocabulary."""
     for levels in (100, max(n_rows // 4, 200)):
-        names = pd.Series(np.char.mod("id_%d", np.arange(levels)), dtype="string[pyarrow]")
-        X = pd.DataFrame({f"column{number}": names for number in range(10)})
-        y = np.random.default_rng(0).normal(size=levels)
+        X, y = make_vocabularies(levels)
         encoder, label = TargetEncoder().fit(X, y), f"{levels:,} strings a column"
         rows = X.sample(1000, replace=True, random_state=0)
         records = rows.to_dict("records")

@@ -10,9 +10,7 @@ from importlib import import_module
 from statistics import median
 from typing import Any
 
-import numpy as np
-
-from benchmarks.workloads import FIRST_CALL_LEVELS, make_table
+from benchmarks.workloads import FIRST_CALL_LEVELS, make_labels, make_table
 
 ENCODING_JOBS = {
     "dense integers": ("dense integers", 2),
@@ -28,9 +26,7 @@ SHARES_OF_ROWS = (0.025, 0.075, 0.75)
 
 def time_here(job: str, n_rows: int, library: str) -> float:
     if job in METRIC_JOBS:
-        rng = np.random.default_rng(0)
-        true = rng.integers(10, size=n_rows)
-        predicted = np.where(rng.random(n_rows) < 0.7, true, rng.integers(10, size=n_rows))
+        true, predicted = make_labels(n_rows, 10)
         score = getattr(import_module(f"{library}.metrics"), job)
         start = time.perf_counter()
         score(true, predicted, **METRIC_JOBS[job])

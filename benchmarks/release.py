@@ -15,8 +15,9 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from sklearn.base import clone
 
-from benchmarks.workloads import FIRST_CALL_LEVELS, LEVELS, make_table
+from benchmarks.workloads import FIRST_CALL_LEVELS, KINDS, LEVELS, make_labels, make_table, make_vocabularies
 
 RELEASE = "e08438b"
 ROOT = Path(__file__).parent.parent
@@ -28,20 +29,63 @@ def _job(
     from gpu_mte import Expanding, TargetEncoder  # Only now is it settled which tree this comes from.
 
     X, y = make_table(kind, int(share_of_rows * n_rows), levels, n_classes)
-    times = None
+    extras, method = {}, params.pop("method", "fit_transform")
     if "half_life" in params:
-        times, params["cv"] = np.arange(len(X)), Expanding(half_life=params.pop("half_life") * len(X))
+        half_life = params.pop("half_life")
+        extras["time"], params["cv"] = np.arange(len(X)), Expanding(half_life=half_life and half_life * len(X))
+    if params.pop("is_weighted", False):
+        extras["sample_weight"] = np.random.default_rng(0).random(len(X))
     if params.get("crosses") == "pairs":
         params["crosses"] = list(combinations(X, 2))
-    return lambda: TargetEncoder(backend="numba", **params).fit_transform(X, y, time=times)
+    encoder = TargetEncoder(**{"backend": "numba", **params})
+    if method == "transform":
+        return partial(encoder.fit(X, y).transform, X)
+    return lambda: clone(encoder).fit_transform(X, y, **extras)
+
+
+def _serving(method: str, share_of_rows: float, n_rows: int) -> Callable[[], Any]:
+    """Many small calls on ten text columns, at default settings."""
+    from gpu_mte import TargetEncoder
+
+    X, y = make_vocabularies(max(100, int(share_of_rows * n_rows)))
+    encoder, rows = TargetEncoder().fit(X, y), X.sample(1000, replace=True, random_state=0)
+    records, hundred, amounts = rows.to_dict("records"), rows[:100], np.arange(1000.0)
+    return {
+        "transform_one": lambda: [list(encoder.transform_one(row).values()) for row in 5 * records][-10:],
+        "transform": lambda: [encoder.transform(hundred) for _ in range(20)][-1],
+        "partial_fit": lambda: [encoder.partial_fit(rows, amounts).n_features_in_ for _ in range(10)],
+        "fit_transform": lambda: [TargetEncoder().fit_transform(rows, amounts) for _ in range(5)][-1],
+    }[method]
+
+
+def _scoring(
+    function: str, share_of_rows: float, n_classes: int, n_rows: int, backend: str = "numba", n_calls: int = 1
+) -> Callable[[], Any]:
+    from gpu_mte import metrics
+
+    true, predicted = make_labels(max(100, int(share_of_rows * n_rows)), n_classes)
+
+    def stream() -> Any:
+        matrix = metrics.ConfusionMatrix(backend=backend)
+        for _ in range(n_calls):
+            matrix.update(true, predicted)
+        return matrix.to_sparse().toarray()
+
+    if function == "update":
+        return stream
+    score = partial(getattr(metrics, function), **({"average": "macro"} if function == "f1_score" else {}))
+    return lambda: [score(true, predicted, backend=backend) for _ in range(n_calls)][-1]
+
+
+def _importing(n_rows: int) -> Callable[[], Any]:
+    """Includes starting Python."""
+    return partial(subprocess.check_call, [sys.executable, "-c", "import gpu_mte"], cwd=sys.path[0])
 
 
 _main = partial(_job, smooth=10)
 _other = partial(_job, "dense integers", 0.75, FIRST_CALL_LEVELS)
 JOBS = {
-    **{kind: partial(_main, kind, 1, LEVELS) for kind in ("dense integers", "hashed integers", "short strings")},
-    "categoricals": partial(_main, "categoricals", 1, LEVELS),
-    "36-character strings": partial(_main, "36-character strings", 1, LEVELS),
+    **{kind: partial(_main, kind, 1, LEVELS) for kind in KINDS if kind != "object strings"},
     "object strings": partial(_job, "object strings", 0.75, FIRST_CALL_LEVELS),
     "defaults": _other,
     'smooth="auto"': partial(_other, smooth="auto"),
@@ -53,6 +97,26 @@ JOBS = {
     ),
     "10 classes": partial(_other, n_classes=10),
     "time with a half-life": partial(_other, half_life=0.1, prior=0.5),
+    "time": partial(_other, half_life=None, prior=0.5),
+    "amounts": partial(_other, n_classes=0),
+    "weights": partial(_other, is_weighted=True),
+    "medians": partial(_job, "dense integers", 0.075, FIRST_CALL_LEVELS, n_classes=0, stats="median"),
+    "numpy backend": partial(_other, backend="numpy"),
+    "numpy backend, short strings": partial(_job, "short strings", 0.25, FIRST_CALL_LEVELS, backend="numpy"),
+    **{f"transform, {kind}": partial(_main, kind, 1, LEVELS, method="transform") for kind in list(KINDS)[:3]},
+    **{
+        f"{method}, {rows}, {size} vocabularies": partial(_serving, method, share)
+        for method, rows in (("transform_one", "1 row"), ("transform", "100 rows"), ("partial_fit", "1,000 rows"))
+        for size, share in (("small", 0), ("large", 0.25))
+    },
+    "fit_transform, 1,000 rows": partial(_serving, "fit_transform", 0),
+    "f1_score": partial(_scoring, "f1_score", 2.5, 10),
+    "f1_score, numpy backend": partial(_scoring, "f1_score", 2.5, 10, backend="numpy"),
+    "f1_score, 100,000 classes": partial(_scoring, "f1_score", 1, 100_000),
+    "f1_score, 100 labels": partial(_scoring, "f1_score", 0, 10, backend="auto", n_calls=200),
+    "confusion_matrix, 1,000 classes": partial(_scoring, "confusion_matrix", 2.5, 1000),
+    "update, 100 labels": partial(_scoring, "update", 0, 10, backend="auto", n_calls=1000),
+    "import": _importing,
 }
 
 
@@ -66,7 +130,8 @@ def _run(job: str, n_rows: int) -> tuple[float, np.ndarray]:
     call = _prepared(job, n_rows)
     start = time.perf_counter()
     output = call()
-    return time.perf_counter() - start, output.iloc[:: max(1, len(output) // 1000)].to_numpy(copy=True)
+    seconds, rows = time.perf_counter() - start, np.atleast_1d(output)
+    return seconds, rows[:: max(1, len(rows) // 1000)].copy()
 
 
 def _import_from(folder: Path) -> None:

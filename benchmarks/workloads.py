@@ -46,3 +46,18 @@ def make_table(
         return pd.DataFrame(columns), pd.Series(score)
     edges = np.quantile(score, np.arange(1, n_classes) / n_classes)
     return pd.DataFrame(columns), pd.Series(np.searchsorted(edges, score))
+
+
+def make_vocabularies(levels: int) -> tuple[pd.DataFrame, np.ndarray]:
+    """Ten text columns with one row for each level, and amounts."""
+    names = _text(np.arange(levels), "id_")
+    return pd.DataFrame({f"column{number}": names for number in range(10)}), np.random.default_rng(0).normal(
+        size=levels
+    )
+
+
+def make_labels(n_rows: int, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """True and predicted classes, of which about 70% agree."""
+    rng = np.random.default_rng(0)
+    true = rng.integers(n_classes, size=n_rows)
+    return true, np.where(rng.random(n_rows) < 0.7, true, rng.integers(n_classes, size=n_rows))
