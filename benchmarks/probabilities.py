@@ -81,7 +81,7 @@ def report_first_call(name: str, n_rows: int, library: str) -> None:
     print(time.perf_counter() - start)
 
 
-def first_call(name: str, n_rows: int, library: str = "auto") -> float:
+def first_call(name: str, n_rows: int, library: str) -> float:
     script = f"from benchmarks.probabilities import report_first_call; report_first_call{name, n_rows, library}"
     return float(subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[1]))
 
@@ -106,7 +106,7 @@ def main() -> None:
     print("| Job | scikit-learn | `numpy`, or a first call | `numba` |\n|---|---|---|---|")
 
     def show(job: str, theirs: float, *ours: float) -> None:
-        cells = [f"{1e3 * seconds:,.0f} ms, {theirs / seconds:.1f}x" for seconds in ours]
+        cells = [f"{1e3 * seconds:,.1f} ms, {theirs / seconds:.1f}x" for seconds in ours]
         print(f"| {job} | {1e3 * theirs:,.0f} ms | {' | '.join(cells)} |", flush=True)
 
     for name in names if options.only in (None, "warm") else []:
@@ -114,10 +114,11 @@ def main() -> None:
         show(results[0]["job"], *(result["seconds"] for result in results))
     for name in names[:3] if options.only in (None, "first") else []:
         n_rows = int(JOBS[name].n_rows * options.scale)
-        show(f"{name}, {n_rows:,} rows, first call", first_call(name, n_rows, "scikit-learn"), first_call(name, n_rows))
+        times = [first_call(name, n_rows, library) for library in ("scikit-learn", "auto")]
+        show(f"{name}, {n_rows:,} rows, first call", *times)
     if options.only in (None, "tuning"):
         true, proba = make_probabilities(int(1_000_000 * options.scale), 20)
-        seconds = measure(lambda: metrics.tune_decisions(true, proba), warm_up=False).seconds
+        seconds = measure(lambda: metrics.tune_decisions(true, proba, backend="numpy"), warm_up=False).seconds
         print(f"| `tune_decisions`, {len(true):,} rows, 20 classes | | {1e3 * seconds:,.0f} ms | |")
 
 

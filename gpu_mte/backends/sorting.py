@@ -77,7 +77,7 @@ def sort_by_buckets(keys: Array, threads: Threads, deal: Deal) -> Array:
         keys[rows], starts = deal(keys[rows], shift, first, bucket_of_cell, n_buckets)
         return keys[rows], starts.tolist()
 
-    parts = threads.map(deal_block, blocks(len(keys), max(_IN_CACHE, 512 * n_buckets)))
+    parts = threads.map(deal_block, blocks(len(keys), max(_IN_CACHE, 1024 * n_buckets)))
     ends, result = np.sum([starts for _, starts in parts], axis=0), np.empty_like(keys)
 
     def sort_bucket(bucket: int) -> None:
@@ -94,7 +94,7 @@ def _sort_evenly_spread(keys: Array, deal: Deal) -> None:
     if len(keys) <= _FEW:
         keys.sort()
         return
-    shift, first, n_cells = _cells(keys.min(), keys.max(), min(len(keys).bit_length() - 5, 12))
+    shift, first, n_cells = _cells(keys.min(), keys.max(), min(len(keys).bit_length() - 4, 13))
     if not shift:  # Each cell is one value.
         keys[:] = (first + np.arange(n_cells)).repeat(np.bincount(keys - first))
         return

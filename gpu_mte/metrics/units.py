@@ -124,7 +124,8 @@ class Groups(Units):
         total = np.bincount(scores, variances, n_scores)
         inflated = np.bincount(scores, variances / (1 - np.minimum(h, 0.5) * is_shared) ** 2, n_scores)
         uncertain = csr_array((variances * is_shared, (scores, groups)), shape=(n_scores, self._n_groups))
-        freedom = (divide(total**2, (uncertain * uncertain).sum(axis=1), np.inf) - 1).clip(1, 1e9)
+        # Exponential weights have long tails of their own, which give a fifth of the widening already.
+        freedom = (divide(1.25 * total**2, (uncertain * uncertain).sum(axis=1), np.inf) - 1).clip(1, 1e9)
         factors = np.sqrt(divide(inflated, total, 1.0) * freedom / rng.chisquare(freedom, (n_resamples, n_scores)))
         return factors if is_per_class else factors[:, 0]
 
