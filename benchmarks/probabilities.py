@@ -41,7 +41,7 @@ JOBS = {
     "`calibration_curve`": Job("calibration_curve"),
     "`roc_auc_score`, `ovr`": Job("roc_auc_score", 1_000_000, 10, {"multi_class": "ovr"}),
     "`roc_auc_score`, `ovo`": Job("roc_auc_score", 1_000_000, 10, {"multi_class": "ovo"}),
-    "`log_loss`, classes": Job("log_loss", 1_000_000, 10),
+    "`log_loss`, classes": Job("log_loss", n_classes=3),
     "`top_k_accuracy_score`": Job("top_k_accuracy_score", 1_000_000, 10),
 }
 

@@ -45,8 +45,8 @@ def suits_buckets(n_keys: int) -> bool:
 
 @cache
 def _partitioning_is_slow() -> bool:
-    """Measured, in a few milliseconds, since it depends on NumPy's build too. The ratio is about 15, or under 3."""
-    keys = np.random.default_rng(0).integers(2**62, size=2**13)
+    """Measured, in a millisecond, since it depends on NumPy's build too. The ratio is about 15, or under 3."""
+    keys = np.random.default_rng(0).integers(2**62, size=2**12)
 
     def seconds(width: int) -> float:
         return min(timeit(lambda: np.sort(keys.reshape(-1, width)), number=1) for _ in range(3))

@@ -8,10 +8,11 @@ from scipy.sparse import coo_array, csr_array
 from gpu_mte.arrays import Array, is_dask
 from gpu_mte.backends import BACKENDS
 from gpu_mte.data.column import to_numpy
+from gpu_mte.errors import DataWarning, warn
 from gpu_mte.metrics import display, formulas
 from gpu_mte.metrics.averaging import Averaging
-from gpu_mte.metrics.batch import Batch, ScoreColumns
-from gpu_mte.metrics.checks import require_option, require_weight
+from gpu_mte.metrics.batch import Batch, ScoreColumns, column_names
+from gpu_mte.metrics.checks import brief_list, require_option, require_weight
 from gpu_mte.metrics.counts import ClassCounts
 from gpu_mte.metrics.history import History
 from gpu_mte.metrics.labels import read_labels, require_comparable, require_distinct
@@ -57,6 +58,7 @@ class ConfusionMatrix:
         `y_pred` holds labels of shape (n_rows,), or scores of shape (n_rows, n_classes) whose highest wins.
         The columns of scores are the `labels` given to the constructor, or else 0, 1, 2 and so on.
         """
+        self._warn_of_column_order(column_names(y_pred))
         targets = {"y_true": y_true, "y_pred": y_pred}
         count = count_pairs if any(map(is_dask, (y_true, y_pred, sample_weight))) else self._absorb_or_count
         tally = summarise_any(count, targets, sample_weight, self.backend, ScoreColumns(self._listed))
@@ -188,6 +190,18 @@ class ConfusionMatrix:
 
     def __copy__(self) -> "ConfusionMatrix":
         return self + ConfusionMatrix()
+
+    def _warn_of_column_order(self, names: list[Any] | None) -> None:
+        if not names or names == list(range(len(names))):  # Libraries number columns so, whatever the classes.
+            return
+        labels = list(range(len(names))) if self._listed is None else self.labels.tolist()
+        given, expected = list(map(str, names)), list(map(str, labels))
+        if given != expected and sorted(given) == sorted(expected):
+            warn(
+                f"y_pred has the columns {brief_list(names)}, but scores are read in the order {brief_list(labels)}. "
+                "Put the columns in that order.",
+                DataWarning,
+            )
 
     def _absorb_or_count(self, batch: Batch) -> Tally | None:
         takes_integers = self._listed is None or self._listed.type.kind == "number"

@@ -188,3 +188,12 @@ def test_indicator_frames_in_another_column_order_warn(frame):
     with warnings.catch_warnings(action="error"):
         assert metrics.accuracy_score(frame(flags), frame(flags)) == 1
         assert metrics.accuracy_score(frame(flags), frame({f"is_{name}": flags[name] for name in flags})) == 1
+
+
+def test_scores_named_for_the_classes_in_another_order_warn():
+    scores = pd.DataFrame({"dog": [0.1], "cat": [0.9]})
+    with pytest.warns(DataWarning, match=r"\['dog', 'cat'\].*\['cat', 'dog'\]"):
+        metrics.ConfusionMatrix(["cat", "dog"]).update(["cat"], scores)
+    with warnings.catch_warnings(action="error"):
+        assert metrics.ConfusionMatrix(["dog", "cat"]).update(["cat"], scores).accuracy() == 1
+        assert metrics.ConfusionMatrix([1, 0]).update([0], pd.DataFrame(scores.to_numpy())).accuracy() == 1

@@ -122,7 +122,10 @@ def positive_class(outline: Outline, pos_label: Any) -> tuple[int, int]:
 
 
 def _position(label: Any, labels: Vocabulary) -> int:
-    listed = read_labels([label], "pos_label")
+    # A list is read through Arrow, whose first use costs more than a call on 100,000 rows.
+    listed = read_labels(
+        np.array([label]) if isinstance(label, int | float | np.number | np.bool_) else [label], "pos_label"
+    )
     return int(positions_of(listed, labels)[0]) if listed and listed.type.kind == labels.type.kind else ABSENT
 
 

@@ -168,6 +168,14 @@ def _true_cells(classes: Classes, rows: Rows) -> tuple[Array, Array]:
     return rows.backend.xp.arange(len(columns)), columns
 
 
+def _true_scores(classes: Classes, rows: Rows) -> Array:
+    if not rows.scores.flags.c_contiguous:
+        return rows.scores[_true_cells(classes, rows)]
+    cells = rows.backend.xp.arange(0, rows.scores.size, rows.scores.shape[1])  # A flat index is twice as quick.
+    cells += rows.backend.asarray(classes.column_by_position()).take(rows.truth)
+    return rows.scores.take(cells)
+
+
 def _log_terms(classes: Classes, rows: Rows) -> Array:
     xp, eps = rows.backend.xp, _precision(rows)
     if rows.scores.shape[1] == 1:
@@ -175,7 +183,7 @@ def _log_terms(classes: Classes, rows: Rows) -> Array:
         chances -= ~rows.is_class(int(classes.positions[1]))
         xp.abs(chances, out=chances)
     elif rows.truth.ndim == 1:
-        chances = rows.scores[_true_cells(classes, rows)].astype("float64", copy=False)
+        chances = _true_scores(classes, rows).astype("float64", copy=False)
     else:
         chances = rows.scores[:, rows.backend.asarray(classes.columns)].astype("float64", copy=False)
     logs = xp.log(chances.clip(eps, 1 - eps, out=chances), out=chances)
@@ -201,13 +209,12 @@ def _binary_brier_terms(position: int, rows: Rows) -> Array:
 
 def _top_k_terms(classes: Classes, k: int, rows: Rows) -> Array:
     """Counts the classes ahead of the true one, which needs no sort."""
-    xp, cells = rows.backend.xp, _true_cells(classes, rows)
-    own = rows.scores[cells][:, None]
+    xp, own = rows.backend.xp, _true_scores(classes, rows)[:, None]
     is_ahead = rows.scores > own
     is_tied = rows.scores == own
     if xp.count_nonzero(is_tied) > len(own):
         ranks = rows.backend.asarray(classes.columns.argsort())
-        is_ahead |= is_tied & (ranks > ranks.take(cells[1])[:, None])
+        is_ahead |= is_tied & (ranks > ranks.take(_true_cells(classes, rows)[1])[:, None])
     return _total(is_ahead.astype("float32") @ xp.ones(is_ahead.shape[1], "float32") < k, rows)
 
 

@@ -11,9 +11,7 @@ from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import Backend, Result
 from gpu_mte.backends.threads import blocks
-from gpu_mte.metrics.probabilities.scores import Scores, each_block
-
-_BLOCK_ROWS = 2**16
+from gpu_mte.metrics.probabilities.scores import Scores, block_size, each_block
 
 
 class Steps(NamedTuple):
@@ -155,7 +153,7 @@ class _WeightedRanking(Ranking):
             false[1:][rows] = own - true[1:][rows]
 
         def accumulate(totals: Array) -> None:
-            for rows in blocks(len(order), len(order) if backend.on_device else _BLOCK_ROWS):
+            for rows in blocks(len(order), len(order) if backend.on_device else block_size(len(order))):
                 overlapping = slice(rows.start, rows.stop + 1)  # It starts with the total so far.
                 totals[overlapping] = totals[overlapping].cumsum()
 
@@ -216,7 +214,7 @@ def _falling_order(values: Array, backend: Backend) -> tuple[Array, Array]:
 
 def _spans(keys: Array, low_bits: int) -> list[slice]:
     """Blocks of sorted keys on the host. Keys that differ only in their `low_bits` stay together."""
-    cuts = sorted({len(keys), *keys.searchsorted(keys[::_BLOCK_ROWS] & ~low_bits).tolist()})
+    cuts = sorted({len(keys), *keys.searchsorted(keys[:: block_size(len(keys))] & ~low_bits).tolist()})
     return [slice(*span) for span in pairwise(cuts)]
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from gpu_mte.arrays import Array, is_array, is_dask, take, to_host
+from gpu_mte.arrays import Array, is_array, is_cupy, is_dask, take, to_host
 from gpu_mte.backends.protocol import Backend, Result
-from gpu_mte.data.column import Column
+from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.numbers import read_weights
 from gpu_mte.data.read import place_of, read_column
 from gpu_mte.data.vocabulary import Vocabulary
@@ -221,20 +221,31 @@ def _read_then(
 
 
 def _code_labels(column: Column, backend: Backend) -> tuple[Vocabulary, Array]:
-    """The sorted labels and each row's position in them. Two labels need only be compared, not looked up."""
-    words = column.values if column.indices is None else column.indices
-    if is_array(words):
-        words = backend.asarray(words)
-        is_other = words != words[0]
-        other = int(is_other.argmax())
-        if not other or backend.xp.count_nonzero(words == words[other]) == backend.xp.count_nonzero(is_other):
-            rows = np.array([0, other])
-            if column.indices is None:
-                pair = replace(column, values=to_host(take(column.values, rows)))
-            else:
-                pair = replace(column, values=to_host(column.values), indices=to_host(take(column.indices, rows)))
-            labels, ((first, second),) = code_columns([pair], HOST)
-            is_second = is_other if first < second else ~is_other if second < first else is_other & False
-            return labels, is_second.view("uint8")
+    """The sorted labels and each row's position in them. The usual kinds of labels need no look-up."""
+    if (coded := _code_two_labels(column, backend)) is not None:
+        return coded
+    if column.type == INTEGER and column.indices is None and (numbered := backend.class_numbers(column.values)):
+        return Vocabulary(INTEGER, np.arange(numbered[1])), numbered[0]
     labels, (codes,) = code_columns([column], backend)
     return labels, codes
+
+
+def _code_two_labels(column: Column, backend: Backend) -> tuple[Vocabulary, Array] | None:
+    """None if there are more, or if they are strings."""
+    words = column.values if column.indices is None else column.indices
+    if not is_array(words) or (not is_cupy(words) and len(set(words[:100].tolist())) > 2):
+        return None
+    xp, words = backend.xp, backend.asarray(words)
+    is_other = words != words[0]
+    other = int(is_other.argmax())
+    if other and xp.count_nonzero(words == words[other]) != xp.count_nonzero(is_other):
+        return None
+    pair = to_host(take(words, np.array([0, other])))
+    entries = (
+        replace(column, values=pair)
+        if column.indices is None
+        else replace(column, values=to_host(column.values), indices=pair)
+    )
+    labels, ((first, second),) = code_columns([entries], HOST)
+    is_second = is_other if first < second else ~is_other if second < first else is_other & False
+    return labels, is_second.view("uint8")

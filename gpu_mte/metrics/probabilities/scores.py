@@ -47,9 +47,15 @@ class Scores:
         return replace(self, dtype=np.promote_types(self.dtype, other.dtype), lowest=lowest, highest=highest)
 
 
+def block_size(n_values: int) -> int:
+    """Large blocks let threads work side by side. In a small job, touching their fresh memory would cost most."""
+    return min(max(n_values // 64, _BLOCK_VALUES // 8), _BLOCK_VALUES)
+
+
 def each_block(function: Callable[[slice], Result], array: Array, backend: Backend) -> list[Result]:
     """On the host, blocks of rows keep temporaries in cache and use every core. A device takes all rows at once."""
-    step = len(array) if backend.on_device else max(1, _BLOCK_VALUES * len(array) // array.size)
+    width = array.size // len(array)  # Most temporaries have one value a row, so a wide block may hold more.
+    step = len(array) if backend.on_device else max(1, block_size(array.size) * min(width, 4) // width)
     return backend.map(function, blocks(len(array), step))
 
 
