@@ -89,11 +89,12 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=2000)
     parser.add_argument("--resamples", type=int, default=200, help="for each interval")
     parser.add_argument("--match", default="", help="run only the cases whose name holds this text")
+    parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=list(COLUMNS))
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "groups has too few|Some classes have fewer")
     cases = [name for name in CASES if options.match in name]
     sizes = options.trials, options.resamples
-    print_table("Coverage, %", lambda case, column: COLUMNS[column](case, *sizes), cases, list(COLUMNS))
+    print_table("Coverage, %", lambda case, column: COLUMNS[column](case, *sizes), cases, options.columns)
 
 
 if __name__ == "__main__":

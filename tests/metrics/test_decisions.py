@@ -46,7 +46,8 @@ def test_two_classes_get_the_best_of_all_thresholds(metric, options, function, w
     true[chance.argmin()], true[chance.argmax()] = 1, 0
     options = {**options, "sample_weight": np.arange(200) % 3 / 2 if weighted else None}
     best = max(function(true, chance > threshold, **options) for threshold in [-1, *np.unique(chance)])
-    decisions = tune_decisions(true, chance, metric, **options)
+    given = np.c_[1 - chance, chance] if "pos_label" in options else chance
+    decisions = tune_decisions(true, given, metric, **options)
     assert function(true, decisions.predict(chance), **options) == pytest.approx(best) == decisions.score
     assert decisions.plain_score == pytest.approx(function(true, chance > 0.5, **options))
     inner = chance[(chance > 0) & (chance < 1)]
@@ -132,6 +133,36 @@ def test_names_pickles_and_dask():
     assert decisions.predict(np.empty((0, 3))).tolist() == []
     numbered = pd.DataFrame(proba)
     np.testing.assert_array_equal(tune_decisions(codes, numbered[[2, 0, 1]]).predict(numbered), expected)
+
+
+@pytest.mark.parametrize("average", ["binary", "macro"])
+def test_a_lone_column_is_that_of_pos_label(average):
+    codes, proba = noisy_scores(600, 2)
+    true, chance = np.where(codes, "fraud", "ok"), pd.Series(proba[:, 1], name="fraud")
+    decisions, numbered = (
+        tune_decisions(true, chance, "f1", average, pos_label="fraud"),
+        tune_decisions(codes, chance, "f1", average),
+    )
+    assert (decisions.threshold, decisions.score) == pytest.approx((numbered.threshold, numbered.score))
+    np.testing.assert_array_equal(decisions.predict(chance) == "fraud", chance > decisions.threshold)
+    with pytest.raises(ValueError, match="pos_label=Fraud is not a valid label"):
+        tune_decisions(true, chance, "f1", average, pos_label="Fraud")
+
+
+def test_columns_that_seem_to_be_of_other_classes_warn():
+    codes, proba = noisy_scores(600, 2)
+    true = np.where(codes, "fraud", "ok")
+    with pytest.warns(DataWarning, match="probability of 'ok'.*pass pos_label='fraud'"):
+        tune_decisions(true, proba[:, 1])
+    for without_skill in (np.full(600, 0.1), np.random.default_rng(1).random(600)):
+        tune_decisions(true, without_skill)
+    decisions = tune_decisions(true, proba[:, 1], pos_label="fraud")
+    with pytest.warns(DataWarning, match="named 'ok', but is read as the score of the class 'fraud'"):
+        decisions.predict(pd.Series(proba[:, 0], name="ok"))
+    with pytest.warns(DataWarning, match=r"read in the order \['ok', 'fraud'\]"):
+        decisions.predict(pd.DataFrame(proba[:, ::-1], columns=["Fraud", "OK"]))
+    with pytest.warns(UserWarning, match="pos_label is ignored"):
+        tune_decisions(codes, proba, pos_label=0)
 
 
 def test_a_class_without_rows_keeps_its_column():

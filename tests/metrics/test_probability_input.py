@@ -123,6 +123,30 @@ def test_default_column_numbers_are_no_names():
             metrics.log_loss(CODES.clip(0, 1) + 1, frame)
 
 
+@pytest.mark.parametrize("spelling", [str.upper, "P({})".format, "{}_proba".format])
+def test_names_that_are_nearly_the_classes_warn_if_out_of_order(spelling):
+    frame = pd.DataFrame(PROBA, columns=list(map(spelling, NAMES)))
+    assert_multiclass(TRUE, frame)
+    with pytest.warns(DataWarning, match=r"read in the order \['ant', 'bee', 'cat'\]"):
+        assert metrics.log_loss(TRUE, frame.iloc[:, ::-1]) == pytest.approx(reference.log_loss(TRUE, PROBA[:, ::-1]))
+
+
+def test_an_id_left_among_the_scores_is_not_ranked_in_silence():
+    frame = pd.DataFrame(PROBA, columns=NAMES)
+    with pytest.warns(DataWarning, match=r"columns \['id'\] of y_score are ranked as classes"):
+        metrics.top_k_accuracy_score(TRUE, frame.assign(id=range(300)))
+    logits = np.log(frame).assign(dog=-99)
+    assert metrics.top_k_accuracy_score(TRUE, logits, labels=logits.columns) == reference.top_k_accuracy_score(
+        TRUE, PROBA
+    )
+
+
+@pytest.mark.parametrize("scores", [None, 0.5])
+def test_scores_that_are_no_column_are_named(scores):
+    with pytest.raises(TypeError, match="y_proba must hold a score for each row"):
+        metrics.log_loss(TRUE, scores)
+
+
 def changed(value):
     proba = PROBA.copy()
     proba[5, 1] = value
@@ -142,6 +166,7 @@ def changed(value):
         (TRUE, PROBA[1:], r"inconsistent numbers of samples: \[300, 299\]"),
         (TRUE, TRUE, "must hold numbers"),
         (TRUE, [PROBA, PROBA], "list of matrices"),
+        (TRUE, pd.Series(list(PROBA)), "np.stack"),
         (TRUE, pd.DataFrame(PROBA, columns=["bee", "ant", "cta"]), "named for only some of the classes"),
         ([None, *TRUE[1:]], PROBA, "1 missing labels"),
         (PROBA[:, 0], PROBA, "continuous"),

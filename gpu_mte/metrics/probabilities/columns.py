@@ -3,6 +3,7 @@
 import re
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from gpu_mte.errors import DataWarning, warn
 from gpu_mte.metrics.checks import brief_list
 from gpu_mte.metrics.labels import ABSENT, HOST, code_columns, positions_of, read_labels
 from gpu_mte.metrics.probabilities.rows import Outline
+from gpu_mte.metrics.probabilities.scores import Scores
 
 
 class Classes(NamedTuple):
@@ -30,10 +32,10 @@ class Classes(NamedTuple):
         return self.columns[present][self.positions[present].argsort()]
 
 
-def match_classes(outline: Outline, labels: Any, *, insist_on_order: bool = True) -> Classes:
+def match_classes(outline: Outline, labels: Any, *, insist_on_order: bool = True, pos_label: Any = None) -> Classes:
     """Columns go by their names, if those are the classes, and else stand for the sorted classes.
 
-    One column stands for the second of two classes, and is then given as column 1.
+    One column stands for `pos_label`, or else the second of two classes, and is then given as column 1.
     """
     if outline.labels is None:
         return _match_indicators(outline)
@@ -53,6 +55,10 @@ def match_classes(outline: Outline, labels: Any, *, insist_on_order: bool = True
             _report_disorder(listed, known, scores.argument, insist_on_order)
         _require_column_each(outline, known, is_listed=listed is not None)
         columns = order = np.arange(len(known))
+        if scores.n_columns > 1:
+            warn_of_likely_order(scores, known.to_numpy())
+        elif pos_label is not None:
+            columns = (order == _require_position(pos_label, known)).astype(int)
     positions = positions_of(_as_column(known, "labels"), present)
     if np.count_nonzero(positions != ABSENT) < len(present):
         unlisted = present.to_numpy()[positions_of(_as_column(present, "y_true"), known) == ABSENT]
@@ -61,7 +67,7 @@ def match_classes(outline: Outline, labels: Any, *, insist_on_order: bool = True
             "as the model's classes_ does, or drop those rows."
         )
     if scores.n_columns == 1:
-        _warn_of_other_class(outline, known.to_numpy()[1])
+        warn_of_other_class(scores, known, known.to_numpy()[columns.argmax()])
     return Classes(known.to_numpy()[order], columns[order], positions[order])
 
 
@@ -104,12 +110,10 @@ def positive_class(outline: Outline, pos_label: Any) -> tuple[int, int]:
                 "either make y_true take value in {0, 1} or {-1, 1} or pass pos_label explicitly."
             )
         pos_label = 1
-    position = _position(pos_label, labels)
-    if position == ABSENT and len(labels) > 1:
-        raise ValueError(f"pos_label={pos_label} is not a valid label. It should be one of {labels.to_numpy()}.")
+    position = _require_position(pos_label, labels) if len(labels) > 1 else _position(pos_label, labels)
     scores = outline.scores
     if scores.n_columns == 1:
-        _warn_of_other_class(outline, pos_label)
+        warn_of_other_class(scores, labels, pos_label)
         return position, 0
     if (named := name_columns(scores.names, labels, may_add=True)) is not None:
         known, (of_columns,) = code_columns([named], HOST)
@@ -119,6 +123,46 @@ def positive_class(outline: Outline, pos_label: Any) -> tuple[int, int]:
         f"y should be a 1d array, but {scores.argument} has {scores.n_columns} columns. Pass the positive "
         "class's alone, such as proba[:, 1], or a frame whose columns are named for the classes."
     )
+
+
+def warn_of_other_class(scores: Scores, labels: Vocabulary, positive: Any) -> None:
+    """For a lone column. Only text is telling, since such a column is often named 0 by default."""
+    (name,) = scores.names or [None]
+    if isinstance(name, str) and name != positive and _position(name, labels) != ABSENT:
+        warn(
+            f"{scores.argument} is named {name!r}, but is read as the score of the class {str(positive)!r}. "
+            "Pass that class's column instead.",
+            DataWarning,
+        )
+
+
+def warn_of_likely_order(scores: Scores, labels: Array) -> None:
+    """For columns that are read as `labels`, by position, though names such as "P(Cat)" suggest another order."""
+    names = scores.names
+    if names is None or names == list(range(len(names))):
+        return
+    given, read = _stems(names), _stems(labels.tolist())
+    if given != read and sorted(given) == sorted(read):
+        warn(
+            f"{scores.argument} has the columns {brief_list(names)}, which are not quite the names of the classes, "
+            f"so they are read in the order {brief_list(labels)}. Name them exactly, or put them in that order.",
+            DataWarning,
+        )
+
+
+def _stems(names: Sequence[Any]) -> list[str]:
+    """The names without case, punctuation, and the start and the end that all share."""
+    texts = [re.sub(r"[\W_]", "", str(name).casefold()) for name in names]
+    for _ in ("start", "end"):
+        shared = len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))))
+        texts = [text[shared:][::-1] for text in texts]
+    return texts
+
+
+def _require_position(pos_label: Any, labels: Vocabulary) -> int:
+    if (position := _position(pos_label, labels)) == ABSENT:
+        raise ValueError(f"pos_label={pos_label} is not a valid label. It should be one of {labels.to_numpy()}.")
+    return position
 
 
 def _position(label: Any, labels: Vocabulary) -> int:
@@ -208,14 +252,3 @@ def _require_column_each(outline: Outline, known: Vocabulary, is_listed: bool) -
         f"{scores.n_columns}: {cause}, {shown}. Say which class each column is for, with labels=model.classes_ "
         "or with a frame whose columns are named for them."
     )
-
-
-def _warn_of_other_class(outline: Outline, positive: Any) -> None:
-    """Only text is telling: a lone column is often named 0 by default."""
-    (name,) = outline.scores.names or [None]
-    if isinstance(name, str) and outline.labels and name != positive and _position(name, outline.labels) != ABSENT:
-        warn(
-            f"{outline.scores.argument} is named {name!r}, but is read as the score of the class {positive!r}. "
-            "Pass that class's column instead.",
-            DataWarning,
-        )

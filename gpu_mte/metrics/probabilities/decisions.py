@@ -17,9 +17,9 @@ from gpu_mte.metrics.checks import brief_list
 from gpu_mte.metrics.formulas import Margins
 from gpu_mte.metrics.labels import ABSENT, HOST, code_columns, read_labels
 from gpu_mte.metrics.probabilities import weight_search
-from gpu_mte.metrics.probabilities.columns import match_classes, name_columns
+from gpu_mte.metrics.probabilities.columns import match_classes, name_columns, warn_of_likely_order, warn_of_other_class
 from gpu_mte.metrics.probabilities.rows import Rows, Source
-from gpu_mte.metrics.probabilities.scores import array_backend, check_scores, each_block, read_scores
+from gpu_mte.metrics.probabilities.scores import Scores, array_backend, check_scores, each_block, read_scores
 from gpu_mte.metrics.resampling import Metric
 
 
@@ -62,23 +62,28 @@ class Decisions:
         if len(matrix):
             compute = array_backend(backend, place_of(proba), matrix.size)
             matrix = compute.asarray(matrix)
-            check_scores(matrix, names, "proba", compute).require_probabilities()
-            chosen = _choose(self._in_order(matrix, names), self.weights, compute)
+            scores = check_scores(matrix, names, "proba", compute)
+            scores.require_probabilities()
+            chosen = _choose(self._in_order(matrix, scores), self.weights, compute)
         if is_on_device(proba) and self.labels.dtype.kind in "biuf":
             return deliver(self.labels, True).take(deliver(chosen, True))
         return self.labels.take(to_host(chosen))
 
-    def _in_order(self, matrix: Array, names: Any) -> Array:
+    def _in_order(self, matrix: Array, scores: Scores) -> Array:
         n_classes = len(self.labels)
-        if max(matrix.shape[1], 2) != n_classes:
+        if max(scores.n_columns, 2) != n_classes:
             raise ValueError(
-                f"proba has {matrix.shape[1]} columns, and the decisions were tuned for the {n_classes} classes "
-                f"{brief_list(self.labels)}. Pass a column for each."
+                f"proba has {scores.n_columns} columns, and the decisions were tuned for the {n_classes} classes "
+                f"{brief_list(self.labels)}. Pass a column for each, and a single row as [row]."
             )
-        if names is None or matrix.shape[1] == 1:
+        if scores.names is None:
             return _with_both_classes(matrix)
         known, ranks = _sorted(self.labels)
-        if (named := name_columns(names, known, may_add=False)) is None:
+        if scores.n_columns == 1:
+            warn_of_other_class(scores, known, self.labels[1])
+            return _with_both_classes(matrix)
+        if (named := name_columns(scores.names, known, may_add=False)) is None:
+            warn_of_likely_order(scores, self.labels)
             return matrix
         columns = code_columns([named], HOST)[1][0].argsort()[ranks]
         return matrix[:, namespace(matrix).asarray(columns)]
@@ -91,16 +96,17 @@ def tune_decisions(
     average: str = "macro",
     *,
     labels: Any = None,
-    pos_label: Any = 1,
+    pos_label: Any = None,
     beta: float = 1.0,
     sample_weight: Any = None,
     backend: str = "auto",
 ) -> Decisions:
     """A weight for each class, such that the class with the greatest weighted probability scores best.
 
-    `proba` has shape (n_rows, n_classes), or (n_rows,) for the greater of two labels, and should come from rows
-    that the model was not trained on. `labels` lists its classes where `y_true` lacks some. `metric`, `average`,
-    `pos_label` and `beta` are those of `ConfusionMatrix.interval`.
+    `proba` has shape (n_rows, n_classes), and should come from rows that the model was not trained on. For two
+    classes it may have shape (n_rows,), and is then for `pos_label`: by default the greater label, or 1 with
+    `average="binary"`. `labels` lists the classes where `y_true` lacks some. `metric`, `average` and `beta` are
+    those of `ConfusionMatrix.interval`.
 
     For two classes the result is the exact best threshold. For more it is a search that holds small classes
     back from fitting their few rows; one with fewer than 10 is not tuned.
@@ -109,14 +115,18 @@ def tune_decisions(
     >>> decisions.predict([0.88, 0.72]).tolist(), round(decisions.plain_score, 2), decisions.score
     (['ok', 'fraud'], 0.43, 1.0)
     """
-    scorer = Metric(metric, Averaging(average, None, pos_label, 0, beta))
+    scored_label = pos_label if average == "binary" and pos_label is not None else 1
+    scorer = Metric(metric, Averaging(average, None, scored_label, 0, beta))
     if scorer.is_per_class:
         raise ValueError("Tuning needs one score. Choose an average, such as 'macro'.")
     with Source(y_true, proba, sample_weight, backend, "proba").gathered() as rows:
         if rows.outline.labels is None:
             raise ValueError("y_true is a matrix, and a decision is one class a row. Tune each column on its own.")
         rows.outline.scores.require_probabilities()
-        classes = match_classes(rows.outline, labels)
+        is_lone_column = rows.scores.shape[1] == 1
+        if pos_label is not None and average != "binary" and not is_lone_column:
+            warn("pos_label is ignored, since proba has a column for each class and average is not 'binary'.")
+        classes = match_classes(rows.outline, labels, pos_label=scored_label if average == "binary" else pos_label)
         by_column = classes.columns.argsort()
         names, has_rows = classes.labels[by_column], classes.positions[by_column] != ABSENT
         truth = rows.backend.asarray(classes.column_by_position().astype(np.int32)).take(rows.truth)
@@ -126,6 +136,8 @@ def tune_decisions(
         scored = scorer.classes(known, np.sort(ranks[has_rows]))
         objective = partial(_score, scorer, ranks.argsort()[scored])
         _warn_of_small_classes(rows, names)
+        if is_lone_column:
+            _warn_if_backward(rows, names)
         search = weight_search.best_of_two if len(names) == 2 else weight_search.best_of_many
         candidates = [np.ones(len(names)), np.exp(search(rows, objective))]
         plain_score, score = (
@@ -163,6 +175,21 @@ def _choose(proba: Array, weights: Array, backend: Backend) -> Array:
         return (proba[rows].astype("float64").clip(weight_search.FLOOR, None) * weights).argmax(axis=1).astype("int32")
 
     return backend.xp.concatenate(each_block(choose, proba, backend))
+
+
+def _warn_if_backward(rows: Rows, names: Array) -> None:
+    """A lone column that falls as its class gets likelier is the other's. No threshold would mend that."""
+    chances, is_second = rows.scores[:, 1], rows.is_class(1)
+    share, spread = float(is_second.mean()), float(chances.std())
+    covariance = float(((chances - chances.mean()) * is_second).mean())
+    # Four standard errors, which a model without skill passes once in 30,000 times.
+    if spread > 1e-12 and covariance < -4 * spread * (share * (1 - share) / len(chances)) ** 0.5:
+        other, positive = names.tolist()
+        warn(
+            f"proba is read as the probability of {positive!r}, but is higher in the rows of {other!r}. "
+            f"If it is that class's, pass pos_label={other!r}.",
+            DataWarning,
+        )
 
 
 def _warn_of_small_classes(rows: Rows, names: Array) -> None:

@@ -9,7 +9,8 @@ from sklearn.exceptions import UndefinedMetricWarning
 
 from gpu_mte.arrays import Array
 from gpu_mte.errors import DataWarning, warn
-from gpu_mte.metrics.checks import require_count, require_flag
+from gpu_mte.metrics.checks import brief_list, require_count, require_flag
+from gpu_mte.metrics.labels import ABSENT
 from gpu_mte.metrics.probabilities.columns import Classes, match_classes, positive_class
 from gpu_mte.metrics.probabilities.rows import Outline, Rows, Source
 from gpu_mte.metrics.probabilities.scores import count_unnormalised
@@ -124,10 +125,16 @@ def top_k_accuracy_score(
                 "score and is therefore meaningless.",
                 UndefinedMetricWarning,
             )
-        if scores.n_columns > 1:
-            return partial(_top_k_terms, classes, int(k))
-        threshold = 0.5 if scores.lowest >= 0 and scores.highest <= 1 else 0.0
-        return partial(_binary_top_k_terms, int(classes.positions[1]), threshold, int(k))
+        are_probabilities = scores.lowest >= 0 and scores.highest <= 1
+        if scores.n_columns == 1:
+            return partial(_binary_top_k_terms, int(classes.positions[1]), 0.5 if are_probabilities else 0.0, int(k))
+        if labels is None and not are_probabilities and len(extra := classes.labels[classes.positions == ABSENT]):
+            warn(
+                f"The columns {brief_list(extra)} of y_score are ranked as classes, though no row has them. "
+                "Drop them if they are not scores, or else list every class in labels=.",
+                DataWarning,
+            )
+        return partial(_top_k_terms, classes, int(k))
 
     outline, hits = Source(y_true, y_score, sample_weight, backend).add_up(plan)
     return min(1.0, float(hits) / outline.total) if normalize else float(hits)

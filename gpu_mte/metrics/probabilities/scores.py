@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from gpu_mte.arrays import Array, is_array, is_cupy, is_instance, namespace, to_
 from gpu_mte.backends import Place, select_backend
 from gpu_mte.backends.protocol import Backend, Result
 from gpu_mte.backends.threads import blocks
-from gpu_mte.data.column import DECIMAL, EMPTY, Column
+from gpu_mte.data.column import DECIMAL, EMPTY
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.numbers import as_floats
 from gpu_mte.data.read import read_column, unwrap
@@ -67,6 +68,8 @@ def array_backend(name: str, place: Place, n_values: int) -> Backend:
 def read_scores(data: Any, argument: str) -> tuple[Array, list[Hashable] | None]:
     """Shape (rows, columns), left where it lives and as narrow as it came, and the columns' names if any."""
     data = unwrap(data)
+    if data is None or isinstance(data, Number):
+        raise TypeError(f"{argument} must hold a score for each row, got {data!r}. Pass a list, an array or a frame.")
     if issparse(data):
         raise TypeError(f"Sparse data was passed for {argument}, but dense data is required. Use .toarray().")
     if isinstance(data, list | tuple) and data and is_array(data[0]) and data[0].ndim == 2:
@@ -78,10 +81,10 @@ def read_scores(data: Any, argument: str) -> tuple[Array, list[Hashable] | None]
         matrix = data if is_cupy(data) else np.asarray(data, dtype=data.dtype.newbyteorder("="))
         matrix, names = matrix[:, None] if matrix.ndim == 1 else matrix, None
     elif is_instance(data, "pandas.api.extensions", "ExtensionArray") or isinstance(data, range):
-        matrix, names = _numbers(read_column(data, argument))[:, None], None
+        matrix, names = _numbers(data, argument)[:, None], None
     else:
         frame = read_frame(data)
-        columns = [_numbers(read_column(frame.native_column(at), argument)) for at in range(len(frame.names))]
+        columns = [_numbers(frame.native_column(at), argument) for at in range(len(frame.names))]
         names = frame.names if frame.has_names else None
         if len(columns) < 2:
             matrix = columns[0][:, None] if columns else np.empty((frame.n_rows, 0))
@@ -93,7 +96,13 @@ def read_scores(data: Any, argument: str) -> tuple[Array, list[Hashable] | None]
     return matrix, names
 
 
-def _numbers(column: Column) -> Array:
+def _numbers(data: Any, argument: str) -> Array:
+    try:
+        column = read_column(data, argument)
+    except ColumnTypeError as error:
+        raise ColumnTypeError(
+            f"{argument} must hold one number in each cell. If each row holds a list, pass np.stack of those lists."
+        ) from error
     if column.type.kind != "number" and column.type != EMPTY:
         raise ColumnTypeError(f"{column.name} must hold numbers, but holds {column.type}. Pass scores, not labels.")
     if column.missing is not None:
