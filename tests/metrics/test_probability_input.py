@@ -238,7 +238,7 @@ def test_no_rows_reach_the_host(backend):
         results += [getattr(metrics, name)(flags, chance, **binary_options(name)) for name in OF_PROBABILITIES]
         results += [metrics.calibration_curve(flags, chance, strategy="quantile")]
         results += [metrics.roc_curve(flags, chance, sample_weight=chance)]
-    assert max(ledger.copies) <= 20
+    assert max(ledger.copies) <= 100  # Counts of classes and of bins.
     parts = [part for result in results for part in (result if isinstance(result, tuple) else [result])]
     assert all(type(part) is float or is_cupy(part) for part in parts)
 

@@ -179,7 +179,10 @@ def _true_scores(classes: Classes, rows: Rows) -> Array:
     if not rows.scores.flags.c_contiguous:
         return rows.scores[_true_cells(classes, rows)]
     cells = rows.backend.xp.arange(0, rows.scores.size, rows.scores.shape[1])  # A flat index is twice as quick.
-    cells += rows.backend.asarray(classes.column_by_position()).take(rows.truth)
+    columns = classes.column_by_position()
+    cells += (
+        rows.truth if (columns == np.arange(len(columns))).all() else rows.backend.asarray(columns).take(rows.truth)
+    )
     return rows.scores.take(cells)
 
 

@@ -133,4 +133,6 @@ def count_unnormalised(matrix: Array, tolerance: float) -> Array:
     dtype = matrix.dtype if matrix.dtype == "float32" else "float64"
     xp = namespace(matrix)
     # A product is several times as fast as a sum along short rows.
-    return xp.count_nonzero(abs(matrix.astype(dtype, copy=False) @ xp.ones(matrix.shape[1], dtype) - 1) > tolerance)
+    excess = matrix.astype(dtype, copy=False) @ xp.ones(matrix.shape[1], dtype)
+    excess -= 1
+    return xp.count_nonzero(xp.abs(excess, out=excess) > tolerance)
