@@ -1,11 +1,13 @@
 """What every encoder has as a scikit-learn transformer: fitted attributes, output settings and a backend."""
 
 import copy
+import os
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
+import pyarrow as pa
 from sklearn import get_config
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
@@ -17,7 +19,8 @@ from gpu_mte.data.frames import Frame, convert_output
 from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import BackendUnavailableError, warn
-from gpu_mte.storage import Saved
+from gpu_mte.storage import Saved, encoder_contents, read_encoder
+from gpu_mte.storage.container import InMemory, container_pieces, write_container
 
 
 class BaseEncoder(TransformerMixin, BaseEstimator):
@@ -30,6 +33,8 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
     n_jobs: int | None
     dtype: Any
     _learned: Fitted
+    _learned_attributes: ClassVar[tuple[str, ...]] = ("_learned",)
+    """Those that `_restore` sets."""
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_learned")
@@ -121,6 +126,18 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         """The output's names, from those of the input columns."""
         raise NotImplementedError
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the encoder to one file that `gpu_mte.load` opens on any machine."""
+        contents = encoder_contents(self._params_to_save(), self._fitted, self._output_config, self._model_to_save())
+        write_container(path, *contents)
+
+    def _params_to_save(self) -> dict[str, Any]:
+        return dict(self.get_params(deep=False))
+
+    def _model_to_save(self) -> tuple[dict[str, Any], dict[str, pa.Array]] | None:
+        """The header entries and arrays of what is learned besides the keys' sums."""
+        return None
+
     def _restore(self, saved: Saved) -> None:
         self._learned = saved.fitted
 
@@ -163,7 +180,29 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
     def _backend_for(self, frame: Frame) -> Backend:
         return select_backend(self.backend, frame.place, frame.n_rows * len(frame.names), self.n_jobs)
 
+    def __copy__(self) -> Self:
+        """What is learned never changes, so a copy shares it."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What is learned goes as the bytes of the saved file, so skops needs to trust none of its classes."""
+        state = dict(super().__getstate__())
+        if not self.__sklearn_is_fitted__():
+            return state
+        try:
+            contents = encoder_contents({}, self._fitted, {}, self._model_to_save())
+        except TypeError:  # The file cannot hold some column's name, and a pickle can.
+            return state
+        state = {name: value for name, value in state.items() if name not in self._learned_attributes}
+        return state | {"_file": b"".join(container_pieces(*contents))}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "_file" in state:
+            with read_encoder(InMemory(state.pop("_file"))) as saved:
+                self._restore(saved)
         super().__setstate__(state)
         if self.backend in ("cupy", "cudf") and self.__sklearn_is_fitted__():
             try:

@@ -1,7 +1,6 @@
 """The public estimator."""
 
 import copy
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
@@ -28,7 +27,6 @@ from gpu_mte.encoding.state import State
 from gpu_mte.exports import Exports
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.sharing import lock_of
-from gpu_mte.storage import write_encoder
 from gpu_mte.storage.parameters import listed_categories
 from gpu_mte.summary import describe_keys
 
@@ -280,10 +278,6 @@ class TargetEncoder(FittedAttributes, Exports):
         """
         fitted = self._fitted
         return table_in(fitted.schema.library, fitted.listing.table(fitted.schema.resolve(key)))
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the encoder to one file that `gpu_mte.load` opens on any machine."""
-        write_encoder(path, self.get_params(deep=False), self._fitted, self._output_config)
 
     def _start_from(self, fitted: Fitted) -> None:
         warn_of_measurements(fitted.state)

@@ -1,6 +1,5 @@
 """What `JointEncoder` and `TableEncoder` share: both need all rows at once, and learn a model besides sums."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar, Self
@@ -21,7 +20,7 @@ from gpu_mte.encoding.reading.inputs import Inputs, read_inputs
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.sharing import cached_property
-from gpu_mte.storage import Saved, write_encoder
+from gpu_mte.storage import Saved
 from gpu_mte.storage.parameters import SavedNames
 
 USUAL_SWEEPS = 10
@@ -89,6 +88,7 @@ def _refused(method: str, reason: str) -> property:
 class ModelEncoder(BaseEncoder, ABC):
     _outputs_class: ClassVar[type[Outputs]]
     _outputs: Any
+    _learned_attributes = ("_learned", "_outputs")
     names: Any
 
     partial_fit = _refused("partial_fit", f"its model needs all rows at once, not batches. {_ON_A_SAMPLE}")
@@ -121,15 +121,13 @@ class ModelEncoder(BaseEncoder, ABC):
             values = np.array(values, dtype="float32").tolist()
         return dict(zip(outputs.names, values, strict=True))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the encoder to one file that `gpu_mte.load` opens on any machine."""
+    def _model_to_save(self) -> tuple[dict[str, Any], dict[str, pa.Array]]:
         outputs = self._fitted_outputs
         description, arrays = outputs.to_parts()
         naming = outputs.naming
         if callable(naming):  # A function cannot be saved, but the names that it gave can.
             naming = {default: naming(default) for default in outputs.default_names(self._fitted.schema.labels)}
-        header = {"encoder": outputs.kind, "model": description, "output_names": naming}
-        write_encoder(path, self._params_to_save(), self._fitted, self._output_config, (header, arrays))
+        return {"encoder": outputs.kind, "model": description, "output_names": naming}, arrays
 
     @abstractmethod
     def _train(self, inputs: Inputs, backend: Backend, encodes_rows: bool) -> tuple[Outputs, Array | None]:
@@ -148,9 +146,6 @@ class ModelEncoder(BaseEncoder, ABC):
             encoded = outputs.build(frame, block) if encodes_rows else None
         self._learned, self._outputs = outputs.fitted, outputs
         return self._as_configured(encoded) if encodes_rows else None
-
-    def _params_to_save(self) -> dict[str, Any]:
-        return dict(self.get_params(deep=False))
 
     def _restore(self, saved: Saved) -> None:
         outputs = self._outputs_class.from_parts(saved.fitted, saved.header["model"], saved.arrays)

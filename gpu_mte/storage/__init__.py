@@ -10,7 +10,7 @@ import pyarrow as pa
 from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.fitted.pruning import compacted
 from gpu_mte.errors import FileFormatError
-from gpu_mte.storage.container import read_container, write_container
+from gpu_mte.storage.container import InMemory, read_container
 from gpu_mte.storage.parameters import params_from_json, params_to_json
 from gpu_mte.storage.state import state_from_parts, state_to_parts
 
@@ -22,29 +22,28 @@ class Saved(NamedTuple):
     arrays: dict[str, pa.Array]
 
 
-def write_encoder(
-    path: str | os.PathLike[str],
+def encoder_contents(
     params: Mapping[str, Any],
     fitted: Fitted,
     output: Mapping[str, str],
     model: tuple[dict[str, Any], dict[str, pa.Array]] | None = None,
-) -> None:
-    """`model` is the header entries and the arrays of an encoder that learns more than its keys' sums."""
+) -> tuple[dict[str, Any], dict[str, pa.Array]]:
+    """The file's header and arrays. `model` adds those of an encoder that learns more than its keys' sums."""
     state = compacted(fitted.state) if model is None else fitted.state  # A model goes by the codes as they are.
     description, arrays = state_to_parts(state)
     if model is not None:
         description, arrays = description | model[0], arrays | model[1]
     header = {
-        "params": params_to_json(params, fitted),
+        "params": params_to_json(params, fitted) if params else {},  # A pickle holds them itself.
         "fitted_on": fitted.backend_name,
         "output": output,
         **description,
     }
-    write_container(path, header, arrays)
+    return header, arrays
 
 
 @contextmanager
-def read_encoder(path: str | os.PathLike[str]) -> Iterator[Saved]:
+def read_encoder(path: str | os.PathLike[str] | InMemory) -> Iterator[Saved]:
     """What the file holds. An error while the caller makes an encoder of that is blamed on the file too."""
     try:
         header, arrays = read_container(path)

@@ -1,6 +1,7 @@
 """A header, then one Arrow IPC file of named arrays with JSON in its metadata."""
 
 import hashlib
+import io
 import json
 import os
 import struct
@@ -19,6 +20,13 @@ _HEADER = struct.Struct("<8sQQ32s")  # Magic, version, the payload's length, its
 
 
 def write_container(path: str | os.PathLike[str], header: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -> None:
+    pieces = container_pieces(header, arrays)
+    with replacing(path) as file:
+        file.writelines(pieces)
+
+
+def container_pieces(header: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -> list[Any]:
+    """The file's bytes, as buffers that follow one another."""
     # The arrays differ in length, so each is the single row of a list column.
     columns = {name: pa.LargeListArray.from_arrays([0, len(array)], array) for name, array in arrays.items()}
     table = pa.table(columns, metadata={"gpu_mte": json.dumps(header)})
@@ -26,14 +34,19 @@ def write_container(path: str | os.PathLike[str], header: Mapping[str, Any], arr
     with pa.ipc.new_file(sink, table.schema) as writer:
         writer.write_table(table)
     payload = sink.getvalue()
-
-    with replacing(path) as file:
-        file.write(_HEADER.pack(MAGIC, VERSION, len(payload), hashlib.sha256(payload).digest()))
-        file.write(payload)
+    return [_HEADER.pack(MAGIC, VERSION, len(payload), hashlib.sha256(payload).digest()), payload]
 
 
-def read_container(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, pa.Array]]:
-    with open(path, "rb") as file:
+class InMemory(io.BytesIO):
+    """A file's bytes within a pickle."""
+
+    def __str__(self) -> str:
+        return "The stored encoder"
+
+
+def read_container(path: str | os.PathLike[str] | InMemory) -> tuple[dict[str, Any], dict[str, pa.Array]]:
+    # With a buffer, the payload would be read and then copied whole.
+    with path if isinstance(path, InMemory) else open(path, "rb", buffering=0) as file:
         start = file.read(_HEADER.size)
         if not MAGIC.startswith(start[: len(MAGIC)]):
             raise FileFormatError(f"{path} is not a gpu_mte file. load opens only what TargetEncoder.save wrote.")

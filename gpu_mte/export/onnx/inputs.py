@@ -21,6 +21,14 @@ _STAND_INS: dict[str, tuple[Any, ...]] = {"string": ("", "<missing>"), "int64": 
 _DTYPES = {"text": "string", "uuid": "string", "float64": "float64", "empty": "float64"}
 
 
+def require_timeless(state: State) -> None:
+    if state.history is not None:
+        raise ExportError(
+            f"Expanding(time={state.history.rule.time!r}) encodes each row as of its own time, which the ONNX export "
+            "cannot express. Use to_sql or transform_one, or pass time= to fit for encodings that stand still."
+        )
+
+
 def natural_dtype(name: Hashable, state: State) -> str:
     """A column that is only binned, or passes through, is taken for floats."""
     for key in state.schema.single_keys:

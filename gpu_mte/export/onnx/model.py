@@ -13,7 +13,7 @@ from gpu_mte.errors import ExportError
 from gpu_mte.export.onnx.codes import Input
 from gpu_mte.export.onnx.features import columns_beside, write_output
 from gpu_mte.export.onnx.graph import ML_DOMAIN, ML_OPSET, OPSET, Graph
-from gpu_mte.export.onnx.inputs import natural_dtype, stand_in
+from gpu_mte.export.onnx.inputs import natural_dtype, require_timeless, stand_in
 
 _TYPES = {
     "string": TensorProto.STRING,
@@ -25,6 +25,7 @@ _TYPES = {
 
 def to_onnx(fitted: Fitted, missing: Mapping[Any, Any], features_only: bool) -> Any:
     state, schema, labels = fitted.served, fitted.schema, fitted.schema.labels
+    require_timeless(state)
     beside = [] if features_only else columns_beside(schema)
     columns = [name for name in schema.names if name in beside or name in schema.read_columns]
     if unread := [name for name in missing if name not in columns]:

@@ -11,13 +11,14 @@ from gpu_mte.errors import ExportError
 from gpu_mte.export.onnx.codes import Input
 from gpu_mte.export.onnx.features import columns_beside, write_output
 from gpu_mte.export.onnx.graph import ML_DOMAIN, ML_OPSET, OPSET, Graph
-from gpu_mte.export.onnx.inputs import require_same_kind, stand_in
+from gpu_mte.export.onnx.inputs import require_same_kind, require_timeless, stand_in
 
 _DTYPES = {"String": "string", "Float": "float32", "Double": "float64"}
 
 
 def parse(fitted: Fitted, scope: Any, inputs: list[Any]) -> list[Any]:
     """Declares the output. It is float32, which is all that ONNX's classifiers take, unless every input is double."""
+    require_timeless(fitted.served)
     operators = list(scope.operators.values())
     # A ColumnTransformer joins its columns into one tensor, which fails for mixed types and rounds large ids.
     for operator in operators:
