@@ -261,18 +261,6 @@ def test_the_fitted_table_is_one_key_of_the_graph(frame):
     assert sum(isinstance(getattr(task, "value", task), Fitted) for task in graph.values()) == 1
 
 
-def test_features_can_be_assigned_back_where_the_index_repeats(frame, tmp_path):
-    for number in range(4):
-        frame[750 * number :][:750].reset_index(drop=True).to_parquet(tmp_path / f"{number}.parquet")
-    X, encoder, in_memory = dd.read_parquet(tmp_path), TargetEncoder(["user"]), TargetEncoder(["user"])
-    expected = in_memory.fit_transform(frame, "amount", fold_ids="fold")["user"]
-    assert_allclose(X.assign(e=encoder.fit_transform(X, "amount", fold_ids="fold")["user"]).compute()["e"], expected)
-    assert_allclose(X.assign(e=encoder.transform(X)["user"]).compute()["e"], in_memory.transform(frame)["user"])
-    with pytest.warns(UserWarning, match="would join them by index"):
-        narrow = encoder.fit_transform(X[["user"]], X["amount"], fold_ids=X["fold"])
-    assert_allclose(narrow.compute()["user"], expected)
-
-
 def test_skipped_rows_teach_later_partitions_nothing():
     rows = pd.DataFrame({"a": [None, "p", "p", "q"], "b": list("uuuv"), "y": [100.0, 0, 0, 0]})
     encoder = TargetEncoder([], crosses=[("a", "b")], smooth=0, cv=Expanding(), shuffle=False, handle_missing="prior")

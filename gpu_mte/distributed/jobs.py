@@ -15,11 +15,13 @@ from gpu_mte.arrays import Array
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.partitions import reduce_as_tree
 from gpu_mte.distributed import folds, history, time_order
+from gpu_mte.distributed.in_step import in_step_with
 from gpu_mte.distributed.parts import (
     Part,
     keeps_partitions,
     make_part,
     merging_backend,
+    own_partitions,
     require_frame,
     sample_parts,
     sort_arguments,
@@ -37,7 +39,7 @@ from gpu_mte.encoding.schemes import refuse_folds_with_expanding
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.time_settings import Expanding
-from gpu_mte.errors import NoTargetError, warn
+from gpu_mte.errors import NoTargetError
 
 
 def fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str, Any]) -> Fitted:
@@ -75,22 +77,19 @@ def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str,
     if fit is _fit_by_fold and second_pass.knows_parts_apart and all(map(keeps_partitions, [X, *values.values()])):
         encode_rows = partial(_encode_rows, ["X", *values], names)
         return fitted, _map(encode_rows, X, _opaque(second_pass), *extras_of(0), *values.values(), meta=meta)
-    if not X.known_divisions:
-        warn(
-            "Dask cannot tell that these features line up with X, so assign or concat would join them by index. "
-            "Unless that is unique, keep other columns beside them with remainder='passthrough' instead. The target "
-            "is kept too if you pass X[target] rather than its name."
-        )
     shared = _opaque(second_pass)
     pieces = [delayed(SecondPass.encode)(shared, part, number, *extras_of(number)) for number, part in enumerate(parts)]
-    divisions = X.divisions if X.npartitions == len(pieces) else None
-    return fitted, dd.from_delayed(pieces, meta=meta, divisions=divisions)
+    return fitted, in_step_with(X, dd.from_delayed(pieces, meta=meta, divisions=X.divisions))
 
 
 def transform_partitions(fitted: Fitted, X: Any, backend_name: str) -> Any:
     require_frame(X)
     # The encoder is one key in the graph, so each worker fetches it once.
-    return _map(partial(_transform, backend_name), X, _opaque(fitted), meta=_meta(X, fitted))
+    transform, shared, meta = partial(_transform, backend_name), _opaque(fitted), _meta(X, fitted)
+    if keeps_partitions(X):
+        return _map(transform, X, shared, meta=meta)
+    pieces = [delayed(transform)(piece, shared) for piece in own_partitions(X)]
+    return in_step_with(X, dd.from_delayed(pieces, meta=meta, divisions=X.divisions))
 
 
 class _FirstPass(NamedTuple):
@@ -251,7 +250,6 @@ def _transform(backend_name: str, X: Any, fitted: Fitted) -> Any:
 
 
 def _map(function: Callable[..., Any], X: Any, *arguments: Any, meta: Any) -> Any:
-    """Unlike a frame made from delayed pieces, this can be assigned back to X by position."""
     return dd.map_partitions(function, X, *arguments, meta=meta, enforce_metadata=False, align_dataframes=False)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from dask import compute, delayed
+from dask import compute, config, delayed
 from dask.base import tokenize
 
 from gpu_mte.arrays import is_array, is_cudf, is_dask, is_instance, namespace, take, to_host
@@ -106,7 +106,7 @@ def split_into_parts(X: Any, arguments: Mapping[str, Any]) -> list[Any]:
     """A delayed `Part` for each partition of X."""
     require_frame(X)
     names, values = sort_arguments(X, arguments)
-    rows = {"X": partitions_of(X, "X") if values else list(X.to_delayed())}
+    rows = {"X": partitions_of(X, "X") if values else own_partitions(X)}
     for name, value in values.items():
         if is_dask(value):
             rows[name] = partitions_of(value, name)
@@ -118,6 +118,13 @@ def split_into_parts(X: Any, arguments: Mapping[str, Any]) -> list[Any]:
             raise ValueError(_misaligned(name, f"{length_of(value):,} rows and X has {cuts[-1]:,}"))
         rows[name] = cut_in_memory(_as_array_or_pandas(value), cuts)
     return [delayed(make_part)(list(rows), names, *pieces) for pieces in zip(*rows.values(), strict=True)]
+
+
+def own_partitions(X: Any) -> list[Any]:
+    """X's own partitions, so that the features line up with them. Tuning would join those of a narrow Parquet read."""
+    with config.set({"optimization.tune.active": False}):
+        pieces = list(X.to_delayed())
+    return pieces if len(pieces) == X.npartitions else partitions_of(X, "X")
 
 
 def sample_parts(parts: Sequence[Any]) -> Any:
