@@ -17,6 +17,8 @@ class Exports(BaseEncoder):
     ) -> "SqlExport":
         """A query that gives what `transform` gives for a table's rows, with NULL for NaN, and the tables it joins.
 
+        Under `Expanding(time=...)` it encodes each row as of its own time, or as of `as_of_` if that is later.
+
         Parameters
         ----------
         table : str or tuple of str

@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow as pa
 from hypothesis import strategies as st
 
-from gpu_mte import Bins, DatePart, TargetEncoder, Within
+from gpu_mte import Bins, DatePart, Expanding, TargetEncoder, Within
 
 KEYS = [
     "text",
@@ -39,15 +39,27 @@ def make_rows(rng, n_rows, n_values, gaps):
     )
 
 
+CLOCKS = {
+    "integers": (lambda steps: pa.array(steps - 30), lambda n: n),
+    "large integers": (lambda steps: pa.array(steps + 2**60), lambda n: n),
+    "floats": (lambda steps: pa.array(steps / 10 - 3), lambda n: n / 10),
+    "dates": (lambda steps: pa.array((steps - 30).astype("M8[D]")), lambda n: f"{n}D"),
+    "zoned": (lambda steps: pa.array(steps * 3600, pa.timestamp("s", "Europe/Oslo")), lambda n: f"{n}h"),
+    "nanoseconds": (lambda steps: pa.array(steps * 1000 + 17 * 10**17, pa.timestamp("ns")), lambda n: f"{n}us"),
+}
+"""For each kind of time: a column from whole steps, and a length of so many steps."""
+
+
 @st.composite
-def encoders(draw, keys):
+def encoders(draw, keys, time=None):
+    """`time` is None, "argument" for `fit(time=...)`, or "column" for `Expanding(time=...)`."""
     rng = np.random.default_rng(draw(st.integers(0, 2**16)))
     train, new = make_rows(rng, 30, 3, draw(st.sampled_from([0.15, 0]))), make_rows(rng, 60, 5, 0.15)
     amounts = np.where(rng.random(30) < 0.2, np.nan, rng.normal(size=30))
     y, stats = draw(
         st.sampled_from(
             [
-                (amounts + 1000, ["std", "var", "min", "max", "median", "q0.9"]),
+                (amounts + 1000, ["std", "var", "min", "max", *["median", "q0.9"] * (time is None)]),
                 (rng.random(30) < 0.4, ["logit", "std"]),
                 (np.resize(["u", "U", "w"], 30), ["logit"]),
                 (
@@ -58,16 +70,30 @@ def encoders(draw, keys):
         )
     )
     some_keys = st.sampled_from(keys)
+    stats = stats + OF_ANY_TARGET + ["recent_count", "since_last"] * (time is not None)
     encoder = TargetEncoder(
         draw(st.lists(some_keys, min_size=1, max_size=3, unique=True)),
         crosses=draw(
             st.lists(st.lists(some_keys, min_size=2, max_size=3, unique=True).map(tuple), max_size=2, unique=True)
         ),
-        stats=draw(st.lists(st.sampled_from(stats + OF_ANY_TARGET), min_size=1, max_size=4, unique=True)),
+        stats=draw(st.lists(st.sampled_from(stats), min_size=1, max_size=4, unique=True)),
         smooth=draw(st.sampled_from(["bayes", "auto", 0, 2])),
         handle_unknown=draw(st.sampled_from(["prior", "nan"])),
         handle_missing=draw(st.sampled_from(["category", "prior", "nan"])),
         min_count=draw(st.sampled_from([None, 3])),
         dtype=draw(st.sampled_from(["float64", "float32"])),
     )
-    return encoder.fit(train, y, sample_weight=draw(st.sampled_from([None, rng.random(30) * 3]))), new
+    arguments = {"sample_weight": draw(st.sampled_from([None, rng.random(30) * 3]))}
+    if time is None:
+        return encoder.fit(train, y, **arguments), new
+
+    (column, length), steps = CLOCKS[draw(st.sampled_from(list(CLOCKS)))], rng.integers(0, 20, 30)
+    cv = {"half_life": draw(st.sampled_from([length(5), None, [length(2), length(40)]]))}
+    if time == "argument":
+        return encoder.set_params(cv=Expanding(**cv)).fit(train, y, time=column(steps), **arguments), new
+    cv["delay"] = draw(st.sampled_from([length(7), None, length(30)]))
+    cv["refresh"] = draw(st.sampled_from([length(3), None]))
+    cv["label_time"] = draw(st.sampled_from(["known", None]))
+    train = train.append_column("when", column(steps)).append_column("known", column(steps + rng.integers(0, 20, 30)))
+    new = new.append_column("when", column(np.append(rng.integers(17, 55, 58), [400, 50_000])))
+    return encoder.set_params(cv=Expanding(time="when", **cv)).fit(train, y, **arguments), new

@@ -58,7 +58,7 @@ def run(model, rows):
 
 
 @pytest.mark.filterwarnings("ignore::gpu_mte.DataWarning")
-@given(encoders(KEYS))
+@given(encoders(KEYS) | encoders(KEYS, "argument"))
 def test_generated_encoders(case):
     encoder, rows = case
     features, tolerance = run(encoder.to_onnx(), rows), 1e-6 if encoder.dtype == "float32" else 1e-12

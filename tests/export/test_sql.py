@@ -29,7 +29,7 @@ def fitted(columns, keys=None, **params):
     )
 
 
-@given(encoders(KEYS + DATE_KEYS))
+@given(encoders(KEYS + DATE_KEYS) | encoders(KEYS, "argument"))
 def test_generated_encoders(engine, case):
     engine.check(*case)
 

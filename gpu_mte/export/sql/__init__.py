@@ -10,6 +10,7 @@ from sqlglot import exp
 
 from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.naming import clear_of
+from gpu_mte.export.sql.as_of import encode_keys_as_of
 from gpu_mte.export.sql.dialect import Dialect
 from gpu_mte.export.sql.duckdb import DuckDB
 from gpu_mte.export.sql.features import encode_keys, finish
@@ -17,6 +18,7 @@ from gpu_mte.export.sql.names import require_distinct, require_valid, within_lim
 from gpu_mte.export.sql.postgres import Postgres
 from gpu_mte.export.sql.query import Query
 from gpu_mte.export.sql.sqlite import SQLite
+from gpu_mte.export.sql.times import type_for
 
 DIALECTS: dict[str, Dialect] = {dialect.name: dialect for dialect in (DuckDB(), SQLite(), Postgres())}
 
@@ -56,7 +58,11 @@ def to_sql(fitted: Fitted, table: str | Sequence[str], dialect: str, keep: Any, 
     columns = [within_limit(name, sql) for name in [*kept, *names]]
 
     query = Query(_source(table, sql), sql, prefix)
-    features = finish(state, encode_keys(state, fitted.lookups(), query), sql)
+    if state.history is None:
+        encoded = encode_keys(state, fitted.lookups(), query)
+    else:
+        encoded = encode_keys_as_of(fitted.as_of(type_for(state, sql)), query)
+    features = finish(state, encoded, sql)
     text = query.select(list(zip(columns, [*map(query.read, kept), *features], strict=True)))
     return SqlExport(text, query.tables, columns, dialect, query.indexes)
 

@@ -5,7 +5,7 @@ A method's `x` is a column of the user's table, of whatever type they gave it. `
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar, TypeAlias
 
@@ -52,6 +52,8 @@ class Dialect(ABC):
     has_nanoseconds: ClassVar[bool] = True
     has_nul: ClassVar[bool] = True
     """Whether text can hold a zero byte."""
+    repeats_expressions: ClassVar[bool] = True
+    """Whether a step's expression is worked out again wherever a later step uses it."""
 
     def __call__(self, template: str, **operands: Any) -> Sql:
         """The template, with each operand in place of the column of its name. Operands never pass through a parser."""
@@ -107,6 +109,19 @@ class Dialect(ABC):
             return exp.Case(ifs=[is_below], default=choose(middle + 1, high))
 
         return self("CASE WHEN x IS NOT NULL THEN chosen END", x=x, chosen=choose(0, len(steps)))
+
+    def join_equal(self, table: Sql, wanted: Mapping[str, Sql]) -> Sql:
+        return exp.Join(this=table, side="LEFT", on=exp.and_(*self._equal(table.alias, wanted)))
+
+    def join_as_of(self, table: Sql, wanted: Mapping[str, Sql], since: str, time: Sql) -> Sql:
+        """The subquery is one search of the table's index."""
+        own = exp.column(since, "s")
+        earlier = exp.and_(*self._equal("s", wanted), self("own <= t", own=own, t=time))
+        last = exp.select(exp.Max(this=own)).from_(exp.table_(table.name, alias="s")).where(earlier)
+        return self.join_equal(table, {**wanted, since: last.subquery()})
+
+    def as_float32(self, double: Sql) -> Sql:
+        return self("CAST(d AS REAL)", d=double)
 
     @abstractmethod
     def fail(self, message: str, x: Sql) -> Sql:
@@ -167,6 +182,9 @@ class Dialect(ABC):
     @abstractmethod
     def load(self, connection: Any, name: str, table: pa.Table, index: Sequence[str]) -> None:
         """Create or replace one of our tables. Its name and those of its columns are ours, and need no quotes."""
+
+    def _equal(self, alias: str, wanted: Mapping[str, Sql]) -> list[Sql]:
+        return [self("a = b", a=exp.column(name, alias), b=value) for name, value in wanted.items()]
 
     def _create(self, connection: Any, name: str, table: pa.Table) -> None:
         columns = ", ".join(f"{field.name} {self.column_type(field.type)}" for field in table.schema)

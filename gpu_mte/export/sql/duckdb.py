@@ -1,15 +1,23 @@
 """DuckDB."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+from sqlglot import exp
 
 from gpu_mte.export.sql.dialect import Dialect, Sql
 
 
 class DuckDB(Dialect):
     name, title = "duckdb", "DuckDB"
+    repeats_expressions = False
+
+    def join_as_of(self, table: Sql, wanted: Mapping[str, Sql], since: str, time: Sql) -> Sql:
+        is_earlier = self("t >= own", t=time, own=exp.column(since, table.alias))
+        return exp.Join(
+            this=table, side="LEFT", method="ASOF", on=exp.and_(*self._equal(table.alias, wanted), is_earlier)
+        )
 
     def fail(self, message: str, x: Sql) -> Sql:
         return self("ERROR(CONCAT(message, x))", message=message, x=x)

@@ -27,8 +27,8 @@ class Encoded(NamedTuple):
     code: Sql
     values: list[Sql]
     """The columns of its `Lookup.layout`."""
-    is_known: list[Sql]
-    """1.0 or 0.0 for each target, where some key needs that."""
+    is_blank: Sql | None
+    """Of a single key: whether a "nan" policy applies."""
 
 
 class Match(NamedTuple):
@@ -41,6 +41,7 @@ class Match(NamedTuple):
 
 def encode_keys(state: State, lookups: Mapping[Key, Lookup], query: Query) -> dict[Key, Encoded]:
     encoded: dict[Key, Encoded] = {}
+    are_known: dict[Key, list[Sql]] = {}  # 1.0 or 0.0 for each track, where some key needs that.
     averaged = {parent for key in state.schema.keys if len(key.parents) > 1 for parent in key.parents}
     for key in state.schema.keys:
         lookup, sql = lookups[key], query.sql
@@ -49,7 +50,7 @@ def encode_keys(state: State, lookups: Mapping[Key, Lookup], query: Query) -> di
         if isinstance(key, SingleKey):
             others = [_reserved(match.code, column, bool(refusals(key, state)), sql) for column in table]
         else:
-            others = _fall_back(lookup, [encoded[parent] for parent in key.parents], sql)
+            others = _fall_back(lookup, [(encoded[parent].values, are_known[parent]) for parent in key.parents], sql)
             others += [0.0] * (len(table) - len(others))
         columns = [
             query.define(
@@ -57,7 +58,8 @@ def encode_keys(state: State, lookups: Mapping[Key, Lookup], query: Query) -> di
             )
             for own, other in zip(match.columns, others, strict=True)
         ]
-        encoded[key] = Encoded(match.code, columns[: len(lookup.values)], columns[len(lookup.values) :])
+        encoded[key] = Encoded(match.code, columns[: len(lookup.values)], blank_by_code(match.code, state, sql))
+        are_known[key] = columns[len(lookup.values) :]
     return encoded
 
 
@@ -84,16 +86,20 @@ def match_key(key: Key, state: State, part_codes: Mapping[Key, Sql], table: Sequ
     return Match(found, query.define(sql("COALESCE(found, otherwise)", found=found, otherwise=otherwise)), columns)
 
 
+def blank_by_code(code: Sql, state: State, sql: Dialect) -> Sql | None:
+    codes = ", ".join(map(str, blank_codes(state)))
+    return sql(f"code IN ({codes})", code=code) if codes else None
+
+
 def finish(state: State, encoded: Mapping[Key, Encoded], sql: Dialect) -> list[Sql]:
     """The output columns, NULL where a "nan" policy says so."""
     layout, features = Layout.of(state.schema, state.settings, state.targets), []
-    blanks = ", ".join(map(str, blank_codes(state)))
     for key in layout.keys:
+        blanks = [encoded[leaf].is_blank for leaf in key.leaves if encoded[leaf].is_blank is not None]
         for column, value in enumerate(encoded[key].values[: layout.key_width]):
             if blanks and column in layout.target_columns:
-                is_blank = exp.or_(*(sql(f"code IN ({blanks})", code=encoded[leaf].code) for leaf in key.leaves))
-                value = sql("CASE WHEN blank THEN NULL ELSE v END", blank=is_blank, v=value)
-            features.append(sql("CAST(v AS REAL)", v=value) if state.settings.dtype == "float32" else value)
+                value = sql("CASE WHEN blank THEN NULL ELSE v END", blank=exp.or_(*blanks), v=value)
+            features.append(sql.as_float32(value) if state.settings.dtype == "float32" else value)
     return features
 
 
@@ -107,16 +113,16 @@ def average_of_known(values: Sequence[Sql], are_known: Sequence[Sql], sql: Diale
 
     known = total([sql("v * k", v=value, k=flag) for value, flag in zip(values, are_known, strict=True)])
     template = f"CASE WHEN n > 0 THEN known / n ELSE every / {len(values)} END"
-    return sql(
-        template, n=total([flag.copy() for flag in are_known]), known=known, every=total([v.copy() for v in values])
-    )
+    every = total([sql.literal(value).copy() for value in values])
+    return sql(template, n=total([flag.copy() for flag in are_known]), known=known, every=every)
 
 
-def _fall_back(lookup: Lookup, parents: Sequence[Encoded], sql: Dialect) -> list[Any]:
+def _fall_back(lookup: Lookup, parents: Sequence[tuple[list[Sql], list[Sql]]], sql: Dialect) -> list[Any]:
+    """`parents` has each one's values, and its flags for being known."""
     row: list[Any] = lookup.values[:, UNKNOWN].tolist()
     for column, target in lookup.averaged_columns:
-        are_known = [flag for parent in parents for flag in parent.is_known[target : target + 1]]
-        row[column] = average_of_known([parent.values[column] for parent in parents], are_known, sql)
+        are_known = [flag for _, flags in parents for flag in flags[target : target + 1]]
+        row[column] = average_of_known([values[column] for values, _ in parents], are_known, sql)
     for column, stat, source in lookup.derived_columns:
         row[column] = stat.formula(Symbolic.row([row[source]], sql)).terms.item()
     return row

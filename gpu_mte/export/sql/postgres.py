@@ -16,6 +16,9 @@ class Postgres(Dialect):
     has_nanoseconds = False
     has_nul = False
 
+    def as_float32(self, double: Sql) -> Sql:
+        return self("CAST(CASE WHEN ABS(d) < 1e-45 THEN 0 ELSE d END AS REAL)", d=double)  # It will not round to 0.
+
     def fail(self, message: str, x: Sql) -> Sql:
         # A query cannot raise, but a failed cast quotes its text.
         return self("CAST(CONCAT(message, x) AS BIGINT)", message=message, x=x)

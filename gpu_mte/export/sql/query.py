@@ -12,6 +12,7 @@ from sqlglot import exp
 
 from gpu_mte.errors import ExportError
 from gpu_mte.export.sql.dialect import Dialect, Sql
+from gpu_mte.export.symbolic import Symbolic
 
 MAX_JOINS = 30
 """In a step. SQLite allows 63, and the time to plan grows faster than their number."""
@@ -43,6 +44,7 @@ class Query:
         self._inputs: dict[str, Sql] = {}
         self._joins: dict[int, list[Sql]] = defaultdict(list)
         self._n_joins = 0
+        self._worked_out_once: set[int] = set()
 
     def read(self, name: str) -> Sql:
         """A column of the user's table."""
@@ -50,11 +52,22 @@ class Query:
             self._inputs[name] = self._add(_Value(0, exp.column(name, _ROWS, quoted=True), True))
         return self._inputs[name]
 
-    def define(self, expression: Sql) -> Sql:
-        """A name for the expression, so that it is written once however often it is used."""
+    def define(self, expression: Sql, once: bool = False) -> Sql:
+        """A name for the expression, so that it is written once however often it is used.
+
+        Some engines still work it out at each use, which in a chain of names multiplies. `once` ends such a chain.
+        """
         if isinstance(expression, exp.Column):
             return expression
-        return self._add(_Value(self._first_step(expression), expression, False))
+        step = self._first_step(expression)
+        if once and self.sql.repeats_expressions:
+            self._worked_out_once.add(step)
+        return self._add(_Value(step, expression, False))
+
+    def define_all(self, values: Any, once: bool = False) -> Symbolic:
+        """`define` for each term of a `Symbolic`. Numbers stay as they are."""
+        each = np.frompyfunc(lambda term: term if isinstance(term, float) else self.define(term, once), 1, 1)
+        return Symbolic(each(values.terms if isinstance(values, Symbolic) else values), self.sql)
 
     def add_table(self, label: str, columns: Mapping[str, Any], index: Sequence[str]) -> str:
         """Its name ends in a digest of its content, so a query never meets the tables of another fit."""
@@ -67,31 +80,22 @@ class Query:
         self.tables[name], self.indexes[name] = table, tuple(index)
         return name
 
-    def join(
-        self, label: str, keys: Mapping[str, Any], matches: Callable[..., Sql], values: Sequence[Any]
-    ) -> list[Sql]:
-        """Each row's entry of each array in `values`, or NULL. `matches` makes a condition of the table's `keys`."""
-        found = []
-        for start in range(0, len(values), MAX_TABLE_COLUMNS):
-            columns = {f"v{number}": values[number] for number in range(len(values))[start:][:MAX_TABLE_COLUMNS]}
-            name = self.add_table(label, {**keys, **columns}, list(keys))
-            alias, self._n_joins = f"t{self._n_joins}", self._n_joins + 1
-            condition = matches(*(exp.column(key, alias) for key in keys))
-            step = self._first_step(condition)
-            while len(self._joins[step]) == MAX_JOINS:
-                step += 1
-            self._joins[step].append(exp.Join(this=exp.table_(name, alias=alias), side="LEFT", on=condition))
-            found += [self._add(_Value(step, exp.column(column, alias), True)) for column in columns]
-        return found
-
     def join_equal(self, label: str, keys: Mapping[str, tuple[Any, Sql]], values: Sequence[Any]) -> list[Sql]:
-        """`keys` has, for each key column of the table, its content and what it must equal."""
+        """Each row's entry of each array in `values`, or NULL.
 
-        def matches(*columns: Sql) -> Sql:
-            pairs = zip(columns, keys.values(), strict=True)
-            return exp.and_(*(self.sql("a = b", a=column, b=wanted) for column, (_, wanted) in pairs))
+        `keys` has, for each key column of the table, its content and what it must equal.
+        """
+        wanted = {name: value for name, (_, value) in keys.items()}
+        contents = {name: content for name, (content, _) in keys.items()}
+        return self._join(label, contents, lambda table: self.sql.join_equal(table, wanted), values)
 
-        return self.join(label, {name: content for name, (content, _) in keys.items()}, matches, values)
+    def join_as_of(
+        self, label: str, keys: Mapping[str, tuple[Any, Sql]], since: tuple[Any, Sql], values: Sequence[Any]
+    ) -> list[Sql]:
+        """Of the lines whose `keys` are equal, each row gets the last whose `since` is not after its own."""
+        wanted = {name: value for name, (_, value) in keys.items()}
+        contents = {name: content for name, (content, _) in keys.items()} | {"since": since[0]}
+        return self._join(label, contents, lambda table: self.sql.join_as_of(table, wanted, "since", since[1]), values)
 
     def select(self, outputs: Sequence[tuple[str, Sql]]) -> str:
         """The SQL text. It is built from the last step back, so that each hands on only what later ones use."""
@@ -107,10 +111,26 @@ class Query:
         n_joins = np.cumsum([len(self._joins[step]) for step in range(last + 1)]).tolist()
         merged = 0  # Engines merge steps, which lets a filter reach the source but would bring back their limits.
         for step, select in enumerate(earlier):
-            is_barrier = n_joins[step + 1] - merged > MAX_JOINS
+            is_barrier = n_joins[step + 1] - merged > MAX_JOINS or step in self._worked_out_once
             merged = n_joins[step] if is_barrier else merged
             query.with_(self._step_name(step), select, materialized=is_barrier or None, copy=False)
         return str(query.sql(self.sql.name, pretty=True, copy=False))
+
+    def _join(
+        self, label: str, keys: Mapping[str, Any], join_to: Callable[[Sql], Sql], values: Sequence[Any]
+    ) -> list[Sql]:
+        found = []
+        for start in range(0, len(values), MAX_TABLE_COLUMNS):
+            columns = {f"v{number}": values[number] for number in range(len(values))[start:][:MAX_TABLE_COLUMNS]}
+            name = self.add_table(label, {**keys, **columns}, list(keys))
+            alias, self._n_joins = f"t{self._n_joins}", self._n_joins + 1
+            join = join_to(exp.table_(name, alias=alias))
+            step = self._first_step(join)
+            while len(self._joins[step]) == MAX_JOINS:
+                step += 1
+            self._joins[step].append(join)
+            found += [self._add(_Value(step, exp.column(column, alias), True)) for column in columns]
+        return found
 
     def _step(self, step: int, columns: Sequence[tuple[Sql, Sql]]) -> tuple[Sql, list[str]]:
         """One SELECT, and the values that it needs from the step before."""
