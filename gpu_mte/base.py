@@ -196,13 +196,16 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         except TypeError:  # The file cannot hold some column's name, and a pickle can.
             return state
         state = {name: value for name, value in state.items() if name not in self._learned_attributes}
-        return state | {"_file": b"".join(container_pieces(*contents))}
+        return state | {"_file": b"".join(container_pieces(*contents)), "_naming": self._fitted.settings.names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         if "_file" in state:
             with read_encoder(InMemory(state.pop("_file"))) as saved:
-                self._restore(saved)
+                # The file holds only the names that a function gave, and a later class would need the function.
+                settings = replace(saved.fitted.settings, names=state.pop("_naming"))
+                fitted = Fitted([replace(saved.fitted.state, settings=settings)], saved.fitted.backend_name)
+                self._restore(saved._replace(fitted=fitted))
         super().__setstate__(state)
         if self.backend in ("cupy", "cudf") and self.__sklearn_is_fitted__():
             try:

@@ -236,7 +236,9 @@ class TargetEncoder(FittedAttributes, Exports):
     def prune(self, min_count: float | None = None, *, drop: Mapping[Any, Any] | None = None) -> Self:
         """A new encoder without some categories. They behave as if never seen, and are nowhere in its saved file.
 
-        The prior, the strengths and the encodings of all other categories stay as they are.
+        The prior, the strengths and the encodings of all other categories stay as they are. Under
+        `Expanding(time=...)`, labels that are still waiting count toward `min_count`, and a "bayes" strength that
+        falls due later is estimated from the categories that are left.
 
         Parameters
         ----------

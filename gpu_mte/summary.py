@@ -18,7 +18,7 @@ from gpu_mte.storage.state import saved_bytes
 
 def describe_keys(fitted: Fitted, new_rows: tuple[Frame, Backend] | None) -> dict[str, list[Any]]:
     state, keys = fitted.state, fitted.schema.output_keys
-    total, sizes = float(state.overall.counts[0]), saved_bytes(compacted(state))
+    total, sizes = float(state.overall.counts[0] + _waiting_weights(state).sum()), saved_bytes(compacted(state))
     categories = {key: _category_counts(state, key) for key in keys}
     columns: dict[str, list[Any]] = {
         "key": [key.label(state.schema.labels) for key in keys],
@@ -37,14 +37,27 @@ def describe_keys(fitted: Fitted, new_rows: tuple[Frame, Backend] | None) -> dic
 def _category_counts(state: State, key: Key) -> Array:
     """The weight of each of the key's `categories_`."""
     has_missing = not key.parts and state.codebooks[key].has_missing
-    return to_host(state.sums[key].counts)[MISSING if has_missing else FIRST :]
+    return _counts(state, key)[MISSING if has_missing else FIRST :]
+
+
+def _counts(state: State, key: Key) -> Array:
+    """For each code, with the rows that a history holds back."""
+    counts, waiting = to_host(state.sums[key].counts), state.sums[key].waiting
+    return counts if waiting is None else counts + np.bincount(to_host(waiting), _waiting_weights(state), len(counts))
+
+
+def _waiting_weights(state: State) -> Array:
+    if state.history is None:
+        return np.zeros(0)
+    rows = state.history.rows
+    return np.ones(len(rows)) if rows.weights is None else to_host(rows.weights)
 
 
 def _missing_weight(state: State, key: Key) -> float:
     """Unless missing is a category, a combination keeps no count of the rows that lack a part."""
     if key.parts and state.settings.handle_missing != "category":
         return np.nan if any(state.codebooks[leaf].has_missing for leaf in key.leaves) else 0.0
-    return float(to_host(state.sums[key].counts)[_is_missing(state, key)].sum())
+    return float(_counts(state, key)[_is_missing(state, key)].sum())
 
 
 def _is_missing(state: State, key: Key) -> Array:

@@ -39,7 +39,7 @@ from gpu_mte.encoding.schemes import refuse_folds_with_expanding
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.time_settings import Expanding
-from gpu_mte.errors import NoTargetError
+from gpu_mte.errors import NoTargetError, warning_from_here
 
 
 def fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str, Any]) -> Fitted:
@@ -85,7 +85,7 @@ def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str,
 def transform_partitions(fitted: Fitted, X: Any, backend_name: str) -> Any:
     require_frame(X)
     # The encoder is one key in the graph, so each worker fetches it once.
-    transform, shared, meta = partial(_transform, backend_name), _opaque(fitted), _meta(X, fitted)
+    transform, shared, meta = warning_from_here(partial(_transform, backend_name)), _opaque(fitted), _meta(X, fitted)
     if keeps_partitions(X):
         return _map(transform, X, shared, meta=meta)
     pieces = [delayed(transform)(piece, shared) for piece in own_partitions(X)]

@@ -123,6 +123,49 @@ def test_a_dropped_value_is_one_never_seen_and_is_in_no_file(categories, tmp_pat
     assert_allclose(pruned.partial_fit(X[:9], Y[:9]).smooth_, whole.smooth_)
 
 
+TIMED = X.assign(at=np.arange(N), known=np.arange(N) + rng.integers(0, 80, N))
+LATER = pd.concat([X.assign(at=time) for time in (N - 1, N + 10.5, N + 40, N + 300)], ignore_index=True)
+
+
+def timed_encoder(half_life=60, **params):
+    cv = Expanding(half_life=half_life, time="at", label_time="known")
+    return encoder_with(cv=cv, stats=["mean", "max", "count", "recent_count", "since_last"], **params)
+
+
+@pytest.mark.filterwarnings("ignore::gpu_mte.DataWarning")
+def test_a_dropped_value_leaves_the_waiting_rows_too(backend, tmp_path):
+    rows = TIMED.copy()
+    rows.loc[N - 3 :, "user"] = "only-waiting"
+    gone = ["only-waiting", X["user"].value_counts().index[0]]
+    whole = timed_encoder(backend=backend).fit(rows, Y)
+    pruned = whole.prune(drop={"user": [*gone, None]})
+    pruned.save(tmp_path / "e")
+    written = (tmp_path / "e").read_bytes() + pickle.dumps(pruned) + pickle.dumps(pruned.to_sql("t").tables)
+    assert [value for value in gone if value.encode() in written] == []
+    later = pd.concat([LATER, rows[-1:].drop(columns="known").assign(at=N + 99)])
+    unseen = later.fillna("new").replace(gone, "new")
+    assert_allclose(pruned.transform(later), whole.transform(unseen))
+    assert_allclose(one_by_one(load(tmp_path / "e"), later[-150:]), whole.transform(unseen[-150:]))
+    batch = pd.DataFrame({"user": ["other"], "site": [0], "at": [N + 200], "known": [N + 200]})
+    for encoder in (pruned, whole):  # Every waiting row joins the sums.
+        encoder.partial_fit(batch, [1.0])
+    assert_allclose(pruned.transform(later.assign(at=N + 210)), whole.transform(unseen.assign(at=N + 210)))
+
+
+@pytest.mark.parametrize("half_life", [None, 60])
+def test_pruning_keeps_what_waiting_labels_will_bring_to_min_count(half_life):
+    whole = timed_encoder(half_life, min_count=2).fit(TIMED, Y)
+    pruned = whole.prune()
+    assert_allclose(pruned.transform(LATER), whole.transform(LATER))
+    assert len(pruned.categories_[2]) < len(whole.categories_[2]) / 2
+
+
+def test_summary_counts_the_waiting_rows():
+    columns = ["categories", "seen_once", "missing"]
+    timed = timed_encoder(None).fit(TIMED.assign(known=1000), Y, sample_weight=FOLDS + 1)
+    assert_allclose(timed.summary()[columns], encoder_with().fit(X, Y, sample_weight=FOLDS + 1).summary()[columns])
+
+
 def test_pruning_everything_leaves_the_prior(tmp_path):
     encoder_with(stats="mean").fit(X, Y).prune(1000).save(tmp_path / "e")
     assert_allclose(load(tmp_path / "e").transform(X), Y.mean())

@@ -6,8 +6,9 @@ import pytest
 from polars.io.plugins import register_io_source
 from polars.testing import assert_frame_equal
 
-from gpu_mte import Bins, JointEncoder, TableEncoder, TargetEncoder
+from gpu_mte import Bins, Expanding, JointEncoder, TableEncoder, TargetEncoder
 from gpu_mte.encoding.fitted import Fitted
+from tests.data_warnings import only_warning
 
 rng = np.random.default_rng(0)
 X = pl.DataFrame(
@@ -73,3 +74,15 @@ def test_errors_come_when_they_can_be_known():
     plan = encoder.transform(pl.LazyFrame({"k": ["new"]}))
     with pytest.raises(ValueError, match="unknown categories"):
         plan.collect()
+
+
+def test_a_warning_points_at_the_line_that_made_the_plan():
+    encoder = TargetEncoder().fit(pl.DataFrame({"k": ["oslo", "lima"] * 50}), Y[:100])
+    only_warning(lambda: encoder.transform(pl.LazyFrame({"k": ["Oslo", "Lima"] * 50})).collect(), "differ in case")
+
+
+def test_each_row_is_encoded_as_of_its_own_time():
+    rows = pl.DataFrame({"k": X["*"], "at": np.arange(300), "known": np.arange(300) + 40})
+    encoder = TargetEncoder(["k"], cv=Expanding(half_life=50, time="at", label_time="known")).fit(rows[:200], Y[:200])
+    later = rows[200:].drop("known")
+    assert_frame_equal(encoder.transform(later.lazy()).collect(engine="streaming"), encoder.transform(later))

@@ -14,7 +14,9 @@ from gpu_mte.data.column import INTEGER
 from gpu_mte.data.read import read_column
 from gpu_mte.data.sorted_integers import SortedIntegers, narrowed
 from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.encoding.fitted.as_of import AsOf
 from gpu_mte.encoding.fitted.lookup import build_lookups
+from gpu_mte.encoding.fitted.outlook import most_rows_to_come
 from gpu_mte.encoding.keys.base import Codebook, Key
 from gpu_mte.encoding.keys.combined import Combinations
 from gpu_mte.encoding.rare import fewest_rows
@@ -22,10 +24,18 @@ from gpu_mte.encoding.state import KeySums, State
 
 
 def prune(state: State, min_count: float | None, drop: Mapping[Any, Any] | None = None) -> State:
-    """Without the categories that have under `min_count` rows for every target, or that `drop` lists."""
+    """Without the categories that have under `min_count` rows for every target, or that `drop` lists.
+
+    With a history, a category stays if its waiting labels will bring it to `min_count`. The waiting rows of one that
+    goes stay for the prior and the other keys, as rows of an unknown category.
+    """
     backend, kept = NumpyBackend(), {}
+    as_of = AsOf(state, state.history.rows.times.type, backend) if state.history and min_count else None
     for key, sums in state.sums.items():
-        most_rows = np.max([to_host(summary.n)[:, 0, 0] for summary in sums.summaries], axis=0)
+        if as_of is None:
+            most_rows = np.max([to_host(summary.n)[:, 0, 0] for summary in sums.summaries], axis=0)
+        else:
+            most_rows = most_rows_to_come(as_of, as_of.keys[key])
         kept[key] = most_rows >= fewest_rows(min_count or 0)
         kept[key][: key.first_used_code(state.settings)] = True
     for key, values in (drop or {}).items():
