@@ -109,17 +109,21 @@ class Threads:
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item], most: int = 0) -> list[Result]:
         """Results in order, from at most `most` threads if that is given."""
-        n_hands = min(self.n_threads, len(items), most or self.n_threads)
-        if n_hands < 2:
-            return [function(item) for item in items]
-        job = _Job(self, function, items, n_hands - 1)
+        n_hands, results = min(self.n_threads, most or self.n_threads), list[Result]()
+        # While every thread is busy, offering work would only wake the idle ones of a larger pool.
+        while len(results) < len(items) and (n_hands < 2 or len(items) - len(results) < 2 or self.n_free < 2):
+            results.append(function(items[len(results)]))
+        if not (left := items[len(results) :]):
+            return results
+        job = _Job(self, function, left, min(n_hands, len(left)) - 1)
         _pool.run(job)
         if job.errors:
             raise job.errors[min(job.errors)]
-        return [job.results[position] for position in range(len(items))]
+        return results + [job.results[position] for position in range(len(left))]
 
     def each_range(self, function: Callable[[int, int], Result], length: int, grain: int = 2**16) -> list[Result]:
         """Call `function(start, stop)` on ranges of at least `grain` that cover `length`."""
+        grain *= 1 if self.n_free > 1 else 4  # Each range ends in a wait for Python's lock.
         n_parts = 1 if self.n_threads == 1 else min(4 * self.n_threads, length // grain)
         return self.map(lambda part: function(*part), split(length, n_parts))
 
