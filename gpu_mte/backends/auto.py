@@ -35,6 +35,7 @@ class AutoBackend(NumpyBackend):
 
     # The steps that have compiled loops. Each either overwrites its whole result or is a single loop, so that it can
     # start again in NumPy.
+    read_strings = _delegated("read_strings")
     factorize = _delegated("factorize")
     factorize_pairs = _delegated("factorize_pairs")
     _sort_by_buckets = _delegated("_sort_by_buckets")

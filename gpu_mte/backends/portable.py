@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from gpu_mte.arrays import Array, is_cupy, namespace, to_host
+import pyarrow as pa
+
+from gpu_mte.arrays import Array, Values, is_cupy, namespace, to_host
 from gpu_mte.backends import pooling, quantiles, smoothing
 from gpu_mte.backends.dealing import deal
 from gpu_mte.backends.likelihood import maximise_likelihood
@@ -58,6 +60,15 @@ def parents_prior(parents: Sequence[Parent]) -> Array:
     return total
 
 
+def arrow_strings(objects: Array) -> Values | None:
+    """`Backend.read_strings`, for objects of which some are strings."""
+    try:
+        text = pa.array(objects, from_pandas=True)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, UnicodeEncodeError):
+        return None
+    return text if text.type == pa.string() else None  # Bytes among the text would have made it binary.
+
+
 def pair_words(left: Array, right: Array, right_size: int) -> Array:
     words = left.astype("int64")
     words *= right_size
@@ -72,6 +83,9 @@ class PortableBackend:
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return [function(item) for item in items]
+
+    def read_strings(self, objects: Array) -> Values | None:
+        return arrow_strings(objects)
 
     def factorize_pairs(self, left: Array, right: Array, left_size: int, right_size: int) -> tuple[Array, Array]:
         return cast(Backend, self).factorize(pair_words(left, right, right_size))

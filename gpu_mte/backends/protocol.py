@@ -145,6 +145,9 @@ class Backend(Protocol):
         `auto` starts `work` again on NumPy if it meets a loop that is not compiled, so a start must do no harm.
         """
 
+    def read_strings(self, objects: Array) -> Values | None:
+        """Python's strings as Arrow's, with nulls for None, NaN and NA. None if there is anything else among them."""
+
     def factorize(self, values: Values) -> tuple[Array, Values]:
         """A new array of codes from `FIRST`, and the distinct values in code order (any order).
 

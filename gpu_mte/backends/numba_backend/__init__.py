@@ -21,17 +21,29 @@ from gpu_mte.backends.numba_backend import (
 from gpu_mte.backends.numba_backend import folds as fold_loops
 from gpu_mte.backends.numba_backend.buckets import deal_keys
 from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen
+from gpu_mte.backends.numba_backend.objects import read_strings
 from gpu_mte.backends.numpy_backend import NumpyBackend, counts_rows
 from gpu_mte.backends.numpy_tables import as_pairs, holds_counts
 from gpu_mte.backends.protocol import SIZE_BINS, Decay, KeyIndex, Parent, Response, Smoothing, Window
 from gpu_mte.backends.sorting import sort_by_buckets
 from gpu_mte.backends.threads import Threads, split
 
+_MANY_OBJECTS = 2000
+"""Fewer are converted fastest by Arrow."""
+
 
 class NumbaBackend(NumpyBackend):
     """`auto` reaches a primitive that is overridden here only if `AutoBackend` lists it."""
 
     name = "numba"
+
+    def read_strings(self, objects: Array) -> Values | None:
+        if len(objects) < _MANY_OBJECTS:
+            return super().read_strings(objects)
+        text, is_other = read_strings(objects)
+        if text.null_count and super().read_strings(np.append(np.array([""], dtype=object), objects[is_other])) is None:
+            return None
+        return text
 
     def factorize(self, values: Values) -> tuple[Array, Values]:
         values = to_host(values)

@@ -30,6 +30,11 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return _cached(numba.njit(nogil=True, _nrt=False, **_OPTIONS)(function), needs_runtime=False)
 
 
+def kernel_with_lock(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `kernel` that keeps the GIL, and so may look at Python's objects."""
+    return _cached(numba.njit(_nrt=False, **_OPTIONS)(function), needs_runtime=False)
+
+
 def allocating_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """A `kernel` that may make arrays."""
     return _cached(numba.njit(nogil=True, error_model="numpy")(function), needs_runtime=True)
