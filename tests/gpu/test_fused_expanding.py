@@ -64,3 +64,10 @@ def test_other_rules_take_the_plain_scheme(cupy, rule):
     encoder = TargetEncoder(["a"], cv=Expanding(time="at", **rule), prior=0.5)
     actual, expected = (encoder.set_params(backend=name).fit_transform(X, y) for name in ("cupy", "numpy"))
     assert_allclose(actual, expected, rtol=1e-6)
+
+
+def test_times_further_apart_than_int64_can_say(cupy):
+    """A first row that is three half-lives older than the second weighs an eighth of it."""
+    times = np.array([-6, 6, 7]) * 10**18
+    encoder = TargetEncoder(cv=Expanding(half_life=4 * 10**18), smooth=0, prior=0.5, backend="cupy")
+    assert_allclose(encoder.fit_transform(np.zeros(3, int), [9.5, 0.5, 3.0], time=times).ravel(), [0.5, 9.5, 1.5])

@@ -29,6 +29,10 @@ __device__ inline int64 tag_of(int64 code, int64 position) { return code << 32 |
 __device__ inline int code_of(int64 tag) { return tag >> 32; }
 __device__ inline int position_of(int64 tag) { return (int)tag; }
 
+// Unsigned, since nanoseconds that lie over 292 years apart overflow a signed difference.
+__device__ inline double gap(int64 a, int64 b) { return (uint64)larger(a, b) - (uint64)smaller(a, b); }
+__device__ inline double gap(double a, double b) { return fabs(a - b); }
+
 // What some rows do to the sums before them: scale those by `kept`, and add their own.
 struct Effect {
     double kept, n, total;
@@ -55,7 +59,7 @@ struct Scan {
     __device__ Item time(int64 position) const { return times ? times[position] : 0; }
     __device__ Item time_of_stop(int64 stop) const { return stop ? time(stop - 1) : 0; }
     __device__ double fading(Item from, Item to) const {
-        return from == to ? 1 : exp2(-fabs((double)(to - from)) * *half_lives_per_tick);
+        return from == to ? 1 : exp2(-gap(from, to) * *half_lives_per_tick);
     }
 };
 
