@@ -24,9 +24,9 @@ def share_of_time(encoder: TargetEncoder, X: pd.DataFrame, n_calls: int = 32) ->
     def timed(method):
         def call(*arguments):
             nonlocal spent
-            start = time.perf_counter()
+            before, start = time.perf_counter(), time.perf_counter()
             result = method(*arguments)
-            spent += time.perf_counter() - start
+            spent += (time.perf_counter() - start) - (start - before)  # Less the time of reading the clock.
             return result
 
         return call

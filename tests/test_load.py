@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpu_mte import Expanding, TargetEncoder, load
+from gpu_mte import DataWarning, Expanding, TargetEncoder, load
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from tests.released.cases import FILES
 from tests.test_process import linux_only, run_python
@@ -30,12 +30,22 @@ def test_batches_from_many_threads_are_all_kept():
 
 
 @linux_only
-@pytest.mark.parametrize("call", ["transform_one({0: 'a'})", "table(0)", "partial_fit(['a'], [1.0])"])
-def test_a_child_forked_in_the_middle_of_another_threads_call(call):
+@pytest.mark.parametrize(
+    ("encoder", "call"),
+    [
+        ("TargetEncoder()", "transform_one({0: 'a', 1: 3})"),
+        ("TargetEncoder()", "table(0)"),
+        ("TargetEncoder()", "partial_fit([['a', 3]], [1.0])"),
+        ("TargetEncoder(cv=Expanding(time=1))", "transform_one({0: 'a', 1: 3})"),
+        ("TableEncoder()", "transform_one({0: 'a', 1: 3})"),
+    ],
+)
+def test_a_child_forked_in_the_middle_of_another_threads_call(encoder, call):
     """The thread is halted inside the library at one line after another, and a child makes the same call."""
     code = f"""
-import os, signal, sys, threading, gpu_mte
-new = lambda: gpu_mte.TargetEncoder().fit(["a", "b"], [1.0, 2.0])
+import os, signal, sys, threading
+from gpu_mte import *
+new = lambda: {encoder}.fit([["a", 1], ["b", 2]], [1.0, 2.0])
 new().{call}
 encoder, halted, resume = new(), threading.Semaphore(0), threading.Semaphore(0)
 seen, finished = set(), []
@@ -156,6 +166,18 @@ def test_a_row_without_weight_does_not_cost_the_others_their_digits(backend, met
     means, stds = encoder.transform(np.arange(4)).T
     assert_allclose(means - 1e15, expected["mean"], atol=0.0626)  # Half a step between floats of this size.
     assert_allclose(stds, expected["std"])
+
+
+@pytest.mark.parametrize("half_lives", [70, 300, 1060, 10**6])
+def test_under_auto_a_category_long_faded_gets_the_prior(backend, half_lives):
+    """Its own spread is nil, which would otherwise let it keep its old mean however little weight is left."""
+    times = np.append([0.0, 1], half_lives + np.arange(9.0))
+    keys, y = ["old", "old", *"abababab", "old"], np.array([1, 1, 0, 0.2, 0.1, 0, 0, 0.3, 0, 0.1, np.nan])
+    encoder = TargetEncoder(smooth="auto", cv=Expanding(half_life=1), backend=backend)
+    with pytest.warns(DataWarning, match="no earlier label"):
+        encoded = encoder.fit_transform(keys, y, time=times)
+    prior = np.average(y[2:-1], weights=2 ** np.arange(8))
+    assert_allclose([encoded[-1, 0], encoder.transform(["old"])[0, 0]], prior, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ CALLS_BETWEEN_FULL_CHECKS, ALWAYS_FULLY_CHECKED = 32, 2**22
 """Looking for a vanished category would show in the time of a call with fewer rows, so those take it in turn."""
 FEW_ROWS = 32
 """Calls with fewer say little alone, so they are also judged together."""
+MOST_ROWS_HELD = 2**17
+"""Up to here, columns are looked at together once all are encoded, which costs half as much as between other work."""
 
 
 class Trained(NamedTuple):
@@ -72,7 +74,7 @@ class Watches:
 class Look:
     """One call's look at its columns. Each step on the way of clean rows shows in the time of a small call."""
 
-    __slots__ = ("_findings", "_is_full_check", "_n_rows", "_rows", "_watches")
+    __slots__ = ("_findings", "_held", "_is_full_check", "_n_rows", "_rows", "_watches")
 
     def __init__(self, watches: Watches, n_rows: int) -> None:
         # A trial with a few rows must not use up the close look that the first call gets.
@@ -82,11 +84,18 @@ class Look:
             is_first_of_its_size or n_rows >= ALWAYS_FULLY_CHECKED or not watches.n_calls % CALLS_BETWEEN_FULL_CHECKS
         )
         self._findings: dict[Hashable, str | _Sample | None] = {}
+        self._held: list[tuple[Hashable, Column, Array]] = []
         if n_rows < FEW_ROWS:
             watches.n_pooled_rows += n_rows
 
     def see(self, name: Hashable, column: Column, codes: Array) -> None:
-        """Look at a column's codes, from any thread."""
+        """Take a column's codes, from any thread. They must stay as they are until `report`."""
+        if self._n_rows <= MOST_ROWS_HELD:
+            self._held.append((name, column, codes))
+        else:
+            self._look_at(name, column, codes)
+
+    def _look_at(self, name: Hashable, column: Column, codes: Array) -> None:
         rows, watches = self._rows, self._watches
         sample = codes if rows.step == 1 else codes[rows]
         if not isinstance(sample, np.ndarray):
@@ -111,6 +120,8 @@ class Look:
         Only the first call waits for it, as it has already waited for its tables, and may be the only call.
         """
         watches = self._watches
+        for held in self._held:
+            self._look_at(*held)
         for name in watches.columns if self._findings or watches.under_way else ():
             for finding in (watches.under_way.pop(name, None), self._findings.get(name)):
                 if not isinstance(finding, _Sample):

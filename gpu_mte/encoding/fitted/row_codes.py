@@ -84,8 +84,12 @@ class RowCoder:
             raise TypeError(f"transform_one takes a dict from column name to value, got {row!r}.") from None
 
     def _find(self, key: SingleKey, value: Any, known: dict[Any, int], plain_types: set[type]) -> int:
-        settings, calibrations = self._state.settings, self._state.schema.calibrations
-        vocabulary = self._state.codebooks[key]
+        settings = self._state.settings
+        is_new_id = type(value) in (int, str) and type(value) in plain_types and key.kind == ColumnKey.kind
+        if is_new_id and settings.handle_unknown != "error":  # The usual case, kept short.
+            self._show_unseen(key, value)
+            return UNKNOWN
+        vocabulary, calibrations = self._state.codebooks[key], self._state.schema.calibrations
         if is_missing(value):
             is_unseen = settings.handle_missing == "category" and not vocabulary.has_missing
             if settings.handle_missing != "error" and not (is_unseen and settings.handle_unknown == "error"):
@@ -107,7 +111,7 @@ class RowCoder:
         return code
 
     def _show_unseen(self, key: SingleKey, value: Hashable) -> None:
-        if self._watches is not None and isinstance(key, ColumnKey):
+        if self._watches is not None and key.kind == ColumnKey.kind:
             self._watches.meet(key.column, value)
 
 
