@@ -13,6 +13,7 @@ from scipy.sparse import issparse
 
 from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, to_host
 from gpu_mte.backends import Place
+from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.column import Column
 from gpu_mte.data.read import place_of, read_column, unwrap
 from gpu_mte.limits import require_rows
@@ -48,8 +49,8 @@ class Frame:
             raise ValueError(f"X has duplicate columns named {name!r}. Rename or drop all but one.")
         return self._positions[name]
 
-    def column(self, name: Hashable) -> Column:
-        return read_column(self.native_column(self.position(name)), name)
+    def column(self, name: Hashable, backend: Backend | None = None) -> Column:
+        return read_column(self.native_column(self.position(name)), name, backend)
 
     def __contains__(self, name: Hashable) -> bool:
         return name in self._positions

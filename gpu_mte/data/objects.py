@@ -14,12 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array
-from gpu_mte.data.bulk_text import join_strings, spell_uuids
+from gpu_mte.backends.portable import arrow_strings
+from gpu_mte.backends.protocol import Backend
+from gpu_mte.data.bulk_text import spell_uuids
 from gpu_mte.data.column import DECIMAL, ValueType
 from gpu_mte.errors import ColumnTypeError
-
-_MANY = 2000
-"""Fewer strings than this are converted fastest by Arrow itself."""
 
 _KINDS: tuple[tuple[tuple[type, ...], str], ...] = (
     ((str,), "text"),
@@ -54,16 +53,12 @@ def exact_text(number: Any) -> str:
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
-def to_arrow(array: Array, name: Hashable) -> tuple[pa.Array, ValueType | None]:
+def to_arrow(array: Array, name: Hashable, backend: Backend | None = None) -> tuple[pa.Array, ValueType | None]:
     """The objects as Arrow, and their type where the Arrow type does not tell it."""
     first = next((value for value in array if not is_missing(value)), None)
-    if isinstance(first, str):
-        if len(array) >= _MANY and (text := join_strings(array)) is not None:
-            return text, None
-        with suppress(pa.ArrowInvalid, pa.ArrowTypeError, UnicodeEncodeError):
-            text = pa.array(array, from_pandas=True)
-            if text.type == pa.string():  # Bytes among the text would have made it binary.
-                return text, None
+    read_strings = arrow_strings if backend is None else backend.read_strings
+    if isinstance(first, str) and (text := read_strings(array)) is not None:
+        return text, None
     classes = set(map(type, array))
     if type(first) is UUID and (text := _uuids(array, classes)) is not None:
         return text, ValueType("uuid")

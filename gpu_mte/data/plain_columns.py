@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, namespace
+from gpu_mte.backends.protocol import Backend
 from gpu_mte.data import objects
 from gpu_mte.data.column import (
     DECIMAL,
@@ -24,12 +25,12 @@ from gpu_mte.data.column import (
 )
 
 
-def read_array(array: Array, name: Hashable, missing: Array | None = None) -> Column:
+def read_array(array: Array, name: Hashable, missing: Array | None = None, backend: Backend | None = None) -> Column:
     """Read a 1-D NumPy or CuPy array, of which the rows flagged in `missing` are ignored."""
     kind = array.dtype.kind
     if kind in "OUST":
         array = array.astype(object, copy=False)
-        return read_objects(array if missing is None else np.where(missing, np.array(None), array), name)
+        return read_objects(array if missing is None else np.where(missing, np.array(None), array), name, backend)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if kind in "biu":
@@ -117,7 +118,7 @@ def _read_decimals(array: pa.Array, name: Hashable) -> Column:
     return replace(column, type=DECIMAL).decoded()
 
 
-def read_objects(array: Array, name: Hashable) -> Column:
-    converted, type = objects.to_arrow(array, name)
+def read_objects(array: Array, name: Hashable, backend: Backend | None = None) -> Column:
+    converted, type = objects.to_arrow(array, name, backend)
     column = read_arrow(converted, name)
     return column if type is None else replace(column, type=type)

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from gpu_mte.arrays import is_cudf, is_cupy, is_instance
 from gpu_mte.backends import Place
+from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.column import (
     Column,
     categorical_column,
@@ -27,15 +28,18 @@ def place_of(*inputs: Any) -> Place:
     return "cudf" if any(map(is_cudf, real)) else "cupy" if any(map(is_cupy, real)) else "host"
 
 
-def read_column(data: Any, name: Hashable) -> Column:
-    """Read a Series, Index, 1-D array or list of any library. `name` is for error messages."""
+def read_column(data: Any, name: Hashable, backend: Backend | None = None) -> Column:
+    """Read a Series, Index, 1-D array or list of any library. `name` is for error messages.
+
+    A `backend` may read Python's strings faster.
+    """
     if isinstance(data, Column):
         return replace(data, name=name)
     data = unwrap(data)
     if is_instance(data, "pandas", "Series", "Index", "Categorical") or is_instance(
         data, "pandas.api.extensions", "ExtensionArray"
     ):
-        return _read_pandas(data, name)
+        return _read_pandas(data, name, backend)
     if is_instance(data, "polars", "Series"):
         return _read_polars(data, name)
     if isinstance(data, pa.Array | pa.ChunkedArray):
@@ -46,19 +50,19 @@ def read_column(data: Any, name: Hashable) -> Column:
         return read_cudf(data, name)
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):
         # NumPy would turn [1, "a"] into text, and [2**53 + 1, 0.5] into floats.
-        return read_objects(np.fromiter(data, dtype=object, count=len(data)), name)
+        return read_objects(np.fromiter(data, dtype=object, count=len(data)), name, backend)
     array = data if is_cupy(data) else np.asanyarray(data)
     if array.ndim != 1:
         got = f"shape {array.shape}" if array.ndim else type(data).__name__
         raise ValueError(f"{name!r} must be one column (a Series, a 1-D array or a list), got {got}.")
     if isinstance(array, np.ma.MaskedArray):
         return read_array(array.data, name, np.ma.getmaskarray(array))
-    return read_array(array if is_cupy(array) else np.asarray(array), name)
+    return read_array(array if is_cupy(array) else np.asarray(array), name, backend=backend)
 
 
-def _read_pandas(data: Any, name: Hashable) -> Column:
+def _read_pandas(data: Any, name: Hashable, backend: Backend | None) -> Column:
     if isinstance(data.dtype, np.dtype):
-        return read_array(np.asarray(data), name)
+        return read_array(np.asarray(data), name, backend=backend)
     array = getattr(data, "array", data)
     if data.dtype.name == "category":
         return categorical_column(read_column(array.categories, name), array.codes, array.codes < 0)
@@ -66,7 +70,7 @@ def _read_pandas(data: Any, name: Hashable) -> Column:
         return read_arrow(pa.array(array), name)
     is_python_text = getattr(data.dtype, "storage", None) == "python"
     if is_python_text or not hasattr(array, "__arrow_array__"):
-        return read_array(np.asarray(array, dtype=object), name)
+        return read_array(np.asarray(array, dtype=object), name, backend=backend)
     return read_arrow(pa.array(array), name)
 
 
