@@ -205,6 +205,21 @@ def test_the_memory_check_counts_most_of_the_need_and_no_more(monkeypatch, param
     assert 0.5 < max(counted) / peak < 1.1
 
 
+@pytest.mark.parametrize("half_life", [None, [500, 5000]])
+def test_the_memory_check_counts_the_labels_that_wait(monkeypatch, half_life):
+    counted, rows = [], np.arange(3000)
+    monkeypatch.setattr("gpu_mte.encoding.memory.require_host_memory", lambda n_bytes, *_: counted.append(n_bytes))
+    X, cv = pd.DataFrame({"a": rows % 5, "b": rows % 7, "at": rows}), Expanding(2500, half_life, time="at")
+    encoder = TargetEncoder(cv=cv, smooth=1, target_type="multiclass", backend="numpy").fit(X, rows % 100)
+    tracemalloc.start()
+    try:
+        encoder.transform(X[-1:])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert 0.3 < counted[-1] / peak < 1.1
+
+
 @linux_only
 def test_jobs_whose_output_fits_but_whose_work_does_not_are_refused_under_a_cap():
     code = """

@@ -1,4 +1,4 @@
-"""The memory that fitting one key takes, counted before it is allocated.
+"""The memory that fitting one key or serving a history takes, counted before it is allocated.
 
 The factors are measured peaks, rounded down, so that a job which would fit is not refused.
 """
@@ -7,6 +7,7 @@ from gpu_mte.encoding.accumulators.spread import SPREAD
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.reading.batch import Batch
+from gpu_mte.encoding.state import State
 from gpu_mte.limits import IN_BATCHES, require_host_memory
 
 _COPIES_WITH_SPREAD, _COPIES_WITH_OTHERS = 1.3, 2.5
@@ -40,3 +41,13 @@ def require_memory(batch: Batch, key: Key | None, size: int, n_folds: int, row_c
         what = f"Encoding {batch.n_rows:,} rows" + (", each with sums of its own," if row_copies else "")
         remedy = f"Use cv=5, or group the rare classes. {IN_BATCHES}" if row_copies else IN_BATCHES
     require_host_memory(int(for_rows + for_table), what, remedy)
+
+
+def require_memory_to_serve(state: State, n_waiting: int) -> None:
+    """Each key, and all rows together, have running sums at every row whose label is not usable yet."""
+    n_sums = (1 + len(state.schema.keys)) * sum(1 + spec.width for spec in state.targets)
+    require_host_memory(
+        8 * n_waiting * n_sums * max(len(state.settings.half_lives), 1),
+        f"Serving with {n_waiting:,} rows whose labels are not usable yet",
+        "Group the rare classes, or use a shorter delay, fewer keys or fewer half-lives.",
+    )

@@ -23,6 +23,7 @@ from gpu_mte.encoding.fitted.serving_as_of import RowEncoderAsOf
 from gpu_mte.encoding.fitted.settling import history_of, require_not_late, settle
 from gpu_mte.encoding.keys.base import Codebook, Coder, Key
 from gpu_mte.encoding.keys.declared import DeclaredPart
+from gpu_mte.encoding.memory import require_memory_to_serve
 from gpu_mte.encoding.naming import output_names
 from gpu_mte.encoding.reading.targets import fixed_priors, warn_of_doubtful_targets
 from gpu_mte.encoding.reading.times import Times, common_type
@@ -118,6 +119,8 @@ class Fitted:
         """For a state with a history: one for each type of time, on the host and on the device."""
         type, backend = type or history_of(self.served).rows.times.type, backend or NumpyBackend()
         if (type, backend.on_device) not in self._as_of:
+            if not backend.on_device:
+                require_memory_to_serve(self.served, len(history_of(self.served).rows))
             self._as_of[type, backend.on_device] = AsOf(self.served, type, backend)
         return self._as_of[type, backend.on_device]
 
