@@ -15,15 +15,15 @@ Values: TypeAlias = Any
 def is_instance(obj: object, module: str, *classes: str) -> bool:
     """`isinstance` for an optional library: one that was never imported has no instances."""
     loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(obj, tuple(getattr(loaded, name, ()) for name in classes))
+    return loaded is not None and isinstance(obj, tuple([getattr(loaded, name, ()) for name in classes]))
 
 
 def is_cupy(obj: object) -> bool:
-    return is_instance(obj, "cupy", "ndarray")
+    return "cupy" in sys.modules and is_instance(obj, "cupy", "ndarray")
 
 
 def is_cudf(obj: object) -> bool:
-    return is_instance(obj, "cudf", "DataFrame", "Series", "Index")
+    return "cudf" in sys.modules and is_instance(obj, "cudf", "DataFrame", "Series", "Index")
 
 
 def is_dask(obj: object) -> bool:
@@ -41,6 +41,8 @@ def namespace(array: Array) -> Any:
 
 def to_host(values: Values) -> Any:
     """A CuPy array as NumPy, a cuDF string Series as Arrow, and anything else as it is."""
+    if type(values) is np.ndarray:  # By far the most common, and small calls notice the tests below.
+        return values
     if is_cupy(values):
         return values.get()
     if is_cudf(values):

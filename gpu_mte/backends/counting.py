@@ -39,13 +39,16 @@ class PortableCounter:
 
     def __init__(self, backend: Backend) -> None:
         self.xp: Any = backend.xp
+        self._is_on_device = backend.on_device
         # On the host a block stays in cache. On a device each block costs synchronisations.
         self._block = 2**28 if backend.on_device else 2**16
 
     def matrix(self, true: Array, predicted: Array, weights: Array | None, most: int) -> Array | None:
         # Read as unsigned, a negative label is a large one, so a maximum checks both ends.
-        tops = [self._unsigned(labels).max().astype("uint64") for labels in (true, predicted)]
-        side = int(to_host(self.xp.stack(tops)).max()) + 1
+        tops = [self._unsigned(labels).max() for labels in (true, predicted)]
+        if self._is_on_device:  # One wait serves both.
+            tops = to_host(self.xp.stack([top.astype("uint64") for top in tops]))
+        side = max(map(int, tops)) + 1
         if side > most or (side > 128 and "int8" in (true.dtype.name, predicted.dtype.name)):
             return None
         return self._table([true, predicted], weights, side).reshape(side, side)
@@ -94,7 +97,7 @@ class PortableCounter:
         return table
 
     def _unsigned(self, labels: Array) -> Array:
-        return labels.view(f"uint{8 * labels.dtype.itemsize}")
+        return labels.view(f"u{labels.dtype.itemsize}")
 
 
 def _narrowest(n_bins: int) -> str:

@@ -4,6 +4,7 @@ It also decides how work is shared among threads. The Numba backend replaces onl
 same numbers in the same order.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -20,6 +21,8 @@ from gpu_mte.backends.threads import Threads, blocks, split
 
 _MOST_PARTS = 16
 _MANY_CODES = 4096
+_FEW_VALUES = 2048
+"""Too few to repay looking for repeats among them."""
 
 
 class NumpyBackend(PortableBackend):
@@ -119,7 +122,7 @@ class NumpyBackend(PortableBackend):
     ) -> Array:
         """A table for each range of rows, added up in order. Where sums round, the ranges ignore the threads."""
         most = _MOST_PARTS if dtype == "float64" else self.threads.n_free
-        n_parts = min(most, n_rows // max(4 * int(np.prod(shape)), 2**16))
+        n_parts = min(most, n_rows // max(4 * math.prod(shape), 2**16))
 
         def fill(rows: tuple[int, int]) -> Array:
             # Untouched pages from `zeros` would each fault twice, when read and when written.
@@ -127,7 +130,7 @@ class NumpyBackend(PortableBackend):
             add(table, slice(*rows))
             return table
 
-        return _total(self.threads.map(fill, split(n_rows, n_parts)))
+        return _total(self.threads.map(fill, split(n_rows, n_parts))) if n_parts > 1 else fill((0, n_rows))
 
     def sum_other_folds(self, sums: Array) -> Array:
         totals = np.empty((len(sums), sums.shape[2]))
@@ -159,9 +162,13 @@ class NumpyBackend(PortableBackend):
 
     def smoothed_moments(self, request: Smoothing, out: Array) -> None:
         """Where many rows must get the same number, it is worked out once."""
-        sums = np.ascontiguousarray(request.sums)
-        request = request._replace(sums=sums)
-        codes, folds, size, n_folds = request.cells, request.folds, len(sums), request.n_folds
+        if not request.sums.flags.c_contiguous:
+            request = request._replace(sums=np.ascontiguousarray(request.sums))
+        if out.size <= _FEW_VALUES:
+            self._smooth_rows(request, out, 0, out.shape[1])
+            return
+        sums, codes, folds, n_folds = request.sums, request.cells, request.folds, request.n_folds
+        size = len(sums)
         is_shared = codes is not None and not request.prior_by_row and not request.variance_by_row
         if is_shared and holds_counts(sums) and size >= _MANY_CODES and sums.shape[1] == n_folds:
             kinds, once = self._each_kind_once(request)
@@ -228,6 +235,9 @@ class NumpyBackend(PortableBackend):
 
     def _smooth_rows(self, request: Smoothing, out: Array, start: int, stop: int) -> None:
         step = max(256, numpy_tables.BLOCK // 2 // len(out))
+        if stop - start == out.shape[1] <= step:
+            out[...] = smoothing.smoothed_moments(request, np)
+            return
         for first in range(start, stop, step):
             rows = slice(first, min(first + step, stop))
             out[:, rows] = smoothing.smoothed_moments(request.take(rows), np)

@@ -1,5 +1,6 @@
 """Learning and finding keys on the host without compiled code of our own."""
 
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,8 @@ def factorize(values: Values) -> tuple[Array, Values]:
 
 def _factorize_by_arrow(values: pa.Array) -> tuple[Array, pa.Array]:
     # Arrow's own pool takes memory in huge pages, and clearing those would outlast a small job.
-    encoded = pc.dictionary_encode(values, memory_pool=pa.system_memory_pool() if len(values) <= _CACHED_ROWS else None)
+    pool = pa.system_memory_pool() if len(values) <= _CACHED_ROWS else None
+    encoded = pc.call_function("dictionary_encode", [values], memory_pool=pool)
     return encoded.indices.to_numpy() + FIRST, encoded.dictionary
 
 
@@ -106,7 +108,8 @@ class StringIndex:
         values = to_host(values)
         if len(values) > len(self._distinct) // 4 + 256:
             return pc.index_in(values, self._distinct).fill_null(UNKNOWN - FIRST).to_numpy() + FIRST
-        return np.array([self._by_string.get(value, UNKNOWN) for value in values.to_pylist()], dtype=np.int32)
+        strings = values.to_pylist()
+        return np.fromiter(map(self._by_string.get, strings, repeat(UNKNOWN)), np.int32, len(strings))
 
     @cached_property
     def _by_string(self) -> dict[Any, int]:

@@ -109,6 +109,8 @@ class Threads:
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item], most: int = 0) -> list[Result]:
         """Results in order, from at most `most` threads if that is given."""
+        if self.n_threads == 1:
+            return list(map(function, items))
         n_hands, results = min(self.n_threads, most or self.n_threads), list[Result]()
         # While every thread is busy, offering work would only wake the idle ones of a larger pool.
         while len(results) < len(items) and (n_hands < 2 or len(items) - len(results) < 2 or self.n_free < 2):
@@ -123,8 +125,10 @@ class Threads:
 
     def each_range(self, function: Callable[[int, int], Result], length: int, grain: int = 2**16) -> list[Result]:
         """Call `function(start, stop)` on ranges of at least `grain` that cover `length`."""
+        if self.n_threads == 1:
+            return [function(0, length)]
         grain *= 1 if self.n_free > 1 else 4  # Each range ends in a wait for Python's lock.
-        n_parts = 1 if self.n_threads == 1 else min(4 * self.n_threads, length // grain)
+        n_parts = min(4 * self.n_threads, length // grain)
         return self.map(lambda part: function(*part), split(length, n_parts))
 
 

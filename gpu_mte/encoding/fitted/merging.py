@@ -63,13 +63,15 @@ def add_states(
 
     def brought_up(sums: KeySums, side: int, key: Key | None) -> KeySums:
         """As of the later clock, and in the united codes."""
-        sums, xp = sums.on(backend), backend.xp
+        sums = sums.on(backend) if clock is None else faded(sums.on(backend), side)
+        return sums if key is None or united is None else sums.recoded(united[key][1][side], united[key][0].size)
+
+    def faded(sums: KeySums, side: int) -> KeySums:
         pairs = zip(sums.summaries, label_fades, strict=True)
         summaries = [summary if fade[side] == 1 else summary.faded(fade[side]) for summary, fade in pairs]
-        recent = None if sums.recent is None else sums.recent * xp.asarray([[fade[side]] for fade in fades])
+        recent = None if sums.recent is None else sums.recent * backend.xp.asarray([[fade[side]] for fade in fades])
         idle = None if sums.idle is None else sums.idle + ages[side] / second
-        sums = KeySums(sums.counts, tuple(summaries), recent, idle, sums.waiting)
-        return sums if key is None or united is None else sums.recoded(united[key][1][side], united[key][0].size)
+        return KeySums(sums.counts, tuple(summaries), recent, idle, sums.waiting)
 
     def add(key: Key | None) -> KeySums:
         ours, theirs = (a.overall, b.overall) if key is None else (a.sums[key], b.sums[key])

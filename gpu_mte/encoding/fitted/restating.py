@@ -22,7 +22,11 @@ def restated(state: State, positions: Sequence[int], targets: Sequence[TargetSpe
         (start + position, change) for start in starts for position, change in zip(positions, changes, strict=True)
     ]
 
+    is_unchanged = all(change.is_none for change in changes) and list(positions) == list(range(len(targets)))
+
     def restate(sums: KeySums) -> KeySums:
+        if is_unchanged:
+            return sums
         sums = sums.map(backend.asarray)
         summaries = tuple(change.summary(sums.summaries[track]) for track, change in tracks)
         return KeySums(sums.counts, summaries, sums.recent, sums.idle, sums.waiting)
@@ -60,6 +64,10 @@ class _Change:
         if old.classes is not None and new.classes is not None and len(old.classes) != len(new.classes):
             self._positions = new.classes.find(Column(old.name, old.classes.type, old.classes.values), NumpyBackend())
             self._positions -= FIRST
+
+    @property
+    def is_none(self) -> bool:
+        return self._positions is None and self.old.shift == self.new.shift
 
     def summary(self, summary: Summary) -> Summary:
         old, new, positions, xp = self.old, self.new, self._positions, self._backend.xp
