@@ -45,7 +45,8 @@ CORRECTING_Z = 3.3  # One chance in two thousand.
 N_SWEEPS = 3
 
 _N_FOLDS = 5
-_HOST = NumpyBackend()
+_MOST_VALUES_KEPT = 2**23
+"""Of the candidates' encodings, which every sweep looks at again."""
 
 Members = tuple[Key, ...]
 
@@ -56,10 +57,11 @@ def search_crosses(
     """The chosen crosses, best first."""
     n_rows = len(targets[0].response.values)
     rows = backend.asarray(np.random.default_rng(seed).choice(n_rows, min(n_rows, MAX_SAMPLE), replace=False))
-    regression = _Regression([_sample_response(target.response, rows) for target in targets])
+    host = NumpyBackend() if backend.on_device else backend
+    regression = _Regression([_sample_response(target.response, rows) for target in targets], host)
     if n_rows < 4 * _N_FOLDS or not regression.residuals.any():
         return ()
-    columns = {name: _renumber(to_host(column[rows])) for name, column in codes.items()}
+    columns = {name: _renumber(to_host(column[rows]), host) for name, column in codes.items()}
     names = _shortlist(columns, regression)
     parents = {name: Parent(*regression.encode(columns[name])) for name in names}
     for parent in parents.values():
@@ -77,18 +79,28 @@ def search_crosses(
     def cells_of(key: Members) -> Array:
         cells = columns[key[0]]
         for name in key[1:]:
-            cells = _renumber(cells.astype(np.int64) * (columns[name].max() + 1) + columns[name])
+            cells = _renumber(cells.astype(np.int64) * (columns[name].max() + 1) + columns[name], host)
         return cells
 
-    def encode(key: Members, cells: Array) -> Array:
-        return regression.encode(cells, parents_prior([parents[name] for name in key]))[0]
+    kept: dict[Members, tuple[Array | None, int]] = {}
 
-    def rate(key: Members) -> _Candidate:
-        cells, gain, z = cells_of(key), 0.0, 0.0
+    def encode(key: Members) -> tuple[Array | None, int]:
+        """The encoding, or None if too many rows are alone in their cells; and the number of cells."""
+        if key in kept:
+            return kept[key]
+        cells, encoding = cells_of(key), None
         sizes = np.bincount(cells)
         if np.count_nonzero(sizes == 1) <= MAX_SINGLES * len(cells):
-            may_correct = chosen and len(sizes) >= MIN_CELLS_TO_CORRECT
-            gain, z = regression.gain(encode(key, cells), CORRECTING_Z if may_correct else np.inf)
+            encoding = regression.encode(cells, parents_prior([parents[name] for name in key]))[0]
+        if len(kept) * regression.residuals.size < _MOST_VALUES_KEPT:
+            kept[key] = encoding, len(sizes)
+        return encoding, len(sizes)
+
+    def rate(key: Members) -> _Candidate:
+        (encoding, n_cells), gain, z = encode(key), 0.0, 0.0
+        if encoding is not None:
+            may_correct = chosen and n_cells >= MIN_CELLS_TO_CORRECT
+            gain, z = regression.gain(encoding, CORRECTING_Z if may_correct else np.inf)
         # Rounding keeps the order of equal candidates the same on every backend.
         return _Candidate(-round(gain, 8) * (z > LATER_Z), [names.index(name) for name in key], z, key)
 
@@ -109,7 +121,7 @@ def search_crosses(
                 heapq.heappush(queue, fresh)
                 continue
             chosen.append(key)
-            regression.add(encode(key, cells_of(key)))
+            regression.add(encode(key)[0])
             for triple in (tuple(name for name in names if name in (*key, third)) for third in names):
                 if len(triple) == 3 and len(key) == 2 and triple not in tried:
                     tried.add(triple)
@@ -132,10 +144,10 @@ class _Candidate(NamedTuple):
 class _Regression:
     """For each target column, a weighted least-squares fit on the encodings added so far."""
 
-    def __init__(self, responses: Sequence[Response]) -> None:
+    def __init__(self, responses: Sequence[Response], host: Backend) -> None:
         n_rows = len(responses[0].values)
         self._folds = (np.arange(n_rows) % _N_FOLDS).astype(np.uint8)  # The sample is in random order.
-        self._responses = responses
+        self._responses, self._host = responses, host
         self._overalls = [self._other_folds(None, response) for response in responses]
         columns, roots = [], []
         for values, weights, n_classes in responses:
@@ -156,9 +168,9 @@ class _Regression:
         for response, overall in zip(self._responses, self._overalls, strict=True):
             part = slice(start, start := start + response.width)
             table, type = self._other_folds(cells, response), "multiclass" if response.n_classes else "continuous"
-            strength = choose_strength("bayes", [(table, overall)], (_N_FOLDS, response.width), type, _HOST)
+            strength = choose_strength("bayes", [(table, overall)], (_N_FOLDS, response.width), type, self._host)
             prior = overall.mean[0] if toward is None else toward[part].T
-            _HOST.smoothed_means(table.sums, cells, self._folds, prior, toward is not None, strength, out[part])
+            self._host.smoothed_means(table.sums, cells, self._folds, prior, toward is not None, strength, out[part])
             is_known[part] = table.n[cells, self._folds, 0] > 0
         return out, is_known
 
@@ -182,7 +194,7 @@ class _Regression:
     def _other_folds(self, codes: Array | None, response: Response) -> Summary:
         cells = Cells(codes, 1 if codes is None else codes.max() + 1, self._folds, _N_FOLDS)
         accumulators = [SPREAD] if codes is None and not response.n_classes else []
-        return leave_folds_out(summarise(cells, response, accumulators, _HOST), _HOST)[0]
+        return leave_folds_out(summarise(cells, response, accumulators, self._host), self._host)[0]
 
     def _new_direction(self, encoding: Array) -> Array:
         """The part that the fit does not have yet, at unit length, or zeros if there is none."""
@@ -202,8 +214,8 @@ def _sample_response(response: Response, rows: Array) -> Response:
     return Response(values, weights, n_classes)
 
 
-def _renumber(cells: Array) -> Array:
-    return _HOST.factorize(cells)[0] - FIRST
+def _renumber(cells: Array, host: Backend) -> Array:
+    return host.factorize(cells)[0] - FIRST
 
 
 def _shortlist(columns: Mapping[Key, Array], regression: _Regression) -> list[Key]:
