@@ -14,6 +14,7 @@ from gpu_mte.data.read import read_column
 from gpu_mte.errors import ColumnTypeError
 
 _HOST = NumpyBackend()
+_TAIL = 0.02
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Quantity:
     """What a missing value becomes."""
     extremes: tuple[float, float] | None = None
     """What infinities become. None refuses them."""
+    fences: tuple[float, float] | None = None
+    """A slope sees no value beyond these, so that a stray 999999 neither flattens it nor gives a wild prediction."""
 
     @classmethod
     def learn(cls, column: Column, weights: Array | None, backend: Backend, is_lenient: bool) -> "Quantity":
@@ -40,13 +43,15 @@ class Quantity:
         if not len(values):
             return cls(column.name, column.type.kind, 0.0, 1.0, 0.0, (0.0, 0.0) if is_lenient else None)
         low, high = to_host(xp.stack([values.min(), values.max()])).tolist()
-        size = max(-low, high) or 1.0  # Squares of the values themselves might overflow.
+        gap, fences = _median_and_fences(values, low, high) if is_lenient else (None, None)
+        values = values if fences is None else values.clip(*fences)
+        size = max(map(abs, fences or (low, high))) or 1.0  # Squares of the values themselves might overflow.
         mean = float(xp.average(values / size, weights=weights))
         spread = size * math.sqrt(float(xp.average((values / size - mean) ** 2, weights=weights)))
         mean, spread = (mean * size, spread) if spread and low < high else (low, 1.0)
-        if not is_lenient:
+        if gap is None:
             return cls(column.name, column.type.kind, mean, spread, mean)
-        return cls(column.name, column.type.kind, mean, spread, float(xp.median(values)), (low, high))
+        return cls(column.name, column.type.kind, mean, spread, gap, (low, high), fences)
 
     def values(self, column: Column, backend: Backend) -> Array:
         if column.type != EMPTY and self.kind not in (column.type.kind, EMPTY.kind):
@@ -68,7 +73,21 @@ class Quantity:
         return float(self.values(read_column([value], self.column), _HOST)[0])
 
     def standardised(self, values: Array) -> Array:
+        if self.fences is not None:
+            low, high = self.fences
+            values = min(max(values, low), high) if isinstance(values, float) else values.clip(low, high)
         return (values - self.mean) / self.spread
+
+
+def _median_and_fences(values: Array, low: float, high: float) -> tuple[float, tuple[float, float]]:
+    """The fences lie beyond the bulk of the values by half its width, but not beyond the extremes."""
+    ordered, last = values.copy(), len(values) - 1
+    ordered.sort()
+    tail = math.ceil(_TAIL * last)
+    picked = namespace(values).stack([ordered[at] for at in (tail, last // 2, (last + 1) // 2, last - tail)])
+    start, below, above, stop = to_host(picked).tolist()
+    margin = stop / 2 - start / 2
+    return below / 2 + above / 2, (max(low, start - margin), min(high, stop + margin)) if margin > 0 else (low, high)
 
 
 def to_floats(column: Column, backend: Backend) -> Array:

@@ -15,7 +15,7 @@ from gpu_mte.encoding.reading.schema import build_schema, resolve_columns
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.joint.base import ModelEncoder
 from gpu_mte.table.outputs import TableOutputs
-from gpu_mte.table.parsing import ParsedFrame, choose_parsing
+from gpu_mte.table.parsing import ParsedFrame, choose_parsing, warn_if_spoiled
 from gpu_mte.table.planning import KINDS, Treatment, choose_treatment
 from gpu_mte.table.training import fit_table
 
@@ -129,6 +129,9 @@ class TableEncoder(ModelEncoder):
             else choose_treatment(frame.column(name), kinds.get(name), backend)
             for name in tqdm(names, unit="column", disable=not self.verbose)
         ]
+        for treatment in treatments:
+            if treatment.kind == "id":
+                warn_if_spoiled(frame.column(treatment.column))
         return fit_table(params, replace(inputs, frame=frame), treatments, parsings, backend, encodes_rows)
 
     def _resolve_kinds(self, inputs: Inputs) -> dict[Hashable, str]:

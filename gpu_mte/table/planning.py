@@ -1,5 +1,6 @@
 """Deciding, without the target, what to do with each column of a raw table."""
 
+import re
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ MAX_LETTERS, MAX_LETTERS_IN_ALL = 60, 3_000_000
 """Longer texts, or more of them, are not cut into letters."""
 _N_SAMPLED_TEXTS = 2000
 _EXACT = 2**53
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]")
+"""Thai, Lao, Japanese and Chinese put no spaces between words."""
 
 
 class Treatment(NamedTuple):
@@ -150,6 +153,7 @@ def _as_text(plain: Treatment, profile: _Profile, is_forced: bool) -> Treatment:
     texts, words = to_host(sample).unique().to_pylist(), Words(name)
     # Words with digits are not counted, or "user-123" and a UUID would pass for text.
     n_words = sum(word.replace("_", "").isalpha() for text in texts for word in words.split(text))
+    n_words += sum(len(_UNSPACED.findall(text)) for text in texts) // 3
     if n_words <= MIN_WORDS * len(texts) and not is_forced:
         return category
     length = sum(map(len, texts)) / len(texts)

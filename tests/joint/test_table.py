@@ -199,3 +199,23 @@ def test_verbose_shows_progress(capsys):
     TableEncoder(verbose=True).fit_transform(*make_messy(60))
     shown = capsys.readouterr().err
     assert all(unit in shown for unit in ("column/s", "key/s", "sweep/s"))
+
+
+def test_a_wild_number_neither_flattens_a_slope_nor_gives_a_wild_prediction():
+    rng = np.random.default_rng(0)
+    size = rng.normal(size=400)
+    X, y = pd.DataFrame({"size": np.where(np.arange(400) == 7, 1e12, size)}), size + 0.1 * rng.normal(size=400)
+    encoder = TableEncoder()
+    features = encoder.fit_transform(X, y)
+    assert features["size"][7] == 1e12
+    assert features["joint"].abs().max() < 6
+    assert r2_score(np.delete(y, 7), features["joint"].drop(7)) > 0.95
+    served = encoder.transform_one({"size": -1e15})["joint"]
+    assert served == pytest.approx(encoder.transform(pd.DataFrame({"size": [size.min()]}))["joint"][0])
+
+
+def test_text_without_spaces_is_not_taken_for_an_id():
+    rng = np.random.default_rng(0)
+    y = rng.integers(0, 2, 300)
+    notes = ["".join(rng.choice(list("一二三四五六七八九十"), 8)) + ("非常好" if good else "非常坏") for good in y]
+    assert_array_equal(TableEncoder().fit_transform(pd.DataFrame({"note": notes}), y)["joint"] > 0, y)
