@@ -1,66 +1,122 @@
-"""What holds model quality back: `python -m benchmarks.ablations`. Needs the folder `GPU_MTE_DATA`."""
+"""What each part of `TableEncoder` is worth: `python -m benchmarks.ablations`.
 
+Prints the held-out loss without the part over the loss with it, on the tables where the part is used.
+"""
+
+import argparse
+import json
 import warnings
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import combinations
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
 
 from benchmarks import quality, tables
-from gpu_mte import TargetEncoder
+from gpu_mte import Bins, TableEncoder
+from gpu_mte.table import encoder, planning, training
 
-STATS = ["mean", "count"]
-LARGE_CATEGORY = 50
-N_SEEDS = 2
-
-
-def ten_pairs(hide_fold: bool) -> quality.Features:
-    """Crosses of the second column. Hiding gives large categories one value in all folds, which leaks a little."""
-
-    def features(train, y, test, seed):
-        pairs = [(train.columns[1], other) for other in train.columns[2:12]]
-        encoder = TargetEncoder(crosses=pairs, stats=STATS, random_state=seed)
-        encoded = encoder.fit_transform(train, y)
-        if hide_fold:
-            counts = encoded.filter(regex="_count$").to_numpy()
-            is_large = counts.repeat(encoded.shape[1] // counts.shape[1], axis=1) >= LARGE_CATEGORY
-            encoded = encoded.mask(is_large, encoder.transform(train))
-        return encoded, encoder.transform(test)
-
-    return features
+WHOLE = "whole"
 
 
-def all_pairs(train, y, test, seed):
-    return quality.ours(crosses=list(combinations(train.columns, 2)), stats=STATS)(train, y, test, seed)
+class Part(NamedTuple):
+    shows_as: str
+    """A pattern that is in the plan or the output names of a table that uses the part."""
+    switched_off: Callable[[], AbstractContextManager] | None = None
+    """None if it is enough to drop the output columns of that pattern."""
 
 
-def without_twins(table: tables.Table) -> tables.Table:
-    """One row for each combination of keys."""
-    return replace(table, frame=table.frame.sample(frac=1, random_state=0).drop_duplicates(table.categorical))
+def without_keys(is_dropped: Callable[[object], bool]) -> Callable[[], AbstractContextManager]:
+    def choose(*arguments):
+        treatment = planning.choose_treatment(*arguments)
+        fields = ("means", "levels", "details", "words")
+        return treatment._replace(
+            **{field: [key for key in getattr(treatment, field) if not is_dropped(key)] for field in fields}
+        )
+
+    return lambda: patch.object(encoder, "choose_treatment", choose)
 
 
-def compare(named: dict[str, tables.Table], methods: dict[str, quality.Method], families: Sequence[str]) -> None:
-    methods = {quality.BASELINE: quality.METHODS[quality.BASELINE], **methods}
+PARTS = {
+    "the joint column": Part("^joint(?:$|_)"),
+    "means": Part("_mean(?:$|_)"),
+    "counts": Part("_count$"),
+    "crosses": Part("^crossed$", lambda: patch.object(training, "search_crosses", return_value=())),
+    "one-hot columns": Part("one-hot", lambda: patch.object(training, "MAX_FLAGS", 0)),
+    "bins": Part(" bins", without_keys(lambda key: isinstance(key, Bins))),
+    "fine bins": Part("32 bins", without_keys(lambda key: getattr(key, "bins", 0) == planning.FINE_BINS)),
+    "all of the text": Part("words, pairs", without_keys(lambda key: hasattr(key, "unit"))),
+    "word pairs": Part("words, pairs", without_keys(lambda key: getattr(key, "unit", "") == "pairs")),
+    "letters": Part("pairs, letters", without_keys(lambda key: getattr(key, "unit", "") == "letters")),
+}
+
+
+def ablate(split: quality.Split, parts: Sequence[str]) -> dict[str, dict[str, float]]:
+    """Each learner's loss with the whole encoder, and without each of the parts that it uses here."""
+
+    def encode(context):
+        fitted, X = TableEncoder(random_state=split.seed), split.X
+        with context:
+            train = fitted.fit_transform(X.iloc[split.train], split.y.iloc[split.train])
+        return fitted, (train, fitted.transform(X.iloc[split.test]))
+
+    def score(features):
+        return {learner: quality.held_out_loss(learner, *features, split) for learner in quality.BOTH}
+
+    whole, features = encode(nullcontext())
+    plan = pd.Series([*whole.plan_["treatment"], "crossed" * bool(whole.crosses_)])
+    results = {WHOLE: score(features)}
+    for name in parts:
+        pattern, switched_off = PARTS[name]
+        if switched_off is None and (is_part := features[0].columns.str.contains(pattern)).any():
+            results[name] = score([frame.loc[:, ~is_part] for frame in features])
+        elif switched_off is not None and plan.str.contains(pattern).any():
+            results[name] = score(encode(switched_off())[1])
+    return results
+
+
+def report(results: dict[str, list[dict]]) -> str:
+    lines = [["Without", "Tables", *(f"{learner}{end}" for learner in quality.BOTH for end in ("", " range"))]]
+    lines.append(["---"] * len(lines[0]))
+    for part in PARTS:
+        used = [splits for splits in results.values() if any(part in split for split in splits)]
+        line = [part, str(len(used))]
+        for learner in quality.BOTH if used else ():
+            ratios = [
+                sum(split.get(part, split[WHOLE])[learner] for split in splits)
+                / sum(split[WHOLE][learner] for split in splits)
+                for splits in used
+            ]
+            line += [f"{np.exp(np.log(ratios).mean()):.3f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
+        lines += [line] * bool(used)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.ablations", description=__doc__)
+    everything = tables.available() + tables.R_TABLES
+    parser.add_argument("--tables", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
+    parser.add_argument("--rows", type=int, default=3000, help="the most rows to take from a table")
+    parser.add_argument("--splits", type=int, default=3)
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
+    parser.add_argument("--resume", action="store_true", help="keep the results that are in --out already")
+    args = parser.parse_args(argv)
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    path = args.out / f"ablations-{args.rows}-rows.json"
+    results = json.loads(path.read_text()) if args.resume and path.exists() else {}
     with warnings.catch_warnings(action="ignore"):
-        results = {
-            name: {method: quality.losses(table, how, quality.MOST_ROWS, N_SEEDS) for method, how in methods.items()}
-            for name, table in named.items()
-        }
-    print(quality.report(results, families), end="\n\n", flush=True)
-
-
-def main() -> None:
-    both, auto = quality.BOTH, {"auto crosses": quality.METHODS["auto crosses"]}
-    forced = {"ten pairs": quality.Method(ten_pairs(False)), "ten pairs, fold hidden": quality.Method(ten_pairs(True))}
-    compare({"midwest_survey": tables.load("midwest_survey")}, forced, both)
-
-    more = {
-        "20 folds": quality.Method(quality.ours(crosses="auto", stats=STATS, cv=20)),
-        "all pairs": quality.Method(all_pairs),
-    }
-    compare({name: tables.load(name) for name in ("amazon", "open_payments", "employee_salaries")}, auto | more, both)
-
-    twinless = {"open_payments without twins": without_twins(tables.load("open_payments"))}
-    compare(twinless, auto | {"CatBoost": quality.METHODS["CatBoost"]}, ["LightGBM"])
+        for name in args.tables:
+            done, splits = results.setdefault(name, []), quality.make_splits(tables.load(name), args.rows, args.splits)
+            for split in islice(splits, len(done), args.splits):
+                done.append(ablate(split, args.parts))
+                path.write_text(json.dumps(results))
+    print(report({name: results[name] for name in args.tables}))
 
 
 if __name__ == "__main__":

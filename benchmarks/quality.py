@@ -3,7 +3,8 @@
 import argparse
 import json
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,14 @@ BOTH = ("LightGBM", "linear")
 Features = Callable[[pd.DataFrame, pd.Series, pd.DataFrame, int], tuple]
 Losses = dict[str, list[float]]
 """For each learner, its loss on each split."""
+
+
+class Split(NamedTuple):
+    seed: int
+    X: pd.DataFrame
+    y: pd.Series
+    train: np.ndarray
+    test: np.ndarray
 
 
 class Method(NamedTuple):
@@ -113,25 +122,37 @@ def make_learner(name: str, is_regression: bool, n_rows: int, categorical: list[
     )
 
 
-def losses(table: tables.Table, method: Method, most_rows: int, n_seeds: int) -> Losses:
-    """Held-out losses over three folds, repeated with several seeds."""
-    results: Losses = {learner: [] for learner in method.learners}
-    is_regression = table.task == "regression"
+def encode(table: tables.Table, method: Method, split: Split) -> list[pd.DataFrame]:
+    """What a learner gets for the training rows and for the test rows."""
+    seed, X, y, train, test = split
     beside = [] if method.takes_numbers else table.numeric
-    for seed, X, y, train, test in _splits(table, most_rows, n_seeds):
-        given = X.drop(columns=beside)
-        encoded = method.features(given.iloc[train], y.iloc[train], given.iloc[test], seed)
-        X_train, X_test = (
-            _beside(part, X.iloc[rows][beside]) for part, rows in zip(encoded, (train, test), strict=True)
-        )
-        categorical = [name for name in X_train if X_train[name].dtype == object]
-        for learner in method.learners:
-            model = make_learner(learner, is_regression, len(X), categorical, seed).fit(X_train, y.iloc[train])
-            if is_regression:
-                results[learner].append(mean_squared_error(y.iloc[test], model.predict(X_test)))
-            else:
-                results[learner].append(log_loss(y.iloc[test], model.predict_proba(X_test), labels=model.classes_))
-    return results
+    given = X.drop(columns=beside)
+    encoded = method.features(given.iloc[train], y.iloc[train], given.iloc[test], seed)
+    return [_beside(part, X.iloc[rows][beside]) for part, rows in zip(encoded, (train, test), strict=True)]
+
+
+def held_out_loss(learner: str, X_train: pd.DataFrame, X_test: pd.DataFrame, split: Split) -> float:
+    y_train, y_test, is_regression = split.y.iloc[split.train], split.y.iloc[split.test], split.y.dtype.kind == "f"
+    categorical = [name for name in X_train if X_train[name].dtype == object]
+    model = make_learner(learner, is_regression, len(split.X), categorical, split.seed).fit(X_train, y_train)
+    if is_regression:
+        return mean_squared_error(y_test, model.predict(X_test))
+    return log_loss(y_test, model.predict_proba(X_test), labels=model.classes_)
+
+
+def add_losses(done: Losses, table: tables.Table, method: Method, splits: Iterable[Split]) -> Iterator[Losses]:
+    """Add to `done` the splits that it lacks, and yield it after each so that it can be saved."""
+    for number, split in enumerate(splits):
+        if learners := [learner for learner in method.learners if len(done.setdefault(learner, [])) <= number]:
+            parts = encode(table, method, split)
+            for learner in learners:
+                done[learner].append(held_out_loss(learner, *parts, split))
+            yield done
+
+
+def losses(table: tables.Table, method: Method, most_rows: int, n_seeds: int) -> Losses:
+    *_, done = add_losses({}, table, method, make_splits(table, most_rows, n_seeds))
+    return done
 
 
 def ratios(results: dict[str, dict[str, Losses]], family: str) -> pd.DataFrame:
@@ -141,7 +162,7 @@ def ratios(results: dict[str, dict[str, Losses]], family: str) -> pd.DataFrame:
             method: sum(own[: len(baseline)]) / sum(baseline[: len(own)])
             for method, by_learner in by_method.items()
             for learner, own in by_learner.items()
-            if method != BASELINE and _family(learner) == family and (baseline := by_method[BASELINE][family])
+            if method != BASELINE and _family(learner) == family and own and (baseline := by_method[BASELINE][family])
         }
         for name, by_method in results.items()
     }
@@ -171,6 +192,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--learners", nargs="+", choices=BOTH, default=BOTH)
     parser.add_argument("--rows", type=int, default=MOST_ROWS, help="the most rows to take from a table")
     parser.add_argument("--seeds", type=int, default=3, help="repeats, adjusted to each table's size and task")
+    parser.add_argument("--splits", type=int, help="the most splits of a table; 3 is one seed")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     parser.add_argument("--resume", action="store_true", help="keep the results that are in --out already")
     args = parser.parse_args(argv)
@@ -182,12 +204,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     with warnings.catch_warnings(action="ignore"):
         for name in names:
             table = tables.load(name)
+            splits = list(islice(make_splits(table, args.rows, args.seeds), args.splits))
             for label in dict.fromkeys([BASELINE, *args.methods]):
                 done = results.setdefault(name, {}).setdefault(label, {})
-                learners = [one for one in METHODS[label].learners if _family(one) in args.learners and one not in done]
+                learners = [one for one in METHODS[label].learners if _family(one) in args.learners]
                 if learners:
-                    done |= losses(table, METHODS[label]._replace(learners=learners), args.rows, args.seeds)
-                    path.write_text(json.dumps(results))
+                    for _ in add_losses(done, table, METHODS[label]._replace(learners=learners), splits):
+                        path.write_text(json.dumps(results))
                     print(name, label, {learner: float(np.mean(done[learner])) for learner in learners}, flush=True)
     print(f"\n{report({name: results[name] for name in names}, args.learners)}")
 
@@ -196,14 +219,15 @@ def _family(learner: str) -> str:
     return "LightGBM" if learner == "CatBoost" else learner
 
 
-def _splits(table: tables.Table, most_rows: int, n_seeds: int) -> Iterator[tuple]:
+def make_splits(table: tables.Table, most_rows: int, n_seeds: int) -> Iterator[Split]:
+    """Three folds, repeated with several seeds."""
     # Small tables are noisy and get more repeats. Multiclass ones are steady and slow, and get fewer.
     is_small = len(table.frame) < SMALL
     n_repeats = (n_seeds if is_small else 1) if table.task == "multiclass" else n_seeds * (4 if is_small else 1)
     for seed in range(n_repeats):
         X, y = table.sample(most_rows, seed)
         for train, test in (KFold if table.task == "regression" else StratifiedKFold)(3).split(X, y):
-            yield seed, X, y, train, test
+            yield Split(seed, X, y, train, test)
 
 
 def _as_text(frame: pd.DataFrame) -> pd.DataFrame:

@@ -7,7 +7,6 @@ import pytest
 
 from benchmarks import ablations, first_calls, quality, release
 from benchmarks.__main__ import PARTS, main
-from tests import public_tables
 from tests.test_manual import run
 
 
@@ -41,13 +40,13 @@ def test_quality(tmp_path, capsys):
     assert f"| geometric mean |  | {ratio:.3f} |" in capsys.readouterr().out
 
 
-def test_hiding_the_fold_gives_a_large_category_one_value():
-    table = public_tables.load("midwest_survey")
-    X, y = table.sample(600)
-    keys = X[table.categorical]
-    shown, hidden = (ablations.ten_pairs(hide)(keys, y, keys, 0)[0] for hide in (False, True))
-    name = shown.filter(like=table.categorical[2]).columns[0]
-    assert (shown[name].nunique() > 5, hidden[name].nunique()) == (True, 2)
+def test_ablations_switch_off_only_the_parts_that_a_table_uses(tmp_path, capsys):
+    arguments = ["--tables", "flights", "--rows", "600", "--splits", "1", "--parts", "counts", "bins", "letters"]
+    ablations.main([*arguments, "--out", str(tmp_path)])
+    (losses,) = json.loads((tmp_path / "ablations-600-rows.json").read_text())["flights"]
+    assert list(losses) == ["whole", "counts", "bins"]
+    assert len({loss["linear"] for loss in losses.values()}) == 3
+    assert f"| bins | 1 | {losses['bins']['LightGBM'] / losses['whole']['LightGBM']:.3f} |" in capsys.readouterr().out
 
 
 @pytest.mark.xdist_group("cluster")
