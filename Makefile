@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 DRY_CUPY := $(VENV)/dry-cupy
 
 # The oracle, leak, input and compatibility tests, on the backend that compiles nothing.
-QUICK := tests/released tests/data tests/metrics/test_functions.py tests/metrics/test_accumulator.py \
+QUICK := tests/released tests/data tests/metrics/test_functions.py \
 	$(addprefix tests/encoding/test_,against_oracle.py batches.py errors.py known_answers.py leaks.py schemes.py)
 
 .PHONY: demo quick test test-gpu gpu-plan lint bench
@@ -15,7 +15,7 @@ demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
 
 quick: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -x -k "not (numba or cupy or cudf or dask)" $(QUICK) $(ARGS)
+	$(BIN)/python -m pytest -q -x --hypothesis-profile brief -k "not (numba or cupy or cudf or dask or pickle)" $(QUICK) $(ARGS)
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup -q $(ARGS)
