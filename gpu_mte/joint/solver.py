@@ -22,7 +22,9 @@ N_TABLES = 8
 """About how many arrays of (models, target columns, effects) a fit holds at once."""
 
 WEAKEST = 1e-6
-"""The strength that stands in for none, so that effects which the rows cannot tell apart stay finite."""
+"""The strength that stands in for none, so that effects which the rows cannot tell apart stay finite. It is in
+rows of mean weight.
+"""
 
 
 class Stopping(NamedTuple):
@@ -111,7 +113,8 @@ class _Descent:
         self._last: tuple[Array, Array] | None = None
         if isinstance(smooth, float):
             self._estimate, self._width = None, len(goals)
-            self._set_strengths(np.array([*[max(smooth, WEAKEST)] * len(design.terms), WEAKEST]))
+            weakest = WEAKEST * total_weight / design.numbers.shape[1]
+            self._set_strengths(np.array([*[max(smooth, weakest)] * len(design.terms), weakest]))
         else:
             self._estimate, self._width = Strengths(design.spans, self._variation, total_weight, smooth), len(goals) - 1
             self._set_strengths(self._estimate.first_guess(goals[:-1]))

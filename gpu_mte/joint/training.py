@@ -16,7 +16,7 @@ from gpu_mte.joint.design import Design, Sample
 from gpu_mte.joint.model import Formula, JointModel
 from gpu_mte.joint.signs import draw_signs
 from gpu_mte.joint.solver import N_TABLES, Solution, Stopping, solve
-from gpu_mte.limits import require_host_memory
+from gpu_mte.limits import require_host_memory, require_summable
 
 
 def joint_folds(batch: Batch) -> Folds:
@@ -32,6 +32,10 @@ def fit_joint(
 
     `batch` holds the codes of all keys.
     """
+    if folds is not None and not batch.backend.on_device:
+        width = sum(spec.width for spec in batch.specs)
+        what = f"{width:,} joint columns for {batch.n_rows:,} rows"
+        require_host_memory(16 * width * batch.n_rows, what, "Group the rare classes, or fit on a sample.")
     with tqdm(unit="sweep", disable=not verbose) as progress:
         return _fit_targets(batch, formula, folds, stopping, progress.update)
 
@@ -58,6 +62,7 @@ def _fit_targets(
 
     effects, intercepts, strengths, predictions, n_sweeps = [], [], [], [], 0
     for target in batch.targets:
+        _require_squares(target)
         weights = target.response.weights
         if folds is not None and folds.count <= MAX_FOLDS and not folds.train_rows:
             solution = fit(target, Sample(weights, folds.ids, folds.count))
@@ -102,6 +107,14 @@ def _require_rows(design: Design, target: Target, response: Response, sample: Sa
             f"Some rows cannot be encoded: outside their fold, target {target.spec.name!r} is always missing or has "
             "zero weight. Pass more rows with a target, or choose other folds."
         )
+
+
+def _require_squares(target: Target) -> None:
+    """The solver scales the target by its spread, whatever `smooth` is."""
+    values, weights, _ = target.response
+    low, high = float(values.min()), float(values.max())
+    total_weight = float(len(values) if weights is None else weights.sum())
+    require_summable(target.spec.name, max(-low, high), high - low, total_weight, takes_squares=True)
 
 
 def _require_room(design: Design, target: Target, sample: Sample) -> None:

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_mte.arrays import to_host
+from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.column import FLOAT, NANOSECONDS, TEXT, Column, to_arrow
 from gpu_mte.data.doubts.spelling import means_missing
 from gpu_mte.data.frames import Frame
@@ -102,9 +103,9 @@ class ParsedFrame(Frame):
     def native_column(self, position: int) -> Any:
         return self._frame.native_column(position)
 
-    def column(self, name: Hashable) -> Column:
+    def column(self, name: Hashable, backend: Backend | None = None) -> Column:
         if name not in self._columns:
-            column = self._frame.column(name)
+            column = self._frame.column(name, backend)
             self._columns[name] = parse(column, self._parsings[name]) if name in self._parsings else column
         return self._columns[name]
 

@@ -178,6 +178,21 @@ def test_degenerate_tables_stay_finite(smooth):
     assert_allclose(encoder.fit_transform(X, X["a"].to_numpy(float))["joint"], X["a"], atol=0.02)
 
 
+def test_without_smoothing_the_scale_of_the_weights_does_not_matter():
+    X, y = make_table()
+    encoder = JointEncoder(["land"], numeric=["price"], smooth=0)
+    assert_close(encoder.fit_transform(X, y, sample_weight=np.full(len(y), 1e-9)), encoder.fit_transform(X, y), y)
+
+
+def test_what_floats_or_memory_cannot_hold_is_refused(monkeypatch):
+    X, y = make_table()
+    with pytest.raises(ValueError, match="lost in rounding"):
+        JointEncoder(["land"], smooth=0).fit(X, y * 1e-170)
+    monkeypatch.setattr("gpu_mte.limits._host_memory_limit", lambda: 2**26)
+    with pytest.raises(MemoryError, match="500 joint columns for 10,000 rows"):
+        JointEncoder(target_type="multiclass").fit_transform(np.arange(10_000) % 3, np.arange(10_000) % 500)
+
+
 def test_it_warns_if_it_has_not_converged():
     X, y = make_table()
     with pytest.warns(ConvergenceWarning, match="2 sweeps.*max_iter") as caught:
