@@ -19,7 +19,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from gpu_mte import Bins, DataWarning, DatePart, ExportError, TargetEncoder
+from gpu_mte import Bins, DataWarning, DatePart, ExportError, JointEncoder, TargetEncoder
 from gpu_mte.export.onnx import graph
 from tests.export.generated import KEYS, encoders
 
@@ -201,3 +201,8 @@ def test_skl2onnx_takes_the_types_from_a_frame():
 def test_inputs_that_would_not_match_are_refused(types, message):
     with pytest.raises(ExportError, match=message):
         skl2onnx.convert_sklearn(TargetEncoder().fit(X, Y), initial_types=types)
+
+
+def test_skl2onnx_names_an_encoder_that_it_cannot_convert():
+    with pytest.raises(RuntimeError, match="JointEncoder"):
+        skl2onnx.convert_sklearn(make_pipeline(JointEncoder(["id"]), Ridge()).fit(X, Y), initial_types=TYPES)

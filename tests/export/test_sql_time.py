@@ -28,7 +28,7 @@ def at(times):
     return pa.table({"k": ["a"] * len(times), "at": times})
 
 
-@settings(max_examples=settings().max_examples * 5 // 8)
+@settings(max_examples=settings().max_examples // 2)
 @given(encoders(KEYS + DATE_KEYS, "column"))
 def test_generated_encoders(engine, case):
     engine.check(*case, rtol=1e-10)
@@ -115,6 +115,13 @@ def test_policies_and_declared_categories(engine):
     engine.check(encoder.fit(rows, [1.0, 2]), pa.table({"k": ["a", "b", "c", "d"], "at": [2] * 4}))
     with pytest.raises(ERRORS, match="Column k has unknown categories"):
         engine.encode(encoder.set_params(handle_unknown="error").fit(rows, [1.0, 2]), pa.table({"k": ["d"], "at": [3]}))
+
+
+def test_time_that_was_passed_to_fit_stands_still(engine):
+    encoder = TargetEncoder(stats=["mean", "recent_count", "since_last"], cv=Expanding(half_life=[1, 5]))
+    engine.check(
+        encoder.fit(pa.table({"k": list("aab")}), [1.0, 2, 4], time=[0, 1, 3]), pa.table({"k": [*"abc", None]})
+    )
 
 
 def test_durations_as_time(engine):

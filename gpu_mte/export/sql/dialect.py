@@ -68,9 +68,9 @@ class Dialect(ABC):
         return _parse(template, self.name).transform(fill)
 
     def literal(self, value: Any) -> Sql:
-        """NaN is NULL."""
+        """NaN is NULL, with a type, or PostgreSQL would take a choice between two of them for text."""
         if isinstance(value, float):
-            return exp.Null() if math.isnan(value) else self.double(float(value))
+            return exp.cast(exp.Null(), "double") if math.isnan(value) else self.double(float(value))
         return exp.convert(value)
 
     def double(self, value: float) -> Sql:
