@@ -127,6 +127,11 @@ class _IndexedFrame(Frame):
     def native_column(self, position: int) -> Any:
         return self._data.iloc[:, position]
 
+    def column(self, name: Hashable, backend: Backend | None = None) -> Column:
+        # Making a Series takes a quarter of a small call. pandas has no public way to a column's array without one.
+        array_at = getattr(unwrap(self._data), "_get_column_array", None) if self.place == "host" else None
+        return read_column((array_at or self.native_column)(self.position(name)), name, backend)
+
     def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
         if self.place == "cudf":
             from gpu_mte.data.cudf_columns import build_cudf
