@@ -314,7 +314,7 @@ def test_ids_sizes_and_tiny_tables_are_not_measurements(keys):
     assert len(fitted(keys).categories_[0]) == len(set(keys))
 
 
-@pytest.mark.parametrize(("is_first_call", "least", "most"), [(True, 4096, 16_384), (False, 256, 1024)])
+@pytest.mark.parametrize(("is_first_call", "least", "most"), [(True, 4096, 16_384), (False, 256, 640)])
 def test_the_sample_is_bounded_whatever_the_size_of_the_call(is_first_call, least, most):
     calls = [n_rows for power in range(12, 31) for n_rows in (2**power + 1, 2 << power)]
     sizes = [len(range(n_rows)[rows_to_watch(n_rows, is_first_call)]) for n_rows in calls]

@@ -32,13 +32,14 @@ COMMON_SHARE, COMMON_ROWS = 0.01, 10
 POOLED_ROWS = 100
 """Rows that come a few at a time are judged in runs of this many."""
 
-_STEPS = (1, 3, 7, 17, 31, 61, 127, 257, 509, 1021, 2039, 4099, 8191, 16_381, 65_521, 262_147, 1_048_583, 2_097_169)
+_STEPS = (1, 3, 7, 17, 31, 61, 127, 257, 509, 1021, 2039, 4099, 8191, 16_381, 32_749, 65_521, 131_071,
+          262_147, 524_287, 1_048_583, 2_097_169, 4_194_301)  # fmt: skip
 
 
 @lru_cache(maxsize=256)
 def rows_to_watch(n_rows: int, is_first_call: bool) -> slice:
     """The first call is slow anyway, and may be the only one. A prime step avoids a table's own period."""
-    most = 16_384 if is_first_call else 1024
+    most = 16_384 if is_first_call else 1024 if n_rows <= 3072 else 640  # Rows far apart cost more to read.
     return slice(None, None, next(step for step in _STEPS if n_rows <= most * step))
 
 
