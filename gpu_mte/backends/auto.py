@@ -6,7 +6,7 @@ that encodes once is never held up, and a long job or a loop ends on the fastest
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -17,10 +17,13 @@ from gpu_mte.sharing import cached_property
 
 SECONDS_TO_LOAD = 0.6
 SECONDS_TO_COMPILE = 3.0
+SWEEPS_SAVE_PER_VALUE = 1.5e-7
+"""In seconds, for each half-life."""
 
 
 class _Account:
     seconds_in_numpy = 0.0
+    seconds_without_sweeps = 0.0
 
 
 def _delegated(method: str) -> Any:
@@ -64,6 +67,14 @@ class AutoBackend(NumpyBackend):
     def name(self) -> str:  # type: ignore[override]
         """Says "numba" if every step so far has run compiled."""
         return "numba" if self._used == {"numba"} else "numpy"
+
+    def sweeps(self, rates: Sequence[float], n_values: int) -> Any:
+        """They replace many steps, so a job takes them at its start or not at all. What it forgoes counts next time."""
+        saved = n_values * len(rates) * SWEEPS_SAVE_PER_VALUE
+        self._expected_seconds = max(self._expected_seconds, _Account.seconds_without_sweeps + saved)
+        sweeps = self.delegate(lambda chosen: chosen.sweeps(rates, n_values))
+        _Account.seconds_without_sweeps += saved * (sweeps is None)
+        return sweeps
 
     def delegate(self, work: Callable[[Any], Result]) -> Result:
         at_stake = max(_Account.seconds_in_numpy, self._expected_seconds)

@@ -219,6 +219,9 @@ class PortableBackend:
     def past(self, ticks: Array, delay: int) -> Any:
         return None
 
+    def sweeps(self, rates: Sequence[float], n_values: int) -> Any:
+        return None
+
     def effect_sums(
         self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array
     ) -> Array:
@@ -265,6 +268,8 @@ class PortableBackend:
     def running_minima(
         self, codes: Array | None, size: int, values: Array, usable: Array | None, readers: Array | None = None
     ) -> Array:
+        if codes is None and usable is None and not is_cupy(values):  # CuPy has no `accumulate` for this.
+            return self.xp.concatenate([[float("inf")], self.xp.minimum.accumulate(values)[:-1]])[: len(values)]
         order, groups, reading, last, found = self._runs(codes, size, len(values), usable, readers)
         minima = self.xp.empty(len(values))
         minima[reading] = self.xp.where(found, self._scan_minima(groups, values[order])[last], float("inf"))

@@ -2,8 +2,10 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpu_mte.arrays import Array
+from gpu_mte.backends.portable import parents_prior
 from gpu_mte.backends.protocol import Backend, Parent
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.column import ColumnKey, rows_to_blank
@@ -13,6 +15,7 @@ from gpu_mte.encoding.reading.targets import TargetSpec
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.statistics.base import DerivedStatistic, KeyStatistic, Statistic, TargetStatistic
 from gpu_mte.encoding.statistics.evidence import Activity, Evidence
+from gpu_mte.encoding.statistics.mean import Mean
 from gpu_mte.encoding.time_settings import Span
 from gpu_mte.limits import IN_BATCHES, require_host_memory
 from gpu_mte.sharing import cached_property
@@ -88,6 +91,16 @@ class Layout:
                 yield suffix
 
 
+class MeanSpace(NamedTuple):
+    values: Array
+    """float64 (half-lives * width, rows), to fill in."""
+    is_known: Array | None
+    """(half-lives, rows), to fill in if the key is a parent: as `Evidence.is_known`."""
+    toward: Array | None
+    """Like `values`, if the key has parents: what each row shrinks to."""
+    is_output: bool
+
+
 class Features:
     """The output under construction. A key's parents must be written before it."""
 
@@ -131,31 +144,81 @@ class Features:
             self._is_category[key] = codes >= key.first_used_code(self._settings)
 
     def write_target(self, key: Key, track: int, evidence: Evidence) -> None:
-        spec, is_parent = self.layout.tracks[track], key in self._parents
         if self._settings.min_count:
             evidence, is_rare = without_rare(evidence, self._settings.min_count)
             self._is_rare[key] = is_rare & self._is_rare.get(key, True)
-        for stat in self.layout.sources if is_parent or key in self._starts else ():
-            if not stat.fades and track >= len(self.layout.targets):
-                continue
-            derived = [
-                (other, part)
-                for other, part in self.target_parts(key, track)
-                if isinstance(other, DerivedStatistic) and other.source == stat
-            ]
-            shift = spec.shift if stat.is_location else 0.0
-            # The values go straight to the output, unless others need them unshifted or unrounded.
-            values = own = self.part(key, stat, track)
-            if values is None or shift or (values.dtype != "float64" and (derived or is_parent)):
-                values = self.backend.xp.empty((spec.width, self.n_rows))
-            parents = [self._for_children[parent, stat, track] for parent in key.parents]
-            stat.write(evidence, parents, self.backend, values)
-            if is_parent:
-                self._for_children[key, stat, track] = Parent(values, evidence.is_known)
-            if own is not None and own is not values:
-                own[...] = values + shift
-            for other, part in derived:
-                part[...] = other.formula(values + shift)
+        for stat in self._sources(key):
+            if stat.fades or track < len(self.layout.targets):
+                values = direct = self._direct_part(key, stat, track)
+                if direct is None:
+                    values = self.backend.xp.empty((self.layout.tracks[track].width, self.n_rows))
+                stat.write(evidence, self._parent_values(key, stat, track), self.backend, values)
+                is_known = evidence.is_known if key in self._parents else None
+                self._pass_on(key, stat, track, Parent(values, is_known), is_written=direct is not None)
+
+    def space_for_means(self, key: Key, target: int) -> MeanSpace | None:
+        """For a scheme that works out a target's means under all half-lives at once. None if nothing needs them."""
+        if not self._sources(key):
+            return None
+        xp, mean, tracks = self.backend.xp, Mean(), range(target, len(self.layout.tracks), len(self.layout.targets))
+        n_columns, first = len(tracks) * self.layout.targets[target].width, self._direct_part(key, mean, target)
+        is_output = first is not None and first.dtype == "float64" and 1 in (len(tracks), len(self.layout.targets))
+        if is_output:
+            values = self.block[self._starts[key] + self.layout.parts[mean, target].start :][:n_columns]
+        else:
+            values = xp.empty((n_columns, self.n_rows))
+        towards = [parents_prior(self._parent_values(key, mean, track)) for track in tracks if key.parents]
+        is_known = xp.empty((len(tracks), self.n_rows), dtype=bool) if key in self._parents else None
+        return MeanSpace(values, is_known, xp.concatenate(towards) if towards else None, is_output)
+
+    def write_means(self, key: Key, target: int, filled: MeanSpace) -> None:
+        for h, values in enumerate(filled.values.reshape(-1, self.layout.targets[target].width, self.n_rows)):
+            is_known = None if filled.is_known is None else filled.is_known[h : h + 1]
+            self._pass_on(
+                key, Mean(), h * len(self.layout.targets) + target, Parent(values, is_known), filled.is_output
+            )
+
+    def space_for_activity(self, key: Key) -> Activity:
+        """float64 (columns, rows) to fill in for `write_key`. Where it can be, it is the output itself."""
+        widths = {"count": 1, "recent": max(1, len(self.layout.half_lives)), "idle": 1}
+        statistics = [stat for stat in self.layout.statistics if isinstance(stat, KeyStatistic) and stat.is_as_read]
+        parts = {stat.reads[0]: self.part(key, stat, 0) for stat in statistics if self.block.dtype == "float64"}
+        return Activity(
+            **{
+                name: self.backend.xp.empty((widths[name], self.n_rows)) if parts.get(name) is None else parts[name]
+                for name in self._settings.activity_read & set(widths)
+            }
+        )
+
+    def _sources(self, key: Key) -> Sequence[TargetStatistic]:
+        return self.layout.sources if key in self._parents or key in self._starts else ()
+
+    def _parent_values(self, key: Key, stat: Statistic, track: int) -> list[Parent]:
+        return [self._for_children[parent, stat, track] for parent in key.parents]
+
+    def _derived_parts(self, key: Key, source: Statistic, track: int) -> list[tuple[DerivedStatistic, Array]]:
+        parts = self.target_parts(key, track)
+        return [(stat, part) for stat, part in parts if isinstance(stat, DerivedStatistic) and stat.source == source]
+
+    def _shift(self, stat: TargetStatistic, track: int) -> float:
+        return self.layout.tracks[track].shift if stat.is_location else 0.0
+
+    def _direct_part(self, key: Key, stat: TargetStatistic, track: int) -> Array | None:
+        """The values go straight to the output, unless others need them unshifted or unrounded."""
+        is_read_again = key in self._parents or self._derived_parts(key, stat, track)
+        if self._shift(stat, track) or (self.block.dtype != "float64" and is_read_again):
+            return None
+        return self.part(key, stat, track)
+
+    def _pass_on(self, key: Key, stat: TargetStatistic, track: int, found: Parent, is_written: bool) -> None:
+        """Values go to the key's children, to the output, and to the statistics that are derived from them."""
+        if key in self._parents:
+            self._for_children[key, stat, track] = found
+        values, own, shift = found.values, self.part(key, stat, track), self._shift(stat, track)
+        if own is not None and not is_written:
+            own[...] = values + shift if shift else values
+        for other, part in self._derived_parts(key, stat, track):
+            part[...] = other.formula(values + shift)
 
     def finish(self) -> Array:
         """The block, with NaN where a policy asks for it, in the keys made of that key too."""

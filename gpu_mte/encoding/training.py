@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 
 from tqdm import tqdm
 
 from gpu_mte.arrays import Array
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.naming import output_names
-from gpu_mte.encoding.noise import add_noise, target_std
 from gpu_mte.encoding.output import Features, Layout
 from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes import choose_scheme, choose_totals
-from gpu_mte.encoding.schemes.base import Scheme, Totals
+from gpu_mte.encoding.schemes.base import Encodes, Totals
 from gpu_mte.encoding.state import KeySums, State
 
 
@@ -25,31 +25,14 @@ def fit(batch: Batch, verbose: bool = False, totals: Totals | None = None) -> St
     return _fit_each_key(totals, sum_key, verbose)
 
 
-def fit_transform(batch: Batch, verbose: bool = False, scheme: Scheme | None = None) -> tuple[State, Array]:
+def fit_transform(batch: Batch, verbose: bool = False, scheme: Encodes | None = None) -> tuple[State, Array]:
     """The state, and the encodings as (output columns, rows)."""
-    schema, settings, options = batch.schema, batch.settings, batch.options
+    schema, settings = batch.schema, batch.settings
     output_names(schema, settings, batch.specs)  # Refuses bad names before the work is done.
     features = Features(Layout.of(schema, settings, batch.specs), settings, batch.n_rows, settings.dtype, batch.backend)
     scheme = scheme or choose_scheme(batch)
-    stds: list[Array] = []
-
-    def encode_key(key: Key, codes: Array, size: int) -> KeySums:
-        totals = []
-        for number, target in enumerate(scheme.targets):
-            evidence, total = scheme.cross_fit(target, key, codes, size)
-            features.write_target(key, number, evidence)
-            totals.append(total)
-            if options.noise and key == schema.output_keys[0]:
-                stds.append(target_std(evidence))
-            del evidence  # Its table may be large, and the next target's is about to be made.
-        sums = scheme.key_sums(codes, totals)
-        features.write_key(key, codes, scheme.activity(key, codes, sums))
-        return sums
-
-    state = _fit_each_key(scheme, encode_key, verbose)
-    if options.noise:
-        add_noise(features, stds, options.noise, options.seed)
-    return state, features.finish()
+    state = _fit_each_key(scheme, partial(scheme.encode_key, features=features), verbose)
+    return state, scheme.finish(features)
 
 
 def _fit_each_key(totals: Totals, use_codes: Callable[[Key, Array, int], KeySums], verbose: bool) -> State:

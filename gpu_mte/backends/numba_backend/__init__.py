@@ -22,6 +22,7 @@ from gpu_mte.backends.numba_backend import folds as fold_loops
 from gpu_mte.backends.numba_backend.buckets import deal_keys
 from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen
 from gpu_mte.backends.numba_backend.objects import read_strings
+from gpu_mte.backends.numba_backend.sweeps import Sweeps
 from gpu_mte.backends.numpy_backend import NumpyBackend, counts_rows
 from gpu_mte.backends.numpy_tables import as_pairs, holds_counts
 from gpu_mte.backends.protocol import SIZE_BINS, Decay, KeyIndex, Parent, Response, Smoothing, Window
@@ -186,6 +187,9 @@ class NumbaBackend(NumpyBackend):
         codes, size, usable, _, readers = window
         totals = self.running_sums(codes, size, response, usable, None, readers)[:, 0].copy()
         return quantiles.running_quantiles(window, response, totals, levels)
+
+    def sweeps(self, rates: Sequence[float], n_values: int) -> Sweeps:
+        return Sweeps(rates, self.threads)
 
     def effect_sums(
         self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array

@@ -9,6 +9,8 @@ from gpu_mte.backends.protocol import UNKNOWN, Backend, Response
 from gpu_mte.encoding.accumulators.summary import Accumulator, Cells, Summary, summarise
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.memory import require_memory
+from gpu_mte.encoding.noise import add_noise, target_std
+from gpu_mte.encoding.output import Features
 from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.reading.targets import Target, TargetSpec, fixed_priors
 from gpu_mte.encoding.settings import Settings
@@ -60,7 +62,7 @@ class Totals:
             self.require_memory(None, 0)  # The rows' own sums begin before any key is coded.
 
     def require_memory(self, key: Key | None, size: int) -> None:
-        require_memory(self.batch, key, size, self.n_folds, self.row_copies, encodes=isinstance(self, Scheme))
+        require_memory(self.batch, key, size, self.n_folds, self.row_copies, encodes=isinstance(self, Encodes))
 
     def total(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
         return target.summarise(Cells(codes, size))
@@ -95,8 +97,41 @@ class Totals:
         return self.targets[0].response.weights is self.batch.weights
 
 
-class Scheme(Totals, ABC):
+class Encodes(Totals, ABC):
+    """Also encodes the batch's own rows. Only a faster way to a `Scheme`'s numbers derives from this directly."""
+
+    @abstractmethod
+    def encode_key(self, key: Key, codes: Array, size: int, features: Features) -> KeySums:
+        """Write the key's columns, and return its sums."""
+
+    def finish(self, features: Features) -> Array:
+        return features.finish()
+
+
+class Scheme(Encodes):
     baselines: dict[TargetRows, Baseline]
+
+    def encode_key(self, key: Key, codes: Array, size: int, features: Features) -> KeySums:
+        totals = []
+        for number, target in enumerate(self.targets):
+            evidence, total = self.cross_fit(target, key, codes, size)
+            features.write_target(key, number, evidence)
+            totals.append(total)
+            if self.batch.options.noise and key == self.batch.schema.output_keys[0]:
+                self._stds.append(target_std(evidence))
+            del evidence  # Its table may be large, and the next target's is about to be made.
+        sums = self.key_sums(codes, totals)
+        features.write_key(key, codes, self.activity(key, codes, sums))
+        return sums
+
+    def finish(self, features: Features) -> Array:
+        if noise := self.batch.options.noise:
+            add_noise(features, self._stds, noise, self.batch.options.seed)
+        return features.finish()
+
+    @cached_property
+    def _stds(self) -> list[Array]:
+        return []
 
     @abstractmethod
     def cross_fit(self, target: TargetRows, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from gpu_mte.arrays import Array, to_host
+from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import FIRST, UNKNOWN, Decay, Response
 from gpu_mte.encoding.accumulators.spread import SPREAD
 from gpu_mte.encoding.accumulators.summary import Cells, Summary, Window, summarise, summarise_windows
@@ -120,7 +120,7 @@ class ExpandingScheme(TimedTotals, Scheme):
             count = finish(weigh(None), 0.0)
         if "recent" in wanted:
             rates = [self.times.half_lives_per_tick(half_life) for half_life in self.settings.half_lives]
-            decays = [Decay(times * rate, self._cutoffs * rate) for rate in rates]
+            decays = [Decay(times * rate, timeline.cutoff_times * rate) for rate in rates]
             recent = xp.stack([finish(weigh(decay), 0.0) for decay in decays or [None]])
         if "idle" in wanted:
             idle = times + self.backend.running_minima(reading, size, -times, timeline.n_seen)
@@ -145,15 +145,10 @@ class ExpandingScheme(TimedTotals, Scheme):
         return self._ordered_codes[key]
 
     @cached_property
-    def _cutoffs(self) -> Array:
-        timeline = self.timeline
-        return timeline.since_origin(timeline.cutoffs(timeline.ticks)) if timeline.refresh else timeline.seen.times
-
-    @cached_property
     def _decays(self) -> dict[TargetRows, Decay | None]:
         def decay(rate: float) -> Decay:
-            added = self.timeline.labels.stamps * rate
-            return Decay(added, added if self._cutoffs is self.timeline.labels.stamps else self._cutoffs * rate)
+            stamps, cutoffs = self.timeline.labels.stamps, self.timeline.cutoff_times
+            return Decay(added := stamps * rate, added if cutoffs is stamps else cutoffs * rate)
 
         by_rate = {rate: decay(rate) for rate in set(map(self._rate, self.targets)) if rate}
         return {target: by_rate.get(self._rate(target)) for target in self.targets}
@@ -164,7 +159,7 @@ class ExpandingScheme(TimedTotals, Scheme):
 
     @cached_property
     def _seen_weight(self) -> Array:
-        return self.order.restore(self.backend.running_sums(None, 1, self._seen_rows, self.timeline.n_seen, None)[:, 0])
+        return self.timeline.seen_weight(self.batch.weights)
 
     def _usable_overall(self, target: TargetRows) -> Summary:
         """For all rows as one category, whose sums must not fade to nothing while there is no new label."""
@@ -183,27 +178,22 @@ class ExpandingScheme(TimedTotals, Scheme):
         """For each new "bayes" strength: how many labels it goes by, those labels, and their summary."""
         if self.settings.smooth != "bayes":
             return []
-        queue, labels, n_usable = self.timeline.labels, self._labels[target], self.timeline.n_usable
-        most = self.batch.n_rows - 1 if n_usable is None else int(n_usable[-1])
-        found = []
-        for stop in self.timeline.checkpoints(labels.weights):
-            if stop <= most:
-                past = labels.take(slice(stop))
-                if rate := self._rate(target):
-                    ages = (queue.times[:stop] - queue.stamps[stop - 1]) * rate
-                    past = past.scaled(self.backend.xp.exp2(ages) * ROUNDING_MARGIN)
-                accumulators = [SPREAD] if SPREAD in target.accumulators(None) else []
-                found.append((stop, past, summarise(Cells(), past, accumulators, self.backend)))
+        queue, labels, found = self.timeline.labels, self._labels[target], []
+        accumulators = [SPREAD] if SPREAD in target.accumulators(None) else []
+        for stop in self.timeline.usable_checkpoints(labels.weights):
+            past = labels.take(slice(stop))
+            if rate := self._rate(target):
+                ages = (queue.times[:stop] - queue.stamps[stop - 1]) * rate
+                past = past.scaled(self.backend.xp.exp2(ages) * ROUNDING_MARGIN)
+            found.append((stop, past, summarise(Cells(), past, accumulators, self.backend)))
         return found
 
     def _find_phases(self, target: TargetRows) -> Array | None:
         """For each input row, how many checkpoints it may use."""
-        xp, n_usable, starts = self.backend.xp, self.timeline.n_usable, [stop for stop, *_ in self._checkpoints[target]]
+        starts = self.timeline.first_rows(self.timeline.n_usable, [stop for stop, *_ in self._checkpoints[target]])
         if not starts:
             return None
-        if n_usable is not None:
-            starts = to_host(xp.searchsorted(n_usable, xp.asarray(starts))).tolist()
-        phases = xp.zeros(self.batch.n_rows, dtype="uint8")
+        phases = self.backend.xp.zeros(self.batch.n_rows, dtype="uint8")
         for phase, (start, stop) in enumerate(pairwise([*starts, len(phases)]), 1):
             phases[start:stop] = phase
         return self.order.restore(phases)

@@ -57,23 +57,28 @@ class TimedSums:
     def key_sums(self, codes: Array | None, size: int, totals: Sequence[Summary] = ()) -> KeySums:
         xp, wanted, own = self._backend.xp, self._settings.activity_read, self._of_summed(codes)
 
-        def weigh(response: Response) -> Array:
-            if not len(self.rows):
-                return xp.zeros(size)
-            weights = self._backend.group_sums(own, size, None, 1, response)[:, 0, 0].copy()
-            weights[: 0 if codes is None else UNKNOWN + 1] = 0
-            return weights
-
         recent = idle = None
         if "recent" in wanted and codes is not None:
-            recent = xp.stack([weigh(response) for response in self._recent_rows])
+            recent = xp.stack([self._weigh(own, size, response) for response in self._recent_rows])
         if "idle" in wanted and codes is not None:
             idle = self._backend.group_minima(own, size, None, 1, -self._since_last)[:, 0]
             idle[UNKNOWN] = float("inf")
             idle = xp.where(xp.isinf(idle), float("nan"), idle * self._times.tick_in_seconds)
-        waiting = None if codes is None or self._waiting is None else codes.take(self._waiting)
         totals = totals or [self.total(number, codes, size) for number in range(len(self.tracks))]
-        return KeySums(weigh(self._plain_rows), tuple(totals), recent, idle, waiting)
+        return KeySums(self._weigh(own, size, self._plain_rows), tuple(totals), recent, idle, self.waiting_codes(codes))
+
+    def counts(self, codes: Array, size: int) -> Array:
+        return self._weigh(self._of_summed(codes), size, self._plain_rows)
+
+    def waiting_codes(self, codes: Array | None) -> Array | None:
+        return None if codes is None or self._waiting is None else codes.take(self._waiting)
+
+    def _weigh(self, summed_codes: Array | None, size: int, response: Response) -> Array:
+        if not len(self.rows):
+            return self._backend.xp.zeros(size)
+        weights = self._backend.group_sums(summed_codes, size, None, 1, response)[:, 0, 0].copy()
+        weights[: 0 if summed_codes is None else UNKNOWN + 1] = 0
+        return weights
 
     def _of_summed(self, codes: Array | None) -> Array | None:
         return codes if codes is None or self._summed is None else codes[self._summed]

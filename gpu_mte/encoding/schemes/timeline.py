@@ -72,6 +72,11 @@ class Timeline:
         return self.backend.xp.minimum(ticks // self.refresh * self.refresh, ticks) if self.refresh else ticks
 
     @cached_property
+    def cutoff_times(self) -> Array:
+        """Of the rows in `order`, since the origin."""
+        return self.since_origin(self.cutoffs(self.ticks)) if self.refresh else self.seen.times
+
+    @cached_property
     def seen(self) -> Queue:
         return self._queue(self.order, self.ticks)
 
@@ -109,6 +114,21 @@ class Timeline:
     def usable_at(self, tick: Any) -> Array:
         """Flags, in input order, for the rows whose labels a row at this time may use."""
         return self._due_by_row <= self.cutoffs(self.backend.xp.asarray([tick]))
+
+    def seen_weight(self, weights: Array | None) -> Array:
+        """In input order, as `weights` are: that of all the rows which each row sees."""
+        rows = Response(self.backend.xp.zeros(len(self.ticks)), self.order.arrange(weights))
+        return self.order.restore(self.backend.running_sums(None, 1, rows, self.n_seen, None)[:, 0])
+
+    def first_rows(self, reach: Array | None, stops: list[int]) -> list[int]:
+        """For each stop, the first row in `order` whose `reach`, which is `n_seen` or `n_usable`, gets that far."""
+        xp = self.backend.xp
+        return stops if reach is None or not stops else to_host(xp.searchsorted(reach, xp.asarray(stops))).tolist()
+
+    def usable_checkpoints(self, weights: Array | None) -> list[int]:
+        """The `checkpoints` that some row may use."""
+        most = len(self.ticks) - 1 if self.n_usable is None else int(self.n_usable[-1])
+        return [stop for stop in self.checkpoints(weights) if stop <= most]
 
     def checkpoints(self, weights: Array | None, weight_so_far: float = 0.0) -> list[int]:
         """How many of `labels`, which have these weights, each new strength is estimated from."""

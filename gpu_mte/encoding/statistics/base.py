@@ -74,6 +74,8 @@ class KeyStatistic(Statistic, ABC):
     reads: tuple[str, ...]
     """The fields of `Activity` that it needs."""
     for_unknown = 0.0
+    is_as_read = False
+    """Whether the formula returns its one field as it is, which can then be written straight to the output."""
 
     @abstractmethod
     def formula(self, activity: Activity) -> Array:

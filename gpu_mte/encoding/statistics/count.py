@@ -9,6 +9,7 @@ from gpu_mte.encoding.statistics.evidence import Activity
 class Count(KeyStatistic):
     name = "count"
     reads = ("count",)
+    is_as_read = True
     fades = False
 
     def formula(self, activity: Activity) -> Array:

@@ -8,6 +8,7 @@ from gpu_mte.encoding.statistics.evidence import Activity
 class RecentCount(KeyStatistic):
     name = "recent_count"
     reads = ("recent",)
+    is_as_read = True
 
     def formula(self, activity: Activity) -> Array:
         return activity.recent
@@ -16,6 +17,7 @@ class RecentCount(KeyStatistic):
 class SinceLast(KeyStatistic):
     name = "since_last"
     reads = ("idle",)
+    is_as_read = True
     fades = False
     for_unknown = float("nan")
 
