@@ -12,7 +12,7 @@ from typing import Any
 
 from gpu_mte.backends.compile_permission import NotCompiledError, may_compile
 from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import Result
+from gpu_mte.backends.protocol import Response, Result
 from gpu_mte.sharing import cached_property
 
 SECONDS_TO_LOAD = 0.6
@@ -68,11 +68,11 @@ class AutoBackend(NumpyBackend):
         """Says "numba" if every step so far has run compiled."""
         return "numba" if self._used == {"numba"} else "numpy"
 
-    def sweeps(self, rates: Sequence[float], n_values: int) -> Any:
+    def sweeps(self, rates: Sequence[float], labels: Sequence[Response], n_keys: int) -> Any:
         """They replace many steps, so a job takes them at its start or not at all. What it forgoes counts next time."""
-        saved = n_values * len(rates) * SWEEPS_SAVE_PER_VALUE
+        saved = len(labels[0].values) * len(labels) * n_keys * len(rates) * SWEEPS_SAVE_PER_VALUE
         self._expected_seconds = max(self._expected_seconds, _Account.seconds_without_sweeps + saved)
-        sweeps = self.delegate(lambda chosen: chosen.sweeps(rates, n_values))
+        sweeps = self.delegate(lambda chosen: chosen.sweeps(rates, labels, n_keys))
         _Account.seconds_without_sweeps += saved * (sweeps is None)
         return sweeps
 

@@ -219,7 +219,7 @@ class PortableBackend:
     def past(self, ticks: Array, delay: int) -> Any:
         return None
 
-    def sweeps(self, rates: Sequence[float], n_values: int) -> Any:
+    def sweeps(self, rates: Sequence[float], labels: Sequence[Response], n_keys: int) -> Any:
         return None
 
     def effect_sums(

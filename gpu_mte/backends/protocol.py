@@ -280,8 +280,8 @@ class Backend(Protocol):
     def past(self, ticks: Array, delay: int) -> Any:
         """The `Past` of rows at these int64 or float64 times, or None if the backend has no such short cut."""
 
-    def sweeps(self, rates: Sequence[float], n_values: int) -> Any:
-        """`Sweeps` for these half-lives per tick, or None if the backend has none. `n_values` is rows times keys."""
+    def sweeps(self, rates: Sequence[float], labels: Sequence[Response], n_keys: int) -> Any:
+        """`Sweeps` for these half-lives per tick and targets, or None if the backend has no such short cut."""
 
     def effect_sums(
         self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array

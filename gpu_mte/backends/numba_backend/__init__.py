@@ -188,8 +188,8 @@ class NumbaBackend(NumpyBackend):
         totals = self.running_sums(codes, size, response, usable, None, readers)[:, 0].copy()
         return quantiles.running_quantiles(window, response, totals, levels)
 
-    def sweeps(self, rates: Sequence[float], n_values: int) -> Sweeps:
-        return Sweeps(rates, self.threads)
+    def sweeps(self, rates: Sequence[float], labels: Sequence[Response], n_keys: int) -> Sweeps:
+        return Sweeps(rates, labels, self.threads)
 
     def effect_sums(
         self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array

@@ -26,9 +26,6 @@ from gpu_mte.encoding.statistics.strength import STRENGTH_WITHOUT_PAST, strength
 from gpu_mte.limits import MOST_HALF_LIVES
 from gpu_mte.sharing import cached_property
 
-_LARGEST_SQUARES = 1e250
-"""Leaves room in float64 for the growth of later rows."""
-
 
 def sweeps_for(batch: Batch) -> Any:
     """None unless the job is of this kind, and the backend has sweeps for it."""
@@ -38,12 +35,12 @@ def sweeps_for(batch: Batch) -> Any:
     if set(layout.sources) - {Mean()} or settings.smooth == "auto" or settings.min_count or batch.options.noise:
         return None
     rates = [times.half_lives_per_tick(half_life) for half_life in settings.half_lives] or [0.0]
-    sweeps = batch.backend.sweeps(rates, batch.n_rows * len(batch.schema.keys))
+    sweeps = batch.backend.sweeps(rates, [target.response for target in batch.targets], len(batch.schema.keys))
     if sweeps is None:
         return None
     amounts = [target.response.values for target in batch.targets if target.spec.type == "continuous"]
     largest = max([1.0, *(float(max(values.max(), -values.min())) for values in amounts)])
-    return sweeps if batch.total_weight * largest * largest < _LARGEST_SQUARES else None
+    return sweeps if batch.total_weight * largest * largest < sweeps.LARGEST_SQUARES else None
 
 
 class _Stop(NamedTuple):
@@ -104,7 +101,7 @@ class SweptScheme(TimedTotals, Encodes):
         sweep = self._sweeps.of_labels(None, 1, self._labelled, labels, with_spread=spec.type == "continuous")
 
         def stop(n_labels: int, times: Sequence[float], margin: float) -> _Stop:
-            sums = sweep.sums_at(n_labels, times)[:, :, None] * margin
+            sums = sweep.sums_at(n_labels, times, margin)[:, :, None]
             spreads = [{SPREAD: own[..., -1:]} if spec.type == "continuous" else {} for own in sums]
             return _Stop(n_labels, times, list(map(Summary, sums[..., : 1 + spec.width], spreads)))
 
@@ -148,8 +145,7 @@ class SweptScheme(TimedTotals, Encodes):
 
     def _estimate_strengths(self, target: TargetRows, sweep: Any, stop: _Stop, codes: Array, size: int) -> Array:
         present = np.unique(codes[: stop.n_labels]) if 16 * stop.n_labels < size else None
-        sums = sweep.sums_at(stop.n_labels, stop.times, present)
-        sums *= self._margin
+        sums = sweep.sums_at(stop.n_labels, stop.times, self._margin, present)
         pasts = zip((Summary(own[:, None]) for own in sums), stop.overall, strict=True)
         return target.strength(pasts, len(sums))
 
