@@ -16,6 +16,7 @@ from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.reading.inputs import Inputs
 from gpu_mte.encoding.reading.targets import Target
 from gpu_mte.encoding.settings import TrainingOptions
+from gpu_mte.limits import require_host_memory
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ def fold_dtype(count: int) -> str:
 
 
 def is_leave_one_out(cv: Any) -> bool:
-    return is_instance(cv, "sklearn.model_selection", "LeaveOneOut")
+    is_p_of_one = is_instance(cv, "sklearn.model_selection", "LeavePOut") and cv.p == 1
+    return is_p_of_one or is_instance(cv, "sklearn.model_selection", "LeaveOneOut")
 
 
 def make_folds(batch: Batch) -> Folds:
@@ -70,6 +72,10 @@ def make_folds(batch: Batch) -> Folds:
     if is_leave_one_out(cv):
         require_enough(n_rows, 2, "rows")
         return Folds.of(backend.xp.arange(n_rows), n_rows)
+    if inputs.groups is not None and is_instance(cv, "sklearn.model_selection", "LeaveOneGroupOut"):
+        vocabulary, codes = learn_labels(inputs.groups, backend)  # Its own splits take a pass for each group.
+        require_enough(len(vocabulary), 2, "groups")
+        return Folds(backend.take(backend.asarray(folds_of_ids(vocabulary)), codes), len(vocabulary))
     if is_instance(cv, "sklearn.model_selection", "TimeSeriesSplit"):
         raise ValueError(
             "TimeSeriesSplit leaves the first rows out of every test set, so they could not be encoded. "
@@ -161,7 +167,7 @@ def _split(splitter: Any, inputs: Inputs, target: Target) -> Iterable[tuple[Any,
 def _from_pairs(pairs: Iterable[Any], n_rows: int, backend: Backend) -> Folds:
     ids = np.full(n_rows, -1, dtype=np.int32)
     partial: dict[int, Array] = {}
-    count = n_tested = 0
+    count = n_tested = n_listed = 0
     for pair in pairs:
         if not hasattr(pair, "__len__") or len(pair) != 2:
             raise ValueError("cv must give (train, test) pairs of row numbers. Pass a fold per row as fold_ids.")
@@ -175,19 +181,26 @@ def _from_pairs(pairs: Iterable[Any], n_rows: int, backend: Backend) -> Folds:
         if not len(train):
             raise ValueError(f"Split {count} of cv has no training rows. Give each some, or use Expanding().")
         if not len(train) == np.count_nonzero(in_train) == n_rows - len(test):
-            partial[count] = train
+            partial[count], n_listed = train, n_listed + len(train)
+            require_host_memory(8 * n_listed, "The lists of training rows of cv", "Use fewer splits, or fold_ids.")
+        if ids[test].max() >= 0:  # At once, since a splitter such as LeavePOut has no end in sight.
+            raise _not_once(f"split {count} repeats row {test[ids[test].argmax()]:,}")
         ids[test] = count
         count, n_tested = count + 1, n_tested + len(test)
     if n_tested != n_rows or ids.min() < 0:
-        raise ValueError(
-            f"The test sets of cv must cover each row exactly once, but {np.count_nonzero(ids < 0):,} rows are in "
-            f"none and there are {n_tested - np.count_nonzero(ids >= 0):,} repeats. Use a K-fold splitter, a list "
-            "rather than a used-up generator, or Expanding() for ordered rows."
-        )
+        n_repeats = n_tested - np.count_nonzero(ids >= 0)
+        raise _not_once(f"{np.count_nonzero(ids < 0):,} rows are in none and there are {n_repeats:,} repeats")
     if not partial:
         return Folds.of(backend.asarray(ids), count)
     train_rows = [partial[fold] if fold in partial else np.flatnonzero(ids != fold) for fold in range(count)]
     return Folds.of(backend.asarray(ids), count, [backend.asarray(rows) for rows in train_rows])
+
+
+def _not_once(fault: str) -> ValueError:
+    return ValueError(
+        f"The test sets of cv must cover each row exactly once, but {fault}. Use a K-fold splitter, a list rather "
+        "than a used-up generator, or Expanding() for ordered rows."
+    )
 
 
 def row_numbers(rows: Any, n_rows: int) -> Array:
