@@ -42,8 +42,8 @@ def with_polars(events: pd.DataFrame, keys: Sequence[str]) -> Callable[[], Any]:
     frame, age = pl.from_pandas(events), (pl.col("at") - pl.col("at").min()).dt.total_microseconds()
 
     def earlier(name: str, key: str | None = None) -> pl.Expr:
-        sums = pl.col(name).cum_sum().shift(fill_value=0.0)
-        return sums.over(key) if key else sums
+        sums = pl.col(name).cum_sum()
+        return sums.over(key) - pl.col(name) if key else sums.shift()  # A shift within each group is slower.
 
     def run() -> pl.DataFrame:
         rows = frame.lazy().with_columns(**{f"n{d}": 2.0 ** (age / (d * _DAY)) for d in DAYS})

@@ -50,6 +50,8 @@ def _jobs() -> Iterator[Callable[[], Any]]:
     for y, half_life, times in product((few % 2, few % 3, amounts), (None, 1000), (np.arange(_N_ROWS), some)):
         yield partial(_encode, table, y, times=times, cv=Expanding(half_life=half_life), prior=0)
     yield partial(_encode, table, amounts, times=some, cv=Expanding(), prior=0, stats="median")
+    for y, n_half_lives in product((few % 2, few % 3), (2, 3, 4)):
+        yield partial(_encode, table, y, times=some, cv=Expanding(half_life=[1000, 2000, 3000, 4000][:n_half_lives]))
     for dtype, w in product(("int64", "int32", "int8", "bool"), (None, weights)):
         yield partial(_score, few.astype(dtype), w)
     yield partial(_score, many, None)

@@ -169,14 +169,22 @@ def sweep_rows(
 
 
 @kernel
-def copy_faded(cells: Array, first: int, spans: Any, roots: Array, epoch: float, factors: Array, out: Array) -> None:
-    """`out`, (half-lives, cells, channels), gets the sums brought to `epoch`, times each half-life's factor."""
-    n_channels = np.uint64(out.shape[2])
+def copy_faded(
+    cells: Array, first: int, spans: Any, roots: Array, epoch: float, factors: Array, skips_empty: bool, out: Array
+) -> int:
+    """`out`, (half-lives, cells, channels), gets the sums brought to `epoch`, times each half-life's factor.
+
+    Returns how many cells it holds.
+    """
+    n_channels, n_copied = np.uint64(out.shape[2]), np.uint64(0)
     for cell in range(np.uint64(len(cells))):
-        at, behind = np.uint64(first), epoch - cells[cell, 0]
+        at, behind, weight = np.uint64(first), epoch - cells[cell, 0], 0.0
         for h in range(len(spans)):
             root, channel = _root_of_fade(behind, h, spans, roots), np.uint64(0)
+            weight += cells[cell, at]
             while channel < n_channels:
-                out[h, cell, channel] = cells[cell, at + channel] * factors[h] * root * root
+                out[h, n_copied, channel] = cells[cell, at + channel] * factors[h] * root * root
                 channel += _1
             at += n_channels
+        n_copied += np.uint64(weight > 0 or not skips_empty)
+    return int(n_copied)

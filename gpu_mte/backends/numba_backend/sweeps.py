@@ -75,12 +75,13 @@ class Sweeps:
     def of_rows(self, codes: Array, size: int, moments: Moments, weights: Array | None) -> "RowSweep":
         return RowSweep(self, codes, size, moments, weights)
 
-    def faded(self, cells: Array, first: int, n_channels: int, times: Sequence[float], margin: float = 1.0) -> Array:
+    def faded(
+        self, cells: Array, first: int, n_channels: int, times: Sequence[float], margin: float, skips_empty: bool
+    ) -> Array:
         """(half-lives, cells, channels), as of a time for each half-life that none of the cells' rows is later than."""
         epoch, out = float(min(times) // self._epoch), np.empty((len(self.rates), len(cells), n_channels))
         factors = np.exp2((epoch * self._epoch - np.array(times)) * self.rates) * margin
-        copy_faded(cells, first, *self.fading[:2], epoch, factors, out)
-        return out
+        return out[:, : max(1, copy_faded(cells, first, *self.fading[:2], epoch, factors, skips_empty, out))]
 
 
 class LabelSweep:
@@ -95,7 +96,8 @@ class LabelSweep:
     ) -> None:
         self._sweeps, self._n_added, self._size, self._n_channels = sweeps, 0, size, 1 + labels.width + with_spread
         self._table = np.zeros((size + (codes is not None), 1 + len(sweeps.rates) * self._n_channels))
-        rows = _or(codes, _NO_CODES), *moments, _as_swept(labels), _or(labels.weights, _NO_NUMBERS)
+        self._codes = _or(codes, _NO_CODES)
+        rows = self._codes, *moments, _as_swept(labels), _or(labels.weights, _NO_NUMBERS)
         self._fixed = self._table.reshape(-1), *sweeps.fading, labels.n_classes or None, with_spread, *rows
 
     def write_means(
@@ -116,11 +118,13 @@ class LabelSweep:
         smoothing = first_used, frozen(strengths).reshape(-1), _or(toward, frozen(_NO_COLUMNS))
         self._run(0, *_reading(readers, rows), *smoothing, out, _NO_FLAGS if is_known is None else is_known)
 
-    def sums_at(self, stop: int, times: Sequence[float], margin: float = 1.0, codes: Array | None = None) -> Array:
-        """`Sweeps.faded` of the first `stop` labels, times `margin`, for these codes or all."""
+    def sums_at(self, stop: int, times: Sequence[float], margin: float = 1.0, only_used: bool = False) -> Array:
+        """`Sweeps.faded` of the first `stop` labels, times `margin`: for each code, or for those that have a label."""
         self._run(stop, *_NO_READING, 0, _NO_NUMBERS, frozen(_NO_COLUMNS), _NO_COLUMNS, _NO_FLAGS)
-        cells = self._table[: self._size] if codes is None else self._table.take(codes, axis=0)
-        return self._sweeps.faded(cells, 1, self._n_channels, times, margin)
+        cells = self._table[: self._size]
+        if only_used and 32 * stop < self._size:
+            cells = cells.take(np.unique(self._codes[:stop]), axis=0)
+        return self._sweeps.faded(cells, 1, self._n_channels, times, margin, only_used)
 
     def _run(self, stop: int, *reading: Any) -> None:
         self._n_added = sweep_labels(*self._fixed, self._n_added, stop, *reading)
@@ -148,7 +152,7 @@ class RowSweep:
     def activity_at(self, stop: int, time: float) -> tuple[Array, Array, Array]:
         """Each code's count, recent counts and idle ticks, of the first `stop` rows and as of `time`."""
         self._run(stop, *_NO_READING, _NO_NUMBERS, 1.0, _NO_COLUMNS, _NO_COLUMNS, _NO_COLUMNS)
-        recent = self._sweeps.faded(self._table, RECENT, 1, [time] * len(self._sweeps.rates))[..., 0]
+        recent = self._sweeps.faded(self._table, RECENT, 1, [time] * len(self._sweeps.rates), 1.0, False)[..., 0]
         return self._table[:, COUNT].copy(), recent, time - self._table[:, LATEST]
 
     def _run(self, stop: int, *reading: Any) -> None:

@@ -134,7 +134,7 @@ class SweptScheme(TimedTotals, Encodes):
         starts = timeline.first_rows(timeline.n_usable, [checkpoint.n_labels for checkpoint in checkpoints])
         for checkpoint, rows in zip([None, *checkpoints], pairwise([0, *starts, n_rows]), strict=True):
             if checkpoint is not None:
-                strengths = self._estimate_strengths(tracks[0], sweep, checkpoint, joining, size)
+                strengths = self._estimate_strengths(tracks[0], sweep, checkpoint)
             if space is not None:
                 sweep.write_means(readers, slice(*rows), first_used, strengths, toward, out, is_known)
         self._strengths.update(((key, track), own[None]) for track, own in zip(tracks, strengths, strict=True))
@@ -143,9 +143,8 @@ class SweptScheme(TimedTotals, Encodes):
             features.write_means(key, number, space)
         return [Summary(sums[:, None]) for sums in sweep.sums_at(last.n_labels, last.times)]
 
-    def _estimate_strengths(self, target: TargetRows, sweep: Any, stop: _Stop, codes: Array, size: int) -> Array:
-        present = np.unique(codes[: stop.n_labels]) if 16 * stop.n_labels < size else None
-        sums = sweep.sums_at(stop.n_labels, stop.times, self._margin, present)
+    def _estimate_strengths(self, target: TargetRows, sweep: Any, stop: _Stop) -> Array:
+        sums = sweep.sums_at(stop.n_labels, stop.times, self._margin, only_used=True)
         pasts = zip((Summary(own[:, None]) for own in sums), stop.overall, strict=True)
         return target.strength(pasts, len(sums))
 

@@ -76,6 +76,8 @@ class TimedSums:
     def _weigh(self, summed_codes: Array | None, size: int, response: Response) -> Array:
         if not len(self.rows):
             return self._backend.xp.zeros(size)
+        if summed_codes is None and response.weights is None:
+            return self._backend.xp.full(1, float(len(self.rows)))
         weights = self._backend.group_sums(summed_codes, size, None, 1, response)[:, 0, 0].copy()
         weights[: 0 if summed_codes is None else UNKNOWN + 1] = 0
         return weights
@@ -90,7 +92,10 @@ class TimedSums:
     @cached_property
     def _since_last(self) -> Array:
         """In ticks, and never positive."""
-        return (self.rows.times.ticks - self._last).astype("float64", copy=False)
+        ticks = self.rows.times.ticks
+        if ticks.dtype.kind == "f":
+            return ticks - self._last
+        return -(self._last - ticks).view("uint64").astype("float64")  # The difference may not fit in int64.
 
     @cached_property
     def _plain_rows(self) -> Response:

@@ -66,7 +66,11 @@ class Timeline:
         return self.ticks[0].item() if self._clock is None else self.times.tick(self._clock)
 
     def since_origin(self, ticks: Array) -> Array:
-        return (ticks - self.origin).astype("float64", copy=False)
+        since = (ticks - self.origin).astype("float64", copy=False)
+        if ticks.dtype.kind == "f" or (self.origin >= 0 and self._clock is None):
+            return since
+        has_wrapped = (ticks > self.origin) != (since > 0)  # As for nanoseconds that lie over 292 years apart.
+        return self.backend.xp.where(has_wrapped, since + self.backend.xp.where(since > 0, -(2.0**64), 2.0**64), since)
 
     def cutoffs(self, ticks: Array) -> Array:
         return self.backend.xp.minimum(ticks // self.refresh * self.refresh, ticks) if self.refresh else ticks
@@ -94,7 +98,7 @@ class Timeline:
     @cached_property
     def labels_due(self) -> Array:
         if self.times.label_ticks is None:
-            return _after(self.ticks, self._delay)
+            return self._due_by_row if self.order.rows is None else _after(self.ticks, self._delay)
         return self.labels.order.arrange(self._due_by_row)
 
     @cached_property
@@ -171,7 +175,9 @@ def _after(ticks: Array, delay: Any) -> Array:
     """The first cut-off c with `ticks < c` and `ticks <= c - delay`."""
     xp = namespace(ticks)
     if ticks.dtype.kind != "f":
-        return xp.minimum(ticks, LAST_TICK - max(delay, 1)) + max(delay, 1)
+        due = xp.minimum(ticks, LAST_TICK - max(delay, 1))
+        due += max(delay, 1)
+        return due
     due = xp.nextafter(ticks, np.inf)
     if not delay:
         return due

@@ -1,0 +1,215 @@
+"""Time, in cases small enough to work out by hand. `test_time_laws.py` has the generated ones."""
+
+import datetime as dt
+import warnings
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+
+from gpu_mte import DataWarning, Expanding, TargetEncoder
+
+pytestmark = pytest.mark.filterwarnings("error::gpu_mte.DataWarning")
+
+START = pd.Timestamp("2025-03-01")
+
+
+def days(*numbers):
+    return START + pd.to_timedelta(numbers, unit="D")
+
+
+def encoder(stats="mean", smooth=0, prior=0.5, backend="auto", **rule):
+    return TargetEncoder(["k"], stats=stats, smooth=smooth, prior=prior, backend=backend, cv=Expanding(**rule))
+
+
+def stream(n_rows, seed=0):
+    rng = np.random.default_rng(seed)
+    keys = rng.integers(30, size=n_rows)
+    return pd.DataFrame({"k": keys, "t": np.arange(n_rows), "y": keys % 3 + rng.normal(size=n_rows)})
+
+
+@pytest.mark.parametrize("order", [{"time": [1, 2, 3, 4]}, {}])
+def test_counts_see_only_the_past(backend, order):
+    counter = TargetEncoder(stats=["count", "frequency"], cv=Expanding(), shuffle=False, backend=backend)
+    counts = counter.fit_transform(np.array([7, 7, 7, 8]), np.array([1.0, 0, 1, 0]), **order)
+    assert counts.tolist() == [[0, 0], [1, 1], [2, 1], [0, 0]]
+
+
+def test_half_lives_recent_counts_and_time_since(backend):
+    rows = pd.DataFrame({"k": 1, "at": days(0, 1, 3), "y": [1.0, 0, 0]})
+    fitted = encoder(["mean", "recent_count", "since_last"], half_life=["1D", "48h"], time="at", backend=backend)
+    features = fitted.fit_transform(rows, "y")
+    assert list(features) == ["k_1D", "k_2D", "k_recent_count_1D", "k_recent_count_2D", "k_since_last"]
+    assert_allclose(features.iloc[2], [1 / 3, 1 / (1 + 2**0.5), 0.375, 2**-1.5 + 0.5, 2 * 86_400])
+    assert np.isnan(features.iloc[0, -1])
+    assert fitted.as_of_ == days(3)[0]
+
+
+def test_a_label_waits_for_its_time_and_for_the_refresh(backend):
+    rows = pd.DataFrame({"k": 1, "t": [1, 12, 19, 20, 29], "known": [13, 25, 99, 99, 99], "y": [1.0, 0, 0, 0, 0]})
+    live = encoder(["mean", "count"], time="t", label_time="known", backend=backend).fit_transform(rows, "y")
+    assert live.to_numpy().T.tolist() == [[0.5, 0.5, 1, 1, 0.5], [0, 1, 2, 3, 4]]
+    nightly = encoder(["mean", "count"], time="t", label_time="known", refresh=10, backend=backend)
+    assert nightly.fit_transform(rows, "y").to_numpy().T.tolist() == [[0.5, 0.5, 0.5, 1, 1], [0, 1, 1, 3, 3]]
+
+
+def test_a_key_gone_quiet_fades_to_the_prior():
+    fitted = encoder(smooth=1, half_life=10, time="t").fit(pd.DataFrame({"k": [1], "t": [0]}), [1.0])
+    assert [fitted.transform_one({"k": 1, "t": t})["k"] for t in (10, 10**6)] == pytest.approx([1 / 1.5, 0.5])
+
+
+@pytest.mark.parametrize("unit", ["s", "ms", "ns"])
+def test_units_zones_and_containers_do_not_matter(unit):
+    rows = pd.DataFrame({"k": 1, "at": days(0, 1, 2.5).tz_localize("UTC"), "y": [1.0, 0, 1]})
+    fitted = encoder(["mean", "since_last"], smooth=1, half_life="1D", refresh="1D", time="at")
+    expected = fitted.fit_transform(rows, "y").iloc[2].tolist()
+    fitted.fit(rows[:2].assign(at=rows["at"].dt.as_unit(unit)), "y")
+    later = rows[2:].assign(at=rows["at"].dt.tz_convert("Asia/Kolkata"))
+    assert_allclose(fitted.transform(later).iloc[0], expected)
+    assert_allclose(fitted.transform(pl.from_pandas(later)).row(0), expected)
+    moment = dt.datetime(2025, 3, 3, 7, tzinfo=dt.timezone(dt.timedelta(hours=-5)))
+    assert_allclose(list(fitted.transform_one({"k": 1, "at": moment}).values()), expected)
+
+
+def test_times_further_apart_than_int64_holds(backend):
+    fitted = encoder(half_life=4 * 10**18, backend=backend).set_params(columns=None)
+    features = fitted.fit_transform(np.zeros(3, int), np.array([9.5, 0.5, 3.0]), time=np.array([-6, 6, 7]) * 10**18)
+    assert_allclose(features[:, 0], [0.5, 9.5, 1.5])
+    assert_allclose(fitted.encodings_[0], (9.5 * 2**-3.25 + 0.5 * 2**-0.25 + 3) / (2**-3.25 + 2**-0.25 + 1))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"known": days(1, 0.5, 3)}, ValueError, "'known' is before 'at' in 1 rows, first in row 1"),
+        ({"at": [START, pd.NaT, START]}, ValueError, "'at' has missing values"),
+        ({"known": [days(1)[0], pd.NaT, days(3)[0]]}, ValueError, "'known' is missing in rows that have a target"),
+        ({"known": [1, 2, 3]}, TypeError, "'known' holds times of the kind 'number'"),
+        ({"known": days(1, 2, 3).tz_localize("UTC")}, TypeError, "'known' holds times of the kind"),
+        ({"at": ["2025-03-01"] * 3}, TypeError, "'at' must hold numbers or datetimes"),
+        ({"at": [0, 1, 2], "known": [1, 2, 3]}, TypeError, "half_life must be a plain number, because the time 'at'"),
+    ],
+)
+def test_bad_times_are_refused_by_name_and_change_nothing(change, error, message):
+    rows = pd.DataFrame({"k": 1, "at": days(0, 1, 2), "known": days(1, 2, 3), "y": [1.0, 0, 1]})
+    fitted = encoder(half_life="1D", time="at", label_time="known").fit(rows, "y")
+    with pytest.raises(error, match=message):
+        fitted.fit_transform(rows.assign(**change), "y")
+    assert fitted.as_of_ == days(2)[0]
+
+
+def test_serving_needs_the_time_but_not_the_label_time():
+    rows = pd.DataFrame({"k": 1, "t": [0, 1], "known": [1, 2], "y": [1.0, 0]})
+    fitted = encoder(time="t", label_time="known").fit(rows, "y")
+    assert fitted.transform(pd.DataFrame({"k": [1], "t": [1]})).to_numpy().tolist() == [[1.0]]
+    with pytest.raises((KeyError, ValueError), match="'t'"):
+        fitted.transform(rows[["k"]])
+    with pytest.raises((KeyError, ValueError), match="'t'"):
+        fitted.transform_one({"k": 1})
+
+
+def test_doubtful_times_get_warnings():
+    rows = stream(50).assign(t=days(*range(50)))
+    mistyped = rows.assign(t=rows["t"].where(rows.index != 20, pd.Timestamp("2052-03-21")))
+    with pytest.warns(DataWarning, match="'t' has the time 2052-03-21.*fades all other rows"):
+        encoder(half_life="7D", time="t").fit(mistyped, "y")
+    with pytest.warns(DataWarning, match="delay=30D.*720 times half_life=1h.*no label counts"):
+        encoder(smooth=1, delay="30D", half_life="1h", time="t").fit(rows, "y")
+    with pytest.warns(DataWarning, match="NaN. Set prior"):
+        assert np.isnan(encoder(prior=None, time="t").fit_transform(rows, "y").iloc[0, 0])
+
+
+def test_old_rows_warn_and_point_to_fit_transform():
+    rows = stream(50)
+    fitted = encoder(time="t").fit(rows, "y")
+    with pytest.warns(DataWarning, match="'t' is before as_of_, 49, in 49 rows.*fit_transform"):
+        old = fitted.transform(rows)
+    assert_array_equal(old, fitted.transform(rows.assign(t=49)))
+    with pytest.warns(DataWarning, match="before as_of_"):
+        fitted.transform_one({"k": 1, "t": 3})
+
+
+def test_a_late_batch_is_exact_with_a_number_and_refused_under_bayes():
+    rows, later = stream(400), stream(30).assign(t=500)
+    early, late = rows[:100], rows[100:]
+    fixed = encoder(smooth=5, half_life=50, time="t")
+    expected = fixed.fit(rows, "y").transform(later)
+    assert_allclose(fixed.fit(late, "y").partial_fit(early, "y").transform(later), expected)
+
+    learned = encoder(smooth="bayes", half_life=50, time="t").fit(late, "y")
+    before = learned.transform(later)
+    with pytest.raises(ValueError, match=r"This batch is late.*100 of its labels"):
+        learned.partial_fit(early, "y")
+    assert_array_equal(learned.transform(later), before)
+
+
+def test_a_merge_that_passes_a_new_strength_says_so():
+    rows = stream(400)
+    first, second = (encoder(smooth="bayes", time="t").fit(part, "y") for part in (rows[:200], rows[200:]))
+    with pytest.warns(UserWarning, match="add the rows with partial_fit"):
+        first.merge(second)
+
+
+def test_the_state_holds_only_labels_that_are_not_usable_yet(tmp_path):
+    sizes = []
+    for n_rows in (2000, 40_000):
+        fitted = encoder(delay=100, time="t")
+        for start in range(0, n_rows, 1000):
+            fitted.partial_fit(stream(1000, start).assign(t=start + np.arange(1000)), "y")
+        fitted.save(tmp_path / "encoder")
+        sizes.append((tmp_path / "encoder").stat().st_size)
+    assert sizes[1] < sizes[0] + 500
+
+
+def test_a_grid_search_tunes_the_half_life():
+    rows = stream(3000)
+    rows["y"] += 3 * np.sin(rows["t"] / 300 + rows["k"])
+    pipeline = make_pipeline(encoder(smooth=0.1, half_life=1, time="t"), LinearRegression())
+    splits = [(np.arange(2900), np.arange(2900, 3000))]
+    search = GridSearchCV(pipeline, {"targetencoder__cv__half_life": [30, 30_000]}, cv=splits, error_score="raise")
+    assert search.fit(rows[["k", "t"]], rows["y"]).best_params_ == {"targetencoder__cv__half_life": 30}
+    assert pipeline[0].cv.half_life == 1
+
+
+def test_dask_equals_memory_where_whole_half_lives_tie():
+    """Such weights lie exactly between two size bins of the "bayes" strength."""
+    rows = stream(3000).assign(k=lambda rows: rows["k"] * 7 + rows["t"] % 7, t=lambda rows: rows["t"] // 100)
+    blank = encoder(["mean", "count"], smooth="bayes", half_life=1)
+    in_memory = blank.fit_transform(rows, "y", time="t")
+    assert_allclose(blank.fit_transform(dd.from_pandas(rows, npartitions=7), "y", time="t").compute(), in_memory, 1e-9)
+
+
+@pytest.mark.parametrize(
+    "rule", [{}, {"delay": 7}, {"label_time": "known", "refresh": 40}], ids=["live", "delay", "nightly"]
+)
+@pytest.mark.parametrize("half_lives", [[0.03, 900], [2, 60]])
+def test_compiled_sweeps_equal_numpy_over_many_epochs(rule, half_lives):
+    rng = np.random.default_rng(0)
+    times = np.cumsum(np.where(rng.random(3000) < 0.002, 1500, rng.integers(0, 3, 3000)))
+    rows = pd.DataFrame({"a": (400 * rng.random(3000) ** 3).astype(int), "b": rng.integers(4, size=3000), "t": times})
+    rows["known"], rows["w"] = times + rng.choice([0, 30, 2000], 3000), rng.random(3000)
+    y = pd.DataFrame({"far": 1e9 + rng.normal(rows["b"]), "class": rng.integers(3, size=3000)})
+    y.loc[rng.random(3000) < 0.1, "far"] = np.nan
+    order, later = rng.permutation(3000), rows[:200].assign(t=times[-1] + np.arange(200) * 20)
+    results = []
+    for backend in ("numpy", "numba"):
+        stats = ["since_last", "mean", "recent_count", "frequency"]
+        cv = Expanding(half_life=half_lives, time="t", **rule)
+        fitted = TargetEncoder(["a", "b"], crosses=[("a", "b")], stats=stats, smooth=2, cv=cv, backend=backend)
+        with warnings.catch_warnings(action="ignore", category=DataWarning):
+            trained = fitted.fit_transform(rows.iloc[order], y.iloc[order], sample_weight="w")
+        results.append(pd.concat([trained, fitted.transform(later)]))
+    assert_allclose(*results, rtol=1e-12, atol=1e-6)
+
+
+def test_no_later_row_reaches_a_row_even_in_rounding(backend):
+    rows = stream(1500)
+    blank = encoder(["mean", "recent_count"], smooth="bayes", half_life=[1, 100], time="t", backend=backend)
+    other_future = rows.assign(y=rows["y"].where(rows["t"] < 1200, 0.25), k=rows["k"].where(rows["t"] <= 1200, 3))
+    assert_array_equal(*(blank.fit_transform(own, "y")[:1201] for own in (rows, other_future)))
