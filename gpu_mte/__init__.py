@@ -24,7 +24,7 @@ from gpu_mte.table.encoder import TableEncoder
 
 old_pickles.register()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendCheckError",

@@ -47,6 +47,14 @@ def test_the_demo():
     assert float(re.search(r"macro .* F1 (\S+)", output)[1]) > 0.5
 
 
+def test_the_back_test():
+    output = run(ROOT / "examples/backtest.py")
+    losses = [float(loss) for loss in re.findall(r"(0\.\d+) +0\.\d+$", output, re.MULTILINE)]
+    assert len(losses) == 5
+    assert losses[-1] < losses[1] - 0.02 < losses[0] - 0.03
+    assert "the same" in output
+
+
 @pytest.mark.xdist_group("cluster")
 def test_the_parquet_job():
     assert "200000" in run(ROOT / "examples/parquet_job.py")
