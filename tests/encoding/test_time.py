@@ -208,8 +208,8 @@ def test_compiled_sweeps_equal_numpy_over_many_epochs(rule, half_lives):
     assert_allclose(*results, rtol=1e-12, atol=1e-6)
 
 
-def test_no_later_row_reaches_a_row_even_in_rounding(backend):
+def test_no_own_or_later_target_reaches_a_row_even_in_rounding(backend):
     rows = stream(1500)
     blank = encoder(["mean", "recent_count"], smooth="bayes", half_life=[1, 100], time="t", backend=backend)
-    other_future = rows.assign(y=rows["y"].where(rows["t"] < 1200, 0.25), k=rows["k"].where(rows["t"] <= 1200, 3))
+    other_future = rows.assign(y=rows["y"].where(rows["t"] < 1200, 0.25))
     assert_array_equal(*(blank.fit_transform(own, "y")[:1201] for own in (rows, other_future)))

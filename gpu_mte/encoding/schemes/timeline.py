@@ -62,7 +62,7 @@ class Timeline:
 
     @cached_property
     def origin(self) -> Any:
-        """Counting from the start keeps later rows from touching earlier ones, even in rounding."""
+        """Counting from the start keeps later times from changing how earlier ones are rounded."""
         return self.ticks[0].item() if self._clock is None else self.times.tick(self._clock)
 
     def since_origin(self, ticks: Array) -> Array:
