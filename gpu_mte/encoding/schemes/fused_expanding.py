@@ -137,7 +137,7 @@ class FusedExpandingScheme(Scheme):
         self._phases[target] = found.phases if len(self._stops) > 1 else None
         baseline = self.baseline(target, at_stops, by_row=False)
         if baseline.fixed_prior is None:
-            baseline = _PriorsByRow(**vars(baseline) | {"by_row": True}, priors=found.priors)
+            baseline = _PriorsByRow(**vars(replace(baseline, by_row=True)), priors=found.priors)
         self.baselines[target] = baseline
 
     def _strength_of_absent_class(self, target: TargetRows) -> float:
