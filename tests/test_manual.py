@@ -30,6 +30,7 @@ def run(*arguments, **options):
 def test_examples_run(page, tmp_path, monkeypatch):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     namespace = {}
     for code in examples(page):
         exec(compile(code, page.name, "exec"), namespace)
