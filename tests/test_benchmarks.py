@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import ablations, first_calls, quality, release
+from benchmarks import ablations, first_calls, past, quality, release
 from benchmarks.__main__ import PARTS, main
 from tests.test_manual import run
 
@@ -30,6 +30,12 @@ def test_the_comparison_with_a_release():
     """This tree stands in for it, since a checkout may have no history."""
     rows = list(release.compare(2000, release.ROOT.resolve(), ["defaults"], n_turns=1))
     assert [row["library"] for row in rows] == ["this tree", release.RELEASE]
+
+
+@pytest.mark.filterwarnings("ignore:The first rows")
+def test_time_against_polars_and_duckdb(capsys):
+    past.against_peers(*past.make_events(2000), list(past.PEERS))
+    assert "duckdb: " in capsys.readouterr().out
 
 
 def test_quality(tmp_path, capsys):

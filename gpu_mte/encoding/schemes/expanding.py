@@ -120,7 +120,7 @@ class ExpandingScheme(TimedTotals, Scheme):
             count = finish(weigh(None), 0.0)
         if "recent" in wanted:
             rates = [self.times.half_lives_per_tick(half_life) for half_life in self.settings.half_lives]
-            decays = [Decay(times * rate, timeline.cutoff_times * rate) for rate in rates]
+            decays: list[Decay | None] = [Decay(times * rate, timeline.cutoff_times * rate) for rate in rates]
             recent = xp.stack([finish(weigh(decay), 0.0) for decay in decays or [None]])
         if "idle" in wanted:
             idle = times + self.backend.running_minima(reading, size, -times, timeline.n_seen)

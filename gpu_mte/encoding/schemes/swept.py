@@ -26,6 +26,9 @@ from gpu_mte.encoding.statistics.strength import STRENGTH_WITHOUT_PAST, strength
 from gpu_mte.limits import MOST_HALF_LIVES
 from gpu_mte.sharing import cached_property
 
+_MOST_UNROLLED = 16
+"""Half-lives. The loops are compiled with a copy of their body for each."""
+
 
 def sweeps_for(batch: Batch) -> Any:
     """None unless the job is of this kind, and the backend has sweeps for it."""
@@ -33,6 +36,8 @@ def sweeps_for(batch: Batch) -> Any:
     assert times is not None
     layout = Layout.of(batch.schema, settings, batch.specs)
     if set(layout.sources) - {Mean()} or settings.smooth == "auto" or settings.min_count or batch.options.noise:
+        return None
+    if len(settings.half_lives) > _MOST_UNROLLED:
         return None
     rates = [times.half_lives_per_tick(half_life) for half_life in settings.half_lives] or [0.0]
     sweeps = batch.backend.sweeps(rates, [target.response for target in batch.targets], len(batch.schema.keys))
@@ -102,8 +107,9 @@ class SweptScheme(TimedTotals, Encodes):
 
         def stop(n_labels: int, times: Sequence[float], margin: float) -> _Stop:
             sums = sweep.sums_at(n_labels, times, margin)[:, :, None]
-            spreads = [{SPREAD: own[..., -1:]} if spec.type == "continuous" else {} for own in sums]
-            return _Stop(n_labels, times, list(map(Summary, sums[..., : 1 + spec.width], spreads)))
+            if spec.type != "continuous":
+                return _Stop(n_labels, times, [Summary(own) for own in sums])
+            return _Stop(n_labels, times, [Summary(own[..., :2], {SPREAD: own[..., 2:]}) for own in sums])
 
         checkpoints = timeline.usable_checkpoints(labels.weights) if self.settings.smooth == "bayes" else []
         stops = [stop(n, [timeline.labels.stamps[n - 1]] * len(rates), self._margin) for n in checkpoints]
@@ -188,7 +194,7 @@ class SweptScheme(TimedTotals, Encodes):
     def _ordered_space(self, columns: Array | None) -> Array | None:
         return columns if columns is None or self.order.rows is None else np.empty_like(columns)
 
-    def _restore(self, ordered: Sequence[Array | None], spaces: Sequence[Array | None]) -> None:
+    def _restore(self, ordered: Sequence[Array], spaces: Sequence[Array]) -> None:
         for columns, space in zip(ordered, spaces, strict=True):
             for values, out in zip(columns, space, strict=True) if columns is not space else ():
                 out[...] = self.backend.take(values, self.order.positions)
