@@ -67,9 +67,10 @@ def lazy_memory(n_rows: int, folder: Path) -> None:
     TargetEncoder().fit(part, rng.random(len(part))).save(folder / "encoder.mte")
     part.write_parquet(folder / "part.parquet")
     print("\n| Rows | Peak, MB: lazy | Collected first |\n|---|---|---|")
-    for n_parts in (5, 20):
-        peaks = [_in_a_new_process(_stream, folder, n_parts, is_lazy) / 1e6 for is_lazy in (True, False)]
-        print(f"| {n_parts * len(part):,} | {peaks[0]:.0f} | {peaks[1]:.0f} |")
+    for n_parts in (5, 20, 80):
+        lazy = _in_a_new_process(_stream, folder, n_parts, True)
+        collected = f"{_in_a_new_process(_stream, folder, n_parts, False) / 1e6:.0f}" if n_parts <= 20 else "not run"
+        print(f"| {n_parts * len(part):,} | {lazy / 1e6:.0f} | {collected} |")
 
 
 def _in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -103,7 +104,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.shipping", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=("size", "pruning", "lazy"), default=("size", "pruning", "lazy"))
     parser.add_argument("--rows", type=int, help="of the amazon table; all by default")
-    parser.add_argument("--lazy-rows", type=int, default=40_000_000)
+    parser.add_argument(
+        "--lazy-rows", type=int, default=40_000_000, help="the most that are collected; four times as many stream"
+    )
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as folder:
         if "size" in args.parts:

@@ -106,7 +106,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
 
     def set_params(self, **params: Any) -> Any:
         """As in scikit-learn. `cv__half_life` and the like give the encoder a changed copy of its `Expanding`."""
-        cv = params.get("cv", getattr(self, "cv", None))
+        cv: Any = params.get("cv", getattr(self, "cv", None))
         names = [name for name in cv.get_params() if f"cv__{name}" in params] if isinstance(cv, Expanding) else []
         if names:
             params["cv"] = replace(cv, **{name: params.pop(f"cv__{name}") for name in names})
@@ -183,7 +183,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
     def __copy__(self) -> Self:
         """What is learned never changes, so a copy shares it."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self))
+        other.__dict__ = dict(vars(self))
         return other
 
     def __getstate__(self) -> dict[str, Any]:

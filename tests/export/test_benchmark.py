@@ -18,4 +18,4 @@ def test_each_part_fills_its_table(tmp_path, capsys, monkeypatch):
     n_categories = sum(len(X.drop_duplicates(list(key))) for key in ["a", "b", "c", "ab", "ac", "bc", "abc"])
     assert rows[1][:2] == ["no", f"{n_categories:,}"]
     assert rows[5][2] == rows[5][3]  # With nothing pruned, both ways score alike.
-    assert len(pd.read_parquet(tmp_path / "features.parquet")) == 2000
+    assert len(pd.read_parquet(tmp_path / "features.parquet")) == 8000

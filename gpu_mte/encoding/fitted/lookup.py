@@ -153,7 +153,7 @@ def coder_for(state: State, frame: Frame, backend: Backend) -> Coder:
     """Finds the codes that a new frame's rows have in a state."""
     schema, names = state.schema, state.schema.match(frame)
     return Coder(
-        lambda name: frame.column(names[name]),
+        lambda name: frame.column(names[name], backend),
         schema.calibrations,
         state.settings,
         backend,

@@ -122,6 +122,6 @@ class _Writer:
         columns = [sql.step_function(self._time.cutoff_ticks, due, column) for column in by_phase.T.tolist()]
         return self._query.define_all(Symbolic.row(columns, sql))
 
-    def _emptied(self, summary: Summary, flag: Symbolic) -> Summary:
+    def _emptied(self, summary: Summary, flag: Any) -> Summary:
         parts = {kind: np.where(flag, kind.empty, part) for kind, part in summary.parts.items()}
         return Summary(np.where(flag, 0.0, summary.sums), parts).map(self._query.define_all)
