@@ -43,6 +43,9 @@ def _jobs() -> Iterator[Callable[[], Any]]:
     amounts, weights = rng.normal(size=_N_ROWS), rng.random(_N_ROWS)
     yield partial(_encode, pa.table(keys), few % 2)
 
+    yield partial(_encode, some.astype(str).astype(object), few % 2)
+    yield partial(_encode, pa.table({"some": some, "many": many}), few % 2, crosses=[("some", "many")])
+
     table = pa.table({"few": few, "many": many})
     for y, w, dtype in product((few % 2, few % 3, few, amounts), (None, weights), ("float64", "float32")):
         yield partial(_encode, table, y, w, dtype=dtype)

@@ -47,6 +47,7 @@ class AutoBackend(NumpyBackend):
     _sums = _delegated("_sums")
     group_squares = _delegated("group_squares")
     _sum_other_folds = _delegated("_sum_other_folds")
+    _sum_others_and_tally = _delegated("_sum_others_and_tally")
     _pool_other_folds = _delegated("_pool_other_folds")
     size_profile = _delegated("size_profile")
     likeliest_strength = _delegated("likeliest_strength")

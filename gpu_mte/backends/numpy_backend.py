@@ -55,10 +55,18 @@ class NumpyBackend(PortableBackend):
 
     def class_numbers(self, values: Array) -> tuple[Array, int] | None:
         values = to_host(values)
-        n_classes = int(values.view(f"uint{8 * values.itemsize}").max()) + 1  # Negative labels become large.
+        unsigned = values.view(f"u{values.itemsize}")  # Negative labels become large.
+        numbers = values if values.dtype == np.int32 else np.empty(len(values), dtype=np.int32)
+
+        def narrow(start: int, stop: int) -> int:
+            if numbers is not values:
+                numbers[start:stop] = values[start:stop]
+            return int(unsigned[start:stop].max())
+
+        n_classes = max(self.threads.each_range(narrow, len(values), 2**17)) + 1
         if n_classes > 128:
             return None
-        numbers, counts = values.astype(np.int32, copy=False), np.zeros(n_classes, dtype=np.int64)
+        counts = np.zeros(n_classes, dtype=np.int64)
         for rows in blocks(len(numbers), 2**14):
             counts += np.bincount(numbers[rows], minlength=n_classes)
             if counts.all():
@@ -145,20 +153,34 @@ class NumpyBackend(PortableBackend):
         return totals
 
     def size_profile(self, sums: Array, centre: Array) -> Array:
-        is_tallied = holds_counts(sums) and len(sums) >= _MANY_CODES
-        profile = self._profile_by_kind if is_tallied else self._size_profile
-        parts = split(len(sums), min(_MOST_PARTS, len(sums) // 2**16))
-        return _total(self.threads.map(lambda codes: profile(sums[slice(*codes)], centre), parts))
+        profile = self._profile_by_kind if _is_tallied(sums) else self._size_profile
+        return _total(self.threads.map(lambda codes: profile(sums[codes], centre), _profile_parts(sums)))
+
+    def sum_others_and_profile(self, sums: Array, centre: Array) -> tuple[Array, Array]:
+        if not _is_tallied(sums):
+            return super().sum_others_and_profile(sums, centre)
+        totals = np.empty((len(sums), 2))
+
+        def profile(codes: slice) -> Array:
+            return self._tallied_profile(sums[codes], *self._sum_others_and_tally(sums[codes], totals[codes]), centre)
+
+        return totals, _total(self.threads.map(profile, _profile_parts(sums)))
 
     def _profile_by_kind(self, sums: Array, centre: Array) -> Array:
+        return self._tallied_profile(sums, *self._tally_kinds(sums), centre)
+
+    def _tallied_profile(self, sums: Array, tally: Array, large: Array, centre: Array) -> Array:
+        return numpy_tables.tallied_profile(tally, centre) + self._size_profile(sums.take(large, axis=0), centre)
+
+    def _tally_kinds(self, sums: Array) -> tuple[Array, Array]:
+        """How many cells there are of each kind, and the codes that are left out because they have a large one."""
         size, n_folds, _ = sums.shape
         kinds = np.empty((size, n_folds), dtype=np.uint16)
         is_large = np.zeros(size, dtype=bool)
         is_large[self._classify_cells(np.ascontiguousarray(sums), kinds.reshape(-1)) // n_folds] = True
         large = np.flatnonzero(is_large)
         kinds[large] = 0  # That of an empty cell.
-        small = numpy_tables.tallied_profile(self._tally(kinds.reshape(-1), n_folds * FEW**2), centre)
-        return small + self._size_profile(sums.take(large, axis=0), centre)
+        return self._tally(kinds.reshape(-1), n_folds * FEW**2), large
 
     def smoothed_moments(self, request: Smoothing, out: Array) -> None:
         """Where many rows must get the same number, it is worked out once."""
@@ -170,7 +192,8 @@ class NumpyBackend(PortableBackend):
         sums, codes, folds, n_folds = request.sums, request.cells, request.folds, request.n_folds
         size = len(sums)
         is_shared = codes is not None and not request.prior_by_row and not request.variance_by_row
-        if is_shared and holds_counts(sums) and size >= _MANY_CODES and sums.shape[1] == n_folds:
+        is_sparse = size * n_folds > out.shape[1] and smoothing.is_plain(request)
+        if is_shared and _is_tallied(sums) and sums.shape[1] == n_folds and not is_sparse:
             kinds, once = self._each_kind_once(request)
         elif is_shared and size * n_folds <= self._most_cells_finished(out):
             every_fold = None if folds is None else np.tile(np.arange(n_folds, dtype=np.uint8), size)
@@ -226,6 +249,10 @@ class NumpyBackend(PortableBackend):
     def _sum_other_folds(self, sums: Array, totals: Array) -> None:
         numpy_tables.sum_other_folds(sums, totals)
 
+    def _sum_others_and_tally(self, sums: Array, totals: Array) -> tuple[Array, Array]:
+        self._sum_other_folds(sums, totals)
+        return self._tally_kinds(sums)
+
     def _pool_other_folds(self, sums: Array, spread: Array, totals: Array) -> None:
         for codes in blocks(len(sums), 2**13):
             totals[codes] = pooling.pool_other_folds(sums[codes], spread[codes], np)
@@ -237,6 +264,10 @@ class NumpyBackend(PortableBackend):
         step = max(256, numpy_tables.BLOCK // 2 // len(out))
         if stop - start == out.shape[1] <= step:
             out[...] = smoothing.smoothed_moments(request, np)
+            return
+        if smoothing.is_plain(request) and len(out) == 1 and request.cells is not None:
+            rows, terms = slice(start, stop), smoothing.terms_by_fold(request)
+            numpy_tables.plain_means(request.sums, request.cells[rows], _part(request.folds, rows), terms, out[0, rows])
             return
         for first in range(start, stop, step):
             rows = slice(first, min(first + step, stop))
@@ -258,6 +289,14 @@ class NumpyBackend(PortableBackend):
 def counts_rows(response: Response) -> bool:
     """Whether its sums are whole counts, which are the same in whatever order they are added."""
     return response.weights is None and response.values.dtype.kind != "f"
+
+
+def _is_tallied(sums: Array) -> bool:
+    return holds_counts(sums) and len(sums) >= _MANY_CODES
+
+
+def _profile_parts(sums: Array) -> list[slice]:
+    return [slice(*part) for part in split(len(sums), min(_MOST_PARTS, len(sums) // 2**16))]
 
 
 def _part(ids: Array | None, rows: slice) -> Array | None:

@@ -57,6 +57,9 @@ def _cells(codes: Array | None, folds: Array | None, n_folds: int, rows: slice, 
 
 def sum_other_folds(sums: Array, totals: Array) -> None:
     size, n_folds, n_channels = sums.shape
+    if holds_counts(sums) and sums.flags.c_contiguous:
+        _count_other_folds(as_pairs(sums), totals)
+        return
     is_paired = n_channels == 2 and sums.flags.c_contiguous
     for codes in blocks(size, max(1, 2 * BLOCK // (n_folds * n_channels))):
         block = (as_pairs(sums[codes]) if is_paired else sums[codes]).swapaxes(0, 1)
@@ -70,6 +73,15 @@ def sum_other_folds(sums: Array, totals: Array) -> None:
             own[fold] += own[fold + 1]
         for fold in range(n_folds):
             block[fold] = others[fold]
+
+
+def _count_other_folds(pairs: Array, totals: Array) -> None:
+    """Subtracting whole numbers leaves no trace of them."""
+    for codes in blocks(len(pairs), max(1, 2 * BLOCK // pairs.shape[1])):
+        block = pairs[codes]
+        total = np.einsum("ij->i", block)  # `sum` is several times slower over so short an axis.
+        np.subtract(total.repeat(block.shape[1]), block.reshape(-1), out=block.reshape(-1))
+        totals[codes] = total.view(np.int32).reshape(-1, 2)
 
 
 def size_bins(n: Array) -> Array:
@@ -88,15 +100,15 @@ def size_profile(sums: Array, centre: Array) -> Array:
         n = cells[:, 0].astype(np.float64)
         bins = size_bins(n)
         bins += first_bins[: len(n)]
-        profile[0] += np.bincount(bins, n > 0, profile.shape[1])
-        profile[1] += np.bincount(bins, n, profile.shape[1])
+        np.add.at(profile[0], bins, np.sign(n))
+        np.add.at(profile[1], bins, n)
         divisor = np.maximum(n, 1e-300)  # An empty cell has a sum of zero, and so adds nothing.
         for k in range(width):
             terms = n * centres[k, : len(n)]
             terms -= cells[:, 1 + k]
             terms *= terms
             terms /= divisor
-            profile[2 + k] += np.bincount(bins, terms, profile.shape[1])
+            np.add.at(profile[2 + k], bins, terms)
     return profile.T.reshape(n_folds, SIZE_BINS, 2 + width)
 
 
@@ -128,6 +140,22 @@ def tallied_profile(tally: Array, centre: Array) -> Array:
     profile = np.zeros((len(centre), SIZE_BINS, 3))
     profile[:, size_bins(n)] = np.stack([n_cells, n_cells * n, squares / n], axis=2)
     return profile
+
+
+def plain_means(sums: Array, codes: Array, folds: Array | None, terms: Array, out: Array) -> None:
+    """For one target column. `terms` are `smoothing.terms_by_fold`."""
+    pairs, added = as_pairs(sums).reshape(-1), terms.reshape(-1, 2).T.copy()
+    for rows in blocks(len(codes), BLOCK):
+        own_folds = None if folds is None else folds[rows]
+        cells = pairs.take(cell_numbers(codes[rows], own_folds, sums.shape[1]), mode="clip").view(sums.dtype)
+        n, total = cells[::2], cells[1::2]
+        own = (n <= 0).astype(np.int64)
+        if own_folds is not None:
+            own += own_folds * np.uint16(2)
+        numerator, denominator = (part.take(own, mode="clip") for part in added)
+        numerator += total
+        denominator += n
+        np.divide(numerator, denominator, out=out[rows])
 
 
 def gather(finished: Array, kinds: Array | None, codes: Array, folds: Array | None, n_folds: int, out: Array) -> None:

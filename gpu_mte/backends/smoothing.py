@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import Smoothing
 
@@ -47,6 +49,19 @@ def smoothed_moments(request: Smoothing, xp: Any) -> Array:
     freedom = xp.maximum(n - 1, 0.0)
     own_variance = divide(spread, xp.maximum(n - 1, n / 2))
     return xp.sqrt(_shrink(freedom * own_variance, freedom, prior * prior, strength, xp))
+
+
+def terms_by_fold(request: Smoothing) -> Array:
+    """For plain means, (folds, 2, width, 2): what is added to a cell's sum and weight, if it has rows and if not."""
+    terms = np.ones((request.n_folds, 2, request.prior.shape[1], 2))
+    prior, strength = request.prior[: len(terms)], request.strength[: len(terms)]
+    terms[:, 0, :, 0], terms[:, 0, :, 1], terms[:, 1, :, 0] = strength * prior, strength, prior
+    return terms
+
+
+def is_plain(request: Smoothing) -> bool:
+    """Whether it asks for means whose prior and strength go by the fold alone."""
+    return request.variance is None and not request.is_std and not request.prior_by_row
 
 
 def _shrink(total: Array, n: Array, prior: Array, strength: Array, xp: Any) -> Array:

@@ -52,7 +52,7 @@ def test_a_loop_ends_on_compiled_code(monkeypatch):
 @pytest.mark.parametrize("is_binary", [True, False])
 @pytest.mark.parametrize(
     "missing_loop",
-    [None, (counts, "_widen"), (counts, "count_other_folds"), (tables, "sum_other_folds"), (smoothing, "gather")],
+    [None, (counts, "_widen"), (counts, "count_and_tally"), (tables, "sum_other_folds"), (smoothing, "gather")],
 )
 def test_a_switch_within_a_job_changes_no_bit(monkeypatch, missing_loop, is_binary):
     def not_compiled(*arguments):

@@ -24,7 +24,7 @@ from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen
 from gpu_mte.backends.numba_backend.objects import read_strings
 from gpu_mte.backends.numba_backend.sweeps import Sweeps
 from gpu_mte.backends.numpy_backend import NumpyBackend, counts_rows
-from gpu_mte.backends.numpy_tables import as_pairs, holds_counts
+from gpu_mte.backends.numpy_tables import FEW, as_pairs, holds_counts
 from gpu_mte.backends.protocol import SIZE_BINS, Decay, KeyIndex, Parent, Response, Smoothing, Window
 from gpu_mte.backends.sorting import sort_by_buckets
 from gpu_mte.backends.threads import Threads, split
@@ -55,7 +55,7 @@ class NumbaBackend(NumpyBackend):
     def factorize_pairs(self, left: Array, right: Array, left_size: int, right_size: int) -> tuple[Array, Array]:
         if left_size * right_size >= 2**31:
             return super().factorize_pairs(left, right, left_size, right_size)
-        return integers.factorize(integers.pair_words(left, right, right_size), self.threads)
+        return integers.factorize_pairs(left, right, left_size, right_size, self.threads)
 
     def index(self, distinct: Values) -> KeyIndex:
         return _Index(to_host(distinct), self.threads)
@@ -104,12 +104,20 @@ class NumbaBackend(NumpyBackend):
             super()._sum_other_folds(sums, totals)
         elif holds_counts(sums):
             counts.count_other_folds(as_pairs(sums).reshape(-1), n_folds, totals)
+        elif sums.dtype == np.int32:
+            counts.count_other_folds_by_class(sums.reshape(-1), n_folds, n_channels, totals.reshape(-1))
         elif n_channels > 8:
             scratch = np.zeros((n_folds + 1, n_channels), sums.dtype), np.empty(n_channels, sums.dtype)
             tables.sum_other_wide_folds(sums, totals, *scratch)
         else:
             scratch = np.empty((n_folds, 64), sums.dtype), np.zeros(64, sums.dtype)
             tables.sum_other_folds(sums.reshape(-1), n_folds, n_channels, totals.reshape(-1), *scratch)
+
+    def _sum_others_and_tally(self, sums: Array, totals: Array) -> tuple[Array, Array]:
+        if not sums.flags.c_contiguous:
+            return NumpyBackend()._sum_others_and_tally(sums, totals)
+        tally, large = np.zeros(sums.shape[1] * FEW**2, dtype=np.int64), np.empty(len(sums), dtype=np.int64)
+        return tally, large[: counts.count_and_tally(as_pairs(sums).reshape(-1), sums.shape[1], totals, tally, large)]
 
     def _pool_other_folds(self, sums: Array, spread: Array, totals: Array) -> None:
         if len(sums) == 1:  # Not worth compiling for.

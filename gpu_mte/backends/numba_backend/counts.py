@@ -9,7 +9,7 @@ import threading
 import numpy as np
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen, kernel, prefetch
+from gpu_mte.backends.numba_backend.jit import AHEAD, CACHED, frozen, kernel, load_word, prefetch, store_word
 from gpu_mte.backends.numpy_tables import FEW
 from gpu_mte.backends.protocol import Response
 from gpu_mte.backends.threads import Threads, blocks
@@ -102,6 +102,57 @@ def count_other_folds(pairs: Array, n_folds: int, totals: Array) -> None:
             pairs[at + fold] = total - pairs[at + fold]
         totals[code, 0], totals[code, 1] = total & 0xFFFFFFFF, total >> 32
         at += step
+
+
+@kernel
+def count_and_tally(pairs: Array, n_folds: int, totals: Array, tally: Array, large: Array) -> int:
+    """`count_other_folds`, which also tallies the kinds of the new cells, or lists their code if one is large."""
+    at, step, n_large = np.uint64(0), np.uint64(n_folds), 0
+    for code in range(len(totals)):
+        total, fewest = 0, 2**31
+        for fold in range(step):
+            total += pairs[at + fold]
+            fewest = min(fewest, pairs[at + fold] & 0xFFFFFFFF)
+            if total < 0:  # As above.
+                return 0
+        is_large = (total & 0xFFFFFFFF) - fewest >= FEW
+        large[n_large] = code
+        n_large += is_large
+        for fold in range(step):
+            pairs[at + fold] = others = total - pairs[at + fold]
+            kind = 0 if is_large else (others & 0xFFFFFFFF) * FEW + (others >> 32)
+            tally[fold * np.uint64(FEW * FEW) + np.uint64(kind)] += 1
+        totals[code, 0], totals[code, 1] = total & 0xFFFFFFFF, total >> 32
+        at += step
+    return n_large
+
+
+@kernel
+def count_other_folds_by_class(table: Array, n_folds: int, n_channels: int, totals: Array) -> None:
+    """`sum_other_folds` for a flat int32 table, two channels to a word. With an odd number, the first goes alone."""
+    stride, length = np.uint64(n_channels), np.uint64(n_folds * n_channels)
+    for code in range(np.uint64(len(totals) // n_channels)):
+        first, end = code * length, code * length + length
+        if n_channels & 1:
+            at, total = first, 0
+            while at < end:
+                total += table[at]
+                at += stride
+            at, totals[code * stride] = first, total
+            while at < end:
+                table[at] = total - table[at]
+                at += stride
+        for channel in range(np.uint64(n_channels & 1), stride, np.uint64(2)):
+            at, pair = first + channel, np.uint64(0)
+            while at < end:
+                pair += load_word(table, at)
+                at += stride
+            totals[code * stride + channel] = np.int32(pair)
+            totals[code * stride + channel + np.uint64(1)] = np.int32(pair >> np.uint64(32))
+            at = first + channel
+            while at < end:
+                store_word(table, at, pair - load_word(table, at))
+                at += stride
 
 
 @kernel

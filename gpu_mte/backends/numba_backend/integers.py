@@ -56,11 +56,17 @@ class IntegerIndex:
         return codes
 
 
-def pair_words(left: Array, right: Array, right_size: int) -> Array:
-    """`left * right_size + right` as int32, which it must fit in."""
+def factorize_pairs(
+    left: Array, right: Array, left_size: int, right_size: int, threads: Threads
+) -> tuple[Array, Array]:
+    """`factorize` for `left * right_size + right`, which must fit in int32."""
+    left, right, span = frozen(left), frozen(right), left_size * right_size
     words = np.empty(len(left), dtype=np.int32)
-    _pair(frozen(left), frozen(right), right_size, words)
-    return words
+    seen = _no_ids(span) if fits_table(0, span - 1, len(left)) else None
+    threads.each_range(lambda a, b: _pair(left[a:b], right[a:b], right_size, words[a:b], seen), len(words))
+    if seen is None:
+        return factorize(words, threads)
+    return words, _rank_seen(seen, frozen(words), 0, span, words, threads)
 
 
 def take(table: Array, codes: Array, threads: Threads) -> Array:
@@ -77,7 +83,7 @@ def _widened(keys: Array) -> Array:
 
 def _factorize_dense(keys: Array, low: int, high: int, codes: Array, threads: Threads) -> Array:
     span = high - low + 1
-    seen = np.zeros(-(-span // 32) * 32, dtype=np.uint8)
+    seen = _no_ids(span)
 
     def mark(part: Array) -> None:
         threads.each_range(lambda a, b: _mark_seen(seen, low, part[a:b]), len(part))
@@ -86,6 +92,15 @@ def _factorize_dense(keys: Array, low: int, high: int, codes: Array, threads: Th
     mark(keys[:n_first])
     if not seen[:span].all():  # The first rows often hold every id.
         mark(keys[n_first:])
+    return _rank_seen(seen, keys, low, span, codes, threads)
+
+
+def _no_ids(span: int) -> Array:
+    return np.zeros(-(-span // 32) * 32, dtype=np.uint8)
+
+
+def _rank_seen(seen: Array, keys: Array, low: int, span: int, codes: Array, threads: Threads) -> Array:
+    """Fills `codes`, which may be the memory of `keys`, and returns the distinct keys."""
     distinct = np.flatnonzero(seen.view(bool))
     ranks = None
     if len(distinct) < span:
@@ -311,6 +326,9 @@ def _take(table: Array, codes: Array, out: Array) -> None:
 
 
 @kernel
-def _pair(left: Array, right: Array, right_size: int, out: Array) -> None:
+def _pair(left: Array, right: Array, right_size: int, out: Array, seen: Array) -> None:
     for row in range(len(out)):
-        out[row] = left[row] * right_size + right[row]
+        out[row] = word = np.uint32(left[row] * right_size + right[row])
+        if seen is not None:  # noqa: SIM102 (Numba drops only a test that stands alone.)
+            if len(seen) >= 2**17 or not seen[word]:  # As in `_mark_seen`.
+                seen[word] = 1

@@ -11,6 +11,7 @@ import numpy as np
 from gpu_mte.arrays import Array
 from gpu_mte.backends.numba_backend.jit import CACHED, frozen, inline, kernel, prefetch
 from gpu_mte.backends.protocol import Parent, Smoothing
+from gpu_mte.backends.smoothing import is_plain, terms_by_fold
 
 _TILE = 256
 _AHEAD = 32
@@ -24,8 +25,8 @@ _N, _SUM, _SPREAD, _PRIOR, _STRENGTH = (np.uint64(part * _TILE) for part in rang
 def smooth_rows(request: Smoothing, out: Array, start: int, stop: int) -> None:
     is_auto = request.variance is not None
     cells = frozen(request.sums).reshape(-1), request.sums.shape[1], frozen(request.cells), frozen(request.folds)
-    if not (is_auto or request.is_std or request.prior_by_row):
-        _means_by_fold(*cells, _terms_by_fold(request), out, start, stop)
+    if is_plain(request):
+        _means_by_fold(*cells, terms_by_fold(request).reshape(-1), out, start, stop)
         return
     spread = None if request.spread is None else frozen(request.spread).reshape(-1)
     factor = (request.variance, request.variance_by_row) if is_auto else (request.strength, False)
@@ -44,14 +45,6 @@ def smooth_toward_two(
 
 def _scratch() -> tuple[Array, Array]:
     return np.zeros(_TILE + _AHEAD, dtype=np.uint64), np.empty(5 * _TILE)
-
-
-def _terms_by_fold(request: Smoothing) -> Array:
-    """(folds, 2, width, 2): what is added to a cell's sum and to its weight, if it has rows and if not."""
-    terms = np.ones((request.n_folds, 2, request.prior.shape[1], 2))
-    prior, strength = request.prior[: len(terms)], request.strength[: len(terms)]
-    terms[:, 0, :, 0], terms[:, 0, :, 1], terms[:, 1, :, 0] = strength * prior, strength, prior
-    return terms.reshape(-1)
 
 
 def _strided(values: Array, by_row: bool) -> tuple[Array, int, int, int]:

@@ -1,0 +1,36 @@
+"""The short cuts for int32 tables of counts, against plain arithmetic."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from gpu_mte.backends import select_backend
+from gpu_mte.backends.portable import PortableBackend
+
+
+@pytest.fixture(params=["numpy", "numba"])
+def engine(request):
+    return select_backend(request.param, "host", 10**6, n_jobs=3)
+
+
+@pytest.mark.parametrize(("size", "n_folds", "width"), [(140_000, 5, 1), (5000, 2, 1), (300, 5, 3), (300, 3, 10)])
+def test_other_folds_and_their_profile(engine, size, n_folds, width):
+    rng = np.random.default_rng(0)
+    n = rng.poisson(20 * rng.random((size, 1, 1)) ** 4, (size, n_folds, 1))
+    n[7] += 2**28
+    sums = np.concatenate([n, rng.binomial(n, 0.3, (size, n_folds, width))], axis=2).astype(np.int32)
+    totals, centre = sums.sum(axis=1), rng.random((n_folds, width))
+    others = totals[:, None] - sums
+    found_totals, profile = engine.sum_others_and_profile(sums, centre)
+    assert_array_equal(sums, others)
+    assert_array_equal(found_totals, totals)
+    assert_allclose(profile, PortableBackend.size_profile(engine, others.astype(float), centre), rtol=1e-9)
+
+
+@pytest.mark.parametrize(("left_size", "right_size"), [(5, 7), (600, 600), (40_000, 40_000)])
+def test_pairs_get_one_code_each(engine, left_size, right_size):
+    rng = np.random.default_rng(0)
+    left, right = (rng.integers(1, size, 200_000, dtype=np.int32) for size in (left_size, right_size))
+    codes, pairs = engine.factorize_pairs(left, right, left_size, right_size)
+    assert_array_equal(pairs[codes - 2], left * right_size + right)
+    assert len(pairs) == len(np.unique(left * right_size + right))
