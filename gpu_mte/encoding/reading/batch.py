@@ -139,7 +139,7 @@ class Batch:
             codebooks = fixed_vocabularies(self.plan.categories, declared, self.backend) | codebooks
         codes = {key: codes for key, (_, codes) in self.coded.items()}
         return Coder(
-            lambda name: frame.column(self.frame_names.get(name, name)),
+            lambda name: frame.column(self.frame_names.get(name, name), self.backend),
             schema.calibrations,
             self.settings,
             self.backend,
