@@ -17,6 +17,8 @@ from gpu_mte.sharing import cached_property
 
 SECONDS_TO_LOAD = 0.6
 SECONDS_TO_COMPILE = 3.0
+SHARE_OF_OWN_TIME = 0.25
+"""How much a job's own time in NumPy counts. It may be nearly done, and be the only one."""
 SWEEPS_SAVE_PER_VALUE = 1.5e-7
 """In seconds, for each half-life."""
 
@@ -62,6 +64,7 @@ class AutoBackend(NumpyBackend):
         """`expected_seconds` is the least that compiled loops would save on the job at hand."""
         self._numpy, self._expected_seconds = NumpyBackend(n_threads), expected_seconds
         self.threads = self._numpy.threads
+        self._seconds_before = _Account.seconds_in_numpy
         self._used: set[str] = set()
 
     @property
@@ -78,7 +81,8 @@ class AutoBackend(NumpyBackend):
         return sweeps
 
     def delegate(self, work: Callable[[Any], Result]) -> Result:
-        at_stake = max(_Account.seconds_in_numpy, self._expected_seconds)
+        own_seconds = _Account.seconds_in_numpy - self._seconds_before
+        at_stake = max(self._seconds_before + SHARE_OF_OWN_TIME * own_seconds, self._expected_seconds)
         is_loaded = "gpu_mte.backends.numba_backend" in sys.modules
         if (is_loaded or at_stake >= SECONDS_TO_LOAD) and self._numba is not None:
             permission = may_compile.set(at_stake >= SECONDS_TO_COMPILE)
