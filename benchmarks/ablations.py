@@ -41,12 +41,21 @@ def without_keys(is_dropped: Callable[[object], bool]) -> Callable[[], AbstractC
     return lambda: patch.object(encoder, "choose_treatment", choose)
 
 
+def without_codes() -> AbstractContextManager:
+    def choose(column, asked, backend):
+        treatment = planning.choose_treatment(column, asked, backend)
+        return planning.choose_treatment(column, "number", backend) if treatment.kind == "number or code" else treatment
+
+    return patch.object(encoder, "choose_treatment", choose)
+
+
 PARTS = {
     "the joint column": Part("^joint(?:$|_)"),
     "means": Part("_mean(?:$|_)"),
     "counts": Part("_count$"),
     "crosses": Part("^crossed$", lambda: patch.object(training, "search_crosses", return_value=())),
     "one-hot columns": Part("one-hot", lambda: patch.object(training, "MAX_FLAGS", 0)),
+    "whole numbers as codes": Part("number or code", without_codes),
     "bins": Part(" bins", without_keys(lambda key: isinstance(key, Bins))),
     "fine bins": Part("32 bins", without_keys(lambda key: getattr(key, "bins", 0) == planning.FINE_BINS)),
     "all of the text": Part("words, pairs", without_keys(lambda key: hasattr(key, "unit"))),
@@ -68,7 +77,7 @@ def ablate(split: quality.Split, parts: Sequence[str]) -> dict[str, dict[str, fl
         return {learner: quality.held_out_loss(learner, *features, split) for learner in quality.BOTH}
 
     whole, features = encode(nullcontext())
-    plan = pd.Series([*whole.plan_["treatment"], "crossed" * bool(whole.crosses_)])
+    plan = pd.Series([*whole.plan_["kind"], *whole.plan_["treatment"], "crossed" * bool(whole.crosses_)])
     results = {WHOLE: score(features)}
     for name in parts:
         pattern, switched_off = PARTS[name]
