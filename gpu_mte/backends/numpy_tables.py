@@ -129,7 +129,7 @@ def classify_cells(sums: Array, kinds: Array) -> Array:
 
 def small_cells(n_folds: int) -> Array:
     """Shape (n_folds, FEW, FEW, 2): every small cell that there can be in each fold."""
-    return np.stack(np.indices((n_folds, FEW, FEW), dtype=np.int32)[1:], axis=-1)
+    return np.stack(list(np.indices((n_folds, FEW, FEW), dtype=np.int32)[1:]), axis=-1)
 
 
 def tallied_profile(tally: Array, centre: Array) -> Array:

@@ -128,10 +128,13 @@ class KeyIndex(Protocol):
 
 
 class Backend(Protocol):
-    name: str
     on_device: bool
     xp: Any
     """The array namespace: `numpy` or `cupy`."""
+
+    @property
+    def name(self) -> str:
+        """What `backend_` reports."""
 
     def asarray(self, array: Array) -> Array:
         """A NumPy or CuPy array, moved to where this backend computes."""

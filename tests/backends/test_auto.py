@@ -39,7 +39,8 @@ def test_loading_comes_before_compiling(tmp_path):
 def test_a_job_does_not_stop_to_compile_until_it_has_run_long(monkeypatch):
     monkeypatch.setattr(auto._Account, "seconds_in_numpy", 0.0)
     job, permissions = auto.AutoBackend(1, 0.0), []
-    for auto._Account.seconds_in_numpy in (3 * auto.SECONDS_TO_COMPILE, 5 * auto.SECONDS_TO_COMPILE):
+    for times in (3, 5):
+        auto._Account.seconds_in_numpy = times * auto.SECONDS_TO_COMPILE
         permissions.append(job.delegate(lambda chosen: auto.may_compile.get()))
     assert permissions == [False, True]
 

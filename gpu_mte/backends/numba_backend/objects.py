@@ -79,7 +79,7 @@ _memcpy: Callable[[int, int, int], None] = intrinsic(_copy_bytes)
 @kernel_with_lock
 def _copy(first: int, stride: int, start: int, lengths: Array, data: Array, n_used: int) -> tuple[int, int]:
     """Stops at the row that `data` has no room for. Returns that row, and how many bytes are then in use."""
-    base, last_other = np.intp(data.ctypes.data), 0
+    base, last_other = int(np.intp(data.ctypes.data)), 0
     for row in range(start, len(lengths)):
         if row + AHEAD < len(lengths):
             ahead = _address_at(first + (row + AHEAD) * stride) - base

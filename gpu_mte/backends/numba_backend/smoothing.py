@@ -95,7 +95,7 @@ def _means_by_fold(
                 k = low
                 while k < high:
                     out[k, row] = (sums[at + one + k] + terms[(own + k) << one]) / (n + terms[((own + k) << one) + one])
-                    k += one
+                    k += one  # type: ignore[assignment]
 
 
 @kernel

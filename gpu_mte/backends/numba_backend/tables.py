@@ -120,7 +120,7 @@ def size_profile(sums: Array, centre: Array, profile: Array) -> None:
     for code in range(size):
         for fold in range(n_folds):
             n = np.float64(sums[code, fold, 0])
-            rounded = (np.float64(n).view(np.int64) + (1 << (SIZE_BIN_SHIFT - 1))) >> SIZE_BIN_SHIFT
+            rounded = int(np.float64(n).view(np.int64) + (1 << (SIZE_BIN_SHIFT - 1))) >> SIZE_BIN_SHIFT
             at = np.uint64(min(max(rounded - SIZE_BIN_ZERO, 0), SIZE_BINS - 1))
             share = 1 / max(n, 1e-300)  # An empty cell has a sum of zero, and so adds nothing.
             profile[fold, at, 0] += n > 0

@@ -205,7 +205,7 @@ def _with_label_time(inputs: Inputs, rule: TimeRule) -> Inputs:
 def _has_label(targets: Sequence[Target]) -> Array | None:
     """Flags for the rows in which some target counts, or None for all."""
     weights = [target.response.weights for target in targets]
-    return None if any(own is None for own in weights) else sum(weights[1:], weights[0]) > 0  # type: ignore[arg-type, operator]
+    return None if any(own is None for own in weights) else sum(weights[1:], weights[0]) > 0  # type: ignore[arg-type]
 
 
 def _read_times(

@@ -99,7 +99,7 @@ class Evidence:
 class Activity(NamedTuple):
     """What each row may know about how often its key occurs, targets aside. What no statistic reads may be None."""
 
-    count: Array = None  # type: ignore[assignment]
+    count: Array = None
     """The weight of the key's rows."""
     total: Array = None
     """That of all rows."""
