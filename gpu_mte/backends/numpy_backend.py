@@ -204,7 +204,8 @@ class NumpyBackend(PortableBackend):
         else:
             self._smooth_in_ranges(request, out)
             return
-        assert codes is not None and once.cells is not None
+        assert codes is not None
+        assert once.cells is not None
         finished = np.empty((len(out), len(once.cells)), out.dtype)
         self._smooth_in_ranges(once, finished)
         self.threads.each_range(
