@@ -12,6 +12,7 @@ from gpu_mte.encoding.accumulators.spread import SPREAD
 from gpu_mte.encoding.accumulators.summary import Summary
 from gpu_mte.encoding.history import History, TimedRows
 from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes.base import Scheme, TargetRows
 from gpu_mte.encoding.schemes.ordered import Order
@@ -19,6 +20,7 @@ from gpu_mte.encoding.schemes.timed_sums import ROUNDING_MARGIN
 from gpu_mte.encoding.schemes.timeline import CHECKPOINT_WEIGHTS
 from gpu_mte.encoding.state import KeySums, State
 from gpu_mte.encoding.statistics.evidence import Activity, Baseline, Evidence
+from gpu_mte.encoding.statistics.mean import Mean
 from gpu_mte.encoding.statistics.strength import STRENGTH_WITHOUT_PAST, Centre, strength_of_absent_class
 
 
@@ -26,8 +28,10 @@ def fused_past(batch: Batch) -> Past | None:
     """None unless the job is of the usual kind, and the backend has a short cut for it."""
     settings, rule, times = batch.settings, batch.options.rule, batch.times
     assert times is not None
-    wants_more_than_means = any(settings.accumulators(spec.type) for spec in batch.specs) or settings.activity_read
-    if wants_more_than_means or settings.smooth == "auto" or settings.min_count or batch.options.noise:
+    wants_more_than_means = set(Layout.of(batch.schema, settings, batch.specs).sources) - {Mean()}
+    if wants_more_than_means or settings.activity_read:
+        return None
+    if settings.smooth == "auto" or settings.min_count or batch.options.noise:
         return None
     if rule.refresh or rule.label_time is not None or (rule.delay and times.ticks.dtype.kind == "f"):
         return None
