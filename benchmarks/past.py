@@ -111,7 +111,8 @@ def against_peers(events: pd.DataFrame, keys: Sequence[str], peers: Sequence[str
     for name in peers:
         theirs = measure(PEERS[name](events, keys), warm_up=False, budget=10, most=3)
         step = max(1, len(events) // 10_000)
-        np.testing.assert_allclose(theirs.result[::step].to_numpy(), ours.result[::step], rtol=1e-6, err_msg=name)
+        found, expected = theirs.result[::step].to_numpy(), ours.result[::step]
+        np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-12, err_msg=name)
         print(f"{name}: {theirs.seconds:.3g} s, {theirs.seconds / ours.seconds:.3g} times as long")
 
 

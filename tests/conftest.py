@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
@@ -5,6 +7,9 @@ from hypothesis.internal.conjecture import providers
 from tests.doubles import gpu_libraries, has_driver, has_gpu
 
 collect_ignore = ["doubles/shadow.py", "gpu/plan.py"]  # Importing either loads the real CuPy.
+
+# OpenMP's threads spin while they wait, so scikit-learn's boosting crawls when other workers hold the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # Hypothesis draws literals from whichever local modules are loaded, so even seeded examples would follow test order.
 providers.is_local_module_file = lambda path: False

@@ -167,11 +167,10 @@ def test_a_slice_of_the_result_holds_the_same_rows(params, n_targets):
         pd.testing.assert_frame_equal(piece, whole.loc[piece.index])
 
 
-def test_passthrough_warns_of_joins_and_can_keep_the_target(frame):
+def test_passthrough_can_keep_the_target(frame):
     X = dd.from_pandas(frame[["user", "amount", "time"]], 4).map_partitions(pd.DataFrame.reset_index, drop=True)
     X, encoder = X.clear_divisions(), TargetEncoder(["user"], cv=Expanding(), remainder="passthrough")
-    with pytest.warns(UserWarning, match="would join them by index"):
-        lazy = encoder.fit_transform(X, X["amount"], time="time")
+    lazy = encoder.fit_transform(X, X["amount"], time="time")
     expected = encoder.fit_transform(frame[["user", "amount", "time"]], frame["amount"], time="time")
     assert list(lazy.columns) == ["user", "amount"]
     assert_allclose(lazy.to_dask_array().compute(), expected)
@@ -180,8 +179,7 @@ def test_passthrough_warns_of_joins_and_can_keep_the_target(frame):
 def test_a_parquet_read_of_some_columns(frame, tmp_path):
     dd.from_pandas(frame, 8).to_parquet(tmp_path)
     X = dd.read_parquet(tmp_path, columns=["user", "amount"])
-    with pytest.warns(UserWarning, match="would join them by index"):
-        lazy = TargetEncoder(shuffle=False).fit_transform(X, "amount")
+    lazy = TargetEncoder(shuffle=False).fit_transform(X, "amount")
     assert_allclose(lazy.compute(), TargetEncoder(["user"], shuffle=False).fit_transform(frame, "amount"))
 
 

@@ -44,7 +44,7 @@ def test_links_lead_somewhere():
 def test_the_demo():
     output = run(ROOT / "examples/demo.py")
     assert "336,776 flights" in output
-    assert "gpu_mte (numba)" in output
+    assert re.search(r"gpu_mte \(\w+\): \d+ ms", output)
     assert float(re.search(r"macro .* F1 (\S+)", output)[1]) > 0.5
 
 

@@ -212,4 +212,5 @@ def test_no_own_or_later_target_reaches_a_row_even_in_rounding(backend):
     rows = stream(1500)
     blank = encoder(["mean", "recent_count"], smooth="bayes", half_life=[1, 100], time="t", backend=backend)
     other_future = rows.assign(y=rows["y"].where(rows["t"] < 1200, 0.25))
-    assert_array_equal(*(blank.fit_transform(own, "y")[:1201] for own in (rows, other_future)))
+    rounding = 1e-13 if backend in ("cupy", "cudf") else 0  # Atomics add up the strength's sums in any order.
+    assert_allclose(*(blank.fit_transform(own, "y")[:1201] for own in (rows, other_future)), rtol=rounding)
