@@ -110,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     everything = tables.available() + tables.R_TABLES
     parser.add_argument("--tables", nargs="+", choices=everything, default=everything)
     parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
-    parser.add_argument("--rows", type=int, default=3000, help="the most rows to take from a table")
+    parser.add_argument("--rows", type=int, default=quality.MOST_ROWS, help="the most rows to take from a table")
     parser.add_argument("--splits", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     parser.add_argument("--resume", action="store_true", help="keep the results that are in --out already")
