@@ -150,7 +150,7 @@ def unpack_release(folder: Path) -> Path:
     return folder.resolve()
 
 
-def compare(n_rows: int, release: Path, names: Sequence[str] = (), n_turns: int = 7) -> Iterator[dict[str, Any]]:
+def compare(n_rows: int, release: Path, names: Sequence[str] = (), n_turns: int = 15) -> Iterator[dict[str, Any]]:
     spawn = multiprocessing.get_context("spawn")
     with (
         ProcessPoolExecutor(1, spawn, _import_from, (ROOT.resolve(),)) as ours,

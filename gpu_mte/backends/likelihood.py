@@ -37,8 +37,9 @@ def maximise_likelihood(profile: Array, total_squares: Array) -> Array:
     within = np.maximum(1 - between.sum(axis=-1), 0) + 1e-300
 
     candidates = np.exp(LOG_GRID)
-    residual = within[..., None] + between @ (candidates / (n[:, 0, :, None] + candidates))
-    loss = total_weight[..., None] * np.log(residual) + count @ np.log1p(n[:, 0, :, None] / candidates)
+    prior_shares = candidates / (n[:, 0, :, None] + candidates)
+    residual = within[..., None] + between @ prior_shares
+    loss = total_weight[..., None] * np.log(residual) - count @ np.log(prior_shares, out=prior_shares)
     # Where the data cannot tell, as when every category has one row, the strongest smoothing wins.
     is_best = loss <= loss.min(axis=-1, keepdims=True) + 1e-9 * total_weight[..., None]
     best = len(LOG_GRID) - 1 - is_best[..., ::-1].argmax(axis=-1)

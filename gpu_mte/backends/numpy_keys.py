@@ -14,6 +14,8 @@ from gpu_mte.sharing import cached_property
 
 _MULTIPLIER = np.uint64(0xD1342543DE82EF95)
 _CACHED_ROWS = 2**18
+_MOST_ROWS_WITH_SLOTS = 2**22
+"""Past this, a hash table that grows with the distinct values beats one with a slot for each row."""
 
 
 def is_dense(low: int, high: int, n_values: int) -> bool:
@@ -32,7 +34,7 @@ def factorize(values: Values) -> tuple[Array, Values]:
     low, high = int(values.min()), int(values.max())
     if fits_table(low, high, len(values)):
         return _factorize_dense(values, low, high)
-    if len(values) > _CACHED_ROWS:
+    if len(values) > _MOST_ROWS_WITH_SLOTS:
         codes, distinct = _factorize_by_arrow(pa.array(values))
         return codes, distinct.to_numpy().astype(np.int64)
     examples = _example_rows(values, 1)

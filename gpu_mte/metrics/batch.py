@@ -126,6 +126,8 @@ def deliver(array: Array, on_device: bool) -> Array:
 
 def column_names(data: Any) -> list[Hashable] | None:
     """Those of a frame of any library, lazy or not."""
+    if isinstance(data, np.ndarray):
+        return None
     if is_instance(data, "polars", "LazyFrame"):
         return list(data.collect_schema())
     if is_instance(data, "pyarrow", "Table", "RecordBatch"):

@@ -37,7 +37,8 @@ def sweeps_for(batch: Batch) -> Any:
     layout = Layout.of(batch.schema, settings, batch.specs)
     if set(layout.sources) - {Mean()} or settings.smooth == "auto" or settings.min_count or batch.options.noise:
         return None
-    if len(settings.half_lives) > _MOST_UNROLLED:
+    is_one_running_sum = not settings.half_lives and not settings.activity_read  # Which has a quicker loop.
+    if is_one_running_sum or len(settings.half_lives) > _MOST_UNROLLED:
         return None
     rates = [times.half_lives_per_tick(half_life) for half_life in settings.half_lives] or [0.0]
     sweeps = batch.backend.sweeps(rates, [target.response for target in batch.targets], len(batch.schema.keys))
