@@ -46,6 +46,8 @@ def main(arguments):
         arguments.remove("--dry")
         os.environ["GPU_MTE_TEST_DRY_CUPY"] = "1"
         sys.modules["cupy"] = importlib.import_module("tests.doubles.shadow")  # Before Dask imports the real one.
+        # It has no GPU test, and skops imports all of scikit-learn, which asks more of CuPy than the double has.
+        arguments.append("--ignore=tests/export/test_registries.py")
     elif not has_gpu():
         sys.exit(f"No GPU works with the CuPy of {sys.executable}. Install CuPy there, or set PYTHON. See docs/gpu.md.")
     elif importlib.util.find_spec("xdist"):  # Most of a first run goes on compiling CuPy's kernels.
