@@ -34,6 +34,7 @@ def run_job(backend: str) -> dict[str, Any]:
     """The results of a small job that reaches each kind of key and scheme, with its input on the backend's device."""
     rng = np.random.default_rng(0)
     ids = (300 * rng.random((5000, 2)) ** 2).astype(np.int64) << [0, 40]
+    served = np.vstack([ids[:100], ids[:1] + 1])  # One unseen row: many would draw a warning.
     amounts = rng.normal(ids[:, 0] % 7, 2)
     labels, predicted = (np.digitize(values, [2, 4]) for values in (amounts, ids[:, 0] % 7))
     text = pa.array([None if id == 3 else f"customer {id}" for id in ids[:, 0].tolist()])
@@ -46,7 +47,7 @@ def run_job(backend: str) -> dict[str, Any]:
     by_text = TargetEncoder(backend=backend)
     results = {
         "K-fold": by_class.fit_transform(move(ids), move(labels)),
-        "transform": by_class.transform(move(ids[:100] + 1)),
+        "transform": by_class.transform(move(served)),
         "expanding": by_time.fit_transform(move(ids), move(amounts)),
         "text keys": by_text.fit_transform(text, amounts)["x0"].to_numpy(),
         "confusion matrix": metrics.confusion_matrix(move(labels), move(predicted), backend=backend),

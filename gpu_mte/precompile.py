@@ -1,5 +1,6 @@
 """`python -m gpu_mte --compile`: fill Numba's disk cache, as when building an image."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
@@ -13,6 +14,7 @@ from tqdm import tqdm
 from gpu_mte import metrics
 from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding.time_settings import Expanding
+from gpu_mte.errors import DataWarning
 
 _N_ROWS = 150_000
 """Enough for the loops that only large input takes."""
@@ -20,8 +22,10 @@ _N_ROWS = 150_000
 
 def compile_common_jobs() -> str:
     """Returns the folder of the cache, or raises OSError if the loops could not be kept there."""
-    for job in tqdm(list(_jobs()), unit="job", disable=None):
-        job()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataWarning)  # The data is made up, so the user has nothing to mend.
+        for job in tqdm(list(_jobs()), unit="job", disable=None):
+            job()
     from gpu_mte.backends.numba_backend import jit, tables
 
     folder = tables.add_rows.stats.cache_path  # type: ignore[attr-defined]

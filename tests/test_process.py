@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpu_mte
-from gpu_mte import TargetEncoder
+from gpu_mte import TargetEncoder, precompile
 from gpu_mte.__main__ import main
 from gpu_mte.backends.numba_backend import NumbaBackend
 from tests.doubles import has_gpu
@@ -118,6 +118,7 @@ def test_the_environment_sets_the_default_backend(monkeypatch):
         TargetEncoder().fit([1], [1.0])
 
 
+@pytest.mark.filterwarnings("error::gpu_mte.DataWarning")
 def test_the_self_check_passes(backend, capsys):
     assert main([]) == 0
     assert f"{backend}: ok" in capsys.readouterr().out
@@ -128,6 +129,15 @@ def test_the_self_check_catches_a_wrong_backend(monkeypatch, capsys):
     monkeypatch.setattr(NumbaBackend, "group_sums", lambda *arguments: real(*arguments) + 1)
     assert main([]) == 1
     assert "numba: FAILED, differs from numpy in: K-fold" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("error::gpu_mte.DataWarning")
+def test_compiling_fills_the_cache_and_does_not_warn_of_its_own_data(monkeypatch, capsys):
+    without_prior = next(job for job in precompile._jobs() if "cv" in job.keywords and "prior" not in job.keywords)
+    monkeypatch.setattr(precompile, "_jobs", lambda: [without_prior])  # All of them take minutes.
+    assert main(["--compile"]) == 0
+    folder = capsys.readouterr().out.removeprefix("The compiled loops are in ").strip()
+    assert list(Path(folder).glob("*.nbc"))
 
 
 def test_verbose_shows_progress(capsys):
