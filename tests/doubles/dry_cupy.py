@@ -37,6 +37,7 @@ class Device:
 
 device = Device()
 _kept_alive = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_kept_alive))  # Never freed: CuPy still calls these as Python exits.
 
 
 def load():
