@@ -64,7 +64,7 @@ def _load(name: str, n_threads: int) -> Backend:
 
         return NumbaBackend(n_threads)
     if name == "cupy":
-        from gpu_mte.backends.cupy_backend import CupyBackend
+        from gpu_mte.backends.cuda import CupyBackend
 
         return CupyBackend()
     from gpu_mte.backends.cudf_backend import CudfBackend

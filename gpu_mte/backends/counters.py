@@ -17,7 +17,7 @@ def _counter(backend: Backend) -> LabelCounter:
 
         return CompiledCounter(backend)
     if backend.name == "cupy":
-        from gpu_mte.backends.cupy_backend.counting import KernelCounter
+        from gpu_mte.backends.cuda.counting import KernelCounter
 
         return KernelCounter(backend)
     if backend.name == "cudf":

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from gpu_mte.arrays import Array, Values, is_cudf
 from gpu_mte.backends.counting import PortableCounter
-from gpu_mte.backends.cupy_backend import CupyBackend
-from gpu_mte.backends.cupy_backend.counting import column_totals
+from gpu_mte.backends.cuda import CupyBackend
+from gpu_mte.backends.cuda.counting import column_totals
 from gpu_mte.backends.portable import DealtFolds
 from gpu_mte.backends.protocol import FIRST, UNKNOWN, Deal, KeyIndex, Response
 

@@ -16,7 +16,7 @@ import pytest
 from tests.doubles import ledger
 
 _LIBRARIES = ("cupy", "cupyx", "cudf", "cuml", "rmm")
-_OUR_GPU_MODULES = ("gpu_mte.backends.cupy_", "gpu_mte.backends.cudf_", "gpu_mte.data.cudf_")
+_OUR_GPU_MODULES = ("gpu_mte.backends.cuda", "gpu_mte.backends.cudf_", "gpu_mte.data.cudf_")
 _built_on_doubles = {}
 
 

@@ -159,7 +159,7 @@ def test_crosses_of_more_rows_than_a_device_has_threads(cupy):
     ("limit", "value", "n_waits"), [("MOST_WAITING", 128, 1), ("MOST_WAITING", 4, 3), ("MOST_WAITING_BYTES", 1, 10)]
 )
 def test_one_wait_serves_many_keys(engine, monkeypatch, limit, value, n_waits):
-    from gpu_mte.backends.cupy_backend import lockstep
+    from gpu_mte.backends.cuda import lockstep
 
     monkeypatch.setattr(lockstep, limit, value)
     with recording() as ledger:

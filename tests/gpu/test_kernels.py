@@ -61,7 +61,7 @@ def compile_for_gpu(nvrtc, source, architecture):
 
 @pytest.mark.parametrize(("file", "item", "architecture"), TARGETS)
 def test_kernels_compile_without_a_warning(nvrtc, cupy, file, item, architecture):
-    from gpu_mte.backends.cupy_backend.launch import source
+    from gpu_mte.backends.cuda.launch import source
 
     status, log, machine_code = compile_for_gpu(nvrtc, source(file, item), architecture)
     assert (status, log) == (0, "")
@@ -84,7 +84,7 @@ def test_nvrtc_refuses_what_only_the_host_build_accepts(nvrtc):
 
 @pytest.mark.parametrize("room", [1, 2, 64, 998, 999, 1000])
 def test_hash_table_grows_until_every_key_fits(cupy, monkeypatch, room):
-    from gpu_mte.backends.cupy_backend import keys
+    from gpu_mte.backends.cuda import keys
 
     monkeypatch.setattr(keys, "FIRST_ROOM", room)
     ids = np.random.default_rng(room).permutation(np.arange(5000) % 1000) << 32
@@ -95,7 +95,7 @@ def test_hash_table_grows_until_every_key_fits(cupy, monkeypatch, room):
 
 @pytest.mark.parametrize("step", [2**16, 2**32, 2**48, 10**9 * 2**6])
 def test_ids_that_share_their_first_slot_spread_evenly(cupy, step):
-    from gpu_mte.backends.cupy_backend.keys import HashIndex
+    from gpu_mte.backends.cuda.keys import HashIndex
 
     is_vacant = HashIndex(cupy.arange(2**14) * step)._slots.get() == 0
     assert np.diff(np.flatnonzero(is_vacant)).max() < 80  # Random keys give about 15 at this load.

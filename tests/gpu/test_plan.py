@@ -53,7 +53,7 @@ def test_the_snapshot_of_signatures_is_that_of_the_real_cupy():
 WITHOUT_A_POOL = """
 from tests.doubles import dry_cupy
 cupy = dry_cupy.load()
-from gpu_mte.backends.cupy_backend import CupyBackend
+from gpu_mte.backends.cuda import CupyBackend
 
 backend, sizes = CupyBackend(), []
 cupy.cuda.set_allocator(lambda size: sizes.append(size) or cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0))

@@ -32,7 +32,7 @@ def test_a_sound_backend_is_checked_once(gpu_backend, monkeypatch):
     ],
 )
 def test_a_faulty_backend_is_refused_until_the_check_is_off(cupy, monkeypatch, primitive, fault, cause):
-    from gpu_mte.backends.cupy_backend import CupyBackend
+    from gpu_mte.backends.cuda import CupyBackend
 
     monkeypatch.setattr(CupyBackend, primitive, fault)
     for _ in range(2):
@@ -47,7 +47,7 @@ def test_cupy_that_cannot_compile_is_refused_before_any_work(cupy, monkeypatch):
         raise Exception('catastrophic error: cannot open source file "cuda_fp16.h"')
 
     select_backend("cupy", "host", 1)
-    sys.modules["gpu_mte.backends.cupy_backend.backend"]._require_compiler.cache_clear()
+    sys.modules["gpu_mte.backends.cuda.backend"]._require_compiler.cache_clear()
     monkeypatch.setattr(cupy, "arange", no_headers, raising=False)
     with pytest.raises(BackendUnavailableError, match=r"CUDA headers.*cuda_fp16.*\[ctk\]"):
         select_backend("cupy", "host", 1)

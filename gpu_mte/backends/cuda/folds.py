@@ -7,8 +7,8 @@ import cupy
 import numpy as np
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.cupy_backend.launch import WARP_THREADS, launch, packed
-from gpu_mte.backends.cupy_backend.sums import Table
+from gpu_mte.backends.cuda.launch import WARP_THREADS, launch, packed
+from gpu_mte.backends.cuda.sums import Table
 from gpu_mte.backends.dealing import deal
 from gpu_mte.backends.protocol import Backend, Response
 

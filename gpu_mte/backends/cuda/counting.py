@@ -7,7 +7,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.counting import PortableCounter
-from gpu_mte.backends.cupy_backend.launch import launch, packed
+from gpu_mte.backends.cuda.launch import launch, packed
 
 
 class KernelCounter(PortableCounter):

@@ -1,5 +1,5 @@
 """The GPU backend that needs only CuPy."""
 
-from gpu_mte.backends.cupy_backend.backend import CupyBackend
+from gpu_mte.backends.cuda.backend import CupyBackend
 
 __all__ = ["CupyBackend"]

@@ -6,11 +6,11 @@ from functools import cache
 import cupy
 
 from gpu_mte.arrays import Array, Values
-from gpu_mte.backends.cupy_backend import keys, scan
-from gpu_mte.backends.cupy_backend import sums as tables
-from gpu_mte.backends.cupy_backend.folds import LazyDeal, Strata
-from gpu_mte.backends.cupy_backend.launch import launch, packed
-from gpu_mte.backends.cupy_backend.lockstep import map_in_lockstep
+from gpu_mte.backends.cuda import keys, scan
+from gpu_mte.backends.cuda import sums as tables
+from gpu_mte.backends.cuda.folds import LazyDeal, Strata
+from gpu_mte.backends.cuda.launch import launch, packed
+from gpu_mte.backends.cuda.lockstep import map_in_lockstep
 from gpu_mte.backends.past import Past
 from gpu_mte.backends.portable import PortableBackend
 from gpu_mte.backends.protocol import Deal, Decay, Item, KeyIndex, Parent, Response, Result, Smoothing

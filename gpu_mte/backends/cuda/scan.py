@@ -5,7 +5,7 @@ from typing import Any
 import cupy
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.cupy_backend.launch import launch, packed, packed_response
+from gpu_mte.backends.cuda.launch import launch, packed, packed_response
 from gpu_mte.backends.past import KeyPast, OverallPast
 from gpu_mte.backends.protocol import SIZE_BINS, Decay, Response
 

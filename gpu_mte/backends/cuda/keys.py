@@ -6,8 +6,8 @@ import cupy
 import numpy as np
 
 from gpu_mte.arrays import Array, Values, is_array, is_cudf, take, to_host
-from gpu_mte.backends.cupy_backend.launch import launch, packed
-from gpu_mte.backends.cupy_backend.lockstep import read_count
+from gpu_mte.backends.cuda.launch import launch, packed
+from gpu_mte.backends.cuda.lockstep import read_count
 
 FIRST_ROOM = 2**21
 """How many distinct keys the first hash table has room for. Its 32 MB stay in a large GPU's cache."""
