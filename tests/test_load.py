@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_mte import DataWarning, Expanding, TargetEncoder, load
-from gpu_mte.backends.numpy_backend import NumpyBackend
+from gpu_mte.backends import NumpyBackend
 from tests.released.cases import FILES
 from tests.test_process import linux_only, run_python
 

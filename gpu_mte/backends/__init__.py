@@ -7,10 +7,57 @@ from typing import Literal
 import joblib
 
 from gpu_mte.backends.auto import AutoBackend
+from gpu_mte.backends.dealing import scramble
 from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends.pooling import pooling_gain
+from gpu_mte.backends.portable import DealtFolds, arrow_strings, pair_words, parents_prior
+from gpu_mte.backends.protocol import (
+    FIRST,
+    MAX_FOLDS,
+    MISSING,
+    SIZE_BINS,
+    UNKNOWN,
+    Backend,
+    Deal,
+    Decay,
+    KeyIndex,
+    Parent,
+    Response,
+    Result,
+    Smoothing,
+    Window,
+)
+from gpu_mte.backends.quantiles import group_quantiles
 from gpu_mte.backends.self_check import check_once
 from gpu_mte.errors import BackendUnavailableError
+
+__all__ = [
+    "BACKENDS",
+    "FIRST",
+    "MAX_FOLDS",
+    "MISSING",
+    "SIZE_BINS",
+    "UNKNOWN",
+    "Backend",
+    "Deal",
+    "DealtFolds",
+    "Decay",
+    "KeyIndex",
+    "NumpyBackend",
+    "Parent",
+    "Place",
+    "Response",
+    "Result",
+    "Smoothing",
+    "Window",
+    "arrow_strings",
+    "group_quantiles",
+    "pair_words",
+    "parents_prior",
+    "pooling_gain",
+    "scramble",
+    "select_backend",
+]
 
 BACKENDS = ("numpy", "numba", "cupy", "cudf")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, cast
 
 import pyarrow as pa
@@ -338,3 +339,25 @@ class PortableBackend:
         tagged = (codes.astype("int64") << 32) + self.xp.arange(len(codes), dtype="int64")
         tagged.sort()
         return tagged & 0xFFFFFFFF
+
+    def count_matrix(self, *arguments: Any) -> Any:
+        return self._counter().matrix(*arguments)
+
+    def add_to_matrix(self, *arguments: Any) -> Any:
+        return self._counter().add_pairs(*arguments)
+
+    def count_margins(self, *arguments: Any) -> Any:
+        return self._counter().margins(*arguments)
+
+    def count_columns(self, *arguments: Any) -> Any:
+        return self._counter().column_totals(*arguments)
+
+    def count_cells(self, *arguments: Any) -> Any:
+        return self._counter().cells(*arguments)
+
+    def sort_integers(self, keys: Array) -> Array:
+        keys.sort()
+        return keys
+
+    def _counter(self) -> Any:
+        return import_module("gpu_mte.backends.counters").label_counter(self)

@@ -306,3 +306,21 @@ class Backend(Protocol):
         self, codes: Array | None, size: int, values: Array, usable: Array | None, readers: Array | None = None
     ) -> Array:
         """Shape (rows,): the least value among the rows that `running_sums` would add up, or infinity."""
+
+    def count_matrix(self, true: Array, predicted: Array, weights: Array | None, most: int) -> Array | None:
+        """See `LabelCounter.matrix`."""
+
+    def add_to_matrix(self, matrix: Array, true: Array, predicted: Array) -> bool:
+        """See `LabelCounter.add_pairs`."""
+
+    def count_margins(self, true: Array, predicted: Array, weights: Array | None, size: int) -> Array:
+        """See `LabelCounter.margins`."""
+
+    def count_columns(self, flags: Array, weights: Array | None) -> Array:
+        """See `LabelCounter.column_totals`."""
+
+    def count_cells(self, columns: Sequence[Array], weights: Array | None, size: int) -> tuple[Array, Array]:
+        """See `LabelCounter.cells`."""
+
+    def sort_integers(self, keys: Array) -> Array:
+        """`keys` is used up, and may be the result."""

@@ -12,8 +12,7 @@ import pyarrow as pa
 from scipy.sparse import issparse
 
 from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, to_host
-from gpu_mte.backends import Place
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend, Place
 from gpu_mte.data.column import Column
 from gpu_mte.data.read import place_of, read_column, unwrap
 from gpu_mte.limits import require_rows

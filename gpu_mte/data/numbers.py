@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.column import DECIMAL, EMPTY, TEXT, Column
 from gpu_mte.data.doubts.spelling import show
 from gpu_mte.data.doubts.targets import first_word

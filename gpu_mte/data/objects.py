@@ -14,8 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.portable import arrow_strings
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend, arrow_strings
 from gpu_mte.data.bulk_text import spell_uuids
 from gpu_mte.data.column import DECIMAL, ValueType
 from gpu_mte.errors import ColumnTypeError

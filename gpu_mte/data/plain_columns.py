@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data import objects
 from gpu_mte.data.column import (
     DECIMAL,

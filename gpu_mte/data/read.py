@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import is_cudf, is_cupy, is_instance
-from gpu_mte.backends import Place
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend, Place
 from gpu_mte.data.column import (
     Column,
     categorical_column,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, Values
-from gpu_mte.backends.protocol import FIRST, UNKNOWN, Backend
+from gpu_mte.backends import FIRST, UNKNOWN, Backend
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.sharing import cached_property
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, Values, is_array, take, to_host
-from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Backend, KeyIndex
+from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend, KeyIndex
 from gpu_mte.data.column import DECIMAL, EMPTY, NANOSECONDS, Column, ValueType, require_same_kind, to_numpy
 from gpu_mte.data.convert import common_types, convert
 from gpu_mte.limits import MAX_ROWS

@@ -14,8 +14,7 @@ from dask import compute, config, delayed
 from dask.base import tokenize
 
 from gpu_mte.arrays import is_array, is_cudf, is_dask, is_instance, namespace, take, to_host
-from gpu_mte.backends import Place, select_backend
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend, Place, select_backend
 from gpu_mte.data.column import Column
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree

@@ -6,7 +6,7 @@ from operator import add
 from typing import Any
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends.protocol import Response
+from gpu_mte.backends import Response
 from gpu_mte.encoding.reading.targets import Target
 from gpu_mte.encoding.reading.times import Clock, Times
 from gpu_mte.encoding.time_settings import TimeRule

@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import Backend, Response
+from gpu_mte.backends import Backend, Response
 from gpu_mte.backends.threads import split
 from gpu_mte.sharing import cached_property
 

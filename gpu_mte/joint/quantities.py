@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend, NumpyBackend
 from gpu_mte.data.column import EMPTY, NANOSECONDS, Column
 from gpu_mte.data.numbers import as_floats
 from gpu_mte.data.read import read_column

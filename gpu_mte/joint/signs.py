@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.dealing import scramble
-from gpu_mte.backends.protocol import FIRST
+from gpu_mte.backends import FIRST, scramble
 from gpu_mte.data.column import NANOSECONDS
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.keys.base import Codebook, Key

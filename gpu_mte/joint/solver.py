@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.protocol import Response
+from gpu_mte.backends import Response
 from gpu_mte.joint.design import Design, Sample
 from gpu_mte.joint.strengths import Strengths
 

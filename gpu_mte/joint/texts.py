@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import to_host
-from gpu_mte.backends.protocol import FIRST, Backend
+from gpu_mte.backends import FIRST, Backend
 from gpu_mte.data.column import EMPTY, TEXT, Column
 from gpu_mte.data.plain_columns import read_arrow
 from gpu_mte.data.vocabulary import Vocabulary

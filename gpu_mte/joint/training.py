@@ -7,7 +7,7 @@ from sklearn.exceptions import ConvergenceWarning
 from tqdm import tqdm
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.protocol import MAX_FOLDS, Response
+from gpu_mte.backends import MAX_FOLDS, Response
 from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.reading.targets import Target
 from gpu_mte.encoding.schemes.folds import Folds, is_leave_one_out, make_folds

@@ -9,8 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_instance, namespace, to_host
-from gpu_mte.backends import Place, select_backend
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend, Place, select_backend
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.numbers import as_floats, read_weights, require_length

@@ -6,8 +6,7 @@ from functools import reduce
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.counters import label_counter
-from gpu_mte.backends.protocol import FIRST, Backend
+from gpu_mte.backends import FIRST, Backend
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.metrics.batch import Batch
@@ -66,18 +65,18 @@ def _distinct(
     groups: tuple[Vocabulary, Array] | None,
     backend: Backend,
 ) -> Cells:
-    size, counter = len(labels), label_counter(backend)
+    size = len(labels)
     if len(codes) > 2 and size > MAX_COMPARED_CLASSES:
         raise ValueError(f"A comparison takes at most {MAX_COMPARED_CLASSES:,} classes. Group the rare ones.")
     names = group_codes = None
     if groups is None:
-        keys, counts = map(to_host, counter.cells(codes, weights, size))
+        keys, counts = map(to_host, backend.count_cells(codes, weights, size))
     else:
         names = groups[0]
         row_keys = reduce(lambda key, digit: key * size + digit, codes[1:], codes[0].astype("int64"))
         distinct, cell_codes = _sorted_codes(Column("cells", INTEGER, row_keys), backend)
         base = max(len(distinct), len(names))
-        pairs, counts = map(to_host, counter.cells([cell_codes, groups[1]], weights, base))
+        pairs, counts = map(to_host, backend.count_cells([cell_codes, groups[1]], weights, base))
         keys, group_codes = distinct.values[pairs // base], pairs % base
     kept = counts > 0
     digits = [(keys[kept] // size**place % size).astype(np.int32) for place in reversed(range(len(codes)))]

@@ -8,7 +8,6 @@ import numpy as np
 from scipy.sparse import issparse
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends.counters import label_counter
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.metrics.batch import Batch
@@ -83,7 +82,7 @@ def count_classes(batch: Batch, by_row: bool = False, listed: Column | None = No
     if (tally := count_small_integers(batch)) is not None:
         return ClassCounts.of(tally)
     labels, (true, predicted) = code_columns(batch.columns, batch.backend)
-    table = to_host(label_counter(batch.backend).margins(true, predicted, batch.weights, len(labels)))
+    table = to_host(batch.backend.count_margins(true, predicted, batch.weights, len(labels)))
     return ClassCounts(labels, Margins(*table), table[1].sum().item(), batch.on_device)
 
 
@@ -105,7 +104,7 @@ def _count_indicators(batch: Batch, by_row: bool, listed: Column | None) -> Clas
 
 def _column_totals(matrix: Any, weights: Array | None, batch: Batch) -> Array:
     if not issparse(matrix):
-        return label_counter(batch.backend).column_totals(matrix, weights)
+        return batch.backend.count_columns(matrix, weights)
     return matrix.sum(axis=0, dtype="int64") if weights is None else weights @ matrix
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, is_cupy, to_host
-from gpu_mte.backends.counters import label_counter
 from gpu_mte.data.column import INTEGER
 from gpu_mte.metrics.batch import Batch
 from gpu_mte.metrics.counts import ClassCounts
@@ -39,15 +38,15 @@ class History:
         """Add the batch to the open table, if it suits one."""
         if batch.weights is not None or batch.n_rows > _MOST_OPEN_ROWS or not batch.holds_plain_integers:
             return False
-        backend, counter = batch.backend, label_counter(batch.backend)
+        backend = batch.backend
         true, predicted = (backend.asarray(column.values) for column in batch.columns)
         with self._lock:
             if self._parts and self._parts[-1].labels.type != INTEGER:
                 return False
             is_at_hand = self._open is not None and is_cupy(self._open) == backend.on_device
-            if not is_at_hand or not counter.add_pairs(self._open, true, predicted):
+            if not is_at_hand or not backend.add_to_matrix(self._open, true, predicted):
                 # The table serves many batches, so it may be larger than one of them would repay.
-                matrix = counter.matrix(true, predicted, None, longest_side(16 * batch.n_rows))
+                matrix = backend.count_matrix(true, predicted, None, longest_side(16 * batch.n_rows))
                 if matrix is None:
                     return False
                 table, side = matrix, 1 << (len(matrix) - 1).bit_length()

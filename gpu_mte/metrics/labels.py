@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, is_array, to_host
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import FIRST, Backend
+from gpu_mte.backends import FIRST, Backend, NumpyBackend
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, Column
 from gpu_mte.data.convert import convert
 from gpu_mte.data.read import read_column

@@ -9,7 +9,6 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.counters import label_counter
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import MemoryLimitError
@@ -87,12 +86,12 @@ def count_small_integers(batch: Batch) -> Tally | None:
     if not all(column.indices is not None or _is_integer(column) for column in batch.columns):
         return None
     true, predicted = (batch.backend.asarray(labels) for labels in numbers)
-    counter, most = label_counter(batch.backend), longest_side(batch.n_rows)
-    matrix = occupied = to_host(counter.matrix(true, predicted, batch.weights, most))
+    backend, most = batch.backend, longest_side(batch.n_rows)
+    matrix = occupied = to_host(backend.count_matrix(true, predicted, batch.weights, most))
     if matrix is None:
         return None
     if batch.weights is not None and batch.weights.min() == 0:  # A row without weight still names a class.
-        occupied = to_host(counter.matrix(true, predicted, None, most))
+        occupied = to_host(backend.count_matrix(true, predicted, None, most))
     if batch.holds_plain_integers:
         return tally_integers(matrix, occupied, batch.on_device)
     rows, columns = (occupied.any(axis=axis).nonzero()[0] for axis in (1, 0))
@@ -159,16 +158,16 @@ def _entries(column: Column, numbers: Array) -> Column:
 
 
 def _count_codes(codes: list[Array], size: int, batch: Batch) -> Any:
-    counter, most = label_counter(batch.backend), longest_side(batch.n_rows)
+    backend, most = batch.backend, longest_side(batch.n_rows)
     if size <= most:
-        matrix = to_host(counter.matrix(codes[0], codes[1], batch.weights, most))
+        matrix = to_host(backend.count_matrix(codes[0], codes[1], batch.weights, most))
         return _compact(matrix[:size, :size].copy())
     step = batch.n_rows if batch.backend.on_device else _SORTED_ROWS
     total = None
     for start in range(0, batch.n_rows, step):
         rows = slice(start, start + step)
         weights = None if batch.weights is None else batch.weights[rows]
-        keys, counts = map(to_host, counter.cells([column[rows] for column in codes], weights, size))
+        keys, counts = map(to_host, backend.count_cells([column[rows] for column in codes], weights, size))
         part = _csr(counts, keys % size, np.bincount(keys // size, minlength=size))
         total = part if total is None else total + part
     return _compact(total)

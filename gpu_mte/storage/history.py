@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.protocol import Response
+from gpu_mte.backends import Response
 from gpu_mte.data.column import FLOAT, ValueType
 from gpu_mte.encoding.history import History, TimedRows
 from gpu_mte.encoding.reading.targets import Target, TargetSpec

@@ -9,7 +9,7 @@ import pyarrow as pa
 from sklearn.model_selection import KFold, StratifiedKFold
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.numpy_backend import NumpyBackend
+from gpu_mte.backends import NumpyBackend
 from gpu_mte.data.column import FLOAT, Column, to_arrow
 from gpu_mte.data.frames import table_in
 from gpu_mte.data.numbers import as_floats

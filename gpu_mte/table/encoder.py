@@ -8,7 +8,7 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.frames import table_in
 from gpu_mte.encoding.reading.inputs import Inputs
 from gpu_mte.encoding.reading.schema import build_schema, resolve_columns

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_mte.arrays import to_host
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.column import FLOAT, NANOSECONDS, TEXT, Column, to_arrow
 from gpu_mte.data.doubts.spelling import means_missing
 from gpu_mte.data.frames import Frame

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.protocol import FIRST, Backend
+from gpu_mte.backends import FIRST, Backend
 from gpu_mte.data.column import EMPTY, TEXT, Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.keys.base import Key

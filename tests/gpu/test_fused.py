@@ -13,10 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from benchmarks import gpu_jobs
 from gpu_mte import TargetEncoder
 from gpu_mte.arrays import to_host
-from gpu_mte.backends import select_backend, self_check
-from gpu_mte.backends.counters import label_counter
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import FIRST, Parent, Response
+from gpu_mte.backends import FIRST, NumpyBackend, Parent, Response, select_backend, self_check
 from tests.doubles import host_kernels, recording
 
 HOST = NumpyBackend()
@@ -112,16 +109,13 @@ def test_counting_kernels(engine, n_labels, is_weighted, has_outlier, rng):
     expected = np.zeros((side, side), dtype="float64" if is_weighted else "int64")
     np.add.at(expected, (true, predicted), 1 if weights is None else weights)
 
-    counter, rows = (
-        label_counter(engine),
-        [None if part is None else engine.asarray(part) for part in (true, predicted, weights)],
-    )
-    assert_allclose(counter.matrix(*rows, 1024).get(), expected, rtol=1e-12, strict=True)
-    assert (counter.matrix(*rows, 512) is None) == (side > 512)
+    rows = [None if part is None else engine.asarray(part) for part in (true, predicted, weights)]
+    assert_allclose(engine.count_matrix(*rows, 1024).get(), expected, rtol=1e-12, strict=True)
+    assert (engine.count_matrix(*rows, 512) is None) == (side > 512)
     margins = np.stack([expected.diagonal(), expected.sum(axis=1), expected.sum(axis=0)])
-    assert_allclose(counter.margins(*rows, int(side)).get(), margins, rtol=1e-12, strict=True)
+    assert_allclose(engine.count_margins(*rows, int(side)).get(), margins, rtol=1e-12, strict=True)
     flags = true[:, None] % 7 > np.arange(5)
-    totals = counter.column_totals(engine.asarray(flags), rows[2])
+    totals = engine.count_columns(engine.asarray(flags), rows[2])
     assert_allclose(totals.get(), (np.ones(3000) if weights is None else weights) @ flags, rtol=1e-12)
 
 

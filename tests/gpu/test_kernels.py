@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpu_mte.backends import select_backend
-from gpu_mte.backends.protocol import FIRST, MAX_FOLDS
+from gpu_mte.backends import FIRST, MAX_FOLDS, select_backend
 from tests.doubles import recording
 
 KEY_TYPES = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"]

@@ -5,7 +5,6 @@ import pytest
 
 from gpu_mte.arrays import to_host
 from gpu_mte.backends import select_backend
-from gpu_mte.backends.counters import label_counter
 from tests.metrics.parity import noisy_labels
 
 N_ROWS = 3 * 2**18 + 5
@@ -25,10 +24,10 @@ def test_threads_and_blocks_add_up(engine, is_weighted):
     np.add.at(expected, (true, predicted), 1 if weights is None else weights)
     rows = [None if array is None else engine.asarray(array) for array in (true, predicted, weights)]
 
-    matrix = to_host(label_counter(engine).matrix(*rows, 256))
+    matrix = to_host(engine.count_matrix(*rows, 256))
     np.testing.assert_array_equal(matrix[:201, :201], expected)
     assert matrix.sum() == expected.sum()
-    margins = to_host(label_counter(engine).margins(*rows, 201))
+    margins = to_host(engine.count_margins(*rows, 201))
     np.testing.assert_array_equal(margins, [expected.diagonal(), expected.sum(axis=1), expected.sum(axis=0)])
 
 
@@ -38,13 +37,13 @@ def test_threads_and_blocks_add_up(engine, is_weighted):
 )
 def test_a_label_out_of_range_gives_no_matrix(engine, dtype, label):
     fitting, outside = (engine.asarray(np.array([0, 1, last], dtype=dtype)) for last in (2, label))
-    assert label_counter(engine).matrix(fitting, outside, None, 256) is None
-    assert label_counter(engine).matrix(outside, fitting, None, 256) is None
+    assert engine.count_matrix(fitting, outside, None, 256) is None
+    assert engine.count_matrix(outside, fitting, None, 256) is None
 
 
 @pytest.mark.parametrize("size", [4, 2_000_000])
 def test_cells_are_the_distinct_rows(engine, size):
     columns = size - 1 - np.random.default_rng(0).integers(0, 4, (3, 200), dtype=np.int32)
     expected = Counter((a * size + b) * size + c for a, b, c in columns.T.tolist())
-    keys, counts = label_counter(engine).cells([engine.asarray(column) for column in columns], None, size)
+    keys, counts = engine.count_cells([engine.asarray(column) for column in columns], None, size)
     assert list(zip(keys.tolist(), counts.tolist(), strict=True)) == sorted(expected.items())

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 
 from gpu_mte import metrics
-from gpu_mte.backends.numpy_backend import NumpyBackend
+from gpu_mte.backends import NumpyBackend
 from gpu_mte.metrics.probabilities import scores
 from tests.metrics.parity import (
     IS_OLD_SKLEARN,

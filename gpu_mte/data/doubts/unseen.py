@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import bdtrc
 
 from gpu_mte.arrays import Array, take
-from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN
+from gpu_mte.backends import FIRST, MISSING, UNKNOWN
 from gpu_mte.data.column import FLOAT, Column, ValueType, to_python
 from gpu_mte.data.doubts.spelling import MISSING_SPELLING, KnownSpellings, means_missing, show
 from gpu_mte.data.vocabulary import Vocabulary

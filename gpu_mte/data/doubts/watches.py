@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from gpu_mte.arrays import Array, is_cudf, is_cupy
-from gpu_mte.backends.protocol import MISSING
+from gpu_mte.backends import MISSING
 from gpu_mte.data.column import Column
 from gpu_mte.data.doubts.unseen import UnseenWatch, rows_to_watch
 from gpu_mte.data.vocabulary import Vocabulary

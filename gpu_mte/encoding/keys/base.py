@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.column import Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.settings import Settings

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.column import EMPTY, FLOAT, Column
 from gpu_mte.data.numbers import as_floats
 from gpu_mte.encoding.keys.base import Calibration

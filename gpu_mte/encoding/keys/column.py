@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from gpu_mte.arrays import Array, take, to_host
-from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Backend
+from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend
 from gpu_mte.data.column import Column, to_numpy
 from gpu_mte.data.doubts.unseen import hint_for
 from gpu_mte.data.vocabulary import Vocabulary

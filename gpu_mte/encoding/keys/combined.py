@@ -7,8 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.portable import pair_words
-from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Backend
+from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend, pair_words
 from gpu_mte.data.column import INTEGER, Column, array_column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.keys.base import Codebook, Coder, Key, Recodings

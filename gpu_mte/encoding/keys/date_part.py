@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_mte.arrays import to_host
-from gpu_mte.backends.protocol import FIRST, Backend
+from gpu_mte.backends import FIRST, Backend
 from gpu_mte.data.column import EMPTY, NANOSECONDS, Column, ValueType, require_same_kind
 from gpu_mte.data.read import read_column
 from gpu_mte.encoding.keys.base import Calibration

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, take, to_host
-from gpu_mte.backends.protocol import FIRST, Backend
+from gpu_mte.backends import FIRST, Backend
 from gpu_mte.data.column import Column
 from gpu_mte.data.read import read_column
 from gpu_mte.data.vocabulary import Vocabulary, recode

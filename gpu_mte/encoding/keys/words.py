@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.column import Column
 from gpu_mte.encoding.keys.base import Calibration
 from gpu_mte.encoding.keys.column import SingleKey

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.numbers import read_weights
 from gpu_mte.encoding.keys.base import Calibration, Codebook, Coder, Key
 from gpu_mte.encoding.keys.column import ColumnKey, calibration_rows, fixed_vocabularies

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, NANOSECONDS, Column, ValueType, to_numpy
 from gpu_mte.data.numbers import as_floats
 from gpu_mte.encoding.time_settings import Span

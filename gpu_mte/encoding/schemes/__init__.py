@@ -1,6 +1,6 @@
 """Which rows a training row may use. A new scheme is a file here, and a case in `choose_scheme`."""
 
-from gpu_mte.backends.protocol import MAX_FOLDS
+from gpu_mte.backends import MAX_FOLDS
 from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.reading.time_doubts import warn_of_rows_without_past
 from gpu_mte.encoding.schemes.base import Encodes, Scheme, Totals

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, is_instance, to_host
-from gpu_mte.backends.dealing import scramble
-from gpu_mte.backends.portable import DealtFolds
-from gpu_mte.backends.protocol import FIRST, MAX_FOLDS, Backend, Deal, Response
+from gpu_mte.backends import FIRST, MAX_FOLDS, Backend, Deal, DealtFolds, Response, scramble
 from gpu_mte.data.column import Column, to_numpy
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.reading.batch import Batch

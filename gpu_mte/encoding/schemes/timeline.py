@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends.protocol import Backend, Response
+from gpu_mte.backends import Backend, Response
 from gpu_mte.encoding.reading.times import LAST_TICK, Clock, Times
 from gpu_mte.encoding.schemes.ordered import Order, first_of_run
 from gpu_mte.encoding.time_settings import TimeRule

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import Backend, Result
+from gpu_mte.backends import Backend, Result
 from gpu_mte.backends.threads import blocks
 from gpu_mte.metrics.probabilities.scores import Scores, block_size, each_block
 
@@ -88,18 +87,11 @@ def _labels(keys: Array) -> Array:
     return (keys.astype("uint8") & 1).view(bool)
 
 
-def _sort(keys: Array, backend: Backend) -> Array:
-    if isinstance(backend, NumpyBackend):
-        return backend.sort_integers(keys)
-    keys.sort()
-    return keys
-
-
 class _PackedRanking(Ranking):
     """Unweighted rows, as the keys of `_pack`. Steps are made a block at a time, so the keys are all the memory."""
 
     def __init__(self, keys: Array, unit: float, backend: Backend) -> None:
-        keys = _sort(keys, backend)
+        keys = backend.sort_integers(keys)
         self._keys, self._unit, self._backend = keys, unit, backend
         spans = [slice(0, len(keys))] if backend.on_device else _spans(keys, low_bits=1)
         counts = backend.map(lambda span: int(backend.xp.count_nonzero(_labels(keys[span]))), spans)
@@ -193,7 +185,7 @@ def _falling_order(values: Array, backend: Backend) -> tuple[Array, Array]:
         order[rows] = (bits & ~row_bits) | np.arange(rows.start, rows.start + len(bits))
 
     each_block(tag, values, backend)
-    order = _sort(order, backend)
+    order = backend.sort_integers(order)
     ordered = np.empty_like(values)
 
     def gather(rows: slice) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from gpu_mte.arrays import Array, is_array, is_cupy, is_dask, take, to_host
-from gpu_mte.backends.protocol import Backend, Result
+from gpu_mte.backends import Backend, Result
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.numbers import read_weights
 from gpu_mte.data.read import place_of, read_column

@@ -10,8 +10,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from gpu_mte.arrays import Array, is_array, is_cupy, is_instance, namespace, to_host
-from gpu_mte.backends import Place, select_backend
-from gpu_mte.backends.protocol import Backend, Result
+from gpu_mte.backends import Backend, Place, Result, select_backend
 from gpu_mte.backends.threads import blocks
 from gpu_mte.data.column import DECIMAL, EMPTY
 from gpu_mte.data.frames import read_frame

@@ -7,8 +7,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends.counters import label_counter
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.metrics.formulas import Margins, divide
 from gpu_mte.metrics.probabilities.ranking import rank
 from gpu_mte.metrics.probabilities.rows import Rows
@@ -126,7 +125,7 @@ def effective_rows(rows: Rows) -> Array:
 
 
 def margins_of_choices(rows: Rows, chosen: Array) -> Margins:
-    table = label_counter(rows.backend).margins(rows.truth, chosen, rows.weights, rows.scores.shape[1])
+    table = rows.backend.count_margins(rows.truth, chosen, rows.weights, rows.scores.shape[1])
     return Margins(*to_host(table))
 
 
