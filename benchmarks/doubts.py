@@ -13,7 +13,7 @@ import pandas as pd
 
 from gpu_mte import TargetEncoder
 from gpu_mte.data.doubts.watches import Look
-from gpu_mte.encoding.fitted.doubts import WatchedCoder
+from gpu_mte.runtimes.fitted import WatchedCoder
 
 TRAINING_ROWS = 500_000
 

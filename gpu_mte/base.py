@@ -16,9 +16,9 @@ from gpu_mte.arrays import Array, is_instance, to_host
 from gpu_mte.backends import select_backend
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import Frame, convert_output
-from gpu_mte.encoding.fitted import Fitted
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import BackendUnavailableError, warn
+from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.storage import Saved, encoder_contents, read_encoder
 from gpu_mte.storage.container import InMemory, container_pieces, write_container
 
@@ -154,7 +154,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         return is_instance(X, "polars", "LazyFrame") and self._output_library == "default"
 
     def _transform_lazily(self, plan: Any) -> Any:
-        from gpu_mte.export.lazy import transform_lazily
+        from gpu_mte.runtimes.lazy import transform_lazily
 
         # The plan runs later, and neither a new fit nor a new configuration may change it by then.
         snapshot = copy.copy(self)

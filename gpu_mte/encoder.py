@@ -12,12 +12,9 @@ from gpu_mte.attributes import FittedAttributes
 from gpu_mte.backends import select_backend
 from gpu_mte.data.frames import read_frame, table_in
 from gpu_mte.encoding import training
-from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.fitted.as_of import require_servable
-from gpu_mte.encoding.fitted.doubts import warn_of_measurements
-from gpu_mte.encoding.fitted.merging import require_mergeable
-from gpu_mte.encoding.fitted.pruning import prune
-from gpu_mte.encoding.fitted.settling import merge_settled, settle
+from gpu_mte.encoding.as_of import require_servable
+from gpu_mte.encoding.merging import merge_settled, require_mergeable, settle
+from gpu_mte.encoding.pruning import prune
 from gpu_mte.encoding.reading.batch import Batch, Plan
 from gpu_mte.encoding.reading.inputs import read_inputs, settle_names
 from gpu_mte.encoding.reading.schema import resolve_columns, resolve_crosses, wants_search
@@ -26,6 +23,7 @@ from gpu_mte.encoding.settings import check_min_count, check_parameters
 from gpu_mte.encoding.state import State
 from gpu_mte.exports import Exports
 from gpu_mte.limits import explain_memory_errors
+from gpu_mte.runtimes.fitted import Fitted, warn_of_measurements
 from gpu_mte.sharing import lock_of
 from gpu_mte.storage.parameters import listed_categories
 from gpu_mte.summary import describe_keys

@@ -5,10 +5,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gpu_mte.base import BaseEncoder
-from gpu_mte.export import require_extra
+from gpu_mte.runtimes import require_extra
 
 if TYPE_CHECKING:
-    from gpu_mte.export.sql import SqlExport
+    from gpu_mte.runtimes.sql import SqlExport
 
 
 class Exports(BaseEncoder):
@@ -35,7 +35,7 @@ class Exports(BaseEncoder):
         query's columns; and `load(connection)`, which creates the tables.
         """
         require_extra("sql", "sqlglot")
-        from gpu_mte.export.sql import to_sql
+        from gpu_mte.runtimes.sql import to_sql
 
         return to_sql(self._fitted, table, dialect, keep, prefix)
 
@@ -53,14 +53,14 @@ class Exports(BaseEncoder):
             Leave out the columns that `remainder` would put beside the features.
         """
         require_extra("onnx", "onnx")
-        from gpu_mte.export.onnx.model import to_onnx
+        from gpu_mte.runtimes.onnx.model import to_onnx
 
         return to_onnx(self._fitted, missing or {}, features_only)
 
     # skl2onnx looks for the next three on any step of a pipeline, so there is nothing to register.
 
     def onnx_parser(self) -> Any:
-        from gpu_mte.export.onnx.pipeline import parse
+        from gpu_mte.runtimes.onnx.pipeline import parse
 
         return partial(parse, self._fitted)
 
@@ -68,6 +68,6 @@ class Exports(BaseEncoder):
         return lambda operator: None  # The parser has given the shape.
 
     def onnx_converter(self) -> Any:
-        from gpu_mte.export.onnx.pipeline import convert
+        from gpu_mte.runtimes.onnx.pipeline import convert
 
         return partial(convert, self._fitted)

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding import state
-from gpu_mte.encoding.accumulators.summary import Summary
+from gpu_mte.encoding.accumulators import Summary
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.column import ColumnKey
 from gpu_mte.encoding.keys.combined import Combinations

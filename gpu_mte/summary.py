@@ -8,11 +8,11 @@ import numpy as np
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Backend
 from gpu_mte.data.frames import Frame
-from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.fitted.lookup import Lookup, coder_for
-from gpu_mte.encoding.fitted.pruning import compacted
 from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.lookup import Lookup, coder_for
+from gpu_mte.encoding.pruning import compacted
 from gpu_mte.encoding.state import State
+from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.storage.state import saved_bytes
 
 

@@ -19,7 +19,7 @@ from sklearn.base import clone
 from sklearn.model_selection import KFold
 
 from gpu_mte import Bins, DatePart, Expanding, TargetEncoder, Within, metrics
-from gpu_mte.encoding.fitted import Fitted
+from gpu_mte.runtimes.fitted import Fitted
 
 KEYS = ["city", "user"]
 

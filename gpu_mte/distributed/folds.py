@@ -15,15 +15,15 @@ from gpu_mte.data.partitions import reduce_as_tree
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.distributed.parts import Part, task_backend
 from gpu_mte.encoding import training
-from gpu_mte.encoding.accumulators.summary import Cells, Summary, leave_folds_out
-from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.fitted.lookup import encode
-from gpu_mte.encoding.noise import add_noise, target_std
+from gpu_mte.encoding.accumulators import Cells, Summary, leave_folds_out
+from gpu_mte.encoding.lookup import encode
+from gpu_mte.encoding.output import add_noise, target_std
 from gpu_mte.encoding.reading.batch import Batch, Plan
 from gpu_mte.encoding.schemes import folds as in_memory
 from gpu_mte.encoding.schemes.base import TargetRows, Totals, require_other_rows
 from gpu_mte.encoding.schemes.folds import Folds
 from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.runtimes.fitted import Fitted
 
 Labels = tuple[Vocabulary, Array]
 """The values of `groups` or `fold_ids`, and a number for each code."""

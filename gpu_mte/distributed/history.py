@@ -12,10 +12,9 @@ from gpu_mte.data.column import INTEGER
 from gpu_mte.distributed.folds import partition_seed
 from gpu_mte.distributed.parts import Part, merging_backend
 from gpu_mte.encoding import training
-from gpu_mte.encoding.fitted.as_of import AsOf
-from gpu_mte.encoding.fitted.merging import merge_states
-from gpu_mte.encoding.fitted.settling import history_of, require_not_late, settle
-from gpu_mte.encoding.noise import add_noise
+from gpu_mte.encoding.as_of import AsOf
+from gpu_mte.encoding.merging import history_of, merge_states, require_not_late, settle
+from gpu_mte.encoding.output import add_noise
 from gpu_mte.encoding.reading.batch import Batch, Plan
 from gpu_mte.encoding.reading.times import ROW_ORDER
 from gpu_mte.encoding.schemes import holding_back

@@ -3,7 +3,7 @@
 The factors are measured peaks, rounded down, so that a job which would fit is not refused.
 """
 
-from gpu_mte.encoding.accumulators.spread import SPREAD
+from gpu_mte.encoding.accumulators import SPREAD
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.reading.batch import Batch

@@ -1,21 +1,21 @@
 """The layout and names of the output columns, and the block of numbers that is filled in for them."""
 
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpu_mte.arrays import Array
+from gpu_mte.backends.dealing import scramble
 from gpu_mte.backends.portable import parents_prior
 from gpu_mte.backends.protocol import Backend, Parent
+from gpu_mte.encoding.evidence import Activity, Evidence, without_rare
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.column import ColumnKey, rows_to_blank
-from gpu_mte.encoding.rare import without_rare
 from gpu_mte.encoding.reading.schema import Schema
 from gpu_mte.encoding.reading.targets import TargetSpec
 from gpu_mte.encoding.settings import Settings
-from gpu_mte.encoding.statistics.base import DerivedStatistic, KeyStatistic, Statistic, TargetStatistic
-from gpu_mte.encoding.statistics.evidence import Activity, Evidence
-from gpu_mte.encoding.statistics.mean import Mean
+from gpu_mte.encoding.statistics import DerivedStatistic, KeyStatistic, Mean, Statistic, TargetStatistic
 from gpu_mte.encoding.time_settings import Span
 from gpu_mte.limits import IN_BATCHES, require_host_memory
 from gpu_mte.sharing import cached_property
@@ -238,3 +238,26 @@ class Features:
                 part[...] = self.backend.xp.where(rows, stat.for_unknown, part)
         if not key.parts and self._settings.handle_unknown == "nan":
             self._blanks[key] = rows | self._blanks[key]
+
+
+def target_std(evidence: Evidence) -> Array:
+    """Of the rows that each row may use, so that not even the size of its noise tells a row's target."""
+    return (evidence.baseline_rows(evidence.baseline.variance) ** 0.5).T
+
+
+def add_noise(features: Features, stds: list[Array], amount: float, seed: int) -> None:
+    """`stds` holds the `target_std` of each target."""
+    backend = features.backend
+    rows = scramble(backend.xp.arange(features.n_rows, dtype="int64"))
+    for key in features.layout.keys:
+        for target, std in enumerate(stds):
+            for stat, part in features.target_parts(key, target):
+                streams = scramble(seed + backend.xp.arange(len(part), dtype="int64"))[:, None]
+                seed += len(part)
+                part += (amount * stat.noise_scale(std) * _normal(rows, streams, backend)).astype(part.dtype)
+
+
+def _normal(rows: Array, streams: Array, backend: Backend) -> Array:
+    """Box-Muller on hashed row numbers, because NumPy's and CuPy's generators differ."""
+    radius, angle = ((scramble(rows + scramble(streams + salt)) + 0.5) / 2**32 for salt in (1, 2))
+    return backend.xp.sqrt(-2 * backend.xp.log(radius)) * backend.xp.cos(2 * math.pi * angle)

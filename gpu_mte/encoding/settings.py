@@ -8,11 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gpu_mte.backends import BACKENDS
-from gpu_mte.encoding.accumulators.spread import SPREAD
-from gpu_mte.encoding.accumulators.summary import Accumulator
+from gpu_mte.encoding.accumulators import SPREAD, Accumulator
 from gpu_mte.encoding.parameter_checks import as_tuple, is_amount, is_finite, is_whole, require
-from gpu_mte.encoding.statistics.base import DerivedStatistic, KeyStatistic, Statistic
-from gpu_mte.encoding.statistics.registry import REGISTERED, find_statistic
+from gpu_mte.encoding.statistics import REGISTERED, DerivedStatistic, KeyStatistic, Statistic, find_statistic
 from gpu_mte.encoding.time_settings import Expanding, Span, TimeRule, check_expanding
 
 TARGET_TYPES = ("auto", "binary", "multiclass", "continuous")

@@ -10,14 +10,14 @@ import numpy as np
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.sorted_integers import narrowed
-from gpu_mte.encoding.accumulators.summary import Summary
+from gpu_mte.encoding.accumulators import Summary
+from gpu_mte.encoding.evidence import Activity
 from gpu_mte.encoding.history import History
 from gpu_mte.encoding.keys.base import Codebook, Key
 from gpu_mte.encoding.reading.schema import Schema
 from gpu_mte.encoding.reading.targets import TargetSpec
 from gpu_mte.encoding.reading.times import Clock
 from gpu_mte.encoding.settings import Settings
-from gpu_mte.encoding.statistics.evidence import Activity
 
 
 @dataclass(frozen=True)

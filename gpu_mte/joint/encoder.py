@@ -9,8 +9,6 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.base import one_or_all
 from gpu_mte.encoding import training
-from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.fitted.doubts import warn_of_measurements
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.column import ColumnKey
 from gpu_mte.encoding.keys.cross import Cross
@@ -25,6 +23,7 @@ from gpu_mte.joint.outputs import JointOutputs
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import Stopping
 from gpu_mte.joint.training import fit_joint, joint_folds
+from gpu_mte.runtimes.fitted import Fitted, warn_of_measurements
 
 
 class JointEncoder(ModelEncoder):

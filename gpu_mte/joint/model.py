@@ -12,13 +12,13 @@ from gpu_mte.backends.protocol import FIRST, UNKNOWN
 from gpu_mte.data.objects import is_missing
 from gpu_mte.data.read import read_column
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.fitted.row_codes import RowCoder
 from gpu_mte.encoding.keys.base import Coder, Key
 from gpu_mte.encoding.keys.words import Words
 from gpu_mte.encoding.state import State
 from gpu_mte.joint.design import Design, Term
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.texts import require_text, text_term
+from gpu_mte.runtimes.python import RowCoder
 from gpu_mte.sharing import cached_property
 
 

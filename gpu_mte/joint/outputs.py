@@ -9,15 +9,15 @@ import pyarrow as pa
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import Frame
-from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.fitted.row_codes import RowCoder
 from gpu_mte.encoding.keys.column import ColumnKey
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.state import State
-from gpu_mte.encoding.statistics.mean import Mean
+from gpu_mte.encoding.statistics import Mean
 from gpu_mte.joint.base import Outputs
 from gpu_mte.joint.model import JointModel, RowPredictor
 from gpu_mte.joint.saving import model_from_parts, model_to_parts
+from gpu_mte.runtimes.fitted import Fitted
+from gpu_mte.runtimes.python import RowCoder
 from gpu_mte.sharing import cached_property
 
 

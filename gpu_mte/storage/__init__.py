@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.fitted.pruning import compacted
+from gpu_mte.encoding.pruning import compacted
 from gpu_mte.errors import FileFormatError
+from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.storage.container import InMemory, read_container
 from gpu_mte.storage.parameters import params_from_json, params_to_json
 from gpu_mte.storage.state import state_from_parts, state_to_parts

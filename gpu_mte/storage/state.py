@@ -11,7 +11,7 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.data.column import ValueType
 from gpu_mte.data.sorted_integers import SortedIntegers, narrowed
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.accumulators.summary import Summary
+from gpu_mte.encoding.accumulators import Summary
 from gpu_mte.encoding.keys.base import Codebook, Key
 from gpu_mte.encoding.keys.column import as_key
 from gpu_mte.encoding.keys.cross import Cross

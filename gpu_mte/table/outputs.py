@@ -11,8 +11,6 @@ from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.objects import is_missing
-from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.fitted.row_codes import RowCoder
 from gpu_mte.encoding.keys.base import Coder
 from gpu_mte.encoding.keys.column import ColumnKey
 from gpu_mte.encoding.output import Layout
@@ -21,6 +19,8 @@ from gpu_mte.joint.model import JointModel, RowPredictor
 from gpu_mte.joint.outputs import joint_names
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.saving import model_from_parts, model_to_parts
+from gpu_mte.runtimes.fitted import Fitted
+from gpu_mte.runtimes.python import RowCoder
 from gpu_mte.sharing import cached_property
 from gpu_mte.storage.parameters import from_json, to_json
 from gpu_mte.table.parsing import ParsedFrame, parse_one

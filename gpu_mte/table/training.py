@@ -8,10 +8,9 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import FIRST, MISSING, Backend
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding import training
-from gpu_mte.encoding.fitted import Fitted
-from gpu_mte.encoding.fitted.settling import settle
 from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.keys.column import ColumnKey
+from gpu_mte.encoding.merging import settle
 from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.reading.cross_search import search_crosses
 from gpu_mte.encoding.reading.inputs import Inputs
@@ -22,6 +21,7 @@ from gpu_mte.joint.model import Formula
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import Stopping
 from gpu_mte.joint.training import fit_joint, joint_folds
+from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.table.describing import describe
 from gpu_mte.table.outputs import Flag, TableOutputs
 from gpu_mte.table.planning import MIN_ROWS, Treatment

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from sklearn.model_selection import LeaveOneOut
 
 from gpu_mte import Expanding, TargetEncoder, Within, load
-from gpu_mte.encoding.fitted import row_codes
+from gpu_mte.runtimes import python as row_codes
 
 rng = np.random.default_rng(0)
 N = 120

@@ -5,10 +5,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from gpu_mte import Expanding, TargetEncoder
-from gpu_mte.encoding.accumulators.spread import SPREAD
-from gpu_mte.encoding.statistics import registry
-from gpu_mte.encoding.statistics.base import DerivedStatistic, TargetStatistic
-from gpu_mte.encoding.statistics.mean import Mean
+from gpu_mte.encoding import statistics as registry
+from gpu_mte.encoding.accumulators import SPREAD
+from gpu_mte.encoding.statistics import DerivedStatistic, Mean, TargetStatistic
 
 
 def test_extremes_are_not_smoothed_and_fall_back_on_the_prior(backend):

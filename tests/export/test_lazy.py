@@ -7,7 +7,7 @@ from polars.io.plugins import register_io_source
 from polars.testing import assert_frame_equal
 
 from gpu_mte import Bins, Expanding, JointEncoder, TableEncoder, TargetEncoder
-from gpu_mte.encoding.fitted import Fitted
+from gpu_mte.runtimes.fitted import Fitted
 from tests.data_warnings import only_warning
 
 rng = np.random.default_rng(0)

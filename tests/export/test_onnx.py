@@ -20,7 +20,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from gpu_mte import Bins, DataWarning, DatePart, ExportError, JointEncoder, TargetEncoder
-from gpu_mte.export.onnx import graph
+from gpu_mte.runtimes.onnx import graph
 from tests.export.generated import KEYS, encoders
 
 STAND_INS = {

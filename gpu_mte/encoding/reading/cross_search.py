@@ -17,12 +17,11 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.portable import parents_prior
 from gpu_mte.backends.protocol import FIRST, Backend, Parent, Response
-from gpu_mte.encoding.accumulators.spread import SPREAD
-from gpu_mte.encoding.accumulators.summary import Cells, Summary, leave_folds_out, summarise
+from gpu_mte.encoding.accumulators import SPREAD, Cells, Summary, leave_folds_out, summarise
+from gpu_mte.encoding.evidence import choose_strength
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.cross import Cross
 from gpu_mte.encoding.reading.targets import Target
-from gpu_mte.encoding.statistics.strength import choose_strength
 
 MAX_SAMPLE = 50_000
 MAX_COLUMNS = 20

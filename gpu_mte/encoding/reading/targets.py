@@ -14,7 +14,7 @@ from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, Column, to_python
 from gpu_mte.data.doubts.targets import MAX_INFERRED_CLASSES, doubt_classes, doubt_floats_with_gaps
 from gpu_mte.data.numbers import as_floats
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.accumulators.spread import SPREAD
+from gpu_mte.encoding.accumulators import SPREAD
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.errors import ColumnTypeError, DataWarning, warn
 from gpu_mte.limits import LARGEST_TARGET, MAX_OUTPUT_COLUMNS, require_summable

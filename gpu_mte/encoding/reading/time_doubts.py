@@ -3,7 +3,7 @@
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.encoding.reading.times import ROW_ORDER, Times
 from gpu_mte.encoding.settings import Settings
-from gpu_mte.encoding.statistics.base import KeyStatistic
+from gpu_mte.encoding.statistics import KeyStatistic
 from gpu_mte.encoding.time_settings import TimeRule
 from gpu_mte.errors import DataWarning, warn
 

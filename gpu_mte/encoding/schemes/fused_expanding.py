@@ -8,8 +8,15 @@ import numpy as np
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.past import OverallPast, Past
 from gpu_mte.backends.protocol import UNKNOWN
-from gpu_mte.encoding.accumulators.spread import SPREAD
-from gpu_mte.encoding.accumulators.summary import Summary
+from gpu_mte.encoding.accumulators import SPREAD, Summary
+from gpu_mte.encoding.evidence import (
+    STRENGTH_WITHOUT_PAST,
+    Activity,
+    Baseline,
+    Centre,
+    Evidence,
+    strength_of_absent_class,
+)
 from gpu_mte.encoding.history import History, TimedRows
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.output import Layout
@@ -19,9 +26,7 @@ from gpu_mte.encoding.schemes.ordered import Order
 from gpu_mte.encoding.schemes.timed_sums import ROUNDING_MARGIN
 from gpu_mte.encoding.schemes.timeline import CHECKPOINT_WEIGHTS
 from gpu_mte.encoding.state import KeySums, State
-from gpu_mte.encoding.statistics.evidence import Activity, Baseline, Evidence
-from gpu_mte.encoding.statistics.mean import Mean
-from gpu_mte.encoding.statistics.strength import STRENGTH_WITHOUT_PAST, Centre, strength_of_absent_class
+from gpu_mte.encoding.statistics import Mean
 
 
 def fused_past(batch: Batch) -> Past | None:

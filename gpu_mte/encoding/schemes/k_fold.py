@@ -1,13 +1,12 @@
 """Each row is encoded from the other folds. One pass fills a table of sums per (code, fold), which serves them all."""
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.encoding.accumulators.summary import Cells, Summary, Unmergeable, leave_folds_out, summarise
+from gpu_mte.encoding.accumulators import Cells, Summary, Unmergeable, leave_folds_out, summarise
+from gpu_mte.encoding.evidence import Centre, Evidence
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes.base import Scheme, TargetRows, require_other_rows
 from gpu_mte.encoding.schemes.folds import Folds
-from gpu_mte.encoding.statistics.evidence import Evidence
-from gpu_mte.encoding.statistics.strength import Centre
 
 
 class KFoldScheme(Scheme):

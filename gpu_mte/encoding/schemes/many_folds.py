@@ -4,8 +4,8 @@ With rows in order of fold, the other folds are the rows before a row's own fold
 """
 
 from gpu_mte.arrays import Array
-from gpu_mte.encoding.accumulators.spread import SPREAD
-from gpu_mte.encoding.accumulators.summary import (
+from gpu_mte.encoding.accumulators import (
+    SPREAD,
     Cells,
     Summary,
     Unmergeable,

@@ -1,7 +1,7 @@
 """`Expanding()` without time: earlier rows in a random order, with the prior and strength of all rows."""
 
 from gpu_mte.arrays import Array
-from gpu_mte.encoding.accumulators.summary import Summary, Window, summarise_windows
+from gpu_mte.encoding.accumulators import Summary, Window, summarise_windows
 from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes.base import TargetRows
 from gpu_mte.encoding.schemes.folds import random_order

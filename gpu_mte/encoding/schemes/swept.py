@@ -9,8 +9,8 @@ import numpy as np
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import UNKNOWN, Response
-from gpu_mte.encoding.accumulators.spread import SPREAD
-from gpu_mte.encoding.accumulators.summary import Summary
+from gpu_mte.encoding.accumulators import SPREAD, Summary
+from gpu_mte.encoding.evidence import STRENGTH_WITHOUT_PAST, Activity, strength_of_absent_class
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.output import Features, Layout
 from gpu_mte.encoding.reading.batch import Batch
@@ -20,9 +20,7 @@ from gpu_mte.encoding.schemes.expanding import TimedTotals
 from gpu_mte.encoding.schemes.timed_sums import ROUNDING_MARGIN
 from gpu_mte.encoding.schemes.timeline import Timeline
 from gpu_mte.encoding.state import KeySums
-from gpu_mte.encoding.statistics.evidence import Activity
-from gpu_mte.encoding.statistics.mean import Mean
-from gpu_mte.encoding.statistics.strength import STRENGTH_WITHOUT_PAST, strength_of_absent_class
+from gpu_mte.encoding.statistics import Mean
 from gpu_mte.limits import MOST_HALF_LIVES
 from gpu_mte.sharing import cached_property
 

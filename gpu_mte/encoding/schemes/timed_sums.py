@@ -5,7 +5,7 @@ from typing import Any
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import UNKNOWN, Backend, Response
-from gpu_mte.encoding.accumulators.summary import Cells, Summary, summarise
+from gpu_mte.encoding.accumulators import Cells, Summary, summarise
 from gpu_mte.encoding.history import TimedRows
 from gpu_mte.encoding.reading.times import Clock
 from gpu_mte.encoding.schemes.base import TargetRows

@@ -1,0 +1,188 @@
+"""The finished table of each key."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.protocol import UNKNOWN, Backend
+from gpu_mte.data.frames import Frame
+from gpu_mte.encoding.accumulators import Summary, leave_folds_out
+from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, choose_strength, fewest_rows
+from gpu_mte.encoding.keys.base import Coder, Key
+from gpu_mte.encoding.output import Features, Layout
+from gpu_mte.encoding.reading.targets import fixed_priors
+from gpu_mte.encoding.state import PackedSums, State, widened
+from gpu_mte.encoding.statistics import DerivedStatistic, KeyStatistic, Statistic
+from gpu_mte.sharing import cached_property
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """One key of a state, with its priors and strengths worked out. Read-only."""
+
+    key: Key
+    state: State
+    evidence: Sequence[Evidence]
+    """For each track. Read the sums through this, where the codes that policies skip are cleared.
+
+    The table of `PackedSums` stays narrow here, and `write` widens what it needs.
+    """
+    parents: Sequence["Lookup"]
+    backend: Backend
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Of `values`: the key's output columns, and after them any statistic that these are derived from."""
+        own = self._layout_of(self.state.settings.statistics)
+        return self._layout_of(list(dict.fromkeys([*own.statistics, *own.sources])))
+
+    @cached_property
+    def values(self) -> Array:
+        return self.table(self.layout.statistics)
+
+    @cached_property
+    def is_known(self) -> Array:
+        """On the host, (tracks, codes): whether a category has any rows to go by."""
+        n = np.stack([to_host(evidence.table.n[:, 0, 0]) for evidence in self.evidence])
+        return (n > 0) & (n >= fewest_rows(self.state.settings.min_count or 0))
+
+    def table(self, statistics: Sequence[Statistic]) -> Array:
+        """On the host, (columns, codes) in float64: the encodings of each code, before any "nan" policy."""
+        size, layout = self.state.codebooks[self.key].size, self._layout_of(statistics)
+        features = Features(layout, self.state.settings, size, "float64", self.backend)
+        self._write_with_parents(features, np.arange(size, dtype="int32"))
+        return to_host(features.block)
+
+    def write(self, features: Features, codes: Array, folds: Array | None = None) -> None:
+        """`folds` is for a state that has them."""
+        sums, total = self.state.sums[self.key], self.state.overall.counts
+        if isinstance(sums, PackedSums) and len(codes) <= len(sums.stored.counts):
+            self._write_few(features, codes)
+            return
+        features.write_key(self.key, codes, sums.activity(codes, total, self.state.settings, features.backend))
+        for number, evidence in enumerate(self.evidence):
+            features.write_target(
+                self.key, number, replace(evidence, table=evidence.table.map(widened)).at(codes, folds)
+            )
+
+    def _write_few(self, features: Features, codes: Array) -> None:
+        counts = widened(self.state.sums[self.key].stored.counts[codes])
+        features.write_key(self.key, codes, Activity(counts, self.state.overall.counts))
+        for number, evidence in enumerate(self.evidence):
+            features.write_target(self.key, number, replace(evidence, table=evidence.table.take(codes).map(widened)))
+
+    def fall_back(self, parent_rows: Sequence[Sequence[float]], are_known: Sequence[Sequence[bool]]) -> list[float]:
+        """The `values` of a combination that was never seen, from its parents' `values` and `is_known`."""
+        row: list[float] = self.values[:, UNKNOWN].tolist()
+        for column, target in self.averaged_columns:
+            known = [values[column] for values, flags in zip(parent_rows, are_known, strict=True) if flags[target]]
+            chosen = known or [values[column] for values in parent_rows]
+            row[column] = sum(chosen) / len(chosen)
+        for column, stat, source in self.derived_columns:
+            row[column] = float(stat.formula(row[source]))
+        return row
+
+    @cached_property
+    def averaged_columns(self) -> list[tuple[int, int]]:
+        """Each column that falls back on the parents' average, with the number of its track."""
+        return [
+            (column, target)
+            for (stat, target), part in self.layout.parts.items()
+            if not isinstance(stat, KeyStatistic | DerivedStatistic)
+            for column in range(part.start, part.stop)
+        ]
+
+    @cached_property
+    def derived_columns(self) -> list[tuple[int, DerivedStatistic, int]]:
+        """Each column that is a function of another, with its statistic and that other."""
+        parts = self.layout.parts
+        return [
+            (column, stat, source)
+            for (stat, target), part in parts.items()
+            if isinstance(stat, DerivedStatistic)
+            for source, column in enumerate(range(part.start, part.stop), parts[stat.source, target].start)
+        ]
+
+    def _layout_of(self, statistics: Sequence[Statistic]) -> Layout:
+        return Layout([self.key], statistics, self.state.targets, self.state.settings.half_lives)
+
+    def _write_with_parents(self, features: Features, codes: Array) -> None:
+        if self.parents:
+            in_parts = dict(zip(self.key.parts, self.state.codebooks[self.key].part_codes(), strict=True))
+            for parent in self.parents:
+                parent._write_with_parents(features, in_parts[parent.key][codes])
+        self.write(features, self.backend.asarray(codes))
+
+
+def build_lookups(state: State, backend: Backend) -> dict[Key, Lookup]:
+    state = state.on(backend)
+    settings, overalls = state.settings, [_usable(summary, backend) for summary in state.overall.summaries]
+    baselines = [
+        Baseline(overall.map(lambda part: part[0]), False, prior, spec.type, settings.smooth, bool(settings.half_lives))
+        for overall, prior, spec in zip(
+            overalls, settings.by_track(fixed_priors(settings, state.targets, backend)), state.tracks, strict=True
+        )
+    ]
+    lookups: dict[Key, Lookup] = {}
+
+    def build(key: Key) -> Lookup:
+        unused, evidence = slice(key.first_used_code(settings)), []
+        for number, (overall, baseline) in enumerate(zip(overalls, baselines, strict=True)):
+            table = _usable(state.sums[key].stored.summaries[number], backend)
+            if state.strengths is None:
+                shape, type = baseline.prior.shape, baseline.target_type
+                strength = choose_strength(settings.smooth, [(table.map(widened), overall)], shape, type, backend)
+            else:
+                strength = backend.asarray(state.strengths[key][number])
+            if bool(table.n[unused].any()):
+                table = table.map(lambda part: part.copy())
+                table.clear(unused)
+            evidence.append(Evidence(table, None, None, baseline, strength))
+        return Lookup(key, state, evidence, [lookups[parent] for parent in key.parents], backend)
+
+    for keys in state.schema.stages:
+        lookups.update(zip(keys, backend.map(build, keys), strict=True))
+    return lookups
+
+
+def coder_for(state: State, frame: Frame, backend: Backend) -> Coder:
+    """Finds the codes that a new frame's rows have in a state."""
+    schema, names = state.schema, state.schema.match(frame)
+    return Coder(
+        lambda name: frame.column(names[name], backend),
+        schema.calibrations,
+        state.settings,
+        backend,
+        schema.parts,
+        dict(state.codebooks),
+    )
+
+
+def encode(
+    state: State,
+    lookups: Mapping[Key, Lookup],
+    frame: Frame,
+    backend: Backend,
+    folds: Array | None = None,
+    coder: Coder | None = None,
+) -> Features:
+    """Pass a `coder` to read the codes afterwards."""
+    schema, settings, coder = state.schema, state.settings, coder or coder_for(state, frame, backend)
+    features = Features(Layout.of(schema, settings, state.targets), settings, frame.n_rows, settings.dtype, backend)
+
+    def write(key: Key) -> None:
+        if len(codes := coder.code(key)):
+            lookups[key].write(features, codes, folds)
+
+    for keys in schema.stages:
+        backend.map(write, keys)
+    return features
+
+
+def _usable(summary: Summary, backend: Backend) -> Summary:
+    """While a Dask job cross-fits, its state has each fold's own rows, and a row may use the other folds."""
+    if summary.sums.shape[1] == 1:
+        return summary
+    return leave_folds_out(summary.map(lambda part: part.copy()), backend)[0]

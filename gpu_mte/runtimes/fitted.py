@@ -1,0 +1,211 @@
+"""All that an encoder has learned, and what is derived from that on first use."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends.numpy_backend import NumpyBackend
+from gpu_mte.backends.protocol import MISSING, Backend
+from gpu_mte.data.column import FLOAT, ValueType
+from gpu_mte.data.doubts.watches import Look, Trained, Watches
+from gpu_mte.data.frames import Frame
+from gpu_mte.data.vocabulary import can_always_unite
+from gpu_mte.encoding.as_of import AsOf
+from gpu_mte.encoding.keys.base import Codebook, Coder, Key
+from gpu_mte.encoding.keys.declared import DeclaredPart
+from gpu_mte.encoding.listing import Listing
+from gpu_mte.encoding.lookup import Lookup, build_lookups, coder_for, encode
+from gpu_mte.encoding.memory import require_memory_to_serve
+from gpu_mte.encoding.merging import history_of, merge_states, require_not_late, settle, unite_clocks
+from gpu_mte.encoding.naming import output_names
+from gpu_mte.encoding.pruning import compacted, prune
+from gpu_mte.encoding.reading.targets import fixed_priors, warn_of_doubtful_targets
+from gpu_mte.encoding.reading.times import Times, common_type
+from gpu_mte.encoding.state import State
+from gpu_mte.errors import DataWarning, warn
+from gpu_mte.limits import explain_memory_errors
+from gpu_mte.runtimes.python import RowEncoder, RowEncoderAsOf, has_many_combinations
+from gpu_mte.sharing import cached_property
+
+MEASUREMENT_VALUES, MEASUREMENT_SHARE = 30, 0.9
+"""A column of fractions is a measurement if it has this many distinct values, and this many for each row."""
+
+
+class WatchedCoder:
+    """A context that gives a coder for new rows. Afterwards, each column that looks like a mistake gets its warning."""
+
+    __slots__ = ("_coder", "_look")
+
+    def __init__(self, coder: Coder, watches: Watches, n_rows: int) -> None:
+        self._coder, self._look = coder, Look(watches, n_rows)
+        coder.watch = self._look.see
+
+    def __enter__(self) -> Coder:
+        return self._coder
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if error_type is None:
+            self._look.report()
+
+
+def watches_for(state: State, warned: set[Hashable]) -> Watches:
+    """Only plain columns are watched: a new bin, year or combination is no mistake."""
+    columns = {
+        key.column: Trained(state.codebooks[key], _counts(state, key), state.settings.fixed_categories)
+        for key in state.schema.plain_keys
+    }
+    return Watches(columns, _counts(state, None), state.n_rows, warned)
+
+
+def warn_of_measurements(state: State) -> None:
+    for key in () if state.settings.fixed_categories else state.schema.plain_keys:
+        vocabulary = state.codebooks[key]
+        if vocabulary.type != FLOAT or len(vocabulary) < MEASUREMENT_VALUES or state.n_rows is None:
+            continue
+        gaps = float(_counts(state, key)[MISSING] / _counts(state, None)[0]) if vocabulary.has_missing else 0
+        n_rows = round(state.n_rows * (1 - gaps))
+        # Whole numbers are ids that a gap has turned into floats.
+        if len(vocabulary) >= MEASUREMENT_SHARE * n_rows and _has_fractions(vocabulary.values):
+            warn(
+                f"Column {key.column!r} has {len(vocabulary):,} distinct fractional values in {n_rows:,} rows, so it "
+                "looks like a measurement, and nearly every row will get the prior. Encode ranges of it with "
+                f"Bins({key.column!r}, 20), or leave it out of columns.",
+                DataWarning,
+            )
+
+
+def _counts(state: State, key: Key | None) -> Array:
+    """Of a key or of all rows, with those that a history holds back."""
+    sums = state.overall if key is None else state.sums[key]
+    if state.history is None:
+        return sums.counts
+    codes = np.zeros(len(state.history.rows), dtype=int) if sums.waiting is None else to_host(sums.waiting)
+    return to_host(sums.counts) + np.bincount(codes, to_host(state.history.rows.weights), len(sums.counts))
+
+
+def _has_fractions(values: Array) -> bool:
+    sample = to_host(values[:: 1 + len(values) // 100])
+    return bool((sample.round() != sample).any())
+
+
+class Fitted:
+    """The states of batches are kept apart, and merged only with others of their own size or when needed.
+
+    So a batch costs, on average, its own size times the logarithm of the number of batches. Threads that
+    race to derive something compute equal results, and either may win.
+    """
+
+    def __init__(self, pieces: Sequence[State], backend_name: str, earlier: "Fitted | None" = None) -> None:
+        self._pieces, self.backend_name = tuple(pieces), backend_name
+        newest = pieces[-1]  # It was read with the classes of all earlier ones.
+        self.settings, self.schema, self.targets = newest.settings, newest.schema, newest.targets
+        self.names = output_names(self.schema, self.settings, self.targets)
+        if len(self.settings.prior or ()) < sum(spec.width for spec in self.targets):
+            fixed_priors(self.settings, self.targets)  # Refuses too few. Classes for spare priors may yet come.
+        self._lookups: dict[bool, dict[Key, Lookup]] = {}
+        self._as_of: dict[tuple[ValueType, bool], AsOf] = {}
+        self._warned: set[Hashable] = set() if earlier is None else earlier._warned
+        self.categories: Any = None
+        """The very object that the declared categories were read from. While it is in use, they are not read again."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fitted, ([self.state], self.backend_name)
+
+    def __sizeof__(self) -> int:
+        return sum(map(sys.getsizeof, self._pieces))
+
+    @property
+    def state(self) -> State:
+        pieces = self._pieces
+        if len(pieces) > 1:
+            merged = pieces[-1]
+            for piece in reversed(pieces[:-1]):
+                merged = merge_states(piece, merged, NumpyBackend())
+            self._pieces = pieces = (settle(merged, NumpyBackend()),)
+        return pieces[0]
+
+    @cached_property
+    def served(self) -> State:
+        """What new rows meet. Categories under `min_count` stay in `state` alone, where later batches can add to them.
+
+        While a Dask job cross-fits, which of them are rare depends on the fold, and with a history on the time.
+        """
+        state = self.state
+        has_folds = state.overall.summaries[0].sums.shape[1] > 1
+        is_whole = has_folds or state.history is not None or not self.settings.min_count
+        return state if is_whole else prune(state, self.settings.min_count)
+
+    def extended(self, batch: State, backend: Backend) -> "Fitted":
+        pieces = list(self._pieces)
+        unite_clocks(pieces[-1].clock, batch.clock)
+        if batch.history is not None:
+            require_not_late(pieces, batch, backend)
+        # What a later merge might refuse is merged now, so that it is this batch that fails.
+        must_merge = False
+        for key in batch.schema.single_keys:
+            must_merge |= not can_always_unite(key.column, [piece.codebooks[key] for piece in [*pieces, batch]])
+        for key in batch.schema.plain_keys if self.settings.fixed_categories else ():
+            if not isinstance(batch.codebooks[key], DeclaredPart):  # Refuses other lists now, not at a later merge.
+                key.unite(pieces[0].codebooks[key], batch.codebooks[key], [], self.settings, backend)
+        while pieces and (must_merge or pieces[-1].n_codes <= 2 * batch.n_codes):
+            batch = merge_states(pieces.pop(), batch, backend)
+        warn_of_doubtful_targets(batch.targets, self.targets, self.settings)
+        return Fitted([*pieces, batch] if pieces else [settle(batch, backend)], backend.name, self)
+
+    def declared(self, categories: Any) -> dict[Key, Codebook]:
+        """The declared categories, if these are what they were read from. The first piece holds them all."""
+        is_same = self.settings.fixed_categories and categories is self.categories
+        return {key: self._pieces[0].codebooks[key] for key in self.schema.plain_keys} if is_same else {}
+
+    def transform(self, frame: Frame, backend: Backend) -> Any:
+        with explain_memory_errors(backend.on_device), self.watched_coder(frame, backend) as coder:
+            return self.schema.build(frame, self.encode(frame, coder), self.names)
+
+    def encode(self, frame: Frame, coder: Coder) -> Array:
+        """(output columns, rows), given the frame's `watched_coder`."""
+        backend = coder.backend
+        if (history := self.served.history) is None or not frame.n_rows:
+            return encode(self.served, self.lookups(backend), frame, backend, coder=coder).finish()
+        times = Times.read(coder.column(history.rule.time), backend)
+        times = times.converted(common_type(history.rows.times, times))
+        as_of = self.as_of(times.type, backend)
+        return as_of.encode(as_of.no_earlier_than_latest(times), coder.code, backend)[0].finish()
+
+    def as_of(self, type: ValueType | None = None, backend: Backend | None = None) -> AsOf:
+        """For a state with a history: one for each type of time, on the host and on the device."""
+        type, backend = type or history_of(self.served).rows.times.type, backend or NumpyBackend()
+        if (type, backend.on_device) not in self._as_of:
+            if not backend.on_device:
+                require_memory_to_serve(self.served, len(history_of(self.served).rows))
+            self._as_of[type, backend.on_device] = AsOf(self.served, type, backend)
+        return self._as_of[type, backend.on_device]
+
+    def watched_coder(self, frame: Frame, backend: Backend) -> WatchedCoder:
+        return WatchedCoder(coder_for(self.served, frame, backend), self.watches, frame.n_rows)
+
+    def lookups(self, backend: Backend | None = None) -> dict[Key, Lookup]:
+        """One set for the host, which is the default, and one for the device. With a history, as of `as_of_`."""
+        backend = backend or NumpyBackend()
+        if backend.on_device not in self._lookups:
+            state = self.served if self.served.history is None else self.as_of(None, backend).snapshot()
+            self._lookups[backend.on_device] = build_lookups(state, backend)
+        return self._lookups[backend.on_device]
+
+    @cached_property
+    def listing(self) -> Listing:
+        return Listing(self.served, self.lookups())
+
+    @cached_property
+    def row_encoder(self) -> RowEncoder | RowEncoderAsOf:
+        if self.served.history is not None:
+            return RowEncoderAsOf(self.served, self.as_of, self.watches)
+        state = compacted(self.served) if has_many_combinations(self.served) else self.served
+        lookups = self.lookups() if state is self.served else build_lookups(state, NumpyBackend())
+        return RowEncoder(state, lookups, self.watches)
+
+    @cached_property
+    def watches(self) -> Watches:
+        return watches_for(self.served, self._warned)
