@@ -32,11 +32,27 @@ __device__ void walk_chunks(int64 n_rows, int64 n_chunks, Visit visit) {
     }
 }
 
+// A mask of the lanes that pass the same value. Every lane of the warp must call this.
+__device__ inline uint32 lanes_with(int value) {
+#if __CUDA_ARCH__ >= 700
+    return __match_any_sync(ALL_LANES, value);
+#else  // A P100 lacks that instruction, so the warp votes on one value at a time.
+    uint32 own = 0;
+    for (uint32 left = ALL_LANES; left;) {
+        bool is_same = value == __shfl_sync(ALL_LANES, value, __ffs(left) - 1);
+        uint32 same = __ballot_sync(ALL_LANES, is_same);
+        if (is_same) own = same;
+        left &= ~same;
+    }
+    return own;
+#endif
+}
+
 // The lanes whose rows are in one stratum, of which the first speaks for all.
 struct Peers {
     uint32 lanes;
 
-    __device__ Peers(int stratum) : lanes(__match_any_sync(ALL_LANES, stratum)) {}
+    __device__ Peers(int stratum) : lanes(lanes_with(stratum)) {}
     __device__ int first() const { return __ffs(lanes) - 1; }
     __device__ int count() const { return __popc(lanes); }
     __device__ int before() const { return __popc(lanes & ((1u << LANE) - 1)); }
