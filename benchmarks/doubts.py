@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from gpu_mte import TargetEncoder
-from gpu_mte.data.doubts.watches import Look
+from gpu_mte.data.unseen import Look
 from gpu_mte.runtimes.fitted import WatchedCoder
 
 TRAINING_ROWS = 500_000

@@ -1,6 +1,9 @@
 """Fast, leak-free mean target encoding and multiclass metrics, on a GPU or a CPU."""
 
-from gpu_mte import metrics, old_pickles
+import os
+from typing import Any
+
+from gpu_mte import metrics
 from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.keys.date_part import DatePart
@@ -18,11 +21,9 @@ from gpu_mte.errors import (
     NoTargetError,
 )
 from gpu_mte.joint.encoder import JointEncoder
-from gpu_mte.loading import load
+from gpu_mte.storage import read_encoder
 from gpu_mte.study import compare_encodings
 from gpu_mte.table.encoder import TableEncoder
-
-old_pickles.register()
 
 __version__ = "0.2.0"
 
@@ -47,3 +48,13 @@ __all__ = [
     "load",
     "metrics",
 ]
+
+_ENCODERS: dict[str, Any] = {"target": TargetEncoder, "joint": JointEncoder, "table": TableEncoder}
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Open a file written by an encoder's `save`. Nothing in it is run, and no GPU is needed."""
+    with read_encoder(path) as saved:
+        encoder = _ENCODERS[saved.header.get("encoder", "target")](**saved.params)
+        encoder._restore(saved)
+    return encoder.set_output(**saved.header["output"])

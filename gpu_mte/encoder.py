@@ -1,35 +1,41 @@
 """The public estimator."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import pyarrow as pa
 
-from gpu_mte.arrays import is_dask
-from gpu_mte.attributes import FittedAttributes
+from gpu_mte.arrays import Array, is_dask
 from gpu_mte.backends import select_backend
+from gpu_mte.base import BaseEncoder
 from gpu_mte.data.frames import read_frame, table_in
 from gpu_mte.encoding import training
 from gpu_mte.encoding.as_of import require_servable
+from gpu_mte.encoding.batch import Batch, Plan, read_inputs, settle_names
 from gpu_mte.encoding.merging import merge_settled, require_mergeable, settle
-from gpu_mte.encoding.pruning import prune
-from gpu_mte.encoding.reading.batch import Batch, Plan
-from gpu_mte.encoding.reading.inputs import read_inputs, settle_names
-from gpu_mte.encoding.reading.schema import resolve_columns, resolve_crosses, wants_search
-from gpu_mte.encoding.reading.targets import fixed_priors, warn_of_doubtful_targets
+from gpu_mte.encoding.naming import output_names, with_kept_columns
+from gpu_mte.encoding.pruning import compacted, prune
+from gpu_mte.encoding.schema import resolve_columns, resolve_crosses, wants_search
 from gpu_mte.encoding.settings import check_min_count, check_parameters
 from gpu_mte.encoding.state import State
-from gpu_mte.exports import Exports
+from gpu_mte.encoding.targets import fixed_priors, warn_of_doubtful_targets
 from gpu_mte.limits import explain_memory_errors
+from gpu_mte.runtimes import require_extra
+from gpu_mte.runtimes.describe import describe_keys
 from gpu_mte.runtimes.fitted import Fitted, warn_of_measurements
 from gpu_mte.sharing import lock_of
 from gpu_mte.storage.parameters import listed_categories
-from gpu_mte.summary import describe_keys
+from gpu_mte.storage.state import saved_bytes
+
+if TYPE_CHECKING:
+    from gpu_mte.runtimes.sql import SqlExport
 
 
-class TargetEncoder(FittedAttributes, Exports):
+class TargetEncoder(BaseEncoder):
     """Encode categories by the smoothed mean of a target, without letting a row see its own.
 
     Use `fit_transform` on training rows: it encodes each from other rows only. Use `transform` on new rows.
@@ -264,7 +270,9 @@ class TargetEncoder(FittedAttributes, Exports):
         """
         fitted = self._fitted
         frame = None if X is None else read_frame(X)
-        columns = describe_keys(fitted, None if frame is None else (frame, self._backend_for(frame)))
+        columns = describe_keys(
+            fitted, saved_bytes(compacted(fitted.state)), None if frame is None else (frame, self._backend_for(frame))
+        )
         return table_in(fitted.schema.library, pa.table(columns))
 
     def transform_one(self, row: Mapping[Any, Any]) -> dict[str, float]:
@@ -278,6 +286,92 @@ class TargetEncoder(FittedAttributes, Exports):
         """
         fitted = self._fitted
         return table_in(fitted.schema.library, fitted.listing.table(fitted.schema.resolve(key)))
+
+    def to_sql(
+        self, table: str | Sequence[str], dialect: str = "duckdb", *, keep: Any = None, prefix: str = "mte"
+    ) -> "SqlExport":
+        """A query that gives what `transform` gives for a table's rows, with NULL for NaN, and the tables it joins.
+
+        Under `Expanding(time=...)` it encodes each row as of its own time, or as of `as_of_` if that is later.
+
+        Parameters
+        ----------
+        table : str or tuple of str
+            The name of a table or view, or its parts, as in `("analytics", "events")`. Text is one name, dots and all.
+        dialect : "duckdb", "sqlite" or "postgres", default "duckdb"
+        keep : list of str, optional
+            Columns to put before the features. SQL gives rows in any order, so keep an id. None follows `remainder`.
+        prefix : str, default "mte"
+            What the names of the encoder's tables begin with.
+
+        Returns
+        -------
+        An object with `query`, the SQL text; `tables`, a dict from name to Arrow table; `columns`, the names of the
+        query's columns; and `load(connection)`, which creates the tables.
+        """
+        require_extra("sql", "sqlglot")
+        from gpu_mte.runtimes.sql import to_sql
+
+        return to_sql(self._fitted, table, dialect, keep, prefix)
+
+    def to_onnx(self, *, missing: Mapping[Any, Any] | None = None, features_only: bool = False) -> Any:
+        """An ONNX `ModelProto` with an input of shape (rows, 1) for each column, named for it, and one output matrix.
+
+        Text is a string input, integers and booleans are int64, and floats are double. For a missing value pass ""
+        in text, -2**63 in integers and NaN in floats. The model's metadata lists these, and the output's columns.
+
+        Parameters
+        ----------
+        missing : dict from column to value, optional
+            Another text or integer to stand for missing.
+        features_only : bool, default False
+            Leave out the columns that `remainder` would put beside the features.
+        """
+        require_extra("onnx", "onnx")
+        from gpu_mte.runtimes.onnx.model import to_onnx
+
+        return to_onnx(self._fitted, missing or {}, features_only)
+
+    # skl2onnx looks for the next three on any step of a pipeline, so there is nothing to register.
+
+    def onnx_parser(self) -> Any:
+        from gpu_mte.runtimes.onnx.pipeline import parse
+
+        return partial(parse, self._fitted)
+
+    def onnx_shape_calculator(self) -> Any:
+        return lambda operator: None  # The parser has given the shape.
+
+    def onnx_converter(self) -> Any:
+        from gpu_mte.runtimes.onnx.pipeline import convert
+
+        return partial(convert, self._fitted)
+
+    @property
+    def categories_(self) -> list[Array]:
+        """For each key, its sorted values with missing last. A cross has tuples."""
+        return self._fitted.listing.categories
+
+    @property
+    def encodings_(self) -> list[Array]:
+        """For each key, then each target or class: the smoothed mean of each of its `categories_`."""
+        return self._fitted.listing.encodings
+
+    @property
+    def smooth_(self) -> Any:
+        """The strength that `transform` uses for each of `encodings_`. NaN for "auto", which has one per category."""
+        lookups, targets = self._fitted.lookups(), self._fitted.state.tracks
+        strengths = [
+            np.full(spec.width, np.nan) if evidence.strength is None else evidence.strength[0]
+            for key in self._fitted.schema.output_keys
+            for evidence, spec in zip(lookups[key].evidence, targets, strict=True)
+        ]
+        return np.concatenate(strengths)
+
+    def _feature_names(self, labels: Mapping[Hashable, str]) -> list[str]:
+        fitted = self._fitted
+        names = output_names(fitted.schema, fitted.settings, fitted.targets, labels)
+        return with_kept_columns(names, fitted.schema, labels)
 
     def _start_from(self, fitted: Fitted) -> None:
         warn_of_measurements(fitted.state)
@@ -342,6 +436,3 @@ class TargetEncoder(FittedAttributes, Exports):
         crosses = schema.crosses if wants_search(self.crosses) else resolve_crosses(self.crosses, schema.names)
         if (columns, crosses) != (schema.columns, schema.crosses):
             raise ValueError("columns or crosses differ from those of the earlier batches. Restore them, or fit again.")
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"min_count": None, "names": None, **state})  # Pickles of 0.1.0 lack these.

@@ -1,6 +1,7 @@
 """Every error and warning that a user may want to catch, and the one way to give a warning."""
 
 import sys
+import unicodedata
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -79,3 +80,14 @@ def _users_line() -> tuple[_Line, int]:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _BETWEEN_USER_AND_US:
         frame, level = frame.f_back, level + 1
     return _Line(frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")), level
+
+
+def show(value: Any) -> str:
+    if value is None:
+        return "missing (None or NaN)"
+    if not isinstance(value, str | bytes):
+        return str(value)
+    # Escapes tell apart what would look the same on the screen.
+    is_plain = isinstance(value, bytes) or unicodedata.is_normalized("NFKC", value)
+    shown = repr(value) if is_plain else ascii(value)
+    return shown if len(shown) <= 80 else shown[:77] + "..."

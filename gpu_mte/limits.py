@@ -1,12 +1,17 @@
-"""Size limits, and errors that say what to do about them."""
+"""Size limits and checks of parameters, with errors that say what to do."""
 
+import math
 import os
 import sys
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from numbers import Integral, Real
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from gpu_mte.errors import MemoryLimitError
 
@@ -88,3 +93,24 @@ def explain_memory_errors(on_device: bool, remedy: str = IN_BATCHES) -> Iterator
     except MemoryError as error:
         memory = "GPU memory" if on_device else "memory"
         raise MemoryLimitError(f"Out of {memory} ({error}). {remedy}") from error
+
+
+def require(condition: bool, name: str, expected: str, got: Any) -> None:
+    if not condition:
+        raise ValueError(f"{name} must be {expected}, got {got!r}.")
+
+
+def is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool | np.timedelta64)
+
+
+def is_finite(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool | np.timedelta64) and math.isfinite(value)
+
+
+def is_amount(value: Any) -> bool:
+    return is_finite(value) and bool(value >= 0)
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple) or np.ndim(value) == 1 else (value,)

@@ -1,6 +1,7 @@
 """The one form that every input column is brought into."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, Values, namespace, take, to_host
-from gpu_mte.errors import ColumnTypeError
+from gpu_mte.backends import Backend
+from gpu_mte.errors import ColumnTypeError, show
 
 NUMBERS = ("bool", "int64", "uint64", "float64", "decimal")
 NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
@@ -154,3 +156,44 @@ def to_python(type: ValueType, values: Values) -> list[Any]:
         return list(to_arrow(type, values).to_pylist())
     array = to_numpy(type, values)
     return list((array.astype(f"{array.dtype.kind}8[us]") if array.dtype.kind in "Mm" else array).tolist())
+
+
+def exact_text(number: Any) -> str:
+    """One spelling per value, so that equal numbers of any type give equal text."""
+    exact = Decimal(number.item() if isinstance(number, np.generic) else number)
+    text = format(exact, "f") if exact else "0"
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
+def first_word(texts: Sequence[str | bytes]) -> str | bytes | None:
+    """The first text that is not a number."""
+    return next((text for text in texts if as_number(text) is None), None)
+
+
+def as_number(text: str | bytes) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def as_floats(column: Column, backend: Backend) -> Array:
+    """One float64 per row, where the backend computes."""
+    if column.type.kind != "number" and column.type != EMPTY:
+        word = first_word(to_host(column.values).unique().to_pylist()) if column.type == TEXT else None
+        such_as = "" if word is None else f", such as {show(word)}"
+        raise ColumnTypeError(f"{column.name!r} must hold numbers, but holds {column.type}{such_as}. Convert it first.")
+    values = column.decoded().values
+    if column.type == DECIMAL:
+        values = to_host(values).cast("float64").to_numpy()
+    return backend.asarray(values).astype("float64", copy=False)
+
+
+def require_length(column: Column, n_rows: int, other: str = "X") -> Column:
+    if len(column) != n_rows:
+        raise ValueError(
+            f"Found inconsistent numbers of samples: {column.name!r} has {len(column):,} rows and {other} "
+            f"has {n_rows:,}. Rows pair by position, so pass one value for each."
+        )
+    return column

@@ -1,8 +1,10 @@
-"""Tables of any library: their columns going in, and the same kind of container coming out."""
+"""Containers of any library: their columns going in, and the same kind of container coming out."""
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,9 +15,90 @@ from scipy.sparse import issparse
 
 from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, to_host
 from gpu_mte.backends import Backend, Place
-from gpu_mte.data.column import Column
-from gpu_mte.data.read import place_of, read_column, unwrap
+from gpu_mte.data.column import (
+    Column,
+    as_floats,
+    categorical_column,
+    require_length,
+)
+from gpu_mte.data.plain_columns import read_array, read_arrow, read_objects
 from gpu_mte.limits import require_rows
+
+
+def unwrap(data: Any) -> Any:
+    """The real object behind a `cudf.pandas` proxy: cuDF if it is on the GPU now, else pandas or NumPy."""
+    return data._fsproxy_wrapped if hasattr(type(data), "_fsproxy_fast_type") else data
+
+
+def place_of(*inputs: Any) -> Place:
+    """Where the inputs live; a device wins over the host."""
+    real = [unwrap(data) for data in inputs]
+    return "cudf" if any(map(is_cudf, real)) else "cupy" if any(map(is_cupy, real)) else "host"
+
+
+def read_column(data: Any, name: Hashable, backend: Backend | None = None) -> Column:
+    """Read a Series, Index, 1-D array or list of any library. `name` is for error messages.
+
+    A `backend` may read Python's strings faster.
+    """
+    if isinstance(data, Column):
+        return replace(data, name=name)
+    data = unwrap(data)
+    if is_instance(data, "pandas", "Series", "Index", "Categorical") or is_instance(
+        data, "pandas.api.extensions", "ExtensionArray"
+    ):
+        return _read_pandas(data, name, backend)
+    if is_instance(data, "polars", "Series"):
+        return _read_polars(data, name)
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        return read_arrow(data, name)
+    if is_cudf(data) and data.ndim == 1:
+        from gpu_mte.data.cudf_columns import read_cudf
+
+        return read_cudf(data, name)
+    if isinstance(data, Sequence) and not isinstance(data, str | bytes):
+        # NumPy would turn [1, "a"] into text, and [2**53 + 1, 0.5] into floats.
+        return read_objects(np.fromiter(data, dtype=object, count=len(data)), name, backend)
+    array = data if is_cupy(data) else np.asanyarray(data)
+    if array.ndim != 1:
+        got = f"shape {array.shape}" if array.ndim else type(data).__name__
+        raise ValueError(f"{name!r} must be one column (a Series, a 1-D array or a list), got {got}.")
+    if isinstance(array, np.ma.MaskedArray):
+        return read_array(array.data, name, np.ma.getmaskarray(array))
+    return read_array(array if is_cupy(array) else np.asarray(array), name, backend=backend)
+
+
+def _read_pandas(data: Any, name: Hashable, backend: Backend | None) -> Column:
+    if isinstance(data.dtype, np.dtype):
+        return read_array(np.asarray(data), name, backend=backend)
+    array = getattr(data, "array", data)
+    if data.dtype.name == "category":
+        return categorical_column(read_column(array.categories, name), array.codes, array.codes < 0)
+    if is_instance(array, "pandas.arrays", "DatetimeArray"):
+        return read_arrow(pa.array(array), name)
+    is_python_text = getattr(data.dtype, "storage", None) == "python"
+    if is_python_text or not hasattr(array, "__arrow_array__"):
+        return read_array(np.asarray(array, dtype=object), name, backend=backend)
+    return read_arrow(pa.array(array), name)
+
+
+def _read_polars(series: Any, name: Hashable) -> Column:
+    if str(series.dtype) in ("Object", "Int128", "UInt128"):  # Arrow has no such types.
+        return read_column(series.to_list(), name)
+    return read_arrow(series.to_arrow(), name)
+
+
+def read_weights(data: Any, n_rows: int, backend: Backend, other: str = "X") -> Array:
+    """Finite, non-negative float64 weights, one for each row of `other`."""
+    column = read_column(data, "sample_weight")
+    weights = as_floats(require_length(column, n_rows, other), backend)
+    if column.missing is not None:
+        raise ValueError("sample_weight has missing values (NaN). Use 0 to leave a row out.")
+    if n_rows and float(weights.min()) < 0:
+        raise ValueError("sample_weight has negative values. A weight is a count of rows; use 0 or more.")
+    if n_rows and math.isinf(float(weights.max())):
+        raise ValueError("sample_weight has infinite values. Replace them with finite weights.")
+    return weights
 
 
 class Frame:

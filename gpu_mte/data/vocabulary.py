@@ -1,5 +1,6 @@
 """The distinct values of a column, and the codes that stand for them."""
 
+from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,8 +14,7 @@ import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, Values, is_array, take, to_host
 from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend, KeyIndex
-from gpu_mte.data.column import DECIMAL, EMPTY, NANOSECONDS, Column, ValueType, require_same_kind, to_numpy
-from gpu_mte.data.convert import common_types, convert
+from gpu_mte.data.column import DECIMAL, EMPTY, NANOSECONDS, Column, ValueType, exact_text, require_same_kind, to_numpy
 from gpu_mte.limits import MAX_ROWS
 from gpu_mte.sharing import cached_property
 
@@ -174,3 +174,94 @@ def _from_words(words: Values, type: ValueType) -> Values:
     if type.name == "bool":
         return words.astype(bool)
     return words.view(type.name) if type.name in ("float64", "uint64") else words
+
+
+class SortedIntegers(Vocabulary):
+    """`values` rise and are on the host, in an integer type as narrow as they allow."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SortedIntegers, (self.type, self.values)
+
+    def find_one(self, value: int) -> int:
+        position = bisect_left(self._items, value)
+        return FIRST + position if position < len(self._items) and self._items[position] == value else UNKNOWN
+
+    def _look_up(self, values: Values, backend: Backend) -> Array:
+        if backend.on_device or len(values) > len(self):  # An index is then small beside the rows, and faster.
+            return self._indexed._look_up(values, backend)
+        positions = self.values.searchsorted(values.astype(self.values.dtype)).clip(None, len(self) - 1)
+        return np.where(self.values[positions] == values, FIRST + positions, UNKNOWN).astype("int32")
+
+    @cached_property
+    def _items(self) -> memoryview:
+        return memoryview(self.values)
+
+    @cached_property
+    def _indexed(self) -> Vocabulary:
+        return Vocabulary(self.type, self.values.astype("int64"))
+
+
+def narrowed(values: Array) -> Array:
+    """In the smallest unsigned type of up to 32 bits that holds them all exactly, or as they are."""
+    if values.size and values.min() >= 0 and (largest := values.max()) < 2**32:
+        narrow = values.astype(np.min_scalar_type(int(largest)), copy=False)
+        if np.array_equal(narrow, values):
+            return narrow
+    return values
+
+
+_RANGES = {"bool": (0, 1), "int64": (-(2**63), 2**63 - 1), "uint64": (0, 2**64 - 1)}
+
+
+def convert(values: Values, source: ValueType, target: ValueType) -> tuple[Values, Array]:
+    """The values as `target`, and a flag for each that `target` holds exactly. The others are arbitrary."""
+    if (source.name, source.unit) == (target.name, target.unit):
+        return values, np.ones(len(values), dtype=bool)
+    if source.unit:
+        return _convert_unit(values, NANOSECONDS[source.unit], NANOSECONDS[target.unit])
+    if target == DECIMAL:
+        texts = pa.array(map(exact_text, values.tolist()), pa.large_string())
+        return texts, np.ones(len(values), dtype=bool)
+    if source == DECIMAL:
+        return _convert_decimals([Decimal(text) for text in values.to_pylist()], target)
+    if source.name == "bool":
+        values = values.astype(np.int64)
+    with np.errstate(invalid="ignore"):
+        converted = values.astype(target.name)
+        exact = converted.astype(values.dtype) == values
+    return converted, exact & _within(values, target.name) & _within(converted, source.name)
+
+
+def common_types(a: ValueType, b: ValueType) -> list[ValueType]:
+    """Types that may hold the values of both, best first."""
+    if a.unit:
+        return sorted((a, b), key=lambda type: NANOSECONDS[type.unit])
+    if a == b:
+        return [a]
+    return [ValueType(name) for name in ("int64", "uint64", "float64", "decimal")]
+
+
+def _within(values: Array, name: str) -> Array:
+    if name not in _RANGES:
+        return True
+    low, high = _RANGES[name]
+    # The end is exclusive because 2**63 - 1 is not a float.
+    return (values >= low) & (values < high + 1) if values.dtype != bool else True
+
+
+def _convert_unit(counts: Array, source: int, target: int) -> tuple[Array, Array]:
+    if source < target:
+        whole, rest = np.divmod(counts, target // source)
+        return whole, rest == 0
+    factor = source // target
+    return counts * factor, np.abs(counts) <= (2**63 - 1) // factor
+
+
+def _convert_decimals(numbers: list[Decimal], target: ValueType) -> tuple[Array, Array]:
+    if target.name == "float64":
+        converted = np.array([float(number) for number in numbers])
+    else:
+        low, high = _RANGES[target.name]
+        converted = np.array([int(number) if low <= number <= high else 0 for number in numbers], target.name)
+    exact = [number == value for number, value in zip(numbers, converted.tolist(), strict=True)]
+    return converted, np.array(exact, dtype=bool)

@@ -16,9 +16,9 @@ from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.distributed.parts import Part, task_backend
 from gpu_mte.encoding import training
 from gpu_mte.encoding.accumulators import Cells, Summary, leave_folds_out
+from gpu_mte.encoding.batch import Batch, Plan
 from gpu_mte.encoding.lookup import encode
 from gpu_mte.encoding.output import add_noise, target_std
-from gpu_mte.encoding.reading.batch import Batch, Plan
 from gpu_mte.encoding.schemes import folds as in_memory
 from gpu_mte.encoding.schemes.base import TargetRows, Totals, require_other_rows
 from gpu_mte.encoding.schemes.folds import Folds

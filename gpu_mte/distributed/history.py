@@ -13,12 +13,12 @@ from gpu_mte.distributed.folds import partition_seed
 from gpu_mte.distributed.parts import Part, merging_backend
 from gpu_mte.encoding import training
 from gpu_mte.encoding.as_of import AsOf
+from gpu_mte.encoding.batch import Batch, Plan
 from gpu_mte.encoding.merging import history_of, merge_states, require_not_late, settle
 from gpu_mte.encoding.output import add_noise
-from gpu_mte.encoding.reading.batch import Batch, Plan
-from gpu_mte.encoding.reading.times import ROW_ORDER
 from gpu_mte.encoding.schemes import holding_back
 from gpu_mte.encoding.state import State
+from gpu_mte.encoding.times import ROW_ORDER
 
 
 def chain(parts: Sequence[Any], plan: Any, backend_name: str, earlier: Any = None) -> list[Any]:

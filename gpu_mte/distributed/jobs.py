@@ -30,14 +30,14 @@ from gpu_mte.distributed.parts import (
 )
 from gpu_mte.distributed.second_pass import SecondPass
 from gpu_mte.encoding import training
+from gpu_mte.encoding.batch import Batch, Plan, calibrate
 from gpu_mte.encoding.merging import merge_states, require_mergeable
-from gpu_mte.encoding.reading.batch import Batch, Plan, calibrate
-from gpu_mte.encoding.reading.targets import warn_of_doubtful_targets
-from gpu_mte.encoding.reading.time_doubts import warn_of_rows_without_past
 from gpu_mte.encoding.schemes import refuse_folds_with_expanding
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.encoding.state import State
+from gpu_mte.encoding.targets import warn_of_doubtful_targets
 from gpu_mte.encoding.time_settings import Expanding
+from gpu_mte.encoding.times import warn_of_rows_without_past
 from gpu_mte.errors import NoTargetError, warning_from_here
 from gpu_mte.runtimes.fitted import Fitted
 

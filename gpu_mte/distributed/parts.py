@@ -16,12 +16,10 @@ from dask.base import tokenize
 from gpu_mte.arrays import is_array, is_cudf, is_dask, is_instance, namespace, take, to_host
 from gpu_mte.backends import Backend, Place, select_backend
 from gpu_mte.data.column import Column
-from gpu_mte.data.frames import Frame
+from gpu_mte.data.frames import Frame, place_of
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree
-from gpu_mte.data.read import place_of
-from gpu_mte.encoding.keys.column import calibration_rows
-from gpu_mte.encoding.reading.batch import Batch, Plan
-from gpu_mte.encoding.reading.inputs import Inputs, TargetNames, is_name, read_inputs, settle_names
+from gpu_mte.encoding.batch import Batch, Inputs, Plan, TargetNames, is_name, read_inputs, settle_names
+from gpu_mte.encoding.keys.base import calibration_rows
 from gpu_mte.encoding.state import State
 
 _SAMPLE_ROWS = 128

@@ -9,7 +9,7 @@ import numpy as np
 from gpu_mte.arrays import Array
 from gpu_mte.data.frames import read_frame
 from gpu_mte.distributed.parts import Part
-from gpu_mte.encoding.reading.batch import Plan
+from gpu_mte.encoding.batch import Plan
 
 
 @dataclass(frozen=True)

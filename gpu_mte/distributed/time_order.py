@@ -11,9 +11,8 @@ from dask import delayed
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.distributed.parts import Part
-from gpu_mte.encoding.reading.batch import Plan
-from gpu_mte.encoding.reading.time_doubts import warn_of_far_time, warn_of_long_wait
-from gpu_mte.encoding.reading.times import ROW_ORDER, Times, in_one_unit
+from gpu_mte.encoding.batch import Plan
+from gpu_mte.encoding.times import ROW_ORDER, Times, in_one_unit, warn_of_far_time, warn_of_long_wait
 
 _ROWS_PER_SAMPLE = 64
 

@@ -14,12 +14,12 @@ from gpu_mte.encoding.evidence import Activity, Baseline, Evidence
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.merging import history_of, later_strengths
 from gpu_mte.encoding.output import Features, Layout
-from gpu_mte.encoding.reading.targets import fixed_priors
-from gpu_mte.encoding.reading.times import LAST_TICK, Times
 from gpu_mte.encoding.schemes.base import TargetRows
 from gpu_mte.encoding.schemes.timeline import Queue, Timeline
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.encoding.targets import fixed_priors
+from gpu_mte.encoding.times import LAST_TICK, Times
 from gpu_mte.errors import DataWarning, warn
 from gpu_mte.limits import MOST_HALF_LIVES
 

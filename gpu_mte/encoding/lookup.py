@@ -12,9 +12,9 @@ from gpu_mte.encoding.accumulators import Summary, leave_folds_out
 from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, choose_strength, fewest_rows
 from gpu_mte.encoding.keys.base import Coder, Key
 from gpu_mte.encoding.output import Features, Layout
-from gpu_mte.encoding.reading.targets import fixed_priors
 from gpu_mte.encoding.state import PackedSums, State, widened
 from gpu_mte.encoding.statistics import DerivedStatistic, KeyStatistic, Statistic
+from gpu_mte.encoding.targets import fixed_priors
 from gpu_mte.sharing import cached_property
 
 

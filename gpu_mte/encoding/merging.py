@@ -13,15 +13,14 @@ from gpu_mte.backends.protocol import FIRST, Backend, Response
 from gpu_mte.data.column import Column
 from gpu_mte.encoding.accumulators import Summary, Unmergeable
 from gpu_mte.encoding.evidence import choose_strength, strength_of_absent_class
-from gpu_mte.encoding.history import History
 from gpu_mte.encoding.keys.base import Codebook, Key, Recodings
-from gpu_mte.encoding.reading.schema import Schema
-from gpu_mte.encoding.reading.targets import Target, TargetSpec, match_targets, unite_targets
-from gpu_mte.encoding.reading.times import ROW_ORDER, Clock, in_one_unit
+from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.schemes.timed_sums import ROUNDING_MARGIN, TimedSums
 from gpu_mte.encoding.schemes.timeline import CHECKPOINT_WEIGHTS, Timeline
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.encoding.targets import Target, TargetSpec, match_targets, unite_targets
+from gpu_mte.encoding.times import ROW_ORDER, Clock, History, in_one_unit
 from gpu_mte.errors import warn
 from gpu_mte.limits import MOST_HALF_LIVES
 

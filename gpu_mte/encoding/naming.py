@@ -9,9 +9,9 @@ from typing import Any
 
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.output import Layout
-from gpu_mte.encoding.reading.schema import Schema
-from gpu_mte.encoding.reading.targets import TargetSpec
+from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.settings import Settings
+from gpu_mte.encoding.targets import TargetSpec
 from gpu_mte.limits import MAX_OUTPUT_COLUMNS
 
 

@@ -10,12 +10,11 @@ from gpu_mte.backends.dealing import scramble
 from gpu_mte.backends.portable import parents_prior
 from gpu_mte.backends.protocol import Backend, Parent
 from gpu_mte.encoding.evidence import Activity, Evidence, without_rare
-from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.keys.column import ColumnKey, rows_to_blank
-from gpu_mte.encoding.reading.schema import Schema
-from gpu_mte.encoding.reading.targets import TargetSpec
+from gpu_mte.encoding.keys.base import ColumnKey, Key, rows_to_blank
+from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.statistics import DerivedStatistic, KeyStatistic, Mean, Statistic, TargetStatistic
+from gpu_mte.encoding.targets import TargetSpec
 from gpu_mte.encoding.time_settings import Span
 from gpu_mte.limits import IN_BATCHES, require_host_memory
 from gpu_mte.sharing import cached_property

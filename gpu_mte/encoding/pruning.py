@@ -11,9 +11,8 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN
 from gpu_mte.data.column import INTEGER
-from gpu_mte.data.read import read_column
-from gpu_mte.data.sorted_integers import SortedIntegers, narrowed
-from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.data.frames import read_column
+from gpu_mte.data.vocabulary import SortedIntegers, Vocabulary, narrowed
 from gpu_mte.encoding.as_of import AsOf, most_rows_to_come
 from gpu_mte.encoding.evidence import fewest_rows
 from gpu_mte.encoding.keys.base import Codebook, Key

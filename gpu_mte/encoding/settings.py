@@ -9,9 +9,9 @@ import numpy as np
 
 from gpu_mte.backends import BACKENDS
 from gpu_mte.encoding.accumulators import SPREAD, Accumulator
-from gpu_mte.encoding.parameter_checks import as_tuple, is_amount, is_finite, is_whole, require
 from gpu_mte.encoding.statistics import REGISTERED, DerivedStatistic, KeyStatistic, Statistic, find_statistic
 from gpu_mte.encoding.time_settings import Expanding, Span, TimeRule, check_expanding
+from gpu_mte.limits import as_tuple, is_amount, is_finite, is_whole, require
 
 TARGET_TYPES = ("auto", "binary", "multiclass", "continuous")
 

@@ -9,15 +9,15 @@ import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.backends.protocol import Backend
-from gpu_mte.data.sorted_integers import narrowed
+from gpu_mte.data.vocabulary import narrowed
 from gpu_mte.encoding.accumulators import Summary
 from gpu_mte.encoding.evidence import Activity
-from gpu_mte.encoding.history import History
 from gpu_mte.encoding.keys.base import Codebook, Key
-from gpu_mte.encoding.reading.schema import Schema
-from gpu_mte.encoding.reading.targets import TargetSpec
-from gpu_mte.encoding.reading.times import Clock
+from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.settings import Settings
+from gpu_mte.encoding.targets import TargetSpec
+from gpu_mte.encoding.times import Clock, History
+from gpu_mte.limits import require_host_memory
 
 
 @dataclass(frozen=True)
@@ -174,3 +174,13 @@ class State:
             overall=self.overall.on(backend),
             history=self.history and self.history.map(backend.asarray),
         )
+
+
+def require_memory_to_serve(state: State, n_waiting: int) -> None:
+    """Each key, and all rows together, have running sums at every row whose label is not usable yet."""
+    n_sums = (1 + len(state.schema.keys)) * sum(1 + spec.width for spec in state.targets)
+    require_host_memory(
+        8 * n_waiting * n_sums * max(len(state.settings.half_lives), 1),
+        f"Serving with {n_waiting:,} rows whose labels are not usable yet",
+        "Group the rare classes, or use a shorter delay, fewer keys or fewer half-lives.",
+    )

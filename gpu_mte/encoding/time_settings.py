@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_mte.encoding.parameter_checks import as_tuple, is_amount, is_whole, require
+from gpu_mte.limits import as_tuple, is_amount, is_whole, require
 
 _UNITS = {"D": 86_400 * 10**9, "h": 3600 * 10**9, "min": 60 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 

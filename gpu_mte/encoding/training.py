@@ -7,10 +7,10 @@ from functools import partial
 from tqdm import tqdm
 
 from gpu_mte.arrays import Array
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.naming import output_names
 from gpu_mte.encoding.output import Features, Layout
-from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes import choose_scheme, choose_totals
 from gpu_mte.encoding.schemes.base import Encodes, Totals
 from gpu_mte.encoding.state import KeySums, State

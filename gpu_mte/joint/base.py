@@ -13,9 +13,9 @@ from gpu_mte.backends.protocol import Backend
 from gpu_mte.base import BaseEncoder
 from gpu_mte.data.frames import Frame, read_frame
 from gpu_mte.encoder import TargetEncoder
-from gpu_mte.encoding.keys.cross import Cross
+from gpu_mte.encoding.batch import Inputs, read_inputs
+from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.encoding.naming import final_names, with_kept_columns
-from gpu_mte.encoding.reading.inputs import Inputs, read_inputs
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.runtimes.fitted import Fitted

@@ -9,13 +9,11 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.base import one_or_all
 from gpu_mte.encoding import training
-from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.keys.column import ColumnKey
-from gpu_mte.encoding.keys.cross import Cross
+from gpu_mte.encoding.batch import Batch, Inputs
+from gpu_mte.encoding.keys.base import ColumnKey, Key
+from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.encoding.keys.words import Words
-from gpu_mte.encoding.reading.batch import Batch
-from gpu_mte.encoding.reading.inputs import Inputs
-from gpu_mte.encoding.reading.schema import build_schema, resolve_columns, wants_search
+from gpu_mte.encoding.schema import build_schema, resolve_columns, wants_search
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.joint.base import ModelEncoder
 from gpu_mte.joint.model import Formula

@@ -9,8 +9,8 @@ import numpy as np
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import FIRST, UNKNOWN
-from gpu_mte.data.objects import is_missing
-from gpu_mte.data.read import read_column
+from gpu_mte.data.frames import read_column
+from gpu_mte.data.plain_columns import is_missing
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.keys.base import Coder, Key
 from gpu_mte.encoding.keys.words import Words

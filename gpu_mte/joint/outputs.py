@@ -9,7 +9,7 @@ import pyarrow as pa
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import Frame
-from gpu_mte.encoding.keys.column import ColumnKey
+from gpu_mte.encoding.keys.base import ColumnKey
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.statistics import Mean

@@ -7,9 +7,8 @@ from typing import Any
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.backends import Backend, NumpyBackend
-from gpu_mte.data.column import EMPTY, NANOSECONDS, Column
-from gpu_mte.data.numbers import as_floats
-from gpu_mte.data.read import read_column
+from gpu_mte.data.column import EMPTY, NANOSECONDS, Column, as_floats
+from gpu_mte.data.frames import read_column
 from gpu_mte.errors import ColumnTypeError
 
 _HOST = NumpyBackend()

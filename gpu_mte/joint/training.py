@@ -8,9 +8,9 @@ from tqdm import tqdm
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import MAX_FOLDS, Response
-from gpu_mte.encoding.reading.batch import Batch
-from gpu_mte.encoding.reading.targets import Target
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.schemes.folds import Folds, is_leave_one_out, make_folds
+from gpu_mte.encoding.targets import Target
 from gpu_mte.errors import warn
 from gpu_mte.joint.design import Design, Sample
 from gpu_mte.joint.model import Formula, JointModel

@@ -10,11 +10,9 @@ from scipy.sparse import csr_array, issparse
 
 from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_instance, namespace, to_host
 from gpu_mte.backends import Backend, Place, select_backend
-from gpu_mte.data.column import INTEGER, Column
-from gpu_mte.data.frames import read_frame
-from gpu_mte.data.numbers import as_floats, read_weights, require_length
+from gpu_mte.data.column import INTEGER, Column, as_floats, require_length
+from gpu_mte.data.frames import read_column, read_frame, read_weights, unwrap
 from gpu_mte.data.plain_columns import read_array
-from gpu_mte.data.read import read_column, unwrap
 from gpu_mte.errors import DataWarning, warn
 from gpu_mte.limits import require_rows
 from gpu_mte.metrics.checks import brief_list

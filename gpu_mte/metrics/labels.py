@@ -9,9 +9,8 @@ import numpy as np
 from gpu_mte.arrays import Array, is_array, to_host
 from gpu_mte.backends import FIRST, Backend, NumpyBackend
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, Column
-from gpu_mte.data.convert import convert
-from gpu_mte.data.read import read_column
-from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.data.frames import read_column
+from gpu_mte.data.vocabulary import Vocabulary, convert
 
 HOST = NumpyBackend()
 NO_LABELS = Vocabulary(EMPTY, np.empty(0, dtype=np.int64))

@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 from typing import Any, Protocol, Self, TypeVar
 
 from gpu_mte.arrays import is_dask
+from gpu_mte.data.frames import place_of
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree, slice_rows
-from gpu_mte.data.read import place_of
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.metrics.batch import IN_BATCHES, Batch, ScoreColumns, read_batch, read_groups, warn_of_column_order
 from gpu_mte.metrics.checks import require_weight

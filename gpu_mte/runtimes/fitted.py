@@ -10,21 +10,19 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import MISSING, Backend
 from gpu_mte.data.column import FLOAT, ValueType
-from gpu_mte.data.doubts.watches import Look, Trained, Watches
 from gpu_mte.data.frames import Frame
+from gpu_mte.data.unseen import Look, Trained, Watches
 from gpu_mte.data.vocabulary import can_always_unite
 from gpu_mte.encoding.as_of import AsOf
-from gpu_mte.encoding.keys.base import Codebook, Coder, Key
-from gpu_mte.encoding.keys.declared import DeclaredPart
+from gpu_mte.encoding.keys.base import Codebook, Coder, DeclaredPart, Key
 from gpu_mte.encoding.listing import Listing
 from gpu_mte.encoding.lookup import Lookup, build_lookups, coder_for, encode
-from gpu_mte.encoding.memory import require_memory_to_serve
 from gpu_mte.encoding.merging import history_of, merge_states, require_not_late, settle, unite_clocks
 from gpu_mte.encoding.naming import output_names
 from gpu_mte.encoding.pruning import compacted, prune
-from gpu_mte.encoding.reading.targets import fixed_priors, warn_of_doubtful_targets
-from gpu_mte.encoding.reading.times import Times, common_type
-from gpu_mte.encoding.state import State
+from gpu_mte.encoding.state import State, require_memory_to_serve
+from gpu_mte.encoding.targets import fixed_priors, warn_of_doubtful_targets
+from gpu_mte.encoding.times import Times, common_type
 from gpu_mte.errors import DataWarning, warn
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.runtimes.python import RowEncoder, RowEncoderAsOf, has_many_combinations

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from gpu_mte.data.frames import read_frame
-from gpu_mte.encoding.reading.schema import Schema
+from gpu_mte.encoding.schema import Schema
 from gpu_mte.errors import warning_from_here
 
 

@@ -1,7 +1,7 @@
 """The policies for unknown and missing values, in the terms that every export needs."""
 
 from gpu_mte.backends.protocol import MISSING, UNKNOWN
-from gpu_mte.encoding.keys.column import SingleKey
+from gpu_mte.encoding.keys.base import SingleKey
 from gpu_mte.encoding.state import State
 
 

@@ -15,24 +15,22 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Parent
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, ValueType, to_arrow
-from gpu_mte.data.doubts.watches import Watches
-from gpu_mte.data.objects import is_missing
-from gpu_mte.data.read import read_column
-from gpu_mte.data.sorted_integers import SortedIntegers
-from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.data.frames import read_column
+from gpu_mte.data.plain_columns import is_missing
+from gpu_mte.data.unseen import Watches
+from gpu_mte.data.vocabulary import SortedIntegers, Vocabulary
 from gpu_mte.encoding.accumulators import Summary
 from gpu_mte.encoding.as_of import POSITION_BITS, POSITION_MASK, AsOf, KeySteps, warn_of_old_rows
 from gpu_mte.encoding.evidence import Activity, without_rare
-from gpu_mte.encoding.keys.base import Coder, Key
-from gpu_mte.encoding.keys.column import ColumnKey, SingleKey
+from gpu_mte.encoding.keys.base import Coder, ColumnKey, Key, SingleKey
 from gpu_mte.encoding.keys.combined import Combinations
 from gpu_mte.encoding.lookup import Lookup
 from gpu_mte.encoding.merging import history_of
 from gpu_mte.encoding.naming import names_by_key, output_names
 from gpu_mte.encoding.output import Layout
-from gpu_mte.encoding.reading.times import Times, common_type
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.statistics import DerivedStatistic, KeyStatistic, Mean, TargetStatistic
+from gpu_mte.encoding.times import Times, common_type
 
 # For these, Python's equality is exact and matches the encoder's, so a value not found really is new.
 _PLAIN_TYPES: dict[str, set[type]] = {

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from sklearn import model_selection
 
-from gpu_mte.data.read import read_column
+from gpu_mte.data.frames import read_column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.keys import KEY_CLASSES
 from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.parameter_checks import as_tuple
 from gpu_mte.encoding.time_settings import Expanding, check_span
 from gpu_mte.errors import warn
+from gpu_mte.limits import as_tuple
 from gpu_mte.runtimes.fitted import Fitted
 
 _SPLITTERS = (

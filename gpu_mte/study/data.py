@@ -10,15 +10,14 @@ from sklearn.model_selection import KFold, StratifiedKFold
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import NumpyBackend
-from gpu_mte.data.column import FLOAT, Column, to_arrow
+from gpu_mte.data.column import FLOAT, Column, as_floats, to_arrow
 from gpu_mte.data.frames import table_in
-from gpu_mte.data.numbers import as_floats
 from gpu_mte.encoder import TargetEncoder
-from gpu_mte.encoding.reading.inputs import read_inputs, warn_if_target_is_a_feature
-from gpu_mte.encoding.reading.schema import build_schema
-from gpu_mte.encoding.reading.targets import read_targets
+from gpu_mte.encoding.batch import read_inputs, warn_if_target_is_a_feature
+from gpu_mte.encoding.schema import build_schema
 from gpu_mte.encoding.schemes.folds import row_numbers
 from gpu_mte.encoding.settings import check_parameters
+from gpu_mte.encoding.targets import read_targets
 
 
 @dataclass(frozen=True)

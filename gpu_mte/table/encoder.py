@@ -10,8 +10,8 @@ from tqdm import tqdm
 from gpu_mte.arrays import Array
 from gpu_mte.backends import Backend
 from gpu_mte.data.frames import table_in
-from gpu_mte.encoding.reading.inputs import Inputs
-from gpu_mte.encoding.reading.schema import build_schema, resolve_columns
+from gpu_mte.encoding.batch import Inputs
+from gpu_mte.encoding.schema import build_schema, resolve_columns
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.joint.base import ModelEncoder
 from gpu_mte.table.outputs import TableOutputs

@@ -10,9 +10,8 @@ import pyarrow as pa
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.protocol import Backend
 from gpu_mte.data.frames import Frame
-from gpu_mte.data.objects import is_missing
-from gpu_mte.encoding.keys.base import Coder
-from gpu_mte.encoding.keys.column import ColumnKey
+from gpu_mte.data.plain_columns import is_missing
+from gpu_mte.encoding.keys.base import Coder, ColumnKey
 from gpu_mte.encoding.output import Layout
 from gpu_mte.joint.base import Outputs
 from gpu_mte.joint.model import JointModel, RowPredictor

@@ -16,10 +16,9 @@ import pyarrow.compute as pc
 from gpu_mte.arrays import to_host
 from gpu_mte.backends import Backend
 from gpu_mte.data.column import FLOAT, NANOSECONDS, TEXT, Column, to_arrow
-from gpu_mte.data.doubts.spelling import means_missing
-from gpu_mte.data.frames import Frame
+from gpu_mte.data.frames import Frame, read_column
 from gpu_mte.data.plain_columns import read_arrow
-from gpu_mte.data.read import read_column
+from gpu_mte.data.spelling import means_missing
 from gpu_mte.errors import ColumnTypeError, DataWarning, warn
 
 _SECONDS, _AMOUNTS, _IN, _LIKE = "seconds", "amounts", "amounts in ", "datetimes like "

@@ -10,9 +10,8 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, Backend
 from gpu_mte.data.column import EMPTY, TEXT, Column
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.keys.base import ColumnKey, Key
 from gpu_mte.encoding.keys.bins import Bins
-from gpu_mte.encoding.keys.column import ColumnKey
 from gpu_mte.encoding.keys.date_part import DatePart
 from gpu_mte.encoding.keys.words import Words
 from gpu_mte.errors import ColumnTypeError

@@ -8,12 +8,11 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import FIRST, MISSING, Backend
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding import training
+from gpu_mte.encoding.batch import Batch, Inputs
+from gpu_mte.encoding.cross_search import search_crosses
+from gpu_mte.encoding.keys.base import ColumnKey
 from gpu_mte.encoding.keys.bins import Bins
-from gpu_mte.encoding.keys.column import ColumnKey
 from gpu_mte.encoding.merging import settle
-from gpu_mte.encoding.reading.batch import Batch
-from gpu_mte.encoding.reading.cross_search import search_crosses
-from gpu_mte.encoding.reading.inputs import Inputs
 from gpu_mte.encoding.schemes import fold_scheme
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import NoTargetError

@@ -6,7 +6,7 @@ from uuid import UUID
 import numpy as np
 import pytest
 
-from gpu_mte.data.read import read_column
+from gpu_mte.data.frames import read_column
 from gpu_mte.errors import ColumnTypeError
 
 N_ROWS = 20_000

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from gpu_mte.data.doubts.spelling import MISSING_SPELLING, KnownSpellings, show
+from gpu_mte.data.spelling import MISSING_SPELLING, KnownSpellings
+from gpu_mte.errors import show
 
 NOON = dt.datetime(2024, 5, 1, 12)
 

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 
 from benchmarks import quality
 from gpu_mte import TargetEncoder
-from gpu_mte.encoding.reading import cross_search
+from gpu_mte.encoding import cross_search
 from tests import public_tables
 
 

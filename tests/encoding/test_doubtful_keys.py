@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 from benchmarks import tables
 from gpu_mte import DataWarning, Expanding, JointEncoder, TableEncoder, TargetEncoder, load
-from gpu_mte.data.doubts.unseen import rows_to_watch
+from gpu_mte.data.unseen import rows_to_watch
 from gpu_mte.errors import warning_from_here
 from tests import public_tables
 from tests.containers import CONTAINERS, column

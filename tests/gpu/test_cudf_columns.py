@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from gpu_mte.arrays import to_host
 from gpu_mte.backends import FIRST, MISSING, select_backend
 from gpu_mte.data.column import EMPTY, to_numpy
-from gpu_mte.data.read import read_column
+from gpu_mte.data.frames import read_column
 from gpu_mte.data.vocabulary import Vocabulary
 from tests.doubles import recording
 

@@ -16,7 +16,7 @@ LEVELS = 40
 @pytest.fixture(autouse=True)
 def _fixed_sample(monkeypatch):
     """`transform` copies a bounded sample of its codes, which in jobs this small would be all of them."""
-    monkeypatch.setattr("gpu_mte.data.doubts.watches.rows_to_watch", lambda n, *_: slice(0, n, max(n // 50, 1)))
+    monkeypatch.setattr("gpu_mte.data.unseen.rows_to_watch", lambda n, *_: slice(0, n, max(n // 50, 1)))
 
 
 def make_frame(cudf, n_rows):

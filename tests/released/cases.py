@@ -4,7 +4,9 @@ The files were made from these rows, so a change here needs `make_files.py` to b
 """
 
 import datetime as dt
+import gzip
 import inspect
+import pickle
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cache
@@ -177,14 +179,14 @@ def served_rows(case):
     return rows(case.served)[list(case.keys)].head(6).to_dict("records")
 
 
-def labels(batch):
-    grade = rows(batch)["grade"].to_numpy(dtype=object)
-    return grade, np.where(rows(batch)["shop"] == 0, np.roll(grade, 1), grade)
-
-
 def parameters_of(function):
     """Each parameter's name, kind and default."""
     return [
         [parameter.name, parameter.kind.name, None if parameter.default is parameter.empty else repr(parameter.default)]
         for parameter in inspect.signature(function).parameters.values()
     ]
+
+
+def unpickle(name):
+    """An object that `make_pickles.py` stored."""
+    return pickle.loads(pickle.loads(gzip.decompress((FILES / "pickles.gz").read_bytes()))[name])

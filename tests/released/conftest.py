@@ -1,1 +1,1 @@
-collect_ignore = ["make_files.py"]  # A script, which runs against the release.
+collect_ignore = ["make_files.py", "make_pickles.py"]  # Scripts, which run against a release.

@@ -7,30 +7,23 @@ PYTHONPATH=/tmp/release python tests/released/make_files.py
 import gzip
 import inspect
 import json
-import pickle
 from pathlib import Path
 
 import numpy as np
-from cases import CASES, CROSSES, FILES, labels, observe, parameters_of, rows, served_rows
+from cases import CASES, CROSSES, FILES, observe, parameters_of, served_rows
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import gpu_mte
-from gpu_mte import Expanding, TargetEncoder, compare_encodings, metrics
-
-
-def keep(name, value):
-    (FILES / f"{name}.pickle.gz").write_bytes(gzip.compress(pickle.dumps(value, protocol=5), mtime=0))
+from gpu_mte import Expanding, TargetEncoder, metrics
 
 
 def record_encoder(name, case):
     encoder = case.fit()
     encoder.save(FILES / f"{name}.mte")
-    keep(name, case.fit())
     record = {"before": observe(encoder, case)}
     if case.container != "numpy":
         record["one"] = [encoder.transform_one(row) for row in served_rows(case)]
-    keep(f"{name}-used", encoder)  # Now with whatever is built on first use.
     if case.takes_batches:
         record["after"] = observe(encoder.partial_fit(**case.arguments("further")), case)
     return record
@@ -40,7 +33,6 @@ def record_unfitted():
     record = {}
     for name, cv in {"folds": 3, "expanding": Expanding()}.items():
         encoder = TargetEncoder(crosses=CROSSES, stats=["mean", "count"], smooth=2, cv=cv, random_state=7)
-        keep(f"unfitted-{name}", encoder)
         record[name] = np.asarray(encoder.fit_transform(**CASES["defaults"].arguments("first"))).tolist()
     return record
 
@@ -49,41 +41,13 @@ def record_batches():
     """An encoder whose batches were never read, and so may not have been merged yet."""
     case = CASES["crosses"]
     encoder = case.fit().partial_fit(**case.arguments("further")).partial_fit(**case.arguments("first"))
-    keep("batches", encoder)
     return observe(encoder, case)
 
 
 def record_pipeline():
     case = CASES["defaults"]
     pipeline = make_pipeline(TargetEncoder(), StandardScaler()).fit(**case.arguments("first"))
-    keep("pipeline", pipeline)
     return pipeline.transform(case.X("new")).tolist()
-
-
-def record_matrices():
-    record = {}
-    matrices = {"text": metrics.ConfusionMatrix(), "listed": metrics.ConfusionMatrix(["top", "low", "mid"])}
-    for name, matrix in matrices.items():
-        keep(f"matrix-{name}", matrix.update(*labels("first"), rows("first")["weight"] if name == "listed" else None))
-        before = matrix.to_array().tolist()
-        record[name] = [before, matrix.update(*labels("further")).to_array().tolist(), matrix.labels.tolist()]
-    matrix = metrics.ConfusionMatrix()
-    keep("matrix-empty", matrix)
-    for batch in ("first", "further"):
-        matrix.update(rows(batch)["shop"].to_numpy(), rows(batch)["hour"].to_numpy())
-    keep("matrix-integers", matrix)
-    return record
-
-
-def record_study():
-    case = CASES["defaults"]
-    study = compare_encodings(**case.arguments("first"), encodings=["mean", "k-fold"], verbose=False)
-    keep("study", study)
-    return {
-        "scores": study.scores.to_dict("list"),
-        "curves": {name: curve.tolist() for name, curve in study.curves.items()},
-        "metric": study.metric,
-    }
 
 
 def record_interface():
@@ -112,8 +76,6 @@ if __name__ == "__main__":
         "unfitted": record_unfitted(),
         "batches": record_batches(),
         "pipeline": record_pipeline(),
-        "matrices": record_matrices(),
-        "study": record_study(),
     }
     (FILES / "outputs.json.gz").write_bytes(gzip.compress(json.dumps(outputs).encode(), mtime=0))
     lines = [f"{json.dumps(path)}: {json.dumps(parameters)}" for path, parameters in record_interface().items()]

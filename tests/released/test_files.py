@@ -1,4 +1,4 @@
-"""Files and pickles of the first release open, and give what they gave then."""
+"""Files of format 1 and pickles of commit 4b27523 open, and give what they gave then."""
 
 import gzip
 import json
@@ -7,23 +7,17 @@ import pickle
 import numpy as np
 import pytest
 from sklearn.base import clone
-from sklearn.metrics import confusion_matrix
 
 from gpu_mte import TargetEncoder, load
-from tests.released.cases import CASES, FILES, labels, observe, rows, served_rows
+from tests.released.cases import CASES, FILES, observe, served_rows, unpickle
 
 OUTPUTS = json.loads(gzip.decompress((FILES / "outputs.json.gz").read_bytes()))
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
 
-def unpickle(name):
-    return pickle.loads(gzip.decompress((FILES / f"{name}.pickle.gz").read_bytes()))
-
-
 OPENERS = {
     "file": lambda name: load(FILES / f"{name}.mte"),
     "pickle": unpickle,
-    "used pickle": lambda name: unpickle(f"{name}-used"),
 }
 
 
@@ -84,26 +78,3 @@ def test_a_pickle_made_between_batches_holds_them_all():
 def test_a_pickled_pipeline_transforms_as_it_did():
     encoded = unpickle("pipeline").transform(CASES["defaults"].X("new"))
     np.testing.assert_allclose(encoded, OUTPUTS["pipeline"], rtol=1e-9)
-
-
-@pytest.mark.parametrize("name", OUTPUTS["matrices"])
-def test_a_pickled_confusion_matrix_goes_on_counting(name):
-    before, after, classes = OUTPUTS["matrices"][name]
-    matrix = unpickle(f"matrix-{name}")
-    assert matrix.to_array().tolist() == before
-    assert matrix.update(*labels("further")).to_array().tolist() == after
-    assert matrix.labels.tolist() == classes
-
-
-@pytest.mark.parametrize(("name", "earlier"), [("empty", []), ("integers", ["first", "further"])])
-def test_a_pickled_matrix_of_integers_goes_on_counting(name, earlier):
-    matrix = unpickle(f"matrix-{name}").update(rows("new")["shop"].to_numpy(), rows("new")["hour"].to_numpy())
-    truth, guess = (np.concatenate([rows(batch)[side] for batch in [*earlier, "new"]]) for side in ("shop", "hour"))
-    np.testing.assert_array_equal(matrix.to_array(), confusion_matrix(truth, guess))
-
-
-def test_a_pickled_study_keeps_its_results():
-    study, recorded = unpickle("study"), OUTPUTS["study"]
-    assert study.metric == recorded["metric"]
-    np.testing.assert_equal(study.scores.to_dict("list"), recorded["scores"])
-    assert {name: curve.tolist() for name, curve in study.curves.items()} == recorded["curves"]

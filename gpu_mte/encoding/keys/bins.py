@@ -12,10 +12,8 @@ import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.backends import Backend
-from gpu_mte.data.column import EMPTY, FLOAT, Column
-from gpu_mte.data.numbers import as_floats
-from gpu_mte.encoding.keys.base import Calibration
-from gpu_mte.encoding.keys.column import MAX_CALIBRATION_ROWS, SingleKey
+from gpu_mte.data.column import EMPTY, FLOAT, Column, as_floats
+from gpu_mte.encoding.keys.base import MAX_CALIBRATION_ROWS, Calibration, SingleKey
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Keys whose categories are combinations of the categories of other keys."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,9 +10,9 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend, pair_words
 from gpu_mte.data.column import INTEGER, Column, array_column
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.keys.base import Codebook, Coder, Key, Recodings
-from gpu_mte.encoding.keys.column import as_key
+from gpu_mte.encoding.keys.base import Codebook, Coder, Key, Recodings, as_key
 from gpu_mte.encoding.settings import Settings
+from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True)
@@ -126,3 +126,24 @@ class CombinedKey(Key):
             if np.any((step.values < 0) | (step.values >= left * right)):
                 raise ValueError("a combination refers to a category that does not exist")
         return Combinations(tuple(vocabularies), tuple(part_sizes[1:]))
+
+
+class Cross(CombinedKey):
+    """Each combination of its members is a category, which shrinks toward their average."""
+
+    kind = "cross"
+
+    @cached_property
+    def parts(self) -> tuple[Key, ...]:
+        return tuple(map(as_key, self.members))
+
+    @property
+    def parents(self) -> tuple[Key, ...]:
+        return self.parts
+
+    @property
+    def given(self) -> Any:
+        return self.members
+
+    def label(self, labels: Mapping[Hashable, str]) -> str:
+        return "_x_".join(part.label(labels) for part in self.parts)

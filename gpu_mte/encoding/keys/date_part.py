@@ -12,9 +12,8 @@ import pyarrow.compute as pc
 from gpu_mte.arrays import to_host
 from gpu_mte.backends import FIRST, Backend
 from gpu_mte.data.column import EMPTY, NANOSECONDS, Column, ValueType, require_same_kind
-from gpu_mte.data.read import read_column
-from gpu_mte.encoding.keys.base import Calibration
-from gpu_mte.encoding.keys.column import SingleKey
+from gpu_mte.data.frames import read_column
+from gpu_mte.encoding.keys.base import Calibration, SingleKey
 from gpu_mte.errors import ColumnTypeError
 
 # For each part: how to take it from an Arrow array, and from one datetime.

@@ -3,8 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.keys.column import as_key
+from gpu_mte.encoding.keys.base import Key, as_key
 from gpu_mte.encoding.keys.combined import CombinedKey
 from gpu_mte.sharing import cached_property
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from gpu_mte.backends import Backend
 from gpu_mte.data.column import Column
-from gpu_mte.encoding.keys.base import Calibration
-from gpu_mte.encoding.keys.column import SingleKey
+from gpu_mte.encoding.keys.base import Calibration, SingleKey
 
 _WORD = re.compile(r"\w+")
 

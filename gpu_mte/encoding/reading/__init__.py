@@ -1,1 +1,1 @@
-"""The parameters and arguments of a fit, read and checked into a `Batch`."""
+"""Temporary: goes with the last import of it."""

@@ -1,8 +1,7 @@
 """Which rows a training row may use. A new scheme is a file here, and a case in `choose_scheme`."""
 
 from gpu_mte.backends import MAX_FOLDS
-from gpu_mte.encoding.reading.batch import Batch
-from gpu_mte.encoding.reading.time_doubts import warn_of_rows_without_past
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.schemes.base import Encodes, Scheme, Totals
 from gpu_mte.encoding.schemes.expanding import ExpandingScheme, TimedTotals
 from gpu_mte.encoding.schemes.folds import Folds, is_leave_one_out, make_folds
@@ -13,6 +12,7 @@ from gpu_mte.encoding.schemes.shuffled import ShuffledScheme
 from gpu_mte.encoding.schemes.splits import SplitScheme
 from gpu_mte.encoding.schemes.swept import SweptScheme, sweeps_for
 from gpu_mte.encoding.time_settings import Expanding
+from gpu_mte.encoding.times import warn_of_rows_without_past
 from gpu_mte.errors import warn
 
 

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import UNKNOWN, Backend, Response
 from gpu_mte.encoding.accumulators import Accumulator, Cells, Summary, summarise
+from gpu_mte.encoding.batch import Batch, require_memory
 from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, choose_strength
 from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.memory import require_memory
 from gpu_mte.encoding.output import Features, add_noise, target_std
-from gpu_mte.encoding.reading.batch import Batch
-from gpu_mte.encoding.reading.targets import Target, TargetSpec, fixed_priors
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.encoding.targets import Target, TargetSpec, fixed_priors
 from gpu_mte.encoding.time_settings import Span
 from gpu_mte.sharing import cached_property
 

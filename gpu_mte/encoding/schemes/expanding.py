@@ -7,14 +7,14 @@ from itertools import pairwise
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import FIRST, UNKNOWN, Decay, Response
 from gpu_mte.encoding.accumulators import SPREAD, Cells, Summary, Window, summarise, summarise_windows
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.evidence import STRENGTH_WITHOUT_PAST, Activity, Evidence, strength_of_absent_class
-from gpu_mte.encoding.history import History, TimedRows
 from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes.base import Scheme, TargetRows, Totals
 from gpu_mte.encoding.schemes.timed_sums import ROUNDING_MARGIN, TimedSums
 from gpu_mte.encoding.schemes.timeline import Timeline
 from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.encoding.times import History, TimedRows
 from gpu_mte.limits import MOST_HALF_LIVES
 from gpu_mte.sharing import cached_property
 

@@ -10,10 +10,9 @@ from gpu_mte.arrays import Array, is_instance, to_host
 from gpu_mte.backends import FIRST, MAX_FOLDS, Backend, Deal, DealtFolds, Response, scramble
 from gpu_mte.data.column import Column, to_numpy
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.reading.batch import Batch
-from gpu_mte.encoding.reading.inputs import Inputs
-from gpu_mte.encoding.reading.targets import Target
+from gpu_mte.encoding.batch import Batch, Inputs
 from gpu_mte.encoding.settings import TrainingOptions
+from gpu_mte.encoding.targets import Target
 from gpu_mte.limits import require_host_memory
 
 

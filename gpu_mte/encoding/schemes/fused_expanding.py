@@ -9,6 +9,7 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.past import OverallPast, Past
 from gpu_mte.backends.protocol import UNKNOWN
 from gpu_mte.encoding.accumulators import SPREAD, Summary
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.evidence import (
     STRENGTH_WITHOUT_PAST,
     Activity,
@@ -17,16 +18,15 @@ from gpu_mte.encoding.evidence import (
     Evidence,
     strength_of_absent_class,
 )
-from gpu_mte.encoding.history import History, TimedRows
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.output import Layout
-from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes.base import Scheme, TargetRows
 from gpu_mte.encoding.schemes.ordered import Order
 from gpu_mte.encoding.schemes.timed_sums import ROUNDING_MARGIN
 from gpu_mte.encoding.schemes.timeline import CHECKPOINT_WEIGHTS
 from gpu_mte.encoding.state import KeySums, State
 from gpu_mte.encoding.statistics import Mean
+from gpu_mte.encoding.times import History, TimedRows
 
 
 def fused_past(batch: Batch) -> Past | None:

@@ -2,9 +2,9 @@
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.encoding.accumulators import Cells, Summary, Unmergeable, leave_folds_out, summarise
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.evidence import Centre, Evidence
 from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes.base import Scheme, TargetRows, require_other_rows
 from gpu_mte.encoding.schemes.folds import Folds
 

@@ -14,7 +14,7 @@ from gpu_mte.encoding.accumulators import (
     summarise,
     summarise_windows,
 )
-from gpu_mte.encoding.reading.batch import Batch
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.schemes.base import TargetRows, require_other_rows
 from gpu_mte.encoding.schemes.folds import Folds
 from gpu_mte.encoding.schemes.ordered import Order, OrderedScheme, first_of_run

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.protocol import Response
 from gpu_mte.encoding.accumulators import Summary
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.evidence import Evidence
 from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes.base import Scheme, TargetRows
 from gpu_mte.sharing import cached_property
 

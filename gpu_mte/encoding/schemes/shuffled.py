@@ -2,7 +2,7 @@
 
 from gpu_mte.arrays import Array
 from gpu_mte.encoding.accumulators import Summary, Window, summarise_windows
-from gpu_mte.encoding.reading.batch import Batch
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.schemes.base import TargetRows
 from gpu_mte.encoding.schemes.folds import random_order
 from gpu_mte.encoding.schemes.ordered import Order, OrderedScheme

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from gpu_mte.arrays import Array
 from gpu_mte.encoding.accumulators import Cells, Summary
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.evidence import Evidence
 from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.reading.batch import Batch
 from gpu_mte.encoding.schemes.base import Scheme, TargetRows, require_other_rows
 from gpu_mte.encoding.schemes.folds import Folds
 

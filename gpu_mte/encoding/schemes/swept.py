@@ -10,17 +10,17 @@ import numpy as np
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import UNKNOWN, Response
 from gpu_mte.encoding.accumulators import SPREAD, Summary
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.evidence import STRENGTH_WITHOUT_PAST, Activity, strength_of_absent_class
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.output import Features, Layout
-from gpu_mte.encoding.reading.batch import Batch
-from gpu_mte.encoding.reading.targets import fixed_priors
 from gpu_mte.encoding.schemes.base import Encodes, TargetRows
 from gpu_mte.encoding.schemes.expanding import TimedTotals
 from gpu_mte.encoding.schemes.timed_sums import ROUNDING_MARGIN
 from gpu_mte.encoding.schemes.timeline import Timeline
 from gpu_mte.encoding.state import KeySums
 from gpu_mte.encoding.statistics import Mean
+from gpu_mte.encoding.targets import fixed_priors
 from gpu_mte.limits import MOST_HALF_LIVES
 from gpu_mte.sharing import cached_property
 

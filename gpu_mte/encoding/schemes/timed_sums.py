@@ -6,12 +6,11 @@ from typing import Any
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import UNKNOWN, Backend, Response
 from gpu_mte.encoding.accumulators import Cells, Summary, summarise
-from gpu_mte.encoding.history import TimedRows
-from gpu_mte.encoding.reading.times import Clock
 from gpu_mte.encoding.schemes.base import TargetRows
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums
 from gpu_mte.encoding.time_settings import Span
+from gpu_mte.encoding.times import Clock, TimedRows
 from gpu_mte.limits import MOST_HALF_LIVES
 from gpu_mte.sharing import cached_property
 

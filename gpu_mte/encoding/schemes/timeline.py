@@ -11,9 +11,9 @@ import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.backends import Backend, Response
-from gpu_mte.encoding.reading.times import LAST_TICK, Clock, Times
 from gpu_mte.encoding.schemes.ordered import Order, first_of_run
 from gpu_mte.encoding.time_settings import TimeRule
+from gpu_mte.encoding.times import LAST_TICK, Clock, Times
 from gpu_mte.sharing import cached_property
 
 CHECKPOINT_WEIGHTS = np.array([4.0**power for power in range(2, 32)]) - 1e-6

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array, is_dask, is_instance, namespace, to_host
 from gpu_mte.backends import Backend
-from gpu_mte.data.read import place_of
+from gpu_mte.data.frames import place_of
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import DataWarning, warn
 from gpu_mte.metrics.averaging import Averaging

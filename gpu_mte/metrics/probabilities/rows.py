@@ -12,8 +12,7 @@ from scipy.sparse import issparse
 from gpu_mte.arrays import Array, is_array, is_cupy, is_dask, take, to_host
 from gpu_mte.backends import Backend, Result
 from gpu_mte.data.column import INTEGER, Column
-from gpu_mte.data.numbers import read_weights
-from gpu_mte.data.read import place_of, read_column
+from gpu_mte.data.frames import place_of, read_column, read_weights
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.limits import explain_memory_errors, require_rows
 from gpu_mte.metrics.batch import column_names, deliver, is_on_device, n_rows_of, read_indicators, read_target

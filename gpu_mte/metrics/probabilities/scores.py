@@ -12,10 +12,8 @@ from scipy.sparse import issparse
 from gpu_mte.arrays import Array, is_array, is_cupy, is_instance, namespace, to_host
 from gpu_mte.backends import Backend, Place, Result, select_backend
 from gpu_mte.backends.threads import blocks
-from gpu_mte.data.column import DECIMAL, EMPTY
-from gpu_mte.data.frames import read_frame
-from gpu_mte.data.numbers import as_floats
-from gpu_mte.data.read import read_column, unwrap
+from gpu_mte.data.column import DECIMAL, EMPTY, as_floats
+from gpu_mte.data.frames import read_column, read_frame, unwrap
 from gpu_mte.errors import ColumnTypeError
 from gpu_mte.metrics.labels import HOST
 

@@ -9,11 +9,9 @@ import numpy as np
 from gpu_mte.arrays import to_host
 from gpu_mte.backends.protocol import FIRST, UNKNOWN
 from gpu_mte.data.column import FLOAT, INTEGER
-from gpu_mte.data.convert import convert
-from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.keys.base import Calibration, Key
+from gpu_mte.data.vocabulary import Vocabulary, convert
+from gpu_mte.encoding.keys.base import Calibration, ColumnKey, Key, SingleKey
 from gpu_mte.encoding.keys.bins import Bins
-from gpu_mte.encoding.keys.column import ColumnKey, SingleKey
 from gpu_mte.encoding.state import State
 from gpu_mte.errors import ExportError
 from gpu_mte.runtimes.onnx.graph import Graph

@@ -11,7 +11,7 @@ from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.lookup import Lookup, build_lookups
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.pruning import compacted
-from gpu_mte.encoding.reading.schema import Schema
+from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.statistics import DerivedStatistic
 from gpu_mte.errors import ExportError

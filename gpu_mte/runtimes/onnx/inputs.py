@@ -9,10 +9,10 @@ import numpy as np
 from gpu_mte.backends.numpy_backend import NumpyBackend
 from gpu_mte.backends.protocol import FIRST
 from gpu_mte.data.column import EMPTY
-from gpu_mte.data.read import read_column
+from gpu_mte.data.frames import read_column
 from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.encoding.keys.base import ColumnKey
 from gpu_mte.encoding.keys.bins import Bins
-from gpu_mte.encoding.keys.column import ColumnKey
 from gpu_mte.encoding.state import State
 from gpu_mte.errors import DataWarning, ExportError, warn
 from gpu_mte.runtimes.onnx.codes import unsupported_key

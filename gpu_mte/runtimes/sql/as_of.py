@@ -13,8 +13,7 @@ from sqlglot import exp
 from gpu_mte.encoding.accumulators import Summary
 from gpu_mte.encoding.as_of import AsOf
 from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, fewest_rows
-from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.keys.column import ColumnKey
+from gpu_mte.encoding.keys.base import ColumnKey, Key
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.statistics import DerivedStatistic, KeyStatistic, TargetStatistic
 from gpu_mte.runtimes.sql.dialect import Sql

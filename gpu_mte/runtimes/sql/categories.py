@@ -12,11 +12,9 @@ import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.data.column import DECIMAL, INTEGER, ValueType
-from gpu_mte.data.convert import convert
-from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.keys.base import Calibration
+from gpu_mte.data.vocabulary import Vocabulary, convert
+from gpu_mte.encoding.keys.base import Calibration, ColumnKey, SingleKey
 from gpu_mte.encoding.keys.bins import Bins
-from gpu_mte.encoding.keys.column import ColumnKey, SingleKey
 from gpu_mte.encoding.keys.date_part import DatePart
 from gpu_mte.errors import ExportError
 from gpu_mte.runtimes.sql.dialect import Dialect, Sql

@@ -9,8 +9,7 @@ from sqlglot import exp
 from gpu_mte.arrays import Array
 from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN
 from gpu_mte.data.column import EMPTY
-from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.keys.column import SingleKey
+from gpu_mte.encoding.keys.base import Key, SingleKey
 from gpu_mte.encoding.lookup import Lookup
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.state import State

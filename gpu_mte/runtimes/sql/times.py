@@ -10,8 +10,8 @@ import pyarrow as pa
 from gpu_mte.data.column import FLOAT, INTEGER, ValueType
 from gpu_mte.encoding.as_of import AsOf
 from gpu_mte.encoding.merging import history_of
-from gpu_mte.encoding.reading.times import LAST_TICK
 from gpu_mte.encoding.state import State
+from gpu_mte.encoding.times import LAST_TICK
 from gpu_mte.errors import ExportError
 from gpu_mte.runtimes.sql.categories import wrong_kind
 from gpu_mte.runtimes.sql.dialect import Dialect, Sql

@@ -10,15 +10,15 @@ from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Backend
 from gpu_mte.data.frames import Frame
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.lookup import Lookup, coder_for
-from gpu_mte.encoding.pruning import compacted
 from gpu_mte.encoding.state import State
 from gpu_mte.runtimes.fitted import Fitted
-from gpu_mte.storage.state import saved_bytes
 
 
-def describe_keys(fitted: Fitted, new_rows: tuple[Frame, Backend] | None) -> dict[str, list[Any]]:
+def describe_keys(
+    fitted: Fitted, sizes: dict[Key, int], new_rows: tuple[Frame, Backend] | None
+) -> dict[str, list[Any]]:
     state, keys = fitted.state, fitted.schema.output_keys
-    total, sizes = float(state.overall.counts[0] + _waiting_weights(state).sum()), saved_bytes(compacted(state))
+    total = float(state.overall.counts[0] + _waiting_weights(state).sum())
     categories = {key: _category_counts(state, key) for key in keys}
     columns: dict[str, list[Any]] = {
         "key": [key.label(state.schema.labels) for key in keys],

@@ -1,24 +1,123 @@
-"""One batch of training rows, read and checked: its targets, weights and times."""
+"""The arguments of a fit, read and checked into a `Batch`: its targets, weights and times."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gpu_mte.arrays import Array
+import numpy as np
+
+from gpu_mte.arrays import Array, is_instance
 from gpu_mte.backends import Backend
-from gpu_mte.data.numbers import read_weights
-from gpu_mte.encoding.keys.base import Calibration, Codebook, Coder, Key
-from gpu_mte.encoding.keys.column import ColumnKey, calibration_rows, fixed_vocabularies
-from gpu_mte.encoding.reading.cross_search import search_crosses
-from gpu_mte.encoding.reading.inputs import Inputs, warn_if_target_is_a_feature
-from gpu_mte.encoding.reading.schema import Schema, build_schema, wants_search
-from gpu_mte.encoding.reading.targets import Target, TargetSpec, read_targets, warn_of_doubtful_targets
-from gpu_mte.encoding.reading.time_doubts import warn_of_far_time, warn_of_long_wait
-from gpu_mte.encoding.reading.times import Times
+from gpu_mte.data.column import Column, require_length
+from gpu_mte.data.frames import Frame, read_column, read_frame, read_weights
+from gpu_mte.encoding.accumulators import SPREAD
+from gpu_mte.encoding.cross_search import search_crosses
+from gpu_mte.encoding.keys.base import (
+    Calibration,
+    Codebook,
+    Coder,
+    ColumnKey,
+    Key,
+    calibration_rows,
+    fixed_vocabularies,
+)
+from gpu_mte.encoding.output import Layout
+from gpu_mte.encoding.schema import Schema, build_schema, wants_search
 from gpu_mte.encoding.settings import Settings, TrainingOptions, check_parameters
+from gpu_mte.encoding.targets import Target, TargetSpec, read_targets, warn_of_doubtful_targets
 from gpu_mte.encoding.time_settings import Expanding, TimeRule
-from gpu_mte.errors import NoTargetError
+from gpu_mte.encoding.times import Times, warn_of_far_time, warn_of_long_wait
+from gpu_mte.errors import DataWarning, NoTargetError, warn
+from gpu_mte.limits import IN_BATCHES, require_host_memory
 from gpu_mte.sharing import cached_property
+
+
+class TargetNames(list[Hashable]):
+    """A list that names columns if X has them, even where it is as long as a small batch."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    source: Any
+    """X as it was passed."""
+    frame: Frame
+    side_columns: tuple[Hashable, ...]
+    targets: list[Column]
+    has_target_names: bool
+    sample_weight: Column | None = None
+    groups: Column | None = None
+    fold_ids: Column | None = None
+    time: Column | None = None
+
+
+def read_inputs(X: Any, y: Any, **extras: Any) -> Inputs:
+    """`extras` are `sample_weight`, `groups`, `fold_ids` and `time`."""
+    frame = read_frame(X)
+    if y is None:
+        raise ValueError("TargetEncoder requires y to be passed, but the target y is None.")
+    side_columns = list(_target_names(y, frame))
+    targets, has_names = ([frame.column(name) for name in side_columns], True) if side_columns else _read_targets(y)
+    columns = {}
+    for argument, value in extras.items():
+        if is_name(value):
+            side_columns.append(value)
+            columns[argument] = frame.column(value)
+        elif value is not None:
+            columns[argument] = read_column(value, argument)
+    for column in [*targets, *columns.values()]:
+        require_length(column, frame.n_rows)
+    return Inputs(X, frame, tuple(dict.fromkeys(side_columns)), targets, has_names, **columns)
+
+
+def is_name(value: Any) -> bool:
+    return isinstance(value, str | int | np.integer)
+
+
+def settle_names(y: Any, known: Collection[Hashable]) -> Any:
+    """`y` as `TargetNames` if it lists only these names."""
+    is_short = isinstance(y, list | tuple) and 0 < len(y) <= len(known)
+    return TargetNames(y) if is_short and all(isinstance(name, str) and name in known for name in y) else y
+
+
+def warn_if_target_is_a_feature(inputs: Inputs, features: tuple[Hashable, ...]) -> None:
+    for target in inputs.targets if inputs.has_target_names else ():
+        if isinstance(target.name, str) and target.name in features:
+            warn(
+                f"X has a column {target.name!r}, named like the target. If it is the target, using it leaks: "
+                f"pass y={target.name!r}, or drop it from X.",
+                DataWarning,
+            )
+
+
+def _target_names(y: Any, frame: Frame) -> list[Hashable]:
+    if is_name(y):
+        return [y]
+    if isinstance(y, TargetNames) and all(name in frame for name in y):
+        return y
+    if isinstance(y, tuple) and len(y) != frame.n_rows and y in frame.names:
+        return [y]
+    if not isinstance(y, list | tuple) or not 0 < len(y) < len(frame.names):
+        return []
+    if not all(isinstance(name, str) for name in y) or len(set(y)) < len(y):
+        return []
+    if len(y) != frame.n_rows:
+        return list(y) if any(name in frame for name in y) else []
+    if all(name in frame for name in y):
+        raise ValueError(f"y={y!r} could be column names or one label per row. Pass X[{y!r}], or an array of labels.")
+    return []
+
+
+def _read_targets(y: Any) -> tuple[list[Column], bool]:
+    """The columns, and whether their names are the user's."""
+    if is_instance(y, "pandas", "Categorical"):  # As a table it would become plain objects.
+        return [read_column(y, "y")], False
+    table = read_frame(y)
+    if not table.names:
+        raise ValueError("y has no columns. Pass one target value for each row.")
+    if table.has_names:
+        return [table.column(name) for name in table.names], True
+    names = ["y"] if len(table.names) == 1 else [f"y{position}" for position in table.names]
+    return [read_column(table.native_column(position), name) for position, name in enumerate(names)], False
 
 
 @dataclass(frozen=True)
@@ -230,3 +329,36 @@ def _read_times(
     if rule.label_time is not None:
         times = times.with_labels(frame.column(rule.label_time), _has_label(targets), backend)
     return times.fine_enough_for(rule.refresh)
+
+
+_COPIES_WITH_SPREAD, _COPIES_WITH_OTHERS = 1.3, 2.5
+"""Of a table of folds. Only plain sums leave each fold out in place."""
+_COUNT_SHARE = 0.7
+"""A table of folds that only counts classes is narrower than float64."""
+
+
+def require_memory(batch: Batch, key: Key | None, size: int, n_folds: int, row_copies: float, encodes: bool) -> None:
+    """`row_copies` is how many summaries the scheme holds for each row. Without a key, only the rows are counted."""
+    if batch.backend.on_device:
+        return  # A device does not overcommit, so the allocation itself fails.
+    settings, for_rows, for_table = batch.settings, 0.0, 0.0
+    for spec in batch.specs:
+        accumulators = settings.accumulators(spec.type)
+        summary_bytes = 8 * (1 + spec.width + sum(accumulator.width(spec.type) for accumulator in accumulators))
+        copies = 1.0
+        if n_folds > 1 and accumulators:
+            copies = _COPIES_WITH_SPREAD if accumulators == (SPREAD,) else _COPIES_WITH_OTHERS
+        elif n_folds > 1 and spec.classes is not None and batch.weights is None:
+            copies = _COUNT_SHARE
+        for_rows = max(for_rows, batch.n_rows * row_copies * summary_bytes)
+        for_table = max(for_table, size * n_folds * copies * summary_bytes)
+    if encodes:
+        layout = Layout.of(batch.schema, settings, batch.specs)
+        for_rows += batch.n_rows * len(layout.keys) * layout.key_width * (4 if settings.dtype == "float32" else 8)
+    if key is not None and for_table > for_rows:
+        what = f"Fitting the {size:,} categories of {key.given!r}"
+        remedy = "Group the rare categories or classes, or use fewer folds or statistics."
+    else:
+        what = f"Encoding {batch.n_rows:,} rows" + (", each with sums of its own," if row_copies else "")
+        remedy = f"Use cv=5, or group the rare classes. {IN_BATCHES}" if row_copies else IN_BATCHES
+    require_host_memory(int(for_rows + for_table), what, remedy)

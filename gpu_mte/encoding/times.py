@@ -1,18 +1,21 @@
-"""The time of each row and of its label, and lengths of time in their unit."""
+"""The times of rows and labels, and the rows that a state holds back until their labels are usable."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from operator import add
 from typing import Any
 
 import numpy as np
 
-from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends import Backend
-from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, NANOSECONDS, Column, ValueType, to_numpy
-from gpu_mte.data.numbers import as_floats
-from gpu_mte.encoding.time_settings import Span
-from gpu_mte.errors import ColumnTypeError
+from gpu_mte.arrays import Array, namespace, to_host
+from gpu_mte.backends import Backend, Response
+from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, NANOSECONDS, Column, ValueType, as_floats, to_numpy
+from gpu_mte.encoding.settings import Settings
+from gpu_mte.encoding.statistics import KeyStatistic
+from gpu_mte.encoding.targets import Target
+from gpu_mte.encoding.time_settings import Span, TimeRule
+from gpu_mte.errors import ColumnTypeError, DataWarning, warn
 
 ROW_ORDER = ValueType("row order")
 LAST_TICK = 2**63 - 1
@@ -178,3 +181,132 @@ def common_type(*times: Times) -> ValueType:
 def in_one_unit(*times: Times) -> Sequence[Times]:
     type = common_type(*times)
     return [other.converted(type) for other in times]
+
+
+@dataclass(frozen=True)
+class TimedRows:
+    times: Times
+    weights: Array | None
+    targets: tuple[Target, ...]
+
+    def __len__(self) -> int:
+        return len(self.times.ticks)
+
+    @classmethod
+    def join(cls, a: "TimedRows", b: "TimedRows") -> "TimedRows":
+        """Their targets must be alike."""
+        xp = namespace(a.times.ticks)
+
+        def join(ours: Array | None, theirs: Array | None) -> Array:
+            """Only weights can be None on one side alone."""
+            if ours is None and theirs is None:
+                return None
+            return xp.concatenate(
+                [xp.ones(len(rows)) if part is None else part for part, rows in ((ours, a), (theirs, b))]
+            )
+
+        def join_targets(ours: Target, theirs: Target) -> Target:
+            values, weights = map(join, ours.response[:2], theirs.response[:2])
+            return Target(
+                ours.spec, Response(values, weights, ours.response.n_classes), join(ours.strata, theirs.strata)
+            )
+
+        return cls(
+            Times.join(a.times, b.times), join(a.weights, b.weights), tuple(map(join_targets, a.targets, b.targets))
+        )
+
+    def map(self, function: Callable[[Array], Array]) -> "TimedRows":
+        def apply(part: Array | None) -> Array:
+            return None if part is None else function(part)
+
+        def apply_to(target: Target) -> Target:
+            values, weights, n_classes = target.response
+            return Target(target.spec, Response(apply(values), apply(weights), n_classes), apply(target.strata))
+
+        return TimedRows(self.times.map(function), apply(self.weights), tuple(map(apply_to, self.targets)))
+
+
+@dataclass(frozen=True)
+class History:
+    rule: TimeRule
+    rows: TimedRows
+    """The waiting rows: those not in the sums, since their labels are not usable yet. The latest row is one."""
+    label_weights: tuple[float, ...]
+    """For each target, the unfaded weight of the labels in the sums."""
+    start: Clock
+    """The earliest time fitted."""
+    absent_strengths: tuple[float, ...] = ()
+    """With "bayes": for each track, the strength in force for a class that is yet to appear."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return History, (self.rule, self.rows.map(to_host), self.label_weights, self.start, self.absent_strengths)
+
+    @classmethod
+    def join(cls, a: "History", b: "History") -> "History":
+        rows, first = TimedRows.join(a.rows, b.rows), min(a, b, key=lambda history: history.start.last)
+        return replace(first, rows=rows, label_weights=tuple(map(add, a.label_weights, b.label_weights)))
+
+    @property
+    def as_of(self) -> Clock:
+        """The latest time fitted."""
+        return self.rows.times.clock(self.rows.times.ticks.max().item())
+
+    def map(self, move: Callable[[Array], Array]) -> "History":
+        return replace(self, rows=self.rows.map(move))
+
+
+_FEWEST_ROWS = 10
+_ROWS_SAMPLED = 1000
+_FAR = 3
+"""A time is far if it lies this many times the span of the others away from them."""
+_LONG_WAIT = 10
+"""In half-lives."""
+
+
+def warn_of_far_time(times: Times) -> None:
+    ticks, xp = times.ticks, namespace(times.ticks)
+    if len(ticks) < _FEWEST_ROWS or times.type == ROW_ORDER:
+        return
+    sample = ticks[:: max(1, len(ticks) // _ROWS_SAMPLED)]
+    earliest, latest, *others = to_host(xp.concatenate([ticks.min()[None], ticks.max()[None], sample])).tolist()
+    skipped = 1 + len(others) // 200
+    usual = sorted(others)[skipped:-skipped]
+    span = usual[-1] - usual[0]
+    for far, gap in ((latest, latest - usual[-1]), (earliest, usual[0] - earliest)):
+        if gap > _FAR * span > 0 and len(set(usual)) >= _FEWEST_ROWS // 2:
+            warn(
+                f"{times.name!r} has the time {times.value(far)}, far from nearly all others, which run from "
+                f"{times.value(usual[0])} to {times.value(usual[-1])}. If it is mistyped, correct or drop that row: "
+                "one late time fades all other rows to nothing.",
+                DataWarning,
+            )
+            return
+
+
+def warn_of_long_wait(times: Times, n_rows: int, rule: TimeRule, settings: Settings, is_labelled: Array | None) -> None:
+    """`is_labelled` flags the rows whose target counts, or is None for all."""
+    if not settings.half_lives or settings.smooth == 0:
+        return
+    wait, cause = times.whole_ticks(rule.delay, "delay"), f"delay={rule.delay}"
+    if times.label_ticks is not None:
+        waits = times.label_ticks - times.ticks
+        waits = waits if is_labelled is None else waits[is_labelled]
+        if len(waits) and (shortest := waits.min().item()) > wait:
+            wait, cause = shortest, f"the wait for {rule.label_time!r}"
+    half_life = min(settings.half_lives, key=lambda span: span.length)
+    age = wait * times.half_lives_per_tick(half_life)
+    if age >= _LONG_WAIT and n_rows * 2.0**-age < 1:
+        warn(
+            f"With {cause}, a label is at least {age:,.0f} times half_life={half_life} old when it is first "
+            "usable. So no label counts, and every row gets the prior. Lengthen the half-life.",
+            DataWarning,
+        )
+
+
+def warn_of_rows_without_past(settings: Settings) -> None:
+    if settings.prior is None and not all(isinstance(stat, KeyStatistic) for stat in settings.statistics):
+        warn(
+            "The first rows in time have no earlier label to go by, so their encodings are NaN. Set prior to a "
+            "value that was expected beforehand, or leave those rows out of the model's training.",
+            DataWarning,
+        )

@@ -20,8 +20,8 @@ from gpu_mte.backends.protocol import FIRST, Backend, Parent, Response
 from gpu_mte.encoding.accumulators import SPREAD, Cells, Summary, leave_folds_out, summarise
 from gpu_mte.encoding.evidence import choose_strength
 from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.keys.cross import Cross
-from gpu_mte.encoding.reading.targets import Target
+from gpu_mte.encoding.keys.combined import Cross
+from gpu_mte.encoding.targets import Target
 
 MAX_SAMPLE = 50_000
 MAX_COLUMNS = 20

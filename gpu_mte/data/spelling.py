@@ -43,17 +43,6 @@ def means_missing(value: Any) -> bool:
     return value is None or (isinstance(value, str | bytes) and _text(value).strip().lower() in _MISSING_MARKERS)
 
 
-def show(value: Any) -> str:
-    if value is None:
-        return "missing (None or NaN)"
-    if not isinstance(value, str | bytes):
-        return str(value)
-    # Escapes tell apart what would look the same on the screen.
-    is_plain = isinstance(value, bytes) or unicodedata.is_normalized("NFKC", value)
-    shown = repr(value) if is_plain else ascii(value)
-    return shown if len(shown) <= 80 else shown[:77] + "..."
-
-
 class KnownSpellings:
     """Known values, most common first and None for missing, arranged to find the one that a new value resembles."""
 

@@ -1,0 +1,231 @@
+"""Which input columns play which part, and how a later frame's columns are matched to them."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from gpu_mte.arrays import Array, is_instance
+from gpu_mte.data.frames import Frame, convert_output
+from gpu_mte.data.partitions import slice_rows
+from gpu_mte.encoding.keys.base import Calibration, ColumnKey, Key, SingleKey, as_key
+from gpu_mte.encoding.keys.combined import Cross
+from gpu_mte.errors import DataWarning, warn
+from gpu_mte.sharing import cached_property
+
+
+@dataclass(frozen=True)
+class Schema:
+    names: tuple[Hashable, ...]
+    """Every column of the training frame."""
+    has_names: bool
+    side_columns: tuple[Hashable, ...]
+    """Those that held the target, weights, groups, folds or time."""
+    columns: tuple[Key, ...]
+    crosses: tuple[Key, ...]
+    kept: tuple[Hashable, ...]
+    library: str
+    """Whose frames `table` returns."""
+    calibrations: Mapping[Key, Calibration] = field(default_factory=dict)
+    unwritten: tuple[Key, ...] = ()
+    """Keys that get codes and sums for a joint model, and no output columns."""
+    also_read: tuple[Hashable, ...] = ()
+    """Columns that are used as numbers, words or the time."""
+    keeps_all: bool = False
+    """Whether the output begins with all the columns of whichever frame is encoded."""
+
+    @cached_property
+    def output_keys(self) -> list[Key]:
+        return [*self.columns, *self.crosses]
+
+    @cached_property
+    def stages(self) -> list[list[Key]]:
+        """Every key that needs codes. The single keys come first, and each other key in a stage after its parts."""
+        stage_of: dict[Key, int] = {}
+
+        def visit(key: Key) -> int:
+            return stage_of.setdefault(key, 1 + max(map(visit, key.parts), default=-1))
+
+        last = max(map(visit, [*self.output_keys, *self.unwritten]), default=-1)
+        return [[key for key, own in stage_of.items() if own == stage] for stage in range(last + 1)]
+
+    @cached_property
+    def keys(self) -> list[Key]:
+        return [key for stage in self.stages for key in stage]
+
+    @cached_property
+    def single_keys(self) -> list[SingleKey]:
+        return [key for key in self.keys if isinstance(key, SingleKey)]
+
+    @cached_property
+    def plain_keys(self) -> list[ColumnKey]:
+        """Those that `categories` has a list for."""
+        return [key for key in self.keys if isinstance(key, ColumnKey)]
+
+    @cached_property
+    def parts(self) -> set[Key]:
+        return {part for key in self.keys for part in key.parts}
+
+    @cached_property
+    def read_columns(self) -> list[Hashable]:
+        return list(dict.fromkeys([*(key.column for key in self.single_keys), *self.also_read]))
+
+    @cached_property
+    def labels(self) -> dict[Hashable, str]:
+        return {name: str(name) if self.has_names else f"x{name}" for name in self.names}
+
+    def match(self, frame: Frame, side_columns: Sequence[Hashable] = ()) -> dict[Hashable, Hashable]:
+        """What `frame` calls each training column that is needed."""
+        needed = [*self.read_columns, *self.kept]
+        if self.has_names and frame.has_names:
+            if absent := [name for name in needed if name not in frame]:
+                raise ValueError(
+                    f"X lacks the columns {absent}, which the encoder was fitted on. Columns are matched by "
+                    "name, so add or rename them."
+                )
+            return {name: name for name in needed}
+        own = [name for name in self.names if name not in self.side_columns]
+        theirs = [name for name in frame.names if name not in side_columns]
+        if len(own) != len(theirs):
+            own, theirs = list(self.names), frame.names
+        if len(own) != len(theirs):
+            raise ValueError(
+                f"X has {len(theirs)} features, but gpu_mte is expecting {len(own)} features as input. "
+                "Without names, columns are matched by position. Reshape your data, or pass a frame."
+            )
+        if len(own) > 1 and all(isinstance(name, str) for name in own):
+            warn(
+                "X does not have valid feature names, but the encoder was fitted with feature names; "
+                "columns are matched by position.",
+                DataWarning,
+            )
+        return dict(zip(own, theirs, strict=True))
+
+    def build(self, frame: Frame, block: Array, names: Sequence[str]) -> Any:
+        """The encoded block in the frame's kind of container, with the columns that are kept or pass through."""
+        if self.keeps_all:
+            if taken := [name for name in names if frame.has_names and name in frame]:
+                raise ValueError(f"X has a column {taken[0]!r}, which is the name of a feature. Drop it, or rename it.")
+            return frame.build(block, names, range(len(frame.names)), kept_first=True)
+        own = self.match(frame) if self.kept else {}
+        return frame.build(block, names, [frame.position(own[name]) for name in self.kept])
+
+    def resolve(self, key: Any) -> Key:
+        """The output key that a user means by a column name, a position, or several of them."""
+        members = [key] if _is_name(key, self.names) or not isinstance(key, list | tuple) else key
+        wanted = {_resolve_key(member, self.names, "key") for member in members}
+        for known in self.output_keys:
+            if wanted == (set(known.parts) if isinstance(known, Cross) else {known}):
+                return known
+        raise ValueError(f"{key!r} is not encoded. Choose from {[known.given for known in self.output_keys]}.")
+
+    def resolve_single(self, key: Any) -> SingleKey:
+        """Likewise for a key that reads one column, which may be only a part of others."""
+        wanted = _resolve_key(key, self.names, "key")
+        for known in self.single_keys:
+            if known == wanted:
+                return known
+        raise ValueError(f"{key!r} has no categories. Choose from {[known.given for known in self.single_keys]}.")
+
+
+def wants_search(crosses: Any) -> bool:
+    return isinstance(crosses, str) and crosses == "auto"
+
+
+def build_schema(
+    frame: Frame,
+    columns: Any,
+    crosses: Any,
+    remainder: str,
+    side_columns: Sequence[Hashable],
+    also_read: Sequence[Hashable] = (),
+    time: Hashable = None,
+) -> Schema:
+    """The schema that the parameters ask for. With `crosses="auto"`, the crosses are still to be filled in."""
+    if not frame.names:
+        raise ValueError(f"Found X with 0 feature(s) (shape=({frame.n_rows}, 0)) while a minimum of 1 is required.")
+    if time is not None:  # Unlike the other side columns it is needed for every row, and may be a key if named.
+        also_read = [*also_read, time]
+    unlisted = [*side_columns, *([] if time is None else [time])]
+    others = [name for name in frame.names if name not in unlisted]
+    if callable(columns):
+        columns = [name for name in _select(columns, frame) if not _is_name(name, unlisted)]
+    chosen = tuple(map(as_key, others)) if columns is None else resolve_columns(columns, frame.names)
+    keys = () if wants_search(crosses) else resolve_crosses(crosses, frame.names)
+    encoded = set(chosen)
+    kept = [name for name in others if ColumnKey(name) not in encoded] if remainder == "passthrough" else []
+    schema = Schema(tuple(frame.names), frame.has_names, tuple(side_columns), chosen, keys, tuple(kept), frame.library)
+    schema = replace(schema, also_read=tuple(also_read), keeps_all=remainder == "keep")
+    used = schema.read_columns
+    if not set(used) - {time} and not schema.keys and not (wants_search(crosses) and len(others) > 1):
+        raise ValueError("There is nothing to encode. Name at least one column in `columns` or `crosses`.")
+    if both := [name for name in used if name in side_columns]:
+        raise ValueError(
+            f"{both} cannot both be encoded and serve as the target, weights, groups, folds or time. "
+            "Leave it out of `columns` and `crosses`, or pass its values rather than its name."
+        )
+    for name in [*used, *kept]:
+        frame.position(name)  # Refuses a name that several columns share.
+    return schema
+
+
+def _select(selector: Any, frame: Frame) -> list[Any]:
+    """It may give names, positions, keys or a flag for each column."""
+    # scikit-learn's selector goes by names and types, and knows only those of pandas.
+    is_pandas_only = is_instance(selector, "sklearn.compose", "make_column_selector") and frame.has_names
+    selected = selector(convert_output(slice_rows(frame.native, 0, 0), "pandas") if is_pandas_only else frame.native)
+    selected = list(selected) if _is_list(selected) and not _is_name(selected, frame.names) else [selected]
+    if len(selected) == len(frame.names) and all(isinstance(flag, bool | np.bool_) for flag in selected):
+        return [name for name, flag in zip(frame.names, selected, strict=True) if flag]
+    return selected
+
+
+def resolve_columns(columns: Any, names: Sequence[Hashable], parameter: str = "columns") -> tuple[Key, ...]:
+    listed = [columns] if _is_name(columns, names) or not _is_list(columns) else columns
+    chosen = tuple(_resolve_key(value, names, parameter) for value in listed)
+    _refuse_repeats(chosen, parameter)
+    return chosen
+
+
+def resolve_crosses(crosses: Any, names: Sequence[Hashable]) -> tuple[Key, ...]:
+    if crosses is None:
+        return ()
+    if not _is_list(crosses) or not all(_is_list(cross) and len(cross) > 1 for cross in crosses):
+        raise ValueError(
+            f"crosses must be None, 'auto' or a list of tuples of two or more columns, such as [('a', 'b')], "
+            f"got {crosses!r}."
+        )
+    keys = tuple(_resolve_key(Cross(*cross), names, "crosses") for cross in crosses)
+    _refuse_repeats(keys, "crosses")
+    return keys
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Iterable) and hasattr(value, "__len__") and not isinstance(value, str | bytes)
+
+
+def _is_name(value: Any, names: Sequence[Hashable]) -> bool:
+    is_label = isinstance(value, tuple) or not _is_list(value)
+    return is_label and not isinstance(value, bool | np.bool_) and value in names
+
+
+def _resolve_key(value: Any, names: Sequence[Hashable], parameter: str) -> Key:
+    return as_key(value).resolved(lambda column: _resolve(column, names, parameter))
+
+
+def _resolve(value: Any, names: Sequence[Hashable], parameter: str) -> Hashable:
+    """A name wins over a position."""
+    if _is_name(value, names):
+        return names[names.index(value)]
+    if isinstance(value, Integral) and not isinstance(value, bool) and -len(names) <= int(value) < len(names):
+        return names[int(value)]
+    shown = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
+    raise ValueError(f"{parameter} names {value!r}, which is no column or position of X. Its columns are: {shown}.")
+
+
+def _refuse_repeats(keys: Iterable[Key], what: str) -> None:
+    if repeated := [key.given for key, count in Counter(keys).items() if count > 1]:
+        raise ValueError(f"{what} lists {repeated[0]!r} twice. Remove the duplicate.")
