@@ -14,7 +14,7 @@ from sklearn import preprocessing
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss, mean_squared_error
-from sklearn.model_selection import KFold, StratifiedKFold
+from sklearn.model_selection import KFold, StratifiedKFold, train_test_split
 from sklearn.pipeline import make_pipeline
 
 from benchmarks import tables
@@ -22,6 +22,7 @@ from gpu_mte import JointEncoder, TableEncoder, TargetEncoder
 
 MOST_ROWS = 30_000
 SMALL = 15_000
+MOST_TREES, PATIENCE, VALIDATION_SHARE = 1000, 30, 0.15
 BASELINE = "scikit-learn"
 BOTH = ("LightGBM", "linear")
 
@@ -108,12 +109,13 @@ def make_learner(name: str, is_regression: bool, n_rows: int, categorical: list[
         from catboost import CatBoostClassifier, CatBoostRegressor
 
         options = {"cat_features": categorical, "verbose": False, "allow_writing_files": False, "thread_count": 1}
-        return (CatBoostRegressor if is_regression else CatBoostClassifier)(300, random_seed=seed, **options)
+        options |= {"learning_rate": 0.1, "early_stopping_rounds": PATIENCE}
+        return (CatBoostRegressor if is_regression else CatBoostClassifier)(MOST_TREES, random_seed=seed, **options)
     from lightgbm import LGBMClassifier, LGBMRegressor
 
     return (LGBMRegressor if is_regression else LGBMClassifier)(
-        n_estimators=120,
-        learning_rate=0.05,
+        n_estimators=MOST_TREES,
+        early_stopping_round=PATIENCE,
         num_leaves=15 if n_rows < SMALL else 31,
         colsample_bytree=0.7,
         random_state=seed,
@@ -134,7 +136,15 @@ def encode(table: tables.Table, method: Method, split: Split) -> list[pd.DataFra
 def held_out_loss(learner: str, X_train: pd.DataFrame, X_test: pd.DataFrame, split: Split) -> float:
     y_train, y_test, is_regression = split.y.iloc[split.train], split.y.iloc[split.test], split.y.dtype.kind == "f"
     categorical = [name for name in X_train if X_train[name].dtype == object]
-    model = make_learner(learner, is_regression, len(split.X), categorical, split.seed).fit(X_train, y_train)
+    model = make_learner(learner, is_regression, len(split.X), categorical, split.seed)
+    if learner == "linear":
+        model.fit(X_train, y_train)
+    else:
+        strata = None if is_regression else y_train
+        X_fit, X_stop, y_fit, y_stop = train_test_split(
+            X_train, y_train, test_size=VALIDATION_SHARE, random_state=split.seed, stratify=strata
+        )
+        model.fit(X_fit, y_fit, eval_set=[(X_stop, y_stop)])
     if is_regression:
         return mean_squared_error(y_test, model.predict(X_test))
     return log_loss(y_test, model.predict_proba(X_test), labels=model.classes_)
