@@ -15,7 +15,17 @@ Values: TypeAlias = Any
 def is_instance(obj: object, module: str, *classes: str) -> bool:
     """`isinstance` for an optional library: one that was never imported has no instances."""
     loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(obj, tuple([getattr(loaded, name, ()) for name in classes]))
+    if loaded is None:
+        return False
+    types = [getattr(loaded, name, ()) for name in classes]
+    if "cudf.pandas" in sys.modules:
+        types += [unproxied(type) for type in types]
+    return isinstance(obj, tuple(types))
+
+
+def unproxied(member: Any) -> Any:
+    """pandas' own class or function, where `cudf.pandas` has put a proxy in its place."""
+    return getattr(member, "_fsproxy_slow", member)
 
 
 def is_cupy(obj: object) -> bool:
