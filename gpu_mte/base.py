@@ -13,8 +13,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
 from gpu_mte.arrays import Array, is_instance, to_host
-from gpu_mte.backends import select_backend
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend, select_backend
 from gpu_mte.data.frames import Frame, convert_output
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import BackendUnavailableError, warn

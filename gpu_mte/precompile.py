@@ -26,9 +26,9 @@ def compile_common_jobs() -> str:
         warnings.simplefilter("ignore", DataWarning)  # The data is made up, so the user has nothing to mend.
         for job in tqdm(list(_jobs()), unit="job", disable=None):
             job()
-    from gpu_mte.backends.numba_backend import jit, tables
+    from gpu_mte.backends.numba import jit, sums
 
-    folder = tables.add_rows.stats.cache_path  # type: ignore[attr-defined]
+    folder = sums.add_rows.stats.cache_path  # type: ignore[attr-defined]
     if folder is None or jit.unsaved:
         cause = jit.unsaved[0] if jit.unsaved else "neither the install nor the home folder is writable"
         raise OSError(f"The compiled loops could not be saved: {cause}. Set NUMBA_CACHE_DIR to a folder with room.")

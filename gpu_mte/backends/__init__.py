@@ -7,57 +7,38 @@ from typing import Literal
 import joblib
 
 from gpu_mte.backends.auto import AutoBackend
-from gpu_mte.backends.dealing import scramble
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.pooling import pooling_gain
-from gpu_mte.backends.portable import DealtFolds, arrow_strings, pair_words, parents_prior
-from gpu_mte.backends.protocol import (
+from gpu_mte.backends.kernels import Backend
+from gpu_mte.backends.numpy.folds import KnownFolds, scramble
+from gpu_mte.backends.numpy.keys import arrow_strings, pair_words
+from gpu_mte.backends.numpy.smoothing import parents_prior
+from gpu_mte.backends.numpy.sums import pooling_gain
+from gpu_mte.backends.numpy.time import group_quantiles
+from gpu_mte.backends.self_check import check_once
+from gpu_mte.backends.types import (
     FIRST,
     MAX_FOLDS,
     MISSING,
     SIZE_BINS,
     UNKNOWN,
-    Backend,
-    Deal,
     Decay,
     KeyIndex,
+    LazyFolds,
     Parent,
     Response,
     Result,
     Smoothing,
     Window,
-)
-from gpu_mte.backends.quantiles import group_quantiles
-from gpu_mte.backends.self_check import check_once
+)  # fmt: skip
 from gpu_mte.errors import BackendUnavailableError
 
 __all__ = [
-    "BACKENDS",
-    "FIRST",
-    "MAX_FOLDS",
-    "MISSING",
-    "SIZE_BINS",
-    "UNKNOWN",
-    "Backend",
-    "Deal",
-    "DealtFolds",
-    "Decay",
-    "KeyIndex",
-    "NumpyBackend",
-    "Parent",
-    "Place",
-    "Response",
-    "Result",
-    "Smoothing",
-    "Window",
-    "arrow_strings",
-    "group_quantiles",
-    "pair_words",
-    "parents_prior",
-    "pooling_gain",
-    "scramble",
-    "select_backend",
-]
+    "BACKENDS", "FIRST", "MAX_FOLDS", "MISSING", "SIZE_BINS", "UNKNOWN", "Backend", "Decay", "KeyIndex", "KnownFolds",
+    "LazyFolds", "NumpyBackend", "Parent", "Place", "Response", "Result", "Smoothing", "Window", "arrow_strings",
+    "group_quantiles", "pair_words", "parents_prior", "pooling_gain", "scramble", "select_backend",
+]  # fmt: skip
+
+NumpyBackend = Backend
+"""The table of kernels with none replaced. This name says that the work is meant to stay on the host."""
 
 BACKENDS = ("numpy", "numba", "cupy", "cudf")
 
@@ -107,7 +88,7 @@ def select_backend(
 
 def _load(name: str, n_threads: int) -> Backend:
     if name == "numba":
-        from gpu_mte.backends.numba_backend import NumbaBackend
+        from gpu_mte.backends.numba import NumbaBackend
 
         return NumbaBackend(n_threads)
     if name == "cupy":

@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from gpu_mte.backends.compile_permission import NotCompiledError, may_compile
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import Response, Result
+from gpu_mte.backends.kernels import Backend
+from gpu_mte.backends.types import NotCompiledError, Response, Result, may_compile
 from gpu_mte.sharing import cached_property
 
 SECONDS_TO_LOAD = 0.6
@@ -22,47 +21,25 @@ SHARE_OF_OWN_TIME = 0.25
 SWEEPS_SAVE_PER_VALUE = 1.5e-7
 """In seconds, for each half-life."""
 
+_IN_PLACE = {"sum_other_folds", "pool_other_folds", "sum_others_and_profile"}
+"""These change their input, so they cannot start again in NumPy. Their inner steps are handed on one at a time."""
+_NOT_COMPILED = {"class_numbers", "lazy_folds", "sort_integers"}
+"""Compiling would not save the time that these take themselves, so it is not counted."""
+
 
 class _Account:
+    """What this process has spent so far for want of compiled loops."""
+
     seconds_in_numpy = 0.0
     seconds_without_sweeps = 0.0
 
 
-def _delegated(method: str) -> Any:
-    def run(self: "AutoBackend", *args: Any, **named: Any) -> Any:
-        return self.delegate(lambda chosen: getattr(chosen, method)(*args, **named))
-
-    return run
-
-
-class AutoBackend(NumpyBackend):
-    """Hands each step to one of the two CPU backends. Their arrays and codes are interchangeable."""
-
-    # The steps that have compiled loops. Each either overwrites its whole result or is a single loop, so that it can
-    # start again in NumPy.
-    read_strings = _delegated("read_strings")
-    factorize = _delegated("factorize")
-    factorize_pairs = _delegated("factorize_pairs")
-    _sort_by_buckets = _delegated("_sort_by_buckets")
-    take = _delegated("take")
-    assign_folds = _delegated("assign_folds")
-    _sums = _delegated("_sums")
-    group_squares = _delegated("group_squares")
-    _sum_other_folds = _delegated("_sum_other_folds")
-    _sum_others_and_tally = _delegated("_sum_others_and_tally")
-    _pool_other_folds = _delegated("_pool_other_folds")
-    size_profile = _delegated("size_profile")
-    likeliest_strength = _delegated("likeliest_strength")
-    smoothed_moments = _delegated("smoothed_moments")
-    means_toward_parents = _delegated("means_toward_parents")
-    running_sums = _delegated("running_sums")
-    running_quantiles = _delegated("running_quantiles")
-    effect_sums = _delegated("effect_sums")
-    linked_sums = _delegated("linked_sums")
+class AutoBackend(Backend):
+    """Hands each kernel to one of the two CPU backends. Their arrays and codes are interchangeable."""
 
     def __init__(self, n_threads: int, expected_seconds: float) -> None:
         """`expected_seconds` is the least that compiled loops would save on the job at hand."""
-        self._numpy, self._expected_seconds = NumpyBackend(n_threads), expected_seconds
+        self._numpy, self._expected_seconds = Backend(n_threads), expected_seconds
         self.threads = self._numpy.threads
         self._seconds_before = _Account.seconds_in_numpy
         self._used: set[str] = set()
@@ -80,10 +57,10 @@ class AutoBackend(NumpyBackend):
         _Account.seconds_without_sweeps += saved * (sweeps is None)
         return sweeps
 
-    def delegate(self, work: Callable[[Any], Result]) -> Result:
+    def delegate(self, work: Callable[[Backend], Result]) -> Result:
         own_seconds = _Account.seconds_in_numpy - self._seconds_before
         at_stake = max(self._seconds_before + SHARE_OF_OWN_TIME * own_seconds, self._expected_seconds)
-        is_loaded = "gpu_mte.backends.numba_backend" in sys.modules
+        is_loaded = "gpu_mte.backends.numba" in sys.modules
         if (is_loaded or at_stake >= SECONDS_TO_LOAD) and self._numba is not None:
             permission = may_compile.set(at_stake >= SECONDS_TO_COMPILE)
             try:
@@ -95,17 +72,30 @@ class AutoBackend(NumpyBackend):
             finally:
                 may_compile.reset(permission)
         self._used.add("numpy")
-        start, n_at_once = perf_counter(), max(1, len(self.threads.working))
+        start, n_at_once = perf_counter(), 1 + self.threads.n_threads - self.threads.n_free
         result = work(self._numpy)
         _Account.seconds_in_numpy += (perf_counter() - start) / n_at_once
         return result
 
     @cached_property
-    def _numba(self) -> NumpyBackend | None:
+    def _numba(self) -> Backend | None:
         try:
-            from gpu_mte.backends.numba_backend import NumbaBackend
+            from gpu_mte.backends.numba import NumbaBackend
         except (ImportError, RuntimeError):  # As when NumPy is newer than Numba allows, or at exit.
             return None
         backend = NumbaBackend()
         backend.threads = self.threads
         return backend
+
+
+def _delegated(kernel: str) -> Callable[..., Any]:
+    def run(backend: AutoBackend, *arguments: Any, **named: Any) -> Any:
+        return backend.delegate(lambda chosen: getattr(chosen, kernel)(*arguments, **named))
+
+    return run
+
+
+for _name, _entry in vars(Backend).items():
+    _is_kernel = callable(_entry) and _entry.__module__.startswith("gpu_mte.backends.numpy.")
+    if _is_kernel and _name not in {*_IN_PLACE, *_NOT_COMPILED, *vars(AutoBackend)}:
+        setattr(AutoBackend, _name, _delegated(_name))

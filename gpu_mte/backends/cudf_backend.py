@@ -7,17 +7,20 @@ import cupy
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, Values, is_cudf
-from gpu_mte.backends.counting import PortableCounter
 from gpu_mte.backends.cuda import CupyBackend
-from gpu_mte.backends.cuda.counting import column_totals
-from gpu_mte.backends.portable import DealtFolds
-from gpu_mte.backends.protocol import FIRST, UNKNOWN, Deal, KeyIndex, Response
+from gpu_mte.backends.numpy import counting
+from gpu_mte.backends.numpy.folds import KnownFolds
+from gpu_mte.backends.types import FIRST, UNKNOWN, KeyIndex, LazyFolds, Response
 
 
 class CudfBackend(CupyBackend):
     """cuDF has no type for bytes, so those go to the kernels of the cupy backend."""
 
     name = "cudf"
+
+    # By CuPy's `bincount`. `count_columns` keeps its kernel, since CuPy would run that count in a single block.
+    count_matrix = counting.count_matrix
+    count_margins = counting.count_margins
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,8 +36,8 @@ class CudfBackend(CupyBackend):
     def index(self, distinct: Values) -> KeyIndex:
         return TextIndex(_on_device(distinct)) if _is_text(distinct) else super().index(distinct)
 
-    def deal(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Deal:
-        return DealtFolds(self.assign_folds(strata, n_strata, n_rows, n_folds, seed), n_folds, self)
+    def lazy_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> LazyFolds:
+        return KnownFolds(self.assign_folds(strata, n_strata, n_rows, n_folds, seed), n_folds, self)
 
     def compact_sums(self, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
         return self.group_sums(codes, size, folds, n_folds, response)
@@ -61,13 +64,6 @@ class CudfBackend(CupyBackend):
             found, totals = _sum_by(groups, weights, values if weights is None else values * weights)
             sums.reshape(-1, 2)[found] = cupy.stack(totals, axis=1)
         return sums
-
-
-class BincountCounter(PortableCounter):
-    """CuPy's `bincount`, but for the one count that CuPy would run in a single block."""
-
-    def column_totals(self, flags: Array, weights: Array | None) -> Array:
-        return column_totals(flags, weights)
 
 
 class TextIndex:

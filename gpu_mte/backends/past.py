@@ -7,7 +7,7 @@ is in half-lives per tick. Of a list of stops, the last is for the fitted state 
 from typing import NamedTuple, Protocol
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import Response
+from gpu_mte.backends.types import Response
 
 
 class OverallPast(NamedTuple):

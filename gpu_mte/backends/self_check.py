@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.counters import label_counter
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import FIRST, Backend, Decay, Parent, Response, Smoothing
+from gpu_mte.backends.kernels import Backend
+from gpu_mte.backends.types import FIRST, Decay, Parent, Response, Smoothing
 from gpu_mte.errors import BackendCheckError
 
 UNPROVEN = ("cupy", "cudf")
@@ -25,7 +24,7 @@ def check_once(backend: Backend) -> None:
     if backend.name not in UNPROVEN or backend.name in _passed or os.environ.get(SWITCH) == "0":
         return
     results = _job(backend)
-    for step, expected in _job(NumpyBackend()):
+    for step, expected in _job(Backend()):
         try:
             actual = to_host(next(results)[1])
         except MemoryError:
@@ -64,7 +63,7 @@ def _job(backend: Backend) -> Iterator[tuple[str, Array]]:
     yield "crosses", pairs[pair_codes - FIRST] == codes * size + text_codes
 
     strata, _ = backend.class_numbers(labels) or (labels.astype("int32"), 2)
-    deal = backend.deal(strata, 2, _N_ROWS, _N_FOLDS, 7)
+    deal = backend.lazy_folds(strata, 2, _N_ROWS, _N_FOLDS, 7)
     response = Response(strata if backend.on_device else strata.astype("uint8"))
     sums = deal.sums(codes, size, response)
     yield "folds", deal.ids
@@ -105,6 +104,6 @@ def _job(backend: Backend) -> Iterator[tuple[str, Array]]:
     yield "sums in time", by_key
     yield "priors in time", priors
 
-    counter, true, predicted = label_counter(backend), move(ids % 7), move(ids % 3)
-    yield "the confusion matrix", to_host(counter.matrix(true, predicted, None, 128))[:7, :7]
-    yield "the totals of each class", counter.margins(true, predicted, numbers.weights, 7)
+    true, predicted = move(ids % 7), move(ids % 3)
+    yield "the confusion matrix", to_host(backend.count_matrix(true, predicted, None, 128))[:7, :7]
+    yield "the totals of each class", backend.count_margins(true, predicted, numbers.weights, 7)

@@ -1,133 +1,85 @@
-"""One pool of threads for the whole process. Calls may be nested, made from many threads, or made at exit."""
+"""Sharing a job among threads. Calls may be nested, made from many threads, made after a fork, or made at exit."""
 
 import os
-import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
-from typing import Any
+from functools import lru_cache
+from threading import Lock
 
-from gpu_mte.backends.protocol import Item, Result
-
-
-class _Job:
-    """One call of `Threads.map`. Its caller works through the items, and idle threads join in."""
-
-    def __init__(self, owner: "Threads", function: Callable[[Any], Any], items: Sequence[Any], n_wanted: int) -> None:
-        self.owner, self.n_wanted, self.n_helping = owner, n_wanted, 0
-        self.context = copy_context()
-        self.results: dict[int, Any] = {}
-        self.errors: dict[int, BaseException] = {}
-        self._function, self._items, self._positions = function, items, iter(range(len(items)))
-
-    def work(self) -> None:
-        while not self.errors and (position := next(self._positions, None)) is not None:
-            try:
-                self.results[position] = self._function(self._items[position])
-            except BaseException as error:
-                self.errors[position] = error
+from gpu_mte.backends.types import Item, Result
 
 
-class _Pool:
-    """As many threads as the largest `n_jobs` so far.
-
-    `concurrent.futures` would not do: it takes no work once the main thread has ended.
-    """
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._open: list[_Job] = []
-        self._size = 0
-
-    def run(self, job: _Job) -> None:
-        """The caller needs no help to finish, so nesting cannot deadlock."""
-        me, working = threading.get_ident(), job.owner.working
-        is_nested = me in working
-        try:
-            with self._changed:
-                self._grow(job.owner.n_threads)
-                working.add(me)
-                self._open.append(job)
-                self._changed.notify_all()
-            job.work()
-            with self._changed:
-                job.n_wanted = 0
-                working.discard(me)  # While this thread waits, another may help with its helpers' nested work.
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: not job.n_helping)
-        except BaseException as interrupt:
-            job.errors[-1] = interrupt  # Stops the helpers at their next item.
-        with self._changed:
-            self._open = [other for other in self._open if other is not job]
-            (working.add if is_nested else working.discard)(me)
-
-    def _grow(self, size: int) -> None:
-        with suppress(RuntimeError):  # No thread can start at exit, or past a limit on their number.
-            while self._size < size:
-                threading.Thread(target=self._serve, name=f"gpu_mte_{self._size}", daemon=True).start()
-                self._size += 1
-
-    def _serve(self) -> None:
-        while True:
-            self._help_once()  # A call of its own, so that an idle thread holds on to no job's data.
-
-    def _help_once(self) -> None:
-        me = threading.get_ident()
-        with self._changed:
-            while (job := self._job_in_need()) is None:
-                self._changed.wait()
-            job.n_wanted -= 1
-            job.n_helping += 1
-            job.owner.working.add(me)
-        job.context.copy().run(job.work)
-        with self._changed:
-            job.n_wanted = 0
-            job.n_helping -= 1
-            job.owner.working.discard(me)
-            self._changed.notify_all()
-
-    def _job_in_need(self) -> _Job | None:
-        return next((job for job in self._open if job.n_wanted and len(job.owner.working) < job.owner.n_threads), None)
+@lru_cache(maxsize=1)
+def _pool(n_threads: int) -> ThreadPoolExecutor:
+    """Kept between calls. The threads of an earlier pool end once their work is done."""
+    return ThreadPoolExecutor(n_threads, "gpu_mte")
 
 
-_pool = _Pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # A child has none of its parent's threads.
 
 
 class Threads:
-    """One job's share of the pool: at most `n_threads` work for it at a time."""
+    """One job's share of the pool: at most `n_threads` work for it at a time, the caller included."""
 
     def __init__(self, n_threads: int) -> None:
         self.n_threads = n_threads
-        self.working: set[int] = set()
+        self._permits = list(range(n_threads - 1))  # One for each helper. `pop` and `append` are atomic.
 
     @property
     def n_free(self) -> int:
         """The threads that could start on something now, this one included."""
-        return max(1, self.n_threads - len(self.working - {threading.get_ident()}))
+        return 1 + len(self._permits)
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item], most: int = 0) -> list[Result]:
-        """Results in order, from at most `most` threads if that is given."""
-        if self.n_threads == 1:
+        """Results in order, from at most `most` threads if that is given.
+
+        The caller works through the items, and helpers join in as permits come free. Since it needs no help to finish,
+        nesting cannot deadlock.
+        """
+        if self.n_threads == 1 or len(items) < 2:
             return list(map(function, items))
-        n_hands, results = min(self.n_threads, most or self.n_threads), list[Result]()
-        # While every thread is busy, offering work would only wake the idle ones of a larger pool.
-        while len(results) < len(items) and (n_hands < 2 or len(items) - len(results) < 2 or self.n_free < 2):
-            results.append(function(items[len(results)]))
-        if not (left := items[len(results) :]):
-            return results
-        job = _Job(self, function, left, min(n_hands, len(left)) - 1)
-        _pool.run(job)
-        if job.errors:
-            raise job.errors[min(job.errors)]
-        return results + [job.results[position] for position in range(len(left))]
+        positions, results, errors = iter(range(len(items))), dict[int, Result](), dict[int, BaseException]()
+        borrowed: list[int] = []
+        helpers: list[Lock] = []
+
+        def work(n_helpers: int) -> None:
+            while not errors and (position := next(positions, None)) is not None:
+                try:
+                    # An executor takes no work once the main thread has ended, or when no thread can be started.
+                    with suppress(IndexError, RuntimeError):
+                        while self._permits and len(helpers) < min(n_helpers, len(items) - 1 - position):
+                            borrowed.append(self._permits.pop())
+                            helpers.append(Lock())
+                            _pool(self.n_threads).submit(copy_context().run, help_caller, helpers[-1])
+                    results[position] = function(items[position])
+                except BaseException as error:
+                    errors[position] = error
+            with suppress(IndexError):  # Whoever runs out of items frees a permit, for the others' nested work.
+                self._permits.append(borrowed.pop())
+
+        def help_caller(working: Lock) -> None:
+            if working.acquire(blocking=False):
+                try:
+                    work(0)
+                finally:
+                    working.release()
+
+        work((most or self.n_threads) - 1)
+        for working in helpers:
+            working.acquire()  # Waits for a helper that has started, and turns away one that has not.
+        self._permits += borrowed
+        if errors:
+            raise errors[min(errors)]
+        return [results.pop(position) for position in range(len(items))]
 
     def each_range(self, function: Callable[[int, int], Result], length: int, grain: int = 2**16) -> list[Result]:
         """Call `function(start, stop)` on ranges of at least `grain` that cover `length`."""
         if self.n_threads == 1:
             return [function(0, length)]
-        grain *= 1 if self.n_free > 1 else 4  # Each range ends in a wait for Python's lock.
+        grain *= 1 if self.n_free > 1 else 4  # Each range ends in a wait for the GIL, so busy threads take fewer.
         n_parts = min(4 * self.n_threads, length // grain)
         return self.map(lambda part: function(*part), split(length, n_parts))
 

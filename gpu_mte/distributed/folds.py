@@ -9,8 +9,7 @@ import numpy as np
 from dask import compute, delayed
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import MAX_FOLDS
+from gpu_mte.backends import MAX_FOLDS, NumpyBackend
 from gpu_mte.data.partitions import reduce_as_tree
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.distributed.parts import Part, task_backend

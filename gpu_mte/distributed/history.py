@@ -7,7 +7,7 @@ from typing import Any
 from dask import delayed
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.column import INTEGER
 from gpu_mte.distributed.folds import partition_seed
 from gpu_mte.distributed.parts import Part, merging_backend

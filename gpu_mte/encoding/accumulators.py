@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends.pooling import pooling_gain
-from gpu_mte.backends.protocol import Backend, Decay, Response
-from gpu_mte.backends.protocol import Window as Window
-from gpu_mte.backends.quantiles import group_quantiles
+from gpu_mte.backends import Backend, Decay, Response, group_quantiles, pooling_gain
+from gpu_mte.backends import Window as Window
 
 
 class Cells(NamedTuple):

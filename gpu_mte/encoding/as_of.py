@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends.protocol import UNKNOWN, Backend, Decay, Response
+from gpu_mte.backends import UNKNOWN, Backend, Decay, Response
 from gpu_mte.data.column import ValueType
 from gpu_mte.encoding.accumulators import Summary, Unmergeable, Window, summarise_windows
 from gpu_mte.encoding.evidence import Activity, Baseline, Evidence

@@ -14,9 +14,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.portable import parents_prior
-from gpu_mte.backends.protocol import FIRST, Backend, Parent, Response
+from gpu_mte.backends import FIRST, Backend, NumpyBackend, Parent, Response, parents_prior
 from gpu_mte.encoding.accumulators import SPREAD, Cells, Summary, leave_folds_out, summarise
 from gpu_mte.encoding.evidence import choose_strength
 from gpu_mte.encoding.keys.base import Key

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.encoding.accumulators import Summary, divide, squares
 from gpu_mte.sharing import cached_property
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import FIRST, MISSING
+from gpu_mte.backends import FIRST, MISSING
 from gpu_mte.data.column import to_arrow
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.lookup import Lookup

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.protocol import UNKNOWN, Backend
+from gpu_mte.backends import UNKNOWN, Backend
 from gpu_mte.data.frames import Frame
 from gpu_mte.encoding.accumulators import Summary, leave_folds_out
 from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, choose_strength, fewest_rows

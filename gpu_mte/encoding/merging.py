@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import FIRST, Backend, Response
+from gpu_mte.backends import FIRST, Backend, NumpyBackend, Response
 from gpu_mte.data.column import Column
 from gpu_mte.encoding.accumulators import Summary, Unmergeable
 from gpu_mte.encoding.evidence import choose_strength, strength_of_absent_class

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.dealing import scramble
-from gpu_mte.backends.portable import parents_prior
-from gpu_mte.backends.protocol import Backend, Parent
+from gpu_mte.backends import Backend, Parent, parents_prior, scramble
 from gpu_mte.encoding.evidence import Activity, Evidence, without_rare
 from gpu_mte.encoding.keys.base import ColumnKey, Key, rows_to_blank
 from gpu_mte.encoding.schema import Schema

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN
+from gpu_mte.backends import FIRST, MISSING, UNKNOWN, NumpyBackend
 from gpu_mte.data.column import INTEGER
 from gpu_mte.data.frames import read_column
 from gpu_mte.data.vocabulary import SortedIntegers, Vocabulary, narrowed

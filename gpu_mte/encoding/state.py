@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.vocabulary import narrowed
 from gpu_mte.encoding.accumulators import Summary
 from gpu_mte.encoding.evidence import Activity

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace, take, to_host
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import FIRST, Backend, Response
+from gpu_mte.backends import FIRST, Backend, NumpyBackend, Response
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, Column, as_floats, as_number, to_python
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.accumulators import SPREAD

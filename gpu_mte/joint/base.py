@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, is_dask
-from gpu_mte.backends import select_backend
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend, select_backend
 from gpu_mte.base import BaseEncoder
 from gpu_mte.data.frames import Frame, read_frame
 from gpu_mte.encoder import TargetEncoder

@@ -6,7 +6,7 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.base import one_or_all
 from gpu_mte.encoding import training
 from gpu_mte.encoding.batch import Batch, Inputs

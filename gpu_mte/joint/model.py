@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import FIRST, UNKNOWN
+from gpu_mte.backends import FIRST, UNKNOWN
 from gpu_mte.data.frames import read_column
 from gpu_mte.data.plain_columns import is_missing
 from gpu_mte.data.vocabulary import Vocabulary

@@ -7,7 +7,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.frames import Frame
 from gpu_mte.encoding.keys.base import ColumnKey
 from gpu_mte.encoding.output import Layout

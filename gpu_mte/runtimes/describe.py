@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Backend
+from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend
 from gpu_mte.data.frames import Frame
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.lookup import Lookup, coder_for

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import MISSING, Backend
+from gpu_mte.backends import MISSING, Backend, NumpyBackend
 from gpu_mte.data.column import FLOAT, ValueType
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.unseen import Look, Trained, Watches

@@ -1,6 +1,6 @@
 """The policies for unknown and missing values, in the terms that every export needs."""
 
-from gpu_mte.backends.protocol import MISSING, UNKNOWN
+from gpu_mte.backends import MISSING, UNKNOWN
 from gpu_mte.encoding.keys.base import SingleKey
 from gpu_mte.encoding.state import State
 

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN, Parent
+from gpu_mte.backends import FIRST, MISSING, UNKNOWN, NumpyBackend, Parent
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, ValueType, to_arrow
 from gpu_mte.data.frames import read_column
 from gpu_mte.data.plain_columns import is_missing

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends.protocol import Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.plain_columns import is_missing
 from gpu_mte.encoding.keys.base import Coder, ColumnKey

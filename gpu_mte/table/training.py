@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import FIRST, MISSING, Backend
+from gpu_mte.backends import FIRST, MISSING, Backend
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding import training
 from gpu_mte.encoding.batch import Batch, Inputs

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from gpu_mte import TargetEncoder
 from gpu_mte.backends import auto
-from gpu_mte.backends.numba_backend import NumbaBackend, counts, jit, smoothing, tables
+from gpu_mte.backends.numba import jit, smoothing, sums
 from tests.test_process import run_python
 
 COUNTING = """
@@ -21,7 +21,7 @@ labels = np.arange(100_000) % 3
 
 def count():
     assert metrics.confusion_matrix(labels, labels).trace() == len(labels)
-    loops = sys.modules.get("gpu_mte.backends.numba_backend.counting")
+    loops = sys.modules.get("gpu_mte.backends.numba.counting")
     print("compiled" if loops and loops._add_pairs.signatures else "numpy, numba loaded" if loops else "numpy")
 
 count()
@@ -61,7 +61,11 @@ def test_a_loop_ends_on_compiled_code(monkeypatch):
 @pytest.mark.parametrize("is_binary", [True, False])
 @pytest.mark.parametrize(
     "missing_loop",
-    [None, (counts, "_widen"), (counts, "count_and_tally"), (tables, "sum_other_folds"), (smoothing, "gather")],
+    [
+        None,
+        (smoothing, "_gather"),
+        *((sums, name) for name in ("_widen", "_count_and_tally", "_size_profile", "_sum_other_folds")),
+    ],
 )
 def test_a_switch_within_a_job_changes_no_bit(monkeypatch, missing_loop, is_binary):
     def not_compiled(*arguments):
@@ -74,11 +78,6 @@ def test_a_switch_within_a_job_changes_no_bit(monkeypatch, missing_loop, is_bina
     y = y > 1 if is_binary else y
     expected = TargetEncoder(backend="numpy", n_jobs=1).fit_transform(keys, y)
     assert_array_equal(TargetEncoder(n_jobs=3).fit_transform(keys, y), expected)
-
-
-def test_auto_reaches_every_compiled_primitive():
-    compiled = {name for name in vars(NumbaBackend) if not name.startswith("_")}
-    assert compiled - set(vars(auto.AutoBackend)) == {"index"}  # A vocabulary keeps an index for each backend.
 
 
 def double(values):

@@ -5,7 +5,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_mte.backends import select_backend
-from gpu_mte.backends.portable import PortableBackend
 
 
 @pytest.fixture(params=["numpy", "numba"])
@@ -24,7 +23,12 @@ def test_other_folds_and_their_profile(engine, size, n_folds, width):
     found_totals, profile = engine.sum_others_and_profile(sums, centre)
     assert_array_equal(sums, others)
     assert_array_equal(found_totals, totals)
-    assert_allclose(profile, PortableBackend.size_profile(engine, others.astype(float), centre), rtol=1e-9)
+    n = others[..., :1].astype(float)
+    terms = np.concatenate([n > 0, n, (others[..., 1:] - n * centre) ** 2 / n.clip(1)], axis=2)
+    assert_allclose(profile.sum(axis=1), terms.sum(axis=0), rtol=1e-9)
+    for fold, by_bin in enumerate(profile):
+        for count in by_bin[(by_bin[:, 0] > 0) & (by_bin[:, 1] < 64 * by_bin[:, 0])]:  # Small sizes have a bin each.
+            assert_allclose(count, terms[n[:, fold, 0] == count[1] / count[0], fold].sum(axis=0), rtol=1e-9)
 
 
 @pytest.mark.parametrize(("left_size", "right_size"), [(5, 7), (600, 600), (40_000, 40_000)])

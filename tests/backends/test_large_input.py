@@ -7,10 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from gpu_mte import Expanding, TargetEncoder
-from gpu_mte.backends import numpy_keys
-from gpu_mte.backends.numba_backend import NumbaBackend, strings
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import FIRST, UNKNOWN
+from gpu_mte.backends import FIRST, UNKNOWN, NumpyBackend
+from gpu_mte.backends.numba import NumbaBackend, strings
+from gpu_mte.backends.numpy import keys as numpy_keys
 
 N_ROWS = 300_000
 

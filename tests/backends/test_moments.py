@@ -5,8 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from gpu_mte.arrays import to_host
-from gpu_mte.backends import select_backend
-from gpu_mte.backends.protocol import Response, Smoothing
+from gpu_mte.backends import Response, Smoothing, select_backend
 
 
 @pytest.fixture

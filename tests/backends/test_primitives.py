@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_mte.arrays import to_host
-from gpu_mte.backends import select_backend
-from gpu_mte.backends.dealing import deal
-from gpu_mte.backends.protocol import FIRST, MAX_FOLDS, SIZE_BINS, UNKNOWN, Decay, Response
+from gpu_mte.backends import FIRST, MAX_FOLDS, SIZE_BINS, UNKNOWN, Decay, Response, select_backend
+from gpu_mte.backends.numpy.folds import fold_of
 
 INTEGER_TYPES = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"]
 
@@ -183,7 +182,7 @@ def test_assign_folds(engine, n_rows, n_strata, n_folds, seed, rng):
     rows, seen, expected = strata.tolist(), Counter(), []
     for stratum in rows:
         start = int((strata < stratum).sum())
-        expected.append(deal(seen[stratum], start, rows.count(stratum), n_folds, seed))
+        expected.append(fold_of(seen[stratum], start, rows.count(stratum), n_folds, seed))
         seen[stratum] += 1
     given_strata = placer(engine, rng)(strata) if n_strata else None
     folds = engine.assign_folds(given_strata, n_strata or 1, n_rows, n_folds, seed)

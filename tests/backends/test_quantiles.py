@@ -5,8 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from gpu_mte.arrays import to_host
-from gpu_mte.backends import select_backend
-from gpu_mte.backends.protocol import Response, Window
+from gpu_mte.backends import Response, Window, select_backend
 
 LEVELS = (0.0, 0.3, 0.5, 1.0)
 

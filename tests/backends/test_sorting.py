@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from gpu_mte.backends import select_backend, sorting
+from gpu_mte.backends import select_backend
+from gpu_mte.backends.numpy import counting
 
 N = 150_001
 KEYS = {
@@ -19,8 +20,8 @@ KEYS = {
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 @pytest.mark.parametrize("draw", KEYS.values(), ids=KEYS)
 def test_every_way_sorts(monkeypatch, draw, dtype, backend, by_buckets):
-    monkeypatch.setattr(sorting, "_partitioning_is_slow", lambda: by_buckets)
-    monkeypatch.setattr(sorting, "_PER_THREAD", 20_000)
+    monkeypatch.setattr(counting, "_partitioning_is_slow", lambda: by_buckets)
+    monkeypatch.setattr(counting, "_PER_THREAD", 20_000)
     keys = draw(np.random.default_rng(0), np.iinfo(dtype)).astype(dtype)
     expected = np.sort(keys, kind="stable")
     np.testing.assert_array_equal(select_backend(backend, "host", 10**6, n_jobs=3).sort_integers(keys), expected)

@@ -1,4 +1,5 @@
 import threading
+import time
 
 import pytest
 
@@ -20,15 +21,16 @@ threading.Thread(target=lambda: (threading.main_thread().join(), encode())).star
     assert run_python(code).split() == ["1.0", "1.0"]
 
 
-def test_every_n_jobs_shares_one_pool():
-    before = threading.active_count()
-    for n_threads in range(2, 12):
+def test_earlier_values_of_n_jobs_leave_no_threads_behind():
+    for n_threads in range(11, 1, -1):
         Threads(n_threads).map(str, range(20))
-    assert threading.active_count() - before <= 11
+    deadline = time.monotonic() + 60
+    while sum(thread.name.startswith("gpu_mte") for thread in threading.enumerate()) > 2:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
-def test_nested_work_keeps_to_its_share_of_a_larger_pool():
-    Threads(8).map(str, range(8))
+def test_nested_work_keeps_to_its_share_of_threads():
     threads, running, seen, all_three = Threads(3), set(), [], threading.Barrier(3, timeout=60)
 
     def leaf(number):
@@ -41,6 +43,7 @@ def test_nested_work_keeps_to_its_share_of_a_larger_pool():
     threads.map(lambda _: all_three.wait(), range(3))
     assert threads.map(lambda n: threads.map(leaf, range(n)), range(12)) == [list(range(n)) for n in range(12)]
     assert max(seen) <= 3
+    assert threads.n_free == 3
 
 
 def test_the_first_failing_item_is_the_one_raised():

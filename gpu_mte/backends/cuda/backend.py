@@ -6,22 +6,26 @@ from functools import cache
 import cupy
 
 from gpu_mte.arrays import Array, Values
-from gpu_mte.backends.cuda import keys, scan
+from gpu_mte.backends.cuda import counting, keys, scan
 from gpu_mte.backends.cuda import sums as tables
 from gpu_mte.backends.cuda.folds import LazyDeal, Strata
 from gpu_mte.backends.cuda.launch import launch, packed
 from gpu_mte.backends.cuda.lockstep import map_in_lockstep
+from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.past import Past
-from gpu_mte.backends.portable import PortableBackend
-from gpu_mte.backends.protocol import Deal, Decay, Item, KeyIndex, Parent, Response, Result, Smoothing
+from gpu_mte.backends.types import Decay, Item, KeyIndex, LazyFolds, Parent, Response, Result, Smoothing
 
 
-class CupyBackend(PortableBackend):
+class CupyBackend(Backend):
     """Works on the current device and stream. Raises `RuntimeError` where there is no usable GPU."""
 
     name = "cupy"
     on_device = True
     xp = cupy
+
+    count_matrix = counting.count_matrix
+    count_margins = counting.count_margins
+    count_columns = counting.count_columns
 
     def __init__(self) -> None:
         if not cupy.cuda.runtime.getDeviceCount():
@@ -52,9 +56,9 @@ class CupyBackend(PortableBackend):
         return keys.HashIndex(distinct)
 
     def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
-        return CupyBackend.deal(self, strata, n_strata, n_rows, n_folds, seed).ids
+        return CupyBackend.lazy_folds(self, strata, n_strata, n_rows, n_folds, seed).ids
 
-    def deal(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Deal:
+    def lazy_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> LazyFolds:
         counted = None if strata is None else self._counted.pop(id(strata), None) or Strata.count(strata, n_strata)
         return LazyDeal(counted, n_rows, n_folds, seed, self)
 

@@ -6,27 +6,24 @@ import cupy
 import numpy as np
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.counting import PortableCounter
 from gpu_mte.backends.cuda.launch import launch, packed
+from gpu_mte.backends.kernels import Backend
 
 
-class KernelCounter(PortableCounter):
-    def matrix(self, true: Array, predicted: Array, weights: Array | None, most: int) -> Array | None:
-        largest = cupy.zeros(1, dtype="int32")
-        matrix = _count("confusion", _alike(true, predicted), weights, most, (most, most), largest)
-        side = largest.item() + 1
-        return None if side > most else _widened(matrix[:side, :side])
-
-    def margins(self, true: Array, predicted: Array, weights: Array | None, size: int) -> Array:
-        table = _widened(_count("outcomes", _alike(true, predicted), weights, size, (3, size)))
-        table[1:] += table[0]
-        return table
-
-    def column_totals(self, flags: Array, weights: Array | None) -> Array:
-        return column_totals(flags, weights)
+def count_matrix(backend: Backend, true: Array, predicted: Array, weights: Array | None, most: int) -> Array | None:
+    largest = cupy.zeros(1, dtype="int32")
+    matrix = _count("confusion", _alike(true, predicted), weights, most, (most, most), largest)
+    side = largest.item() + 1
+    return None if side > most else _widened(matrix[:side, :side])
 
 
-def column_totals(flags: Array, weights: Array | None) -> Array:
+def count_margins(backend: Backend, true: Array, predicted: Array, weights: Array | None, size: int) -> Array:
+    table = _widened(_count("outcomes", _alike(true, predicted), weights, size, (3, size)))
+    table[1:] += table[0]
+    return table
+
+
+def count_columns(backend: Backend, flags: Array, weights: Array | None) -> Array:
     n_columns = flags.shape[1]
     return _widened(_count("column_totals", [packed(flags)], weights, n_columns, (n_columns,)))
 

@@ -9,8 +9,9 @@ import numpy as np
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import WARP_THREADS, launch, packed
 from gpu_mte.backends.cuda.sums import Table
-from gpu_mte.backends.dealing import deal
-from gpu_mte.backends.protocol import Backend, Response
+from gpu_mte.backends.kernels import Backend
+from gpu_mte.backends.numpy.folds import fold_of
+from gpu_mte.backends.types import Response
 
 MOST_CHUNKS = 132 * 64
 """A chunk of rows for each warp that an H100 runs at once."""
@@ -85,7 +86,7 @@ def _fold_sizes(sizes: list[int], n_folds: int, seed: int) -> Array:
     """(strata, folds): how many rows the deal puts in each, which needs no look at the rows."""
     table, start = np.empty((len(sizes), n_folds), dtype=np.int64), 0
     for stratum, size in enumerate(sizes):
-        left_over = deal(np.arange(size - size % n_folds, size), start, size, n_folds, seed)
+        left_over = fold_of(np.arange(size - size % n_folds, size), start, size, n_folds, seed)
         table[stratum] = size // n_folds + np.bincount(left_over, minlength=n_folds)
         start += size
     return table

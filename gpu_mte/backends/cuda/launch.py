@@ -9,8 +9,9 @@ import cupy
 import numpy as np
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends import likelihood, protocol
-from gpu_mte.backends.protocol import Response
+from gpu_mte.backends import types
+from gpu_mte.backends.numpy import smoothing
+from gpu_mte.backends.types import Response
 
 WARP_THREADS = 32
 BLOCK_THREADS = 512
@@ -30,15 +31,15 @@ C_TYPES = {
     "float64": "double",
 }
 
-_FROM_PROTOCOL = ("UNKNOWN", "FIRST", "MAX_FOLDS", "SIZE_BINS", "SIZE_BIN_SHIFT", "SIZE_BIN_ZERO")
-_CONSTANTS = {name: getattr(protocol, name) for name in _FROM_PROTOCOL} | {
+_FROM_TYPES = ("UNKNOWN", "FIRST", "MAX_FOLDS", "SIZE_BINS", "SIZE_BIN_SHIFT", "SIZE_BIN_ZERO")
+_CONSTANTS = {name: getattr(types, name) for name in _FROM_TYPES} | {
     "BLOCK_THREADS": BLOCK_THREADS,
     "STAGED_WORDS": STAGED_WORDS,
-    "LOG_GRID_START": float(likelihood.LOG_GRID[0]),
-    "LOG_GRID_STEP": float(likelihood.LOG_GRID[1] - likelihood.LOG_GRID[0]),
-    "N_CANDIDATES": len(likelihood.LOG_GRID),
-    "NEWTON_STEPS": likelihood.NEWTON_STEPS,
-    "STRONGEST_SHARE": likelihood.STRONGEST_SHARE,
+    "LOG_GRID_START": float(smoothing.LOG_GRID[0]),
+    "LOG_GRID_STEP": float(smoothing.LOG_GRID[1] - smoothing.LOG_GRID[0]),
+    "N_CANDIDATES": len(smoothing.LOG_GRID),
+    "NEWTON_STEPS": smoothing.NEWTON_STEPS,
+    "STRONGEST_SHARE": smoothing.STRONGEST_SHARE,
 }
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import cupy
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import Item, Result
+from gpu_mte.backends.types import Item, Result
 
 MOST_WAITING = 128
 MOST_WAITING_BYTES = 2**29

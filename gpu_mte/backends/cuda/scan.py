@@ -7,7 +7,7 @@ import cupy
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import launch, packed, packed_response
 from gpu_mte.backends.past import KeyPast, OverallPast
-from gpu_mte.backends.protocol import SIZE_BINS, Decay, Response
+from gpu_mte.backends.types import SIZE_BINS, Decay, Response
 
 MOST_RUNS = 2**18
 _SHORTEST_RUN = 4

@@ -6,7 +6,7 @@ import cupy
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import launch, packed, packed_response
-from gpu_mte.backends.protocol import MAX_FOLDS, SIZE_BINS, Response
+from gpu_mte.backends.types import MAX_FOLDS, SIZE_BINS, Response
 
 
 class Table(NamedTuple):

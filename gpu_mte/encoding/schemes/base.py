@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import UNKNOWN, Backend, Response
+from gpu_mte.backends import UNKNOWN, Backend, Response
 from gpu_mte.encoding.accumulators import Accumulator, Cells, Summary, summarise
 from gpu_mte.encoding.batch import Batch, require_memory
 from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, choose_strength

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import FIRST, UNKNOWN, Decay, Response
+from gpu_mte.backends import FIRST, UNKNOWN, Decay, Response
 from gpu_mte.encoding.accumulators import SPREAD, Cells, Summary, Window, summarise, summarise_windows
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.evidence import STRENGTH_WITHOUT_PAST, Activity, Evidence, strength_of_absent_class

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, is_instance, to_host
-from gpu_mte.backends import FIRST, MAX_FOLDS, Backend, Deal, DealtFolds, Response, scramble
+from gpu_mte.backends import FIRST, MAX_FOLDS, Backend, KnownFolds, LazyFolds, Response, scramble
 from gpu_mte.data.column import Column, to_numpy
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.batch import Batch, Inputs
@@ -19,20 +19,20 @@ from gpu_mte.limits import require_host_memory
 @dataclass(frozen=True)
 class Folds:
     assigned: Array | None
-    """Each row's fold, unless they come from a `deal`."""
+    """Each row's fold, unless they are `lazy`."""
     count: int
     train_rows: list[Array] | None = None
     """Each fold's training rows, unless those are always all the other rows."""
-    deal: Deal | None = None
+    lazy: LazyFolds | None = None
 
     @property
     def ids(self) -> Array:
         """uint8 up to `MAX_FOLDS` folds, else int32."""
-        return self.assigned if self.deal is None else self.deal.ids
+        return self.assigned if self.lazy is None else self.lazy.ids
 
     def sums(self, codes: Array | None, size: int, response: Response, backend: Backend) -> Array:
-        """Each (code, fold) cell's own sums, in the narrow form of `Deal.sums`."""
-        return (self.deal or DealtFolds(self.assigned, self.count, backend)).sums(codes, size, response)
+        """Each (code, fold) cell's own sums, in the narrow form of `LazyFolds.sums`."""
+        return (self.lazy or KnownFolds(self.assigned, self.count, backend)).sums(codes, size, response)
 
     @classmethod
     def of(cls, ids: Array, count: int, train_rows: list[Array] | None = None) -> "Folds":
@@ -99,7 +99,7 @@ def deal_folds(n_rows: int, count: int, target: Target, seed: int, backend: Back
     xp = backend.xp
     n_strata = len(target.spec.classes or ()) + 1
     if count <= MAX_FOLDS:
-        return Folds(None, count, deal=backend.deal(target.strata, n_strata, n_rows, count, seed))
+        return Folds(None, count, lazy=backend.lazy_folds(target.strata, n_strata, n_rows, count, seed))
     order = random_order(n_rows, seed, backend)
     if target.strata is not None:
         order = order[xp.argsort(target.strata[order], kind="stable")]

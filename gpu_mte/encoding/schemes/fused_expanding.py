@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends import UNKNOWN
 from gpu_mte.backends.past import OverallPast, Past
-from gpu_mte.backends.protocol import UNKNOWN
 from gpu_mte.encoding.accumulators import SPREAD, Summary
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.evidence import (

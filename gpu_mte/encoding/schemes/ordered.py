@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends.protocol import Response
+from gpu_mte.backends import Response
 from gpu_mte.encoding.accumulators import Summary
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.evidence import Evidence

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import UNKNOWN, Response
+from gpu_mte.backends import UNKNOWN, Response
 from gpu_mte.encoding.accumulators import SPREAD, Summary
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.evidence import STRENGTH_WITHOUT_PAST, Activity, strength_of_absent_class

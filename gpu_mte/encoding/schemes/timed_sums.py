@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import UNKNOWN, Backend, Response
+from gpu_mte.backends import UNKNOWN, Backend, Response
 from gpu_mte.encoding.accumulators import Cells, Summary, summarise
 from gpu_mte.encoding.schemes.base import TargetRows
 from gpu_mte.encoding.settings import Settings

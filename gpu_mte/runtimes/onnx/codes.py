@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_mte.arrays import to_host
-from gpu_mte.backends.protocol import FIRST, UNKNOWN
+from gpu_mte.backends import FIRST, UNKNOWN
 from gpu_mte.data.column import FLOAT, INTEGER
 from gpu_mte.data.vocabulary import Vocabulary, convert
 from gpu_mte.encoding.keys.base import Calibration, ColumnKey, Key, SingleKey

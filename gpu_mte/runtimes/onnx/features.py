@@ -5,8 +5,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import UNKNOWN
+from gpu_mte.backends import UNKNOWN, NumpyBackend
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.lookup import Lookup, build_lookups
 from gpu_mte.encoding.output import Layout

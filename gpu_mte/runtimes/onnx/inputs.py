@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_mte.backends.numpy_backend import NumpyBackend
-from gpu_mte.backends.protocol import FIRST
+from gpu_mte.backends import FIRST, NumpyBackend
 from gpu_mte.data.column import EMPTY
 from gpu_mte.data.frames import read_column
 from gpu_mte.data.vocabulary import Vocabulary

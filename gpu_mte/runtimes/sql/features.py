@@ -7,7 +7,7 @@ import numpy as np
 from sqlglot import exp
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.protocol import FIRST, MISSING, UNKNOWN
+from gpu_mte.backends import FIRST, MISSING, UNKNOWN
 from gpu_mte.data.column import EMPTY
 from gpu_mte.encoding.keys.base import Key, SingleKey
 from gpu_mte.encoding.lookup import Lookup

@@ -8,22 +8,18 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.numba_backend.jit import AHEAD, frozen, kernel, prefetch
-from gpu_mte.backends.threads import Threads, split
+from gpu_mte.backends.kernels import Backend
+from gpu_mte.backends.numba.jit import AHEAD, frozen, kernel, prefetch
+from gpu_mte.backends.threads import split
 
 LANES = 8
 TILE_ROWS = 256
 
 
 def effect_sums(
-    slots: Array,
-    numbers: Array,
-    weights: Array | None,
-    folds: Array | None,
-    table: Array,
+    backend: Backend, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array,
     intercepts: Array,
-    threads: Threads,
-) -> Array:
+) -> Array:  # fmt: skip
     n_models, n_columns, n_slots = table.shape
     lanes, starts = frozen(table).reshape(-1, n_slots), intercepts.reshape(-1, 1)
     # 0 where a lane skips a fold. Without folds, all rows are put in one that no lane skips.
@@ -36,11 +32,11 @@ def effect_sums(
         _sweep(*rows, *(_interleave(part[group]) for part in (lanes, starts, is_used)), sums, _aligned_zeros(TILE_ROWS))
         _part_lanes(sums, out[group])
 
-    threads.map(sweep, _lane_groups(len(lanes)))
+    backend.threads.map(sweep, _lane_groups(len(lanes)))
     return out.reshape(table.shape)
 
 
-def linked_sums(table: Array, sources: Array, targets: Array, factors: Array, size: int, threads: Threads) -> Array:
+def linked_sums(backend: Backend, table: Array, sources: Array, targets: Array, factors: Array, size: int) -> Array:
     lanes = frozen(table).reshape(-1, table.shape[-1])
     out = np.empty((len(lanes), size))
 
@@ -49,7 +45,7 @@ def linked_sums(table: Array, sources: Array, targets: Array, factors: Array, si
         _follow_links(_interleave(lanes[group]), frozen(sources), frozen(targets), frozen(factors), sums)
         _part_lanes(sums, out[group])
 
-    threads.map(add_up, _lane_groups(len(lanes)))
+    backend.threads.map(add_up, _lane_groups(len(lanes)))
     return out.reshape(*table.shape[:-1], size)
 
 

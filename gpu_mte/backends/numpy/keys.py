@@ -1,16 +1,19 @@
-"""Learning and finding keys on the host without compiled code of our own."""
+"""Learning and finding keys."""
 
 from itertools import repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends.protocol import FIRST, UNKNOWN, KeyIndex
+from gpu_mte.arrays import Array, Values, namespace, to_host
 from gpu_mte.backends.threads import blocks
+from gpu_mte.backends.types import FIRST, UNKNOWN, KeyIndex
 from gpu_mte.sharing import cached_property
+
+if TYPE_CHECKING:
+    from gpu_mte.backends.kernels import Backend
 
 _MULTIPLIER = np.uint64(0xD1342543DE82EF95)
 _CACHED_ROWS = 2**18
@@ -18,17 +21,18 @@ _MOST_ROWS_WITH_SLOTS = 2**22
 """Past this, a hash table that grows with the distinct values beats one with a slot for each row."""
 
 
-def is_dense(low: int, high: int, n_values: int) -> bool:
-    """Whether a table with a slot for each id from `low` to `high` is small beside the data."""
-    return high - low < min(2 * n_values + 256, 2**30)
+def read_strings(backend: "Backend", objects: Array) -> Values | None:
+    """Python's strings as Arrow's, with nulls for None, NaN and NA. None if there is anything else among them."""
+    return arrow_strings(objects)
 
 
-def fits_table(low: int, high: int, n_values: int) -> bool:
-    """`is_dense`, or so nearly that a table of a few megabytes, used once, beats hashing."""
-    return is_dense(low, high, max(n_values, min(4 * n_values, 2**20)))
+def factorize(backend: "Backend", values: Values) -> tuple[Array, Values]:
+    """A new array of codes from `FIRST`, and the distinct values in code order (any order).
 
-
-def factorize(values: Values) -> tuple[Array, Values]:
+    `values` is not empty and may live anywhere. It holds strings, or integers of any type but uint64, whose distinct
+    values come back as int64. The distinct values share no memory that the caller can change.
+    """
+    values = to_host(values)
     if not isinstance(values, np.ndarray):
         return _factorize_by_arrow(values)
     low, high = int(values.min()), int(values.max())
@@ -42,6 +46,81 @@ def factorize(values: Values) -> tuple[Array, Values]:
     table = np.empty(len(values), dtype=np.int32)
     table[rows] = np.arange(FIRST, FIRST + len(rows), dtype=np.int32)
     return table.take(examples, mode="clip"), values[rows].astype(np.int64, copy=False)
+
+
+def factorize_pairs(
+    backend: "Backend", left: Array, right: Array, left_size: int, right_size: int
+) -> tuple[Array, Array]:
+    """`factorize` of `left * right_size + right`, for two columns of codes below these sizes."""
+    return backend.factorize(pair_words(left, right, right_size))
+
+
+def class_numbers(backend: "Backend", values: Array) -> tuple[Array, int] | None:
+    """A short cut for labels that are 0, 1, 2... with none left out: them as int32, and how many differ.
+
+    `values` may live anywhere, holds integers or booleans, is not empty, and may be what is returned.
+    None means "use `factorize`".
+    """
+    values = to_host(values)
+    unsigned = values.view(f"u{values.itemsize}")  # Negative labels become large.
+    numbers = values if values.dtype == np.int32 else np.empty(len(values), dtype=np.int32)
+
+    def narrow(start: int, stop: int) -> int:
+        if numbers is not values:
+            numbers[start:stop] = values[start:stop]
+        return int(unsigned[start:stop].max())
+
+    n_classes = max(backend.threads.each_range(narrow, len(values), 2**17)) + 1
+    if n_classes > 128:
+        return None
+    counts = np.zeros(n_classes, dtype=np.int64)
+    for rows in blocks(len(numbers), 2**14):
+        counts += np.bincount(numbers[rows], minlength=n_classes)
+        if counts.all():
+            return numbers, n_classes
+    return None
+
+
+def index(backend: "Backend", distinct: Values) -> KeyIndex:
+    """A lookup structure over distinct values (at least one), which may live anywhere."""
+    distinct = to_host(distinct)
+    return _IntegerIndex(distinct) if isinstance(distinct, np.ndarray) else _StringIndex(distinct)
+
+
+def take(backend: "Backend", table: Array, codes: Array) -> Array:
+    """`table[codes]` for a 1-D table."""
+    if backend.on_device:
+        return table.take(codes)
+    table, result = np.ascontiguousarray(table), np.empty(len(codes), dtype=table.dtype)
+    for rows in blocks(len(codes), 2**15):  # NumPy widens the codes first, and a block of them stays in cache.
+        table.take(codes[rows].astype(np.int64), out=result[rows], mode="clip")
+    return result
+
+
+def arrow_strings(objects: Array) -> Values | None:
+    """`read_strings`, for objects of which some are strings."""
+    try:
+        text = pa.array(objects, from_pandas=True)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, UnicodeEncodeError):
+        return None
+    return text if text.type == pa.string() else None  # Bytes among the text would have made it binary.
+
+
+def pair_words(left: Array, right: Array, right_size: int) -> Array:
+    words = left.astype("int64")
+    words *= right_size
+    words += right
+    return words
+
+
+def is_dense(low: int, high: int, n_values: int) -> bool:
+    """Whether a table with a slot for each id from `low` to `high` is small beside the data."""
+    return high - low < min(2 * n_values + 256, 2**30)
+
+
+def fits_table(low: int, high: int, n_values: int) -> bool:
+    """`is_dense`, or so nearly that a table of a few megabytes, used once, beats hashing."""
+    return is_dense(low, high, max(n_values, min(4 * n_values, 2**20)))
 
 
 def _factorize_by_arrow(values: pa.Array) -> tuple[Array, pa.Array]:
@@ -96,11 +175,7 @@ def _factorize_dense(values: Array, low: int, high: int) -> tuple[Array, Array]:
     return codes, present + origin
 
 
-def index(distinct: Values) -> KeyIndex:
-    return _RenumberedWords(distinct) if isinstance(distinct, np.ndarray) else StringIndex(distinct)
-
-
-class StringIndex:
+class _StringIndex:
     """Arrow hashes the whole vocabulary on each call, so small batches use a dictionary that is kept."""
 
     def __init__(self, distinct: Values) -> None:
@@ -119,24 +194,26 @@ class StringIndex:
         return {value: code for code, value in enumerate(strings, FIRST)}
 
 
-class _WordIndex:
+class _IntegerIndex:
     """Mixed words are spread evenly, so once they are sorted, a word's top bits say nearly where it stands."""
 
-    def __init__(self, mixed: Array) -> None:
-        n_bits = (2 * len(mixed)).bit_length()
-        self._mixed, self._shift = mixed, np.uint64(64 - n_bits)
+    def __init__(self, distinct: Array) -> None:
+        mixed, n_bits = _mix(distinct), (2 * len(distinct)).bit_length()
+        order = mixed.argsort()
+        self._mixed, self._shift = mixed[order], np.uint64(64 - n_bits)
+        self._codes = np.append(order + FIRST, UNKNOWN).astype(np.int32)
         self._starts = np.zeros(2**n_bits + 1, dtype=np.int32)
-        np.add.at(self._starts[1:], self._buckets(mixed), np.int32(1))
+        np.add.at(self._starts[1:], self._buckets(self._mixed), np.int32(1))
         np.minimum(self._starts.cumsum(dtype=np.int32), len(mixed) - 1, out=self._starts)
 
-    def positions(self, words: Array) -> Array:
-        """Counted from `FIRST`, or `UNKNOWN`."""
-        result = np.empty(len(words), dtype=np.int32)
+    def find(self, values: Values) -> Array:
+        words, codes = to_host(values), np.empty(len(values), dtype=np.int32)
         for rows in blocks(len(words)):
-            result[rows] = self._search(_mix(words[rows])) + FIRST
-        return result
+            codes[rows] = self._codes.take(self._search(_mix(words[rows])))
+        return codes
 
     def _search(self, wanted: Array) -> Array:
+        """Each word's position among the sorted ones, or -1."""
         at = self._starts.take(self._buckets(wanted))
         met = self._mixed.take(at)
         pending = np.flatnonzero(met < wanted)
@@ -146,22 +223,11 @@ class _WordIndex:
             pending = pending[following < wanted[pending]]
         at[pending] = self._mixed.searchsorted(wanted[pending])  # A crowded bucket costs no more than this.
         met[pending] = self._mixed.take(at[pending], mode="clip")
-        at[met != wanted] = UNKNOWN - FIRST
+        at[met != wanted] = -1
         return at
 
     def _buckets(self, mixed: Array) -> Array:
         return (mixed >> self._shift).view(np.int64)
-
-
-class _RenumberedWords:
-    def __init__(self, distinct: Array) -> None:
-        mixed = _mix(distinct)
-        order = mixed.argsort()
-        self._index = _WordIndex(mixed[order])
-        self._codes = np.concatenate([np.full(FIRST, UNKNOWN), order + FIRST]).astype(np.int32)
-
-    def find(self, values: Values) -> Array:
-        return self._codes.take(self._index.positions(to_host(values)))
 
 
 def _mix(words: Array) -> Array:
@@ -169,3 +235,13 @@ def _mix(words: Array) -> Array:
     mixed = words.astype(np.int64).view(np.uint64)
     mixed *= _MULTIPLIER
     return mixed
+
+
+def stable_order(codes: Array, size: int) -> Array:
+    """The rows in order of code, and within a code in their own order."""
+    xp = namespace(codes)
+    if size <= 2**16:  # NumPy sorts narrow integers by radix.
+        return xp.argsort(codes.astype("uint8" if size <= 2**8 else "uint16"), kind="stable")
+    tagged = (codes.astype("int64") << 32) + xp.arange(len(codes), dtype="int64")
+    tagged.sort()
+    return tagged & 0xFFFFFFFF

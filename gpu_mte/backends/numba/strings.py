@@ -1,39 +1,52 @@
-"""Learning and finding strings straight from Arrow's buffers, through one 64-bit word each.
+"""Learning and finding strings straight from Arrow's buffers, through one 64-bit word each, and reading Python's.
 
 A string of up to seven bytes is its own word, and so is what follows a prefix that a whole column shares. A longer
 one is hashed, and every row is then compared byte by byte with the string that its code stands for; a collision makes
 the job start over with a new seed.
 """
 
+from collections.abc import Callable
 from itertools import count
 from typing import Any
 
+import numba
 import numpy as np
 import pyarrow as pa
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends.numba_backend import integers
-from gpu_mte.backends.numba_backend.jit import (
-    AHEAD,
-    fold_multiply,
-    frozen,
-    helper,
-    kernel,
-    load_word,
-    prefetch,
-    store_word,
-)
-from gpu_mte.backends.protocol import FIRST, UNKNOWN
-from gpu_mte.backends.threads import Threads
+from gpu_mte.backends.kernels import Backend
+from gpu_mte.backends.numba import jit
+from gpu_mte.backends.numba.jit import AHEAD, fold_multiply, frozen, helper, kernel, load_word, prefetch, store_word
+from gpu_mte.backends.numba.keys import IntegerIndex, factorize_integers
+from gpu_mte.backends.numpy.keys import arrow_strings
+from gpu_mte.backends.threads import Threads, blocks
+from gpu_mte.backends.types import FIRST, UNKNOWN, KeyIndex
+
+_MANY_OBJECTS = 2000
+"""Fewer are converted fastest by Arrow."""
+_NO_TEXT = -1
 
 
-def factorize(strings: pa.Array, threads: Threads) -> tuple[Array, pa.Array]:
+def factorize(backend: Backend, values: Values) -> tuple[Array, Values]:
+    values = to_host(values)
+    return (factorize_integers if isinstance(values, np.ndarray) else _factorize_strings)(values, backend.threads)
+
+
+def index(backend: Backend, distinct: Values) -> KeyIndex:
+    distinct = to_host(distinct)
+    return (IntegerIndex if isinstance(distinct, np.ndarray) else StringIndex)(distinct, backend.threads)
+
+
+def _factorize_strings(strings: pa.Array, threads: Threads) -> tuple[Array, pa.Array]:
     if (packed := _factorize_suffixes(strings, threads)) is not None:
         return packed
     seeds = count()
     while True:
         row_words, _ = fingerprints(strings, next(seeds), threads)
-        codes, distinct_words = integers.factorize(row_words, threads)
+        codes, distinct_words = factorize_integers(row_words, threads)
         del row_words
         distinct = _examples(strings, codes, len(distinct_words), threads)
         if not _reject_mismatches(strings, codes, distinct, threads):
@@ -50,7 +63,7 @@ def _factorize_suffixes(strings: pa.Array, threads: Threads) -> tuple[Array, pa.
     row_words = np.empty(len(strings), dtype=np.int64)
     if not all(threads.each_range(lambda a, b: _pack(offsets[a : b + 1], data, prefix, row_words[a:b]), len(strings))):
         return None
-    codes, packed = integers.factorize(row_words, threads)
+    codes, packed = factorize_integers(row_words, threads)
     new_offsets = np.zeros(len(packed) + 1, dtype=np.int64)
     np.cumsum((packed >> 56) + n_shared, out=new_offsets[1:])
     new_data = np.empty(new_offsets[-1] + 8, dtype=np.uint8)
@@ -60,17 +73,17 @@ def _factorize_suffixes(strings: pa.Array, threads: Threads) -> tuple[Array, pa.
 
 class StringIndex:
     def __init__(self, distinct: pa.Array, threads: Threads) -> None:
-        self._distinct = distinct
+        self._distinct, self._threads = distinct, threads
         for self._seed in count():
             own_words, _ = fingerprints(distinct, self._seed, threads)
-            self._words = integers.IntegerIndex(own_words)
-            if np.array_equal(self._words.find(own_words, threads), np.arange(FIRST, FIRST + len(distinct))):
+            self._words = IntegerIndex(own_words, threads)
+            if np.array_equal(self._words.find(own_words), np.arange(FIRST, FIRST + len(distinct))):
                 break
 
-    def find(self, values: Values, threads: Threads) -> Array:
-        strings = to_host(values)
+    def find(self, values: Values) -> Array:
+        strings, threads = to_host(values), self._threads
         row_words, all_short = fingerprints(strings, self._seed, threads)
-        codes = self._words.find(row_words, threads)
+        codes = self._words.find(row_words)
         if not all_short:
             _reject_mismatches(strings, codes, self._distinct, threads)
         return codes
@@ -266,3 +279,99 @@ def _compare(offsets: Array, data: Array, codes: Array, known_offsets: Array, kn
             codes[row] = UNKNOWN
             n_rejected += 1
     return n_rejected
+
+
+# Copying the text out of an array of Python objects, through Python's own C interface.
+
+
+def read_strings(backend: Backend, objects: Array) -> Values | None:
+    if len(objects) < _MANY_OBJECTS:
+        return arrow_strings(objects)
+    text, is_other = _read_objects(objects)
+    if text.null_count and arrow_strings(np.append(np.array([""], dtype=object), objects[is_other])) is None:
+        return None
+    return text
+
+
+def _read_objects(objects: Array) -> tuple[pa.Array, Array]:
+    """The strings, and flags for the objects that hold no valid text, which are null among them."""
+    offsets, is_other = np.zeros(len(objects) + 1, dtype=np.int64), np.empty(len(objects), dtype=bool)
+    data, n_used = np.empty(0, dtype=np.uint8), 0
+    for rows in blocks(len(objects), 2**15):  # Other threads get Python's lock between blocks.
+        block, lengths, before, row = objects[rows], offsets[1:][rows], n_used, 0
+        while row < len(block):
+            row, n_used = _copy_objects(block.ctypes.data, block.strides[0], row, lengths, data, n_used)
+            if row < len(block):
+                # Pages that are never written cost nothing, so there is room for the rest to be longer.
+                expected = n_used * len(objects) // (rows.start + row + 1) if rows.start else 0
+                data = _enlarged(data[:n_used], max(2 * len(data), expected * 5 // 4, 2**20) + int(lengths[row]))
+        np.equal(lengths, _NO_TEXT, out=is_other[rows])
+        lengths += is_other[rows]
+        lengths[0] += before
+        lengths.cumsum(out=lengths)
+    buffers = np.packbits(~is_other, bitorder="little"), offsets, data[:n_used]
+    return pa.Array.from_buffers(pa.large_string(), len(objects), list(map(pa.py_buffer, buffers))), is_other
+
+
+def _enlarged(data: Array, size: int) -> Array:
+    larger = np.empty(size, dtype=np.uint8)
+    larger[: len(data)] = data
+    return larger
+
+
+def _read_address(typing_context: Any, place: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.inttoptr(arguments[0], cgutils.intp_t.as_pointer()), align=1)
+
+    return numba.intp(numba.intp), generate
+
+
+def _find_text(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        python = context.get_python_api(builder)
+        is_text, text, length = python.string_as_string_and_size(builder.inttoptr(arguments[0], python.pyobj))
+        with cgutils.if_unlikely(builder, builder.not_(is_text)):
+            python.err_clear()
+        return context.make_tuple(builder, signature.return_type, [builder.ptrtoint(text, cgutils.intp_t), length])
+
+    return numba.types.UniTuple(numba.intp, 2)(numba.intp), generate
+
+
+def _copy_bytes(typing_context: Any, target: Any, source: Any, length: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointers = (builder.inttoptr(address, ir.IntType(8).as_pointer()) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
+        return context.get_dummy_value()
+
+    return numba.void(numba.intp, numba.intp, numba.intp), generate
+
+
+_address_at: Callable[[int], int] = intrinsic(_read_address)
+_text_of: Callable[[int], tuple[int, int]] = intrinsic(_find_text)
+"""The address and length of an object's UTF-8. The address is 0 if it has none."""
+_memcpy: Callable[[int, int, int], None] = intrinsic(_copy_bytes)
+
+
+@jit.kernel_with_lock
+def _copy_objects(first: int, stride: int, start: int, lengths: Array, data: Array, n_used: int) -> tuple[int, int]:
+    """Stops at the row that `data` has no room for. Returns that row, and how many bytes are then in use."""
+    base, last_other = int(np.intp(data.ctypes.data)), 0
+    for row in range(start, len(lengths)):
+        if row + AHEAD < len(lengths):
+            ahead = _address_at(first + (row + AHEAD) * stride) - base
+            prefetch(data, ahead)
+            prefetch(data, ahead + 63)
+        address = _address_at(first + row * stride)
+        lengths[row] = _NO_TEXT
+        if address == 0 or address == last_other:  # Gaps are mostly one object, and each refusal is slow.
+            continue
+        text, length = _text_of(address)
+        if not text:
+            last_other = address
+            continue
+        lengths[row] = length
+        if n_used + length > len(data):
+            return row, n_used
+        _memcpy(base + n_used, text, length)
+        n_used += length
+    return len(lengths), n_used

@@ -1,17 +1,21 @@
-"""`backends/smoothing.py` in loops.
+"""Smoothing in loops.
 
 Most take the rows a tile at a time. One loop fetches their cells, which waits on memory, and another does the
 arithmetic on what was fetched, several rows to an instruction and with no branch to mispredict.
 """
 
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.numba_backend.jit import CACHED, frozen, inline, kernel, prefetch
-from gpu_mte.backends.protocol import Parent, Smoothing
-from gpu_mte.backends.smoothing import is_plain, terms_by_fold
+from gpu_mte.backends.kernels import Backend
+from gpu_mte.backends.numba.jit import CACHED, frozen, inline, kernel, prefetch
+from gpu_mte.backends.numpy import smoothing as reference
+from gpu_mte.backends.numpy.smoothing import LOG_GRID, NEWTON_STEPS, bounded_strength, is_plain, terms_by_fold
+from gpu_mte.backends.types import SIZE_BIN_SHIFT, SIZE_BIN_ZERO, SIZE_BINS, Parent, Smoothing
 
 _TILE = 256
 _AHEAD = 32
@@ -22,7 +26,7 @@ _CLASSES_AT_ONCE = 8
 _N, _SUM, _SPREAD, _PRIOR, _STRENGTH = (np.uint64(part * _TILE) for part in range(5))
 
 
-def smooth_rows(request: Smoothing, out: Array, start: int, stop: int) -> None:
+def smooth_rows(backend: Backend, request: Smoothing, out: Array, start: int, stop: int) -> None:
     is_auto = request.variance is not None
     cells = frozen(request.sums).reshape(-1), request.sums.shape[1], frozen(request.cells), frozen(request.folds)
     if is_plain(request):
@@ -34,13 +38,29 @@ def smooth_rows(request: Smoothing, out: Array, start: int, stop: int) -> None:
     _smooth(*cells, spread, *by_row, is_auto, request.is_std, *_scratch(), out, start, stop)
 
 
-def smooth_toward_two(
-    sums: Array, codes: Array, folds: Array, a: Parent, b: Parent, strength: Array, out: Array, start: int, stop: int
-) -> None:
-    """`means_toward_parents` for a cross of two keys."""
-    cells = frozen(sums).reshape(-1), sums.shape[1], frozen(codes), frozen(folds)
-    parents = (frozen(part) for parent in (a, b) for part in (parent.values, parent.is_known[0]))
-    _means_toward_two(*cells, *parents, frozen(strength), *_scratch(), out, start, stop)
+def means_toward_parents(
+    backend: Backend, sums: Array, cells: Array | None, folds: Array | None, parents: Sequence[Parent], strength: Array,
+    out: Array,
+) -> None:  # fmt: skip
+    if len(parents) != 2:
+        reference.means_toward_parents(backend, sums, cells, folds, parents, strength, out)
+        return
+    table = frozen(sums).reshape(-1), sums.shape[1], frozen(cells), frozen(folds)
+    priors = [frozen(part) for parent in parents for part in (parent.values, parent.is_known[0])]
+    write = partial(_means_toward_two, *table, *priors, frozen(strength))
+    backend.threads.each_range(lambda start, stop: write(*_scratch(), out, start, stop), out.shape[1])
+
+
+def most_cells_smoothed_ahead(backend: Backend, out: Array) -> int:
+    # A row's classes lie together among the sums, but far apart once smoothed, so they must stay in cache.
+    return min(reference.most_cells_smoothed_ahead(backend, out), 8 * CACHED // (len(out) * out.itemsize))
+
+
+def gather_rows(
+    backend: Backend, values: Array, kinds: Array | None, codes: Array, folds: Array | None, n_folds: int, out: Array,
+    start: int, stop: int,
+) -> None:  # fmt: skip
+    _gather(values, kinds, frozen(codes), frozen(folds), n_folds, out, start, stop)
 
 
 def _scratch() -> tuple[Array, Array]:
@@ -175,15 +195,14 @@ def _smooth(
 
 
 @kernel
-def gather(
-    finished: Array, kinds: Array, codes: Array, folds: Array, n_folds: int, out: Array, start: int, stop: int
+def _gather(
+    values: Array, kinds: Array, codes: Array, folds: Array, n_folds: int, out: Array, start: int, stop: int
 ) -> None:
-    """See `numpy_tables.gather`."""
     last_ahead = np.uint64(0)
     if kinds is not None:
         last_ahead = np.uint64(stop - _AHEAD if len(kinds) > CACHED and stop > _AHEAD else 0)
     for k in range(len(out)):
-        column, part = finished[k], out[k]
+        column, part = values[k], out[k]
         for row in range(np.uint64(start), np.uint64(stop)):
             cell = np.uint64(codes[row] * n_folds + (0 if folds is None else folds[row]))
             if kinds is not None:
@@ -192,3 +211,81 @@ def gather(
                     prefetch(kinds, codes[ahead] * n_folds + (0 if folds is None else folds[ahead]))
                 cell = np.uint64(kinds[cell])
             part[row] = column[cell]
+
+
+def likeliest_strength(backend: Backend, profile: Array, squares: Array) -> Array:
+    """One loop, because NumPy's many small operations hold the GIL, which slows a job of many keys."""
+    log_strength, total_weight = np.empty(squares.shape), np.empty((len(profile), 1))
+    scratch = np.empty(SIZE_BINS, dtype=np.int64), np.empty((2 + squares.shape[1], len(LOG_GRID)))
+    _search(frozen(profile), frozen(squares), *_grid(), NEWTON_STEPS, *scratch, log_strength, total_weight)
+    return bounded_strength(log_strength, total_weight, squares <= 0)
+
+
+@cache
+def _grid() -> tuple[Array, Array, Array, Array]:
+    """The logs of the candidates m, the candidates, each bin's middle size n, and `log(1 + n / m)` for each pair."""
+    middles = ((np.arange(SIZE_BINS) + SIZE_BIN_ZERO) << SIZE_BIN_SHIFT).view(np.float64)
+    return LOG_GRID, np.exp(LOG_GRID), middles, np.log1p(middles[:, None] / np.exp(LOG_GRID))
+
+
+@kernel
+def _search(
+    profile: Array, squares: Array, log_grid: Array, grid: Array, middles: Array, logs: Array, n_steps: int,
+    used: Array, by_candidate: Array, log_strength: Array, total_weight: Array,
+) -> None:  # fmt: skip
+    n_folds, width = squares.shape
+    penalty, shrunk = by_candidate[width], by_candidate[width + 1]
+    for fold in range(n_folds):
+        own_bins, n_used, weight = profile[fold], 0, 0.0
+        for part in range(len(by_candidate)):
+            for at in range(len(grid)):
+                by_candidate[part, at] = 0
+        for bin in range(SIZE_BINS):
+            count = own_bins[bin, 0]
+            if count == 0:
+                continue
+            used[n_used], n_used, weight, n = bin, n_used + 1, weight + own_bins[bin, 1], own_bins[bin, 1] / count
+            for at in range(len(grid)):
+                shrunk[at] = grid[at] / (n + grid[at])
+                # A size is within 2% of its bin's middle, so a short series corrects the table's logarithm.
+                x = (middles[bin] - n) / (n + grid[at])
+                series = x * (1 - x * (1 / 2 - x * (1 / 3 - x * (1 / 4 - x * (1 / 5 - x * (1 / 6))))))
+                penalty[at] += count * (logs[bin, at] - series) if 0 < bin < SIZE_BINS - 1 else 0.0
+            if not 0 < bin < SIZE_BINS - 1:  # The outer bins hold every size beyond them.
+                for at in range(len(grid)):
+                    penalty[at] += count * np.log1p(n / grid[at])
+            for k in range(width):
+                for at in range(len(grid)):
+                    by_candidate[k, at] += own_bins[bin, 2 + k] * shrunk[at]
+        total_weight[fold, 0] = weight = weight if weight else 1.0
+
+        for k in range(width):
+            scale = squares[fold, k] + (squares[fold, k] <= 0)
+            within = 1.0
+            for position in range(n_used):
+                within -= own_bins[used[position], 2 + k] / scale
+            within = (within if within > 0 else 0.0) + 1e-300
+            loss, least = by_candidate[k], np.inf
+            for at in range(len(grid)):
+                loss[at] = weight * np.log(within + loss[at] / scale) + penalty[at]
+                least = loss[at] if loss[at] < least else least
+            best = len(grid) - 1
+            while best and loss[best] > least + 1e-9 * weight:
+                best -= 1
+
+            log_m, low, high = log_grid[best], log_grid[best - (best > 0)], log_grid[best + (best < len(grid) - 1)]
+            for _ in range(n_steps):
+                m, residual, first, second, owns, changes = np.exp(log_m), within, 0.0, 0.0, 0.0, 0.0
+                for position in range(n_used):
+                    count, between = own_bins[used[position], 0], own_bins[used[position], 2 + k] / scale
+                    own = own_bins[used[position], 1] / (own_bins[used[position], 1] + count * m)
+                    change = own * (1 - own)
+                    residual += between * (1 - own)
+                    first, second = first + between * change, second + between * change * (2 * own - 1)
+                    owns, changes = owns + count * own, changes + count * change
+                first, second = first / residual, second / residual
+                curvature = weight * (second - first * first) + changes
+                if curvature > 0:
+                    log_m -= (weight * first - owns) / curvature
+                log_m = low if log_m < low else high if log_m > high else log_m
+            log_strength[fold, k] = log_m

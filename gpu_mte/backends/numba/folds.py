@@ -1,20 +1,21 @@
-"""`dealing.deal` for rows in order, where counters can stand in for its divisions."""
+"""`fold_of` for rows in order, where counters can stand in for its divisions."""
 
 import numpy as np
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends import dealing
-from gpu_mte.backends.numba_backend.jit import frozen, helper, kernel
-from gpu_mte.backends.threads import Threads, split
+from gpu_mte.backends.kernels import Backend
+from gpu_mte.backends.numba.jit import frozen, helper, kernel
+from gpu_mte.backends.numpy.folds import scramble
+from gpu_mte.backends.threads import split
 
-_scramble = helper(dealing.scramble)
+_scramble = helper(scramble)
 
 
-def assign_folds(strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int, threads: Threads) -> Array:
-    folds = np.empty(n_rows, dtype=np.uint8)
+def assign_folds(backend: Backend, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
+    folds, threads = np.empty(n_rows, dtype=np.uint8), backend.threads
     if strata is None:
         threads.each_range(
-            lambda a, b: _deal_strata(*np.array([[a], [b - a], [0], [n_rows]]), n_folds, seed, folds), n_rows
+            lambda a, b: _assign_strata(*np.array([[a], [b - a], [0], [n_rows]]), n_folds, seed, folds), n_rows
         )
         return folds
     strata = frozen(strata)
@@ -25,11 +26,11 @@ def assign_folds(strata: Array | None, n_strata: int, n_rows: int, n_folds: int,
     ranks = counts.cumsum(axis=0) - counts
     by_stratum = np.empty(n_rows, dtype=np.uint8)
 
-    def deal_part(part: int) -> None:
-        _deal_strata(ranks[part], counts[part], starts, sizes, n_folds, seed, by_stratum)
+    def assign_part(part: int) -> None:
+        _assign_strata(ranks[part], counts[part], starts, sizes, n_folds, seed, by_stratum)
         _hand_out(strata[parts[part]], starts + ranks[part], by_stratum, folds[parts[part]])
 
-    threads.map(deal_part, range(len(parts)))
+    threads.map(assign_part, range(len(parts)))
     return folds
 
 
@@ -46,7 +47,9 @@ def _add_counts(strata: Array, counts: Array) -> None:
 
 
 @kernel
-def _deal_strata(ranks: Array, counts: Array, starts: Array, sizes: Array, n_folds: int, seed: int, out: Array) -> None:
+def _assign_strata(
+    ranks: Array, counts: Array, starts: Array, sizes: Array, n_folds: int, seed: int, out: Array
+) -> None:
     """For each stratum, the folds of `counts` consecutive ranks. `out` lists the rows by stratum and rank."""
     for k in range(len(ranks)):
         rank, stop, start, width = ranks[k], ranks[k] + counts[k], starts[k], sizes[k] // n_folds

@@ -12,7 +12,7 @@ from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends.compile_permission import NotCompiledError, may_compile
+from gpu_mte.backends.types import NotCompiledError, may_compile
 
 AHEAD = 24
 """How many rows ahead a loop asks for the table entry that it will need."""

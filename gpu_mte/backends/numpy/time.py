@@ -1,13 +1,118 @@
-"""Weighted quantiles in array operations. With whole weights they equal `numpy.quantile` over repeated rows."""
+"""What each row may know of the rows before it: their sums, minima and quantiles.
+
+With whole weights, quantiles equal `numpy.quantile` over repeated rows.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends.protocol import Backend, Decay, Response, Window
-from gpu_mte.backends.smoothing import divide
+from gpu_mte.backends.numpy.keys import stable_order
+from gpu_mte.backends.numpy.sums import divide
+from gpu_mte.backends.types import Decay, Response, Window
 from gpu_mte.limits import MOST_HALF_LIVES
+
+if TYPE_CHECKING:
+    from gpu_mte.backends.kernels import Backend
+
+
+def past(backend: "Backend", ticks: Array, delay: int) -> Any:
+    """The `Past` of rows at these int64 or float64 times, or None if the backend has no such short cut."""
+    return None
+
+
+def sweeps(backend: "Backend", rates: Sequence[float], labels: Sequence[Response], n_keys: int) -> Any:
+    """`Sweeps` for these half-lives per tick and targets, or None if the backend has no such short cut."""
+    return None
+
+
+def running_sums(
+    backend: "Backend", codes: Array | None, size: int, response: Response, usable: Array | None, decay: Decay | None,
+    readers: Array | None = None,
+) -> Array:  # fmt: skip
+    """Shape (rows, 1 + width): reader i's sums over those of the first `usable[i]` rows that share its code.
+
+    There are as many readers as rows. `readers` is their codes, and None means those of the rows. `usable` is
+    non-decreasing; None means i.
+    """
+    xp, n_rows = backend.xp, len(response.values)
+    order, groups, reading, last, found = _runs(xp, codes, size, n_rows, usable, readers)
+    carried, scale = xp.zeros(n_rows), found.astype("float64")
+    carried[1:] = groups[1:] == groups[:-1]
+    if decay is not None:
+        added = decay.added[order]
+        carried[1:] *= xp.exp2(-xp.abs(added[1:] - added[:-1]))
+        scale *= xp.exp2(-xp.abs(decay.read[reading] - added[last]))
+    values, weights, n_classes = response.take(order)
+    terms = xp.ones((n_rows, 1 + response.width))
+    terms[:, 1:] = values[:, None] == xp.arange(n_classes) if n_classes else values[:, None]
+    if weights is not None:
+        terms *= weights[:, None]
+    terms[reading] = _scan(carried[:, None], terms).take(last, axis=0) * scale[:, None]
+    return terms
+
+
+def running_minima(
+    backend: "Backend",
+    codes: Array | None,
+    size: int,
+    values: Array,
+    usable: Array | None,
+    readers: Array | None = None,
+) -> Array:
+    """Shape (rows,): the least value among the rows that `running_sums` would add up, or infinity."""
+    xp = backend.xp
+    if codes is None and usable is None and not backend.on_device:  # CuPy has no `accumulate` for this.
+        return xp.concatenate([[float("inf")], xp.minimum.accumulate(values)[:-1]])[: len(values)]
+    order, groups, reading, last, found = _runs(xp, codes, size, len(values), usable, readers)
+    minima = xp.empty(len(values))
+    minima[reading] = xp.where(found, _scan_minima(xp, groups, values[order])[last], float("inf"))
+    return minima
+
+
+def _runs(
+    xp: Any, codes: Array | None, size: int, n_rows: int, usable: Array | None, readers: Array | None
+) -> tuple[Array, ...]:
+    """The rows in order of code, and those codes. The readers likewise, the place in that first order of the
+    last row that each may use, and whether there is one.
+    """
+    positions = xp.arange(n_rows, dtype="int64")
+    order = reading = positions if codes is None else stable_order(codes, size)
+    groups = own_groups = xp.zeros(n_rows, dtype="int64") if codes is None else codes[order].astype("int64")
+    if readers is not None and readers is not codes:
+        reading = stable_order(readers, size)
+        own_groups = readers[reading].astype("int64")
+    last = positions - 1
+    if usable is not None or reading is not order:
+        n_usable = reading if usable is None else usable[reading]
+        last = xp.searchsorted((groups << 32) + order, (own_groups << 32) + n_usable) - 1
+    return order, groups, reading, last, (last >= 0) & (groups[last] == own_groups)
+
+
+def _scan(carried: Array, terms: Array) -> Array:
+    """Solve `s[i] = carried[i] * s[i - 1] + terms[i]` by halving. Groups never mix, even in rounding."""
+    if len(terms) < 2:
+        return terms
+    odd, before_odd = slice(1, None, 2), slice(0, -1, 2)
+    result = terms.copy()
+    result[odd] = _scan(carried[odd] * carried[before_odd], carried[odd] * terms[before_odd] + terms[odd])
+    result[2::2] += carried[2::2] * result[1:-1:2]
+    return result
+
+
+def _scan_minima(xp: Any, groups: Array, values: Array) -> Array:
+    """The least value so far within each run of one group, by halving."""
+    if len(values) < 2:
+        return values
+
+    def joined(earlier: slice, later: slice, values: Array) -> Array:
+        return xp.where(groups[earlier] == groups[later], xp.minimum(values[earlier], values[later]), values[later])
+
+    odd, result = slice(1, None, 2), values.copy()
+    result[odd] = _scan_minima(xp, groups[odd], joined(slice(0, -1, 2), odd, values))
+    result[2::2] = joined(slice(1, -1, 2), slice(2, None, 2), result)
+    return result
 
 
 def group_quantiles(
@@ -41,9 +146,12 @@ def group_quantiles(
 
 
 def running_quantiles(
-    window: Window, after: Array | None, response: Response, levels: Sequence[float], backend: Backend
+    backend: "Backend", window: Window, after: Array | None, response: Response, levels: Sequence[float]
 ) -> Array:
-    """See `Backend.running_quantiles`."""
+    """Shape (rows, levels): each reader's quantiles over its window, and its code's rows from `after[i]` on.
+
+    There is either an `after` or a `window.decay`, or neither.
+    """
     xp, n_rows, codes, decay = backend.xp, len(response.values), window.codes, window.decay
     before = xp.arange(n_rows, dtype="int64") if window.before is None else window.before
     codes = xp.zeros(n_rows, dtype="int32") if codes is None else codes
@@ -114,7 +222,7 @@ def _plain_weight(rows: _Rows, weights: Array, n_unread: int, bounds: Array) -> 
     return (reached[bounds[1::2]] - reached[bounds[::2]]).sum(axis=0, dtype="float64")
 
 
-def _faded_weight(read: Array, backend: Backend, rows: _Rows, weights: Array, n_unread: int, bounds: Array) -> Array:
+def _faded_weight(read: Array, backend: "Backend", rows: _Rows, weights: Array, n_unread: int, bounds: Array) -> Array:
     """Each range starts where a run of like rows does, so its weight is a running sum within that run."""
     xp, heads = backend.xp, rows.ranks >> n_unread
     runs = _cumulative(((heads[1:] != heads[:-1]) | (rows.groups[1:] != rows.groups[:-1])).astype("int32"))

@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
-from gpu_mte.backends.numba_backend.jit import AHEAD, count_bits, fold_multiply, frozen, inline, kernel, prefetch
-from gpu_mte.backends.numpy_keys import fits_table, is_dense
-from gpu_mte.backends.protocol import FIRST, UNKNOWN
+from gpu_mte.backends.kernels import Backend
+from gpu_mte.backends.numba.jit import AHEAD, count_bits, fold_multiply, frozen, inline, kernel, prefetch
+from gpu_mte.backends.numpy.keys import fits_table, is_dense, pair_words
 from gpu_mte.backends.threads import Threads, split
+from gpu_mte.backends.types import FIRST, UNKNOWN
 
 _SAMPLE = 2**14
 _ROWS_PER_PARTITION = 2**15
 
 
-def factorize(keys: Array, threads: Threads) -> tuple[Array, Array]:
+def factorize_integers(keys: Array, threads: Threads) -> tuple[Array, Array]:
     keys = _widened(keys)
     codes = np.empty(len(keys), dtype=np.int32)
     sample = frozen(keys[:: max(1, len(keys) // _SAMPLE)])
@@ -34,7 +35,7 @@ def factorize(keys: Array, threads: Threads) -> tuple[Array, Array]:
 
 
 class IntegerIndex:
-    def __init__(self, distinct: Array) -> None:
+    def __init__(self, distinct: Array, threads: Threads) -> None:
         distinct = frozen(distinct.astype(np.int64, copy=False))
         self._low, high = _bounds(distinct)
         self._is_dense = is_dense(self._low, high, 4 * len(distinct))
@@ -44,10 +45,10 @@ class IntegerIndex:
         else:
             table = np.zeros(2 * _capacity(len(distinct)), dtype=np.int64)
             _fill(table, distinct)
-        self._table = frozen(table)
+        self._table, self._threads = frozen(table), threads
 
-    def find(self, values: Values, threads: Threads) -> Array:
-        keys = _widened(to_host(values))
+    def find(self, values: Values) -> Array:
+        keys, threads = _widened(to_host(values)), self._threads
         codes = np.empty(len(keys), dtype=np.int32)
         if self._is_dense:
             threads.each_range(lambda a, b: _find_dense(self._table, self._low, keys[a:b], codes[a:b]), len(keys))
@@ -57,22 +58,23 @@ class IntegerIndex:
 
 
 def factorize_pairs(
-    left: Array, right: Array, left_size: int, right_size: int, threads: Threads
+    backend: Backend, left: Array, right: Array, left_size: int, right_size: int
 ) -> tuple[Array, Array]:
-    """`factorize` for `left * right_size + right`, which must fit in int32."""
-    left, right, span = frozen(left), frozen(right), left_size * right_size
+    left, right, span, threads = frozen(left), frozen(right), left_size * right_size, backend.threads
+    if span >= 2**31:
+        return factorize_integers(pair_words(left, right, right_size), threads)
     words = np.empty(len(left), dtype=np.int32)
     seen = _no_ids(span) if fits_table(0, span - 1, len(left)) else None
     threads.each_range(lambda a, b: _pair(left[a:b], right[a:b], right_size, words[a:b], seen), len(words))
     if seen is None:
-        return factorize(words, threads)
+        return factorize_integers(words, threads)
     return words, _rank_seen(seen, frozen(words), 0, span, words, threads)
 
 
-def take(table: Array, codes: Array, threads: Threads) -> Array:
+def take(backend: Backend, table: Array, codes: Array) -> Array:
     result = np.empty(len(codes), dtype=table.dtype)
     table, codes = frozen(table), frozen(codes)
-    threads.each_range(lambda a, b: _take(table, codes[a:b], result[a:b]), len(codes))
+    backend.threads.each_range(lambda a, b: _take(table, codes[a:b], result[a:b]), len(codes))
     return result
 
 
@@ -137,7 +139,7 @@ def _factorize_few(keys: Array, codes: Array, threads: Threads) -> Array:
 
 
 def _factorize_many(keys: Array, codes: Array, threads: Threads) -> Array:
-    """Keys are dealt by hash into partitions, whose tables fit in cache and need no locks."""
+    """Keys are scattered by hash into partitions, whose tables fit in cache and need no locks."""
     n_partitions = min(256, 1 << (len(keys) // _ROWS_PER_PARTITION).bit_length())
     parts = [slice(*part) for part in split(len(keys), 2 * threads.n_threads)]
     counts = np.zeros((len(parts), n_partitions), dtype=np.int64)
@@ -145,13 +147,13 @@ def _factorize_many(keys: Array, codes: Array, threads: Threads) -> Array:
     edges = np.append(0, counts.sum(axis=0).cumsum())
     cursors = edges[:-1] + counts.cumsum(axis=0) - counts
 
-    dealt = np.empty(len(keys), dtype=np.int64)
-    threads.map(lambda part: _deal(keys[parts[part]], cursors[part].copy(), dealt), range(len(parts)))
+    scattered = np.empty(len(keys), dtype=np.int64)
+    threads.map(lambda part: _scatter(keys[parts[part]], cursors[part].copy(), scattered), range(len(parts)))
     local_codes = np.empty(len(keys), dtype=np.int32)
 
     def learn(partition: int) -> Array:
         rows = slice(edges[partition], edges[partition + 1])
-        return dealt[rows][: _learn(frozen(dealt[rows]), local_codes[rows], dealt[rows], 2**13)]
+        return scattered[rows][: _learn(frozen(scattered[rows]), local_codes[rows], scattered[rows], 2**13)]
 
     local = threads.map(learn, range(n_partitions))
     sizes = np.array([len(part) for part in local])
@@ -263,13 +265,13 @@ def _count_partitions(keys: Array, counts: Array) -> None:
 
 
 @kernel
-def _deal(keys: Array, cursors: Array, dealt: Array) -> None:
+def _scatter(keys: Array, cursors: Array, scattered: Array) -> None:
     for row in range(len(keys)):
         partition = _partition(keys[row], len(cursors))
         position = cursors[partition]
         cursors[partition] = position + 1
-        prefetch(dealt, position + 16)
-        dealt[np.uint64(position)] = keys[row]
+        prefetch(scattered, position + 16)
+        scattered[np.uint64(position)] = keys[row]
 
 
 @kernel
