@@ -1,12 +1,15 @@
+import importlib
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
-from tests.doubles import gpu_libraries, has_driver, has_gpu
+from tests import doubles, emulator
 
-collect_ignore = ["doubles/shadow.py", "gpu/plan.py"]  # Importing either loads the real CuPy.
+collect_ignore = ["doubles", "emulator"]  # They have no doctests, and some of them import CuPy.
+
+GPU_FIXTURES = {"cupy", "cudf", "gpu_backend"}
 
 # OpenMP's threads spin while they wait, so scikit-learn's boosting crawls when other workers hold the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -27,6 +30,36 @@ settings.register_profile("long", settings.get_profile("quick"), max_examples=15
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    group = parser.getgroup("emulator", "the GPU backends without a GPU")
+    group.addoption("--emulator", choices=emulator.VERSIONS, help="run the real CuPy of this version on the CPU")
+    group.addoption(
+        "--emulator-pool", action="store_true", help="keep CuPy's memory pool, as when cuDF is not imported"
+    )
+    group.addoption("--emulator-sm", type=int, default=75, help="the compute capability to compile for; 75 is a T4")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "device: needs a GPU or the emulator; set from the test's fixtures")
+    if not (version := config.option.emulator):
+        return
+    if obstacle := emulator.obstacle(version):
+        doubles.why_no_device = obstacle
+    else:
+        emulator.start(version, uses_pool=config.option.emulator_pool, compute_capability=config.option.emulator_sm)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each new CuPy kernel takes a while to compile, so `make test` leaves out device tests outside tests/gpu."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if parameters.get("backend") in ("cupy", "cudf") or GPU_FIXTURES & set(getattr(item, "fixturenames", ())):
+            item.add_marker("device")
+            if item.path.parent.name != "gpu":
+                item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True)
 def _no_default_backend(monkeypatch):
     monkeypatch.delenv("GPU_MTE_BACKEND", raising=False)
@@ -39,18 +72,38 @@ def _no_self_check(monkeypatch):
 
 
 def pytest_terminal_summary(terminalreporter):
-    if has_gpu():
-        terminalreporter.write_line("The GPU backends ran on a real GPU.")
-    elif has_driver():
-        message = "This machine has an NVIDIA driver but no working CuPy here, so the GPU backends ran on doubles."
-        terminalreporter.write_line(f"{message} Use `make test-gpu`.", yellow=True)
+    if emulator.running:
+        terminalreporter.write_line(f"The GPU backends ran on an emulator, not on a GPU: {emulator.running}.")
+    elif doubles.has_gpu():
+        cudf = "the real cuDF" if doubles.has_real_cudf() else "a double in place of cuDF"
+        terminalreporter.write_line(f"The GPU backends ran on a real GPU, with {cudf}.")
+    else:
+        terminalreporter.write_line(f"The GPU backends were not tested: {doubles.why_no_device}.", yellow=True)
 
 
 @pytest.fixture(params=["numpy", "numba", "cupy", "cudf"])
 def backend(request):
-    """Each backend's name. The GPU ones run on real hardware where there is some, else over doubles."""
+    """Each backend's name."""
     if request.param in ("numpy", "numba"):
         yield request.param
     else:
-        with gpu_libraries(request.param):
+        with doubles.gpu_libraries(request.param):
             yield request.param
+
+
+@pytest.fixture(params=["cupy", "cudf"])
+def gpu_backend(request):
+    with doubles.gpu_libraries(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def cupy():
+    with doubles.gpu_libraries("cupy"):
+        yield importlib.import_module("cupy")
+
+
+@pytest.fixture
+def cudf():
+    with doubles.gpu_libraries("cudf"):
+        yield importlib.import_module("cudf")

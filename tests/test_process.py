@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 import gpu_mte
 from gpu_mte import TargetEncoder, precompile
 from gpu_mte.__main__ import main
-from gpu_mte.backends.numba_backend import NumbaBackend
+from gpu_mte.backends.numba import NumbaBackend
 from tests.doubles import has_gpu
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and address-space limits")
@@ -103,8 +103,12 @@ for call, X, y in [
 @pytest.mark.skipif(has_gpu(), reason="needs a machine without a GPU")
 @pytest.mark.parametrize("name", ["cupy", "cudf"])
 def test_a_backend_that_cannot_run_is_an_error(name):
-    with pytest.raises(RuntimeError, match=f"{name} backend cannot run here.*pip install"):
-        TargetEncoder(backend=name).fit(["a"], [1.0])
+    """In a process of its own, since this one may have the emulator."""
+    code = f"""
+import gpu_mte, pytest
+with pytest.raises(RuntimeError, match="{name} backend cannot run here.*pip install"):
+    gpu_mte.TargetEncoder(backend="{name}").fit(["a"], [1.0])"""
+    run_python(code)
 
 
 def test_the_environment_sets_the_default_backend(monkeypatch):

@@ -1,19 +1,21 @@
 """A stand-in for the `cudf` module, with the behaviour in which cuDF differs from pandas.
 
 Groups come back shuffled, NaN is not null, integers keep their nulls, and nothing reaches the host unasked.
-A column is an Arrow array; labels and grouping are pandas'.
+A column is an Arrow array on the host, and labels and grouping are pandas'. The arrays that go in and out are the real
+CuPy's.
 """
 
+from contextlib import contextmanager
 from types import SimpleNamespace
 
+import cupy
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tests.doubles import ledger
-from tests.doubles.device_array import ndarray
 from tests.doubles.signatures import like, like_class
+from tests.emulator import ledger
 
 __version__ = "26.10.2"
 
@@ -23,6 +25,25 @@ options = {"spill": False}
 get_option = like("cudf.get_option")(lambda name: options[name])
 
 _shuffler = np.random.default_rng(0)
+_views = {}
+"""For the id of each column whose `values` were taken: the column, those values on the host, and on the device."""
+
+
+@contextmanager
+def read_only_views():
+    """Fails if anything was written to a column's `values`, which in cuDF would change the user's column."""
+    try:
+        yield
+        for _, numbers, on_device in _views.values():
+            np.testing.assert_array_equal(_to_host(on_device), numbers, "A cuDF column was overwritten.")
+    finally:
+        _views.clear()
+
+
+def _to_host(array):
+    """cuDF would read the array where it is, so this copy is not counted."""
+    with ledger.paused():
+        return cupy.asnumpy(array)
 
 
 def _to_column(data, dtype=None, nan_as_null=True):
@@ -31,8 +52,8 @@ def _to_column(data, dtype=None, nan_as_null=True):
         if dtype is None:
             return data._column, data._dtype
         data = data._to_pandas()
-    if isinstance(data, ndarray):
-        data = data._memory
+    if isinstance(data, cupy.ndarray):
+        data = _to_host(data)
     if dtype is not None:
         data = pd.Series(data, dtype=dtype)
     column = data if isinstance(data, pa.Array) else pa.array(data, from_pandas=bool(nan_as_null))
@@ -92,14 +113,17 @@ class _OneColumn(_OnDevice):
 
     @property
     def values(self):
-        """Read-only, because the real one is a view of the user's column."""
+        if id(self._column) not in _views:
+            numbers = self._numbers()
+            _views[id(self._column)] = self._column, numbers, cupy.asarray(numbers)
+        return _views[id(self._column)][-1].view()
+
+    def _numbers(self):
         if self._dtype.kind not in "biuf" or not len(self):
             raise TypeError(f"No CuPy array for {len(self)} rows of {self._dtype}")
         if self._column.null_count and (self._dtype.kind == "b" or not isinstance(self._dtype, np.dtype)):
             raise ValueError("Column must have no nulls")
-        memory = self._column.to_numpy(zero_copy_only=False)  # Like cuDF, floats where there are nulls.
-        memory.flags.writeable = False
-        return ndarray(memory)
+        return self._column.to_numpy(zero_copy_only=False)  # Like cuDF, floats where there are nulls.
 
     def to_cupy(self):
         return self.values
@@ -139,8 +163,8 @@ class Index(_OneColumn):
         if len(known.unique()) < len(known):
             raise ValueError("Cannot get index for a non-unique Index.")
         if target.dtype != self.dtype:  # cuDF reconciles the two in ways that can silently match nothing.
-            return ndarray(np.full(len(target), -1))
-        return ndarray(pc.index_in(wanted, known).fill_null(-1).to_numpy().astype("int64"))
+            return cupy.full(len(target), -1)
+        return cupy.asarray(pc.index_in(wanted, known).fill_null(-1).to_numpy().astype("int64"))
 
     def _to_pandas(self):
         return pd.Index(super()._to_pandas())
@@ -180,7 +204,7 @@ class Series(_OneColumn):
             return Series(self._column.cast(pa.int64()), self._index, name=self._name)
         if _is_string_dtype(self._dtype) and dtype != "category" and _is_string_dtype(dtype):
             return self._with(self._column, dtype=pd.api.types.pandas_dtype(dtype))
-        if pa.types.is_decimal(self._column.type) and dtype == "str":
+        if pa.types.is_decimal(self._column.type) and dtype in ("str", "string"):
             return Series(self._column.cast(pa.large_string()), self._index, name=self._name)
         return Series(self, dtype=dtype)
 
@@ -200,7 +224,7 @@ class Series(_OneColumn):
         return distinct.reset_index(drop=True) if ignore_index else distinct
 
     def dropna(self):
-        return self._rows(np.flatnonzero(~self.isna().values._memory))
+        return self._rows(np.flatnonzero(~self.isna()._numbers()))
 
     def fillna(self, value):
         filler = pa.scalar(value).cast(self._column.type)
@@ -215,7 +239,7 @@ class Series(_OneColumn):
         return self._with(self._column, np.arange(len(self)))
 
     def take(self, indices):
-        return self._rows(indices._memory if isinstance(indices, ndarray) else indices)
+        return self._rows(_to_host(indices))
 
     def to_frame(self, name=None):
         return DataFrame({name: self})
@@ -294,7 +318,7 @@ class DataFrame(_OnDevice):
         return _GroupBy(self, by)
 
     def to_cupy(self):
-        return ndarray(np.stack([column.values._memory for column in self._columns.values()]).T)
+        return cupy.asarray(np.stack([column._numbers() for column in self._columns.values()]).T)
 
     def to_numpy(self):
         return self.to_pandas().to_numpy()
@@ -317,7 +341,7 @@ class _Column:
         return column
 
     def data(self):
-        return ndarray(np.frombuffer(self._buffer, "uint8"))
+        return cupy.asarray(np.frombuffer(self._buffer, "uint8"))
 
     def offset(self):
         return self._offset
@@ -359,7 +383,7 @@ class _GroupBy:
 
     def agg(self, func):
         ledger.note_wait()
-        frame = pd.DataFrame({name: self._frame[name].values._memory for name in [self._key, *func]})
+        frame = pd.DataFrame({name: self._frame[name]._numbers() for name in [self._key, *func]})
         if frame.isna().any(axis=None) or any(frame[name].dtype != float for name in func if func[name] == "sum"):
             raise NotImplementedError("cuDF would spread a NaN, and sums in the column's own precision.")
         result = frame.sample(frac=1, random_state=_shuffler).groupby(self._key, sort=False).agg(func)

@@ -1,6 +1,6 @@
-"""The real libraries' signatures, to which the doubles bind every call.
+"""cuDF's real signatures, to which the double binds every call.
 
-`python -m tests.doubles.signatures` rewrites the snapshot. It needs CuPy and cuDF, but no GPU.
+`python -m tests.doubles.signatures` rewrites the snapshot. It needs cuDF, but no GPU.
 """
 
 import argparse
@@ -11,12 +11,12 @@ import re
 import sys
 from pathlib import Path
 
-from tests.doubles import ledger
+from tests.emulator import ledger
 
 SNAPSHOT = Path(__file__).with_name("signatures.txt")
 PARAMETERS = dict(re.fullmatch(r"([\w.]+)\((.*)\)", line).groups() for line in SNAPSHOT.read_text().splitlines())
 DECLARED = set()
-"""The names that the doubles define by hand."""
+"""The names that the double defines."""
 
 
 @functools.cache
@@ -85,7 +85,7 @@ def read_real(name):
 
 
 def _from_docstring(real):
-    """Cython and ufuncs put the signature, with C types, on the docstring's last opening line."""
+    """Cython puts the signature, with C types, on the docstring's last opening line."""
     lines = re.findall(r"^[\w.]+\((.*?)\)(?: ->.*)?$", real.__doc__ or "", re.MULTILINE)
     if not lines:
         raise ValueError(f"{real} documents no signature")
@@ -106,12 +106,12 @@ def still_accepts(recorded, installed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", choices=["cupy", "cudf"], help="compare with this library instead")
-    if library := parser.parse_args().check:
-        real = {name: read_real(name) for name in PARAMETERS if library in name.partition(".")[0]}
+    parser.add_argument("--check", action="store_true", help="compare it with the installed cuDF instead")
+    if parser.parse_args().check:
+        real = {name: read_real(name) for name in PARAMETERS}
         changed = [f"{name}({now})" for name, now in real.items() if not still_accepts(PARAMETERS[name], now)]
         sys.exit("Changed in the installed library:\n" + "\n".join(changed) if changed else 0)
-    from tests.doubles import cudf, cupy, cupyx, signatures  # noqa: F401
+    from tests.doubles import cudf, signatures  # noqa: F401
 
     SNAPSHOT.write_text("".join(f"{name}({read_real(name)})\n" for name in sorted(signatures.DECLARED)))
 

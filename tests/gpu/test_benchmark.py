@@ -3,14 +3,13 @@ import json
 import pytest
 
 from benchmarks import gpu, gpu_jobs
-from tests.doubles import has_gpu
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def run(cupy, tmp_path, monkeypatch):
     """Runs a tiny benchmark, and gives the rows that are saved so far."""
-    if not has_gpu():
-        monkeypatch.setattr(gpu, "is_installed", lambda library: library == "cudf" and cupy.__name__.endswith("cupy"))
     monkeypatch.setattr(gpu_jobs, "N_CROSSES", 2)
     monkeypatch.setattr(gpu_jobs, "CROSSED_LEVELS", gpu_jobs.CROSSED_LEVELS[:10])
     file = tmp_path / "results.json"

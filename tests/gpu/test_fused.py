@@ -1,6 +1,5 @@
 """The fused primitives against the plain steps that they stand for, on the grids and sizes that matter to a GPU."""
 
-import itertools
 import threading
 
 import numpy as np
@@ -13,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from benchmarks import gpu_jobs
 from gpu_mte import TargetEncoder
 from gpu_mte.arrays import to_host
-from gpu_mte.backends import FIRST, NumpyBackend, Parent, Response, select_backend, self_check
-from tests.doubles import host_kernels, recording
+from gpu_mte.backends import FIRST, NumpyBackend, Parent, Response, select_backend
+from tests.doubles import recording
 
 HOST = NumpyBackend()
 LABEL_TYPES = ["bool", "int8", "int32", "int64", "uint8", "uint64"]
@@ -45,7 +44,7 @@ def test_folds_dealt_with_the_first_sums(engine, n_rows, n_classes, size, n_fold
     response = Response(labels, None, n_classes if n_classes > 2 else 0)
     on_host = response._replace(values=labels.get() if n_classes > 2 else labels.get().astype("float64"))
     folds = HOST.assign_folds(labels.get(), n_classes + 1, n_rows, n_folds, seed)
-    deal = engine.deal(labels, n_classes + 1, n_rows, n_folds, seed)
+    deal = engine.lazy_folds(labels, n_classes + 1, n_rows, n_folds, seed)
     assert_array_equal(deal.sums(None, 1, response).get(), HOST.group_sums(None, 1, folds, n_folds, on_host))
     for _ in ("dealing", "dealt"):
         sums = deal.sums(engine.asarray(codes), size, response)
@@ -126,14 +125,7 @@ def test_strings_that_are_all_empty(engine):
     assert engine.index(distinct).find(pa.array(["a", ""], pa.large_string())).tolist() == [0, FIRST]
 
 
-def test_blocks_of_several_whole_warps(engine, monkeypatch):
-    """Elsewhere the host build has warps of one or two threads."""
-    monkeypatch.setattr(host_kernels, "GRIDS", itertools.repeat((2, 64, 32)))
-    monkeypatch.setattr(host_kernels, "MOST_VALUES_FOR_WARPS", float("inf"))
-    for (step, actual), (_, expected) in zip(self_check._job(engine), self_check._job(HOST), strict=True):
-        assert_allclose(to_host(actual), expected, rtol=1e-6, err_msg=step)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [name for name in gpu_jobs.JOBS if name != "crosses"])
 def test_more_rows_than_a_device_has_threads(cupy, job):
     """An H100 runs 270,336 threads at once, so each goes round its loop more than twice."""
@@ -142,6 +134,7 @@ def test_more_rows_than_a_device_has_threads(cupy, job):
     assert_allclose(np.asarray(to_host(actual)), np.asarray(run(*inputs, backend="numpy")), rtol=1e-6, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_crosses_of_more_rows_than_a_device_has_threads(cupy):
     X, y = gpu_jobs.columns_and_flags(600_001, 0)
     encoder = TargetEncoder([], crosses=[(3, 9), (19, 20)])

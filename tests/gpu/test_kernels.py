@@ -1,6 +1,5 @@
 """The kernels as NVIDIA's compiler sees them, and the paths that only the GPU backends have."""
 
-import ctypes
 import importlib.util
 import re
 from pathlib import Path
@@ -23,47 +22,34 @@ BUILDS += [
     ("scan.cu", "float64"),
 ]
 BUILDS += [("smoothing.cu", "float32"), ("smoothing.cu", "float64")]
-# The oldest and the newest architecture see each file once, since they do not differ by integer type.
-TARGETS = [(*build, "sm_90") for build in BUILDS]
-TARGETS += [(*build, architecture) for build in dict(BUILDS).items() for architecture in ("sm_75", "sm_120")]
+# `make test` compiles each file once, for the oldest GPU: Kaggle's P100. They do not differ by integer type.
+TARGETS = [(*build, 60) for build in dict(BUILDS).items()]
+TARGETS += [pytest.param(*build, 90, marks=pytest.mark.slow) for build in BUILDS]
+TARGETS += [pytest.param(*build, sm, marks=pytest.mark.slow) for build in dict(BUILDS).items() for sm in (75, 120)]
 
 
-@pytest.fixture(scope="module")
-def nvrtc():
-    wheels = importlib.util.find_spec("nvidia")
-    folders = wheels.submodule_search_locations if wheels else []
-    paths = [path for folder in folders for path in Path(folder).glob("*/lib/libnvrtc.so.*")]
-    if not paths:
-        pytest.skip("the nvidia-cuda-nvrtc wheel is not installed")
-    for builtins in paths[0].parent.glob("libnvrtc-builtins.so.*"):
-        ctypes.CDLL(str(builtins))
-    return ctypes.CDLL(str(paths[0]))
+def compile_for_gpu(source, sm):
+    """The compiler's log, and the machine code. The emulator stops short of that, at PTX."""
+    from cupy_backends.cuda.libs import nvrtc
+
+    if sm not in nvrtc.getSupportedArchs():
+        pytest.skip(f"NVRTC {nvrtc.getVersion()[0]} does not compile for sm_{sm}")
+    program = nvrtc.createProgram(source, "kernel.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [f"-arch=sm_{sm}", "-ftz=true", "--std=c++17", "-Wno-deprecated-gpu-targets"])
+        return nvrtc.getProgramLog(program), nvrtc.getCUBIN(program)
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(program))
+    finally:
+        nvrtc.destroyProgram(program)
 
 
-def compile_for_gpu(nvrtc, source, architecture):
-    """The compiler's status and log, and the machine code."""
-
-    def read(what):
-        size = ctypes.c_size_t()
-        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer := ctypes.create_string_buffer(size.value))
-        return buffer.raw
-
-    program = ctypes.c_void_p()
-    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None) == 0
-    options = [f"-arch={architecture}".encode(), b"-ftz=true", b"--std=c++17"]  # As CuPy passes them.
-    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
-    result = status, read("ProgramLog").rstrip(b"\0").decode(), read("CUBIN")
-    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return result
-
-
-@pytest.mark.parametrize(("file", "item", "architecture"), TARGETS)
-def test_kernels_compile_without_a_warning(nvrtc, cupy, file, item, architecture):
+@pytest.mark.parametrize(("file", "item", "sm"), TARGETS)
+def test_kernels_compile_without_a_warning(cupy, file, item, sm):
     from gpu_mte.backends.cuda.launch import source
 
-    status, log, machine_code = compile_for_gpu(nvrtc, source(file, item), architecture)
-    assert (status, log) == (0, "")
+    log, machine_code = compile_for_gpu(source(file, item), sm)
+    assert log == ""
     kernels = re.findall(r"^KERNEL (\w+)", source(file, item), re.MULTILINE)
     assert kernels
     assert all(f".text.{kernel}\0".encode() in machine_code for kernel in kernels)
@@ -72,13 +58,6 @@ def test_kernels_compile_without_a_warning(nvrtc, cupy, file, item, architecture
 def test_every_kernel_file_is_compiled():
     package = Path(importlib.util.find_spec("gpu_mte").origin).parent
     assert {path.name for path in package.rglob("*.cu")} == {file for file, _ in BUILDS}
-
-
-def test_nvrtc_refuses_what_only_the_host_build_accepts(nvrtc):
-    source = "__global__ void add(long long* total) { atomicAdd(total, 1LL); }"
-    status, log, _ = compile_for_gpu(nvrtc, source, "sm_90")
-    assert status != 0
-    assert "atomicAdd" in log
 
 
 @pytest.mark.parametrize("room", [1, 2, 64, 998, 999, 1000])

@@ -1,23 +1,27 @@
-"""What needs the real CuPy run dry, each in a process of its own. `make gpu-plan` installs that CuPy."""
+"""The budgets of `make gpu-plan`. It starts an emulator of its own, so each test takes a process."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-DRY_CUPY = Path(os.environ.get("GPU_MTE_TEST_DRY_CUPY_FOLDER", Path(sys.prefix, "dry-cupy")))
+from tests import emulator
+from tests.gpu.plan import BUDGETS
 
-pytestmark = pytest.mark.skipif(not DRY_CUPY.exists(), reason="`make gpu-plan` has not installed CuPy")
+pytestmark = pytest.mark.skipif(bool(emulator.obstacle("colab")), reason=str(emulator.obstacle("colab")))
 
 
-def run(code, *arguments):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [DRY_CUPY, ROOT]))}
-    command = [sys.executable, "-c", code, *arguments]
-    return subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+def run(*arguments):
+    return subprocess.run([sys.executable, *arguments], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("job", BUDGETS)
+def test_the_job_keeps_to_its_budget(job):
+    result = run("-m", "tests.gpu.plan", "--jobs", job)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"\n{job} " in result.stdout
 
 
 WASTEFUL_JOB = """
@@ -37,31 +41,9 @@ plan.main(["--jobs", "f1", "--rows", "100000", "--json", sys.argv[1]])
 
 
 def test_the_plan_counts_a_known_job_and_fails_it(tmp_path):
-    result = run(WASTEFUL_JOB, tmp_path / "plan.json")
+    result = run("-c", WASTEFUL_JOB, tmp_path / "plan.json")
     assert "Outside the budget: f1" in result.stderr
     assert "3 passes, over the budget of 2" in result.stdout
-    assert "1 pass(es) of cupy_sum in only 1 block(s)" in result.stdout
+    assert result.stdout.count("pass(es) of") == result.stdout.count("1 pass(es) of cupy_sum in only 1 block(s)") == 1
     counts = {"launches": 5, "passes": 3, "waits": 3, "bytes_per_row": 4.0}
     assert json.loads((tmp_path / "plan.json").read_text()) == {"f1": counts}
-
-
-def test_the_snapshot_of_signatures_is_that_of_the_real_cupy():
-    result = run("from tests.doubles import signatures; signatures.main()", "--check", "cupy")
-    assert result.returncode == 0, result.stderr
-
-
-WITHOUT_A_POOL = """
-from tests.doubles import dry_cupy
-cupy = dry_cupy.load()
-from gpu_mte.backends.cuda import CupyBackend
-
-backend, sizes = CupyBackend(), []
-cupy.cuda.set_allocator(lambda size: sizes.append(size) or cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0))
-backend.map(lambda key: (cupy.zeros(1000) + key).size, range(50))
-print(len(sizes))
-"""
-
-
-def test_keys_share_their_scratch_when_cudf_has_taken_the_pool_away():
-    result = run(WITHOUT_A_POOL)
-    assert result.stdout.split() == ["2"], result.stderr
