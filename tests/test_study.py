@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from gpu_mte import JointEncoder, TableEncoder, TargetEncoder, compare_encodings
-from gpu_mte.study.data import StudyData
+from gpu_mte.study import StudyData
 
 NAMES = ["label", "one-hot", "frequency", "mean", "smoothed", "k-fold", "expanding", "defaults", "joint", "table"]
 

@@ -1,30 +1,45 @@
 """A confusion matrix that is filled batch by batch."""
 
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.sparse import coo_array, csr_array
 
-from gpu_mte.arrays import Array, is_dask
+from gpu_mte.arrays import Array, is_cupy, is_dask, to_host
 from gpu_mte.backends import BACKENDS
-from gpu_mte.data.column import to_numpy
+from gpu_mte.data.column import INTEGER, to_numpy
 from gpu_mte.errors import DataWarning, warn
 from gpu_mte.metrics import display, formulas
 from gpu_mte.metrics.averaging import Averaging
-from gpu_mte.metrics.batch import Batch, ScoreColumns, column_names
-from gpu_mte.metrics.checks import brief_list, require_option, require_weight
-from gpu_mte.metrics.counts import ClassCounts
-from gpu_mte.metrics.history import History
-from gpu_mte.metrics.labels import read_labels, require_comparable, require_distinct
-from gpu_mte.metrics.matrices import NORMALIZATIONS
-from gpu_mte.metrics.partitions import summarise_any
+from gpu_mte.metrics.counts import ClassCounts, Tally, count_pairs, longest_side, tally_integers, to_dense
+from gpu_mte.metrics.inputs import (
+    Batch,
+    Labels,
+    ScoreColumns,
+    brief_list,
+    column_names,
+    require_option,
+    require_weight,
+    summarise_any,
+)
+from gpu_mte.metrics.intervals import Bounds, Metric, Sampling, Seed, interval
+from gpu_mte.metrics.labels import NO_LABELS, read_labels, require_comparable, require_distinct
 from gpu_mte.metrics.report import build_report, lists_every_label
-from gpu_mte.metrics.resampling import Metric, Sampling, resample
-from gpu_mte.metrics.tally import Tally, count_pairs, to_dense
+from gpu_mte.metrics.scores import NORMALIZATIONS
 from gpu_mte.metrics.units import Units
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.colors import Colormap
+
+_NO_ROWS = Tally(NO_LABELS, np.zeros((0, 0), dtype=np.int64))
+_MOST_TABLE_ROWS = 2**19
+"""A longer batch is faster to count on its own, with several threads."""
 
 
 class ConfusionMatrix:
@@ -45,14 +60,14 @@ class ConfusionMatrix:
     (['ant', 'cat', 'dog'], [1.0, 1.0, 0.0])
     """
 
-    def __init__(self, labels: Any = None, *, backend: str = "auto") -> None:
+    def __init__(self, labels: ArrayLike | None = None, *, backend: str = "auto") -> None:
         require_option("backend", backend, ("auto", *BACKENDS))
         self.backend = backend
         self._listed = read_labels(labels)
         require_distinct(self._listed)
-        self._history = History()
+        self._running = _RunningCounts()
 
-    def update(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> "ConfusionMatrix":
+    def update(self, y_true: Labels, y_pred: Labels, sample_weight: ArrayLike | None = None) -> "ConfusionMatrix":
         """Add rows, and return this matrix. A batch that is refused changes nothing.
 
         `y_pred` holds labels of shape (n_rows,), or scores of shape (n_rows, n_classes) whose highest wins.
@@ -75,29 +90,29 @@ class ConfusionMatrix:
             raise ValueError("The matrices were given different labels. Give both the same list, or neither.")
         total = ConfusionMatrix(backend=self.backend)
         total._listed = other._listed if self._listed is None else self._listed
-        for tally in (self._history.tally(), other._history.tally()):
+        for tally in (self._running.tally(), other._running.tally()):
             total._add(tally)
         return total
 
-    def __radd__(self, other: Any) -> "ConfusionMatrix":
+    def __radd__(self, other: int) -> "ConfusionMatrix":
         """Lets `sum(matrices)` start from 0."""
         return self.__copy__() if isinstance(other, int) and other == 0 else NotImplemented
 
     @property
     def labels(self) -> Array:
         """The classes in the order of the matrix, as a NumPy array of shape (n_classes,)."""
-        labels = self._history.counts().labels if self._listed is None else self._listed
+        labels = self._running.counts().labels if self._listed is None else self._listed
         return to_numpy(labels.type, labels.values).copy()
 
     def to_array(self, normalize: str | None = None) -> Array:
         """Shape (n_classes, n_classes), as `confusion_matrix` gives it; on the GPU if any batch was."""
         require_option("normalize", normalize, NORMALIZATIONS)
-        tally = self._history.tally()
+        tally = self._running.tally()
         return to_dense(tally.select(self._listed), normalize, tally.on_device)
 
-    def to_sparse(self) -> Any:
+    def to_sparse(self) -> csr_array:
         """The matrix as a SciPy CSR array, for any number of classes."""
-        matrix = csr_array(self._history.tally().select(self._listed), copy=True)
+        matrix = csr_array(self._running.tally().select(self._listed), copy=True)
         matrix.eliminate_zeros()
         return matrix
 
@@ -105,26 +120,32 @@ class ConfusionMatrix:
         """The share of all rows that were predicted right."""
         return float(formulas.accuracy(self._counts().margins))
 
-    def precision(self, average: str | None = "macro", *, pos_label: Any = 1, zero_division: Any = "warn") -> Any:
+    def precision(
+        self, average: str | None = "macro", *, pos_label: Hashable = 1, zero_division: str | float = "warn"
+    ) -> float | Array:
         """As `precision_score`: a float, or shape (n_classes,) if `average` is None."""
         return self._score("precision", average, pos_label, zero_division)
 
-    def recall(self, average: str | None = "macro", *, pos_label: Any = 1, zero_division: Any = "warn") -> Any:
+    def recall(
+        self, average: str | None = "macro", *, pos_label: Hashable = 1, zero_division: str | float = "warn"
+    ) -> float | Array:
         """As `recall_score`: a float, or shape (n_classes,) if `average` is None."""
         return self._score("recall", average, pos_label, zero_division)
 
-    def f1(self, average: str | None = "macro", *, pos_label: Any = 1, zero_division: Any = "warn") -> Any:
+    def f1(
+        self, average: str | None = "macro", *, pos_label: Hashable = 1, zero_division: str | float = "warn"
+    ) -> float | Array:
         """As `f1_score`: a float, or shape (n_classes,) if `average` is None."""
         return self._score("f-score", average, pos_label, zero_division)
 
     def report(
         self,
         *,
-        target_names: Any = None,
+        target_names: Sequence[str] | None = None,
         digits: int = 2,
         output_dict: bool = False,
-        zero_division: Any = "warn",
-    ) -> Any:
+        zero_division: str | float = "warn",
+    ) -> str | dict[str, Any]:
         """As `classification_report`: text, or a dict."""
         return build_report(self._counts(), self._listed, target_names, digits, output_dict, zero_division)
 
@@ -143,12 +164,12 @@ class ConfusionMatrix:
         metric: str = "f1",
         average: str | None = "macro",
         level: float = 0.95,
-        random_state: Any = 0,
+        random_state: Seed = 0,
         *,
-        pos_label: Any = 1,
+        pos_label: Hashable = 1,
         beta: float = 1.0,
         n_resamples: int | None = None,
-    ) -> tuple[Any, Any]:
+    ) -> Bounds:
         """A confidence interval `(low, high)` for the score on the population that the rows came from.
 
         `metric` is "precision", "recall", "f1", "fbeta" or "jaccard", which take `average` (None gives two
@@ -159,17 +180,16 @@ class ConfusionMatrix:
         """
         scorer = Metric(metric, Averaging(average, self._listed, pos_label, 0, beta))
         sampling = Sampling(level, n_resamples, random_state)
-        tally = self._history.tally()
-        counts = self._counts()
+        self._counts()
+        tally = self._running.tally()
         cells = coo_array(tally.matrix)
         kept = slice(None) if cells.data.all() else cells.data > 0
         units = Units([cells.row[kept], cells.col[kept]], cells.data[kept].astype(np.float64))
-        classes = scorer.classes(tally.labels, np.arange(len(tally.labels)))
-        ((estimate, draws),) = resample(scorer, units, tally.labels, [classes], sampling)
-        low, high = sampling.bounds(draws, estimate)
-        return (counts.deliver(low), counts.deliver(high)) if scorer.is_per_class else (float(low), float(high))
+        return interval(scorer, sampling, units, tally.labels, tally.on_device)
 
-    def plot(self, ax: "Axes | None" = None, *, normalize: str | None = "true", cmap: Any = "Blues") -> "Axes":
+    def plot(
+        self, ax: "Axes | None" = None, *, normalize: str | None = "true", cmap: "str | Colormap" = "Blues"
+    ) -> "Axes":
         """Draw the matrix with Matplotlib, and return the Axes.
 
         `normalize` sets what the colours show: by default the share of each true class. Up to 20 classes the
@@ -177,16 +197,16 @@ class ConfusionMatrix:
         """
         require_option("normalize", normalize, NORMALIZATIONS)
         self._counts()
-        matrix = self._history.tally().select(self._listed)
+        matrix = self._running.tally().select(self._listed)
         axes: Axes = display.plot(matrix, self.labels, ax, normalize, cmap)
         return axes
 
     def __repr__(self) -> str:
-        rows = display.amount(self._history.counts().total)
+        rows = display.amount(self._running.counts().total)
         return f"<ConfusionMatrix of {len(self.labels):,} classes and {rows} rows>"
 
     def _repr_html_(self) -> str:
-        return display.html(self._history.tally().select(self._listed), self.labels)
+        return display.html(self._running.tally().select(self._listed), self.labels)
 
     def __copy__(self) -> "ConfusionMatrix":
         return self + ConfusionMatrix()
@@ -205,15 +225,15 @@ class ConfusionMatrix:
 
     def _absorb_or_count(self, batch: Batch) -> Tally | None:
         takes_integers = self._listed is None or self._listed.type.kind == "number"
-        return None if takes_integers and self._history.absorb(batch) else count_pairs(batch)
+        return None if takes_integers and self._running.absorb(batch) else count_pairs(batch)
 
     def _add(self, tally: Tally) -> None:
         if self._listed is not None:
             require_comparable(self._listed, tally.labels, "labels", "the new rows")
-        self._history.add(tally)
+        self._running.add(tally)
 
     def _counts(self) -> ClassCounts:
-        counts = self._history.counts()
+        counts = self._running.counts()
         if not len(counts.labels):
             raise ValueError("This ConfusionMatrix is empty. Call update with some rows first.")
         require_weight(counts.total)
@@ -221,3 +241,84 @@ class ConfusionMatrix:
 
     def _score(self, name: str, average: str | None, pos_label: Any, zero_division: Any) -> Any:
         return Averaging(average, self._listed, pos_label, zero_division).scores([name], self._counts(), [name])[0]
+
+
+class _RunningCounts:
+    """The counts of all batches so far, at a cost per batch that follows its own size. Safe to share between threads.
+
+    Small integer labels are added in place to one table, on their device. Other batches arrive as tallies.
+    """
+
+    def __init__(self, parts: tuple[Tally, ...] = ()) -> None:
+        # Parts are merged only with those of their own size, so a small batch never rewrites a large one.
+        self._parts = parts
+        self._table: Array | None = None
+        self._table_is_on_device = False
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tally = replace(self.tally(), on_device=False)  # It must open without a GPU.
+        return _RunningCounts, ((tally,) if len(tally.labels) else (),)
+
+    def absorb(self, batch: Batch) -> bool:
+        """Add the batch to the table in place, if it can be."""
+        if batch.weights is not None or batch.n_rows > _MOST_TABLE_ROWS or not batch.holds_plain_integers:
+            return False
+        backend = batch.backend
+        true, predicted = (backend.asarray(column.values) for column in batch.columns)
+        with self._lock:
+            if self._parts and self._parts[-1].labels.type != INTEGER:
+                return False
+            is_at_hand = self._table is not None and is_cupy(self._table) == backend.on_device
+            if not is_at_hand or not backend.add_to_matrix(self._table, true, predicted):
+                # The table serves many batches, so it may be larger than would pay for one.
+                matrix = backend.count_matrix(true, predicted, None, longest_side(16 * batch.n_rows))
+                if matrix is None:
+                    return False
+                table, side = matrix, 1 << (len(matrix) - 1).bit_length()
+                if len(matrix) < side:
+                    table = backend.xp.zeros((side, side), dtype="int64")
+                    table[: len(matrix), : len(matrix)] = matrix
+                self._flush()
+                self._table = table
+            self._table_is_on_device |= batch.on_device
+        return True
+
+    def add(self, tally: Tally) -> None:
+        if len(tally.labels):
+            with self._lock:
+                if tally.labels.type != INTEGER:
+                    self._flush()
+                self._push(tally)
+
+    def tally(self) -> Tally:
+        with self._lock:
+            self._flush()
+            while len(self._parts) > 1:
+                self._merge_last()
+            return self._parts[0] if self._parts else _NO_ROWS
+
+    def counts(self) -> ClassCounts:
+        """All that scores need, without merging the matrices."""
+        with self._lock:
+            self._flush()
+            parts = self._parts or (_NO_ROWS,)
+        return reduce(ClassCounts.merge, map(ClassCounts.of, reversed(parts)))
+
+    def _flush(self) -> None:
+        if self._table is not None:
+            matrix = to_host(self._table)
+            self._push(tally_integers(matrix, matrix, self._table_is_on_device))
+            self._table, self._table_is_on_device = None, False
+
+    def _push(self, tally: Tally) -> None:
+        """Adds the rows in its last step, so that a failure leaves the counts as they were."""
+        is_new_type = bool(self._parts) and self._parts[-1].labels.type != tally.labels.type
+        if is_new_type:
+            require_comparable(self._parts[-1].labels, tally.labels, "the earlier rows", "the new ones")
+        while len(self._parts) > 1 and (is_new_type or self._parts[-2].size <= 2 * self._parts[-1].size):
+            self._merge_last()
+        self._parts = (self._parts[0].merge(tally),) if is_new_type else (*self._parts, tally)
+
+    def _merge_last(self) -> None:
+        self._parts = (*self._parts[:-2], self._parts[-2].merge(self._parts[-1]))

@@ -1,8 +1,9 @@
 """Scores by class and their averages, with scikit-learn's options and warnings."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,10 @@ from gpu_mte.arrays import Array
 from gpu_mte.data.column import Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import warn
-from gpu_mte.metrics.checks import require_beta, require_option, undefined_value
 from gpu_mte.metrics.counts import ClassCounts
 from gpu_mte.metrics.formulas import Margins, divide, fraction, mean
-from gpu_mte.metrics.labels import ABSENT, positions_of, read_labels
+from gpu_mte.metrics.inputs import require_option, undefined_value
+from gpu_mte.metrics.labels import ABSENT, pick, positions_of, read_labels
 
 AVERAGES = (None, "binary", "micro", "macro", "weighted", "samples")
 
@@ -33,13 +34,14 @@ class Averaging:
 
     average: str | None
     listed: Column | None = None
-    pos_label: Any = 1
-    zero_division: Any = "warn"
+    pos_label: Hashable = 1
+    zero_division: str | float = "warn"
     beta: float = 1.0
 
     def __post_init__(self) -> None:
         require_option("average", self.average, AVERAGES)
-        require_beta(self.beta)
+        if not isinstance(self.beta, Real) or not self.beta >= 0:
+            raise ValueError(f"beta must be a number of at least 0, got {self.beta!r}.")
         undefined_value(self.zero_division)
         if self.average != "binary" and self.pos_label not in (None, 1):
             warn(
@@ -75,7 +77,7 @@ class Averaging:
         if self.average != "binary":
             return counts.select(self.listed)
         positive = self.positive_class(counts.labels, counts.is_multilabel)
-        return Margins(*(part[positive] * (positive != ABSENT) for part in counts.margins))
+        return Margins(*(pick(part, positive) for part in counts.margins))
 
     def positive_class(self, labels: Vocabulary, is_multilabel: bool = False) -> Array:
         """The position of `pos_label`, as an array of one."""

@@ -1,19 +1,208 @@
-"""What the scores need to know of each class, in memory proportional to the number of classes."""
+"""Counts of labels: the whole matrix as a `Tally`, or only its diagonal and totals as `ClassCounts`."""
 
+import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
+from scipy.sparse import csr_array, issparse
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.metrics.batch import Batch
-from gpu_mte.metrics.formulas import Margins
-from gpu_mte.metrics.labels import ABSENT, code_columns, join_labels, pick, positions_of
-from gpu_mte.metrics.tally import Tally, count_small_integers
+from gpu_mte.errors import MemoryLimitError
+from gpu_mte.limits import explain_memory_errors, require_host_memory
+from gpu_mte.metrics.formulas import Margins, divide
+from gpu_mte.metrics.inputs import Batch, deliver, summarise
+from gpu_mte.metrics.labels import ABSENT, HOST, are_same, code_columns, join_labels, pick, positions_of
+
+MAX_DENSE_CLASSES = 2**15
+"""The side of the largest dense matrix that is handed out: 8.6 GB."""
+
+_ALWAYS_DENSE = 128
+_SORTED_ROWS = 2**20
+"""Rows sorted at a time on the host, which bounds the scratch memory."""
+
+_USE_SPARSE = "Use ConfusionMatrix.to_sparse(), or choose fewer classes with labels=. Scores need no matrix."
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A confusion matrix over sorted labels, dense or sparse, whichever is smaller. Immutable, and on the host."""
+
+    labels: Vocabulary
+    matrix: Any
+    """A NumPy or CSR array: int64, or float64 if some weights were floats."""
+    on_device: bool = False
+
+    @property
+    def total(self) -> float:
+        return float(self.matrix.sum())
+
+    @property
+    def size(self) -> int:
+        """The number of stored cells and labels."""
+        return int(self.matrix.size) + len(self.labels)
+
+    def merge(self, other: "Tally") -> "Tally":
+        if are_same(self.labels, other.labels):
+            labels, matrix = self.labels, self.matrix + other.matrix
+        else:
+            labels, moves = join_labels([self.labels, other.labels])
+            matrix = _spread(self.matrix, moves[0], len(labels)) + _spread(other.matrix, moves[1], len(labels))
+        return Tally(labels, _compact(matrix), self.on_device or other.on_device)
+
+    def select(self, listed: Column | None) -> Any:
+        """The matrix of the listed labels in their order, dense or sparse. It may be this very one."""
+        if listed is None:
+            return self.matrix
+        positions = positions_of(listed, self.labels)
+        found = np.flatnonzero(positions != ABSENT)
+        return _compact(_spread(_submatrix(self.matrix, positions[found]), found, len(listed)))
+
+
+def margins_of(matrix: Any) -> Margins:
+    return Margins(matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0))
+
+
+def count_pairs(batch: Batch) -> Tally:
+    batch.require_single_label()
+    tally = count_small_integers(batch)
+    if tally is None:
+        labels, codes = code_columns(batch.columns, batch.backend)
+        tally = Tally(labels, _count_codes(codes, len(labels), batch), batch.on_device)
+    if batch.weights is not None and batch.has_whole_weights and tally.total < 2**63:
+        return replace(tally, matrix=tally.matrix.astype(np.int64))
+    return tally
+
+
+def count_small_integers(batch: Batch) -> Tally | None:
+    """The fast path: small integers, booleans and the codes of categoricals index the matrix directly."""
+    numbers = [column.values if column.indices is None else column.indices for column in batch.columns]
+    if not all(
+        column.indices is not None or column.type.name in ("int64", "uint64", "bool") for column in batch.columns
+    ):
+        return None
+    true, predicted = (batch.backend.asarray(labels) for labels in numbers)
+    backend, most = batch.backend, longest_side(batch.n_rows)
+    matrix = occupied = to_host(backend.count_matrix(true, predicted, batch.weights, most))
+    if matrix is None:
+        return None
+    if batch.weights is not None and batch.weights.min() == 0:  # A row without weight still names a class.
+        occupied = to_host(backend.count_matrix(true, predicted, None, most))
+    if batch.holds_plain_integers:
+        return tally_integers(matrix, occupied, batch.on_device)
+    rows, columns = (occupied.any(axis=axis).nonzero()[0] for axis in (1, 0))
+    labels, codes = code_columns(list(map(_entries, batch.columns, (rows, columns))), HOST)
+    cells, matrix = matrix[np.ix_(rows, columns)], np.zeros((len(labels),) * 2, dtype=matrix.dtype)
+    np.add.at(matrix, np.ix_(*codes), cells)  # A dictionary may hold one value twice.
+    return Tally(labels, _compact(matrix), batch.on_device)
+
+
+def tally_integers(matrix: Array, occupied: Array, on_device: bool) -> Tally:
+    """From a matrix indexed by the labels themselves. Labels without an `occupied` cell are dropped."""
+    values = (occupied.any(axis=0) | occupied.any(axis=1)).nonzero()[0]
+    return Tally(Vocabulary(INTEGER, values), _compact(_submatrix(matrix, values)), on_device)
+
+
+def to_dense(matrix: Any, normalize: str | None = None, on_device: bool = False) -> Array:
+    """A new array. `normalize` makes each row ("true"), each column ("pred") or "all" sum to 1."""
+    side = matrix.shape[0]
+    require_dense(side, on_device)
+    xp = sys.modules["cupy"] if on_device else np
+    if not issparse(matrix):
+        if normalize is None:
+            return xp.array(matrix)
+        axis = {"true": 1, "pred": 0, "all": None}[normalize]
+        return xp.asarray(divide(matrix, matrix.sum(axis=axis, keepdims=True)))
+    cells = matrix.tocoo()
+    values = cells.data
+    if normalize == "all":
+        values = divide(values, values.sum())
+    elif normalize is not None:
+        lines = cells.row if normalize == "true" else cells.col
+        values = divide(values, np.bincount(lines, values)[lines])
+    with explain_memory_errors(on_device, _USE_SPARSE):
+        dense = xp.zeros((side, side), dtype=values.dtype)
+    dense[xp.asarray(cells.row), xp.asarray(cells.col)] = xp.asarray(values)
+    return dense
+
+
+def require_dense(side: int, on_device: bool = False) -> None:
+    what, n_bytes = f"A dense confusion matrix of {side:,} classes", 8 * side**2
+    if side > MAX_DENSE_CLASSES:
+        raise MemoryLimitError(
+            f"{what} would take {n_bytes / 1e9:,.1f} GB of memory; the limit is {MAX_DENSE_CLASSES:,} "
+            f"classes. {_USE_SPARSE}"
+        )
+    if not on_device:
+        require_host_memory(n_bytes, what, _USE_SPARSE)
+
+
+def longest_side(n_rows: int) -> int:
+    """The most classes for which a dense count pays: a power of two whose square is about `n_rows`."""
+    return min(max(_ALWAYS_DENSE, 1 << math.isqrt(n_rows).bit_length()), 2048)
+
+
+def _entries(column: Column, numbers: Array) -> Column:
+    """The labels that `column` writes as `numbers`, on the host."""
+    if column.indices is None:
+        return replace(column, values=numbers.astype(column.type.name))
+    return replace(column, values=to_host(column.values), indices=numbers)
+
+
+def _count_codes(codes: list[Array], size: int, batch: Batch) -> Any:
+    backend, most = batch.backend, longest_side(batch.n_rows)
+    if size <= most:
+        matrix = to_host(backend.count_matrix(codes[0], codes[1], batch.weights, most))
+        return _compact(matrix[:size, :size].copy())
+    step = batch.n_rows if batch.backend.on_device else _SORTED_ROWS
+    total = None
+    for start in range(0, batch.n_rows, step):
+        rows = slice(start, start + step)
+        weights = None if batch.weights is None else batch.weights[rows]
+        keys, counts = map(to_host, backend.count_cells([column[rows] for column in codes], weights, size))
+        part = _csr(counts, keys % size, np.bincount(keys // size, minlength=size))
+        total = part if total is None else total + part
+    return _compact(total)
+
+
+def _csr(counts: Array, columns: Array, row_lengths: Array) -> Any:
+    index = np.int32 if len(counts) < 2**31 else np.int64  # SciPy keeps the width that it is given.
+    starts = np.zeros(len(row_lengths) + 1, dtype=index)
+    row_lengths.cumsum(out=starts[1:])
+    return csr_array((counts, columns.astype(index, copy=False), starts), shape=(len(row_lengths),) * 2)
+
+
+def _submatrix(matrix: Any, kept: Array) -> Any:
+    """These rows and columns. The usual case, the first so many, needs no copy."""
+    if np.array_equal(kept, np.arange(len(kept))):
+        return matrix[: len(kept), : len(kept)]
+    return matrix[kept][:, kept]
+
+
+def _spread(matrix: Any, places: Array, size: int) -> Any:
+    """A larger matrix with row and column i of `matrix` at `places[i]`. The places ascend."""
+    if len(places) == size:
+        return matrix
+    if not issparse(matrix) and size <= max(_ALWAYS_DENSE, 2 * len(places)):
+        dense = np.zeros((size, size), dtype=matrix.dtype)
+        dense[np.ix_(places, places)] = matrix
+        return dense
+    matrix = csr_array(matrix)
+    row_lengths = np.zeros(size, dtype=np.int64)
+    row_lengths[places] = np.diff(matrix.indptr)
+    return _csr(matrix.data, places[matrix.indices], row_lengths)
+
+
+def _compact(matrix: Any) -> Any:
+    side = matrix.shape[0]
+    if issparse(matrix):
+        return matrix.toarray() if side <= _ALWAYS_DENSE or 12 * matrix.nnz > 8 * side**2 else matrix
+    # The two thresholds differ, so that a stream of batches does not convert back and forth.
+    return matrix if side <= _ALWAYS_DENSE or 16 * np.count_nonzero(matrix) > side**2 else csr_array(matrix)
 
 
 @dataclass(frozen=True)
@@ -43,7 +232,7 @@ class ClassCounts:
 
     @classmethod
     def of(cls, tally: Tally) -> "ClassCounts":
-        margins = tally.margins()
+        margins = margins_of(tally.matrix)
         return cls(tally.labels, margins, margins.true.sum().item(), tally.on_device)
 
     def merge(self, other: "ClassCounts") -> "ClassCounts":
@@ -72,7 +261,15 @@ class ClassCounts:
 
     def deliver(self, array: Array) -> Array:
         """The array, on the labels' device."""
-        return sys.modules["cupy"].asarray(array) if self.on_device else to_host(array)
+        return deliver(array, self.on_device)
+
+
+def class_counts(
+    y_true: Any, y_pred: Any, weights: Any, backend: str, listed: Column | None, by_row: bool
+) -> ClassCounts:
+    """`count_classes` of a call's arguments, in memory or on Dask."""
+    count = partial(count_classes, by_row=by_row, listed=listed)
+    return summarise(count, {"y_true": y_true, "y_pred": y_pred}, weights, backend)
 
 
 def count_classes(batch: Batch, by_row: bool = False, listed: Column | None = None) -> ClassCounts:

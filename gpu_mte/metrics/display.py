@@ -8,20 +8,15 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from gpu_mte.arrays import Array
+from gpu_mte.metrics.counts import margins_of, to_dense
 from gpu_mte.metrics.formulas import divide, fraction
-from gpu_mte.metrics.tally import margins_of, to_dense
 
 _MOST_PIXELS = 400
 _MOST_TICKS = 40
 _MOST_ANNOTATED = 20
 _MOST_IN_HTML = 30
 _LONGEST_NAME = 24
-_SCALES = {
-    None: "Rows",
-    "true": "Share of true class",
-    "pred": "Share of predicted class",
-    "all": "Share of rows",
-}
+_SCALES = {None: "Rows", "true": "Share of true class", "pred": "Share of predicted class", "all": "Share of rows"}
 
 
 def amount(count: float) -> str:
@@ -32,7 +27,7 @@ def import_matplotlib() -> Any:
     try:
         import matplotlib.pyplot
     except ImportError as error:
-        raise ImportError('plot needs Matplotlib. Install it with: pip install "gpu_mte[plot]"') from error
+        raise ImportError("plot needs Matplotlib. Install it with: pip install matplotlib") from error
     return matplotlib
 
 

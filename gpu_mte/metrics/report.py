@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gpu_mte.data.column import Column, to_numpy
 from gpu_mte.errors import warn
 from gpu_mte.metrics.averaging import Averaging
-from gpu_mte.metrics.checks import undefined_value
-from gpu_mte.metrics.counts import ClassCounts, count_classes
+from gpu_mte.metrics.counts import ClassCounts, class_counts
+from gpu_mte.metrics.inputs import Labels, undefined_value
 from gpu_mte.metrics.labels import positions_of, read_labels
-from gpu_mte.metrics.partitions import summarise
 
 _SCORES = ("precision", "recall", "f-score")
 _HEADINGS = ("precision", "recall", "f1-score", "support")
@@ -23,17 +22,17 @@ Line = tuple[str, Any, Any, Any, Any]
 
 
 def classification_report(
-    y_true: Any,
-    y_pred: Any,
+    y_true: Labels,
+    y_pred: Labels,
     *,
-    labels: Any = None,
+    labels: ArrayLike | None = None,
     target_names: Sequence[str] | None = None,
-    sample_weight: Any = None,
+    sample_weight: ArrayLike | None = None,
     digits: int = 2,
     output_dict: bool = False,
     zero_division: str | float = "warn",
     backend: str = "auto",
-) -> Any:
+) -> str | dict[str, Any]:
     """Precision, recall, F1 and support by class, and their averages, as text or as a dict.
 
     `target_names`, of shape (n_classes,), replaces the labels' own names. See
@@ -44,8 +43,7 @@ def classification_report(
     """
     undefined_value(zero_division)
     listed = read_labels(labels)
-    count = partial(count_classes, by_row=True, listed=listed)
-    counts = summarise(count, {"y_true": y_true, "y_pred": y_pred}, sample_weight, backend)
+    counts = class_counts(y_true, y_pred, sample_weight, backend, listed, by_row=True)
     return build_report(counts, listed, target_names, digits, output_dict, zero_division)
 
 
@@ -56,7 +54,7 @@ def build_report(
     digits: int,
     output_dict: bool,
     zero_division: str | float,
-) -> Any:
+) -> str | dict[str, Any]:
     if not isinstance(digits, Integral) or digits < 0:
         raise ValueError(f"digits must be a whole number of at least 0, got {digits!r}.")
     counts = replace(counts, on_device=False)

@@ -1,15 +1,92 @@
-"""What a resample reweighs: single rows, or whole groups of rows."""
+"""What a resample reweighs: single rows or whole groups, counted by their distinct combinations of labels."""
+
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from gpu_mte.arrays import Array
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends import FIRST, Backend
+from gpu_mte.data.column import INTEGER, Column
+from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import DataWarning, warn
-from gpu_mte.metrics.cells import Cells
 from gpu_mte.metrics.formulas import divide
+from gpu_mte.metrics.inputs import Batch
+from gpu_mte.metrics.labels import HOST, code_columns, join_labels
 
+MAX_COMPARED_CLASSES = 2**21 - 1
+"""Three codes share one int64."""
 FEWEST_GROUPS = 20
 FEWEST_GROUPS_IN_CLASS = 5
+
+
+@dataclass(frozen=True)
+class Cells:
+    """On the host, in sorted order. With groups, a cell comes once for each group that has it."""
+
+    labels: Vocabulary
+    codes: list[Array]
+    """The truth, then each prediction."""
+    counts: Array
+    groups: Vocabulary | None
+    group_codes: Array | None
+    n_rows: int = 0
+    on_device: bool = False
+
+    @property
+    def total(self) -> float:
+        return float(self.counts.sum())
+
+    def merge(self, other: "Cells") -> "Cells":
+        labels, (own, others) = join_labels([self.labels, other.labels])
+        codes = [np.concatenate([own[a], others[b]]) for a, b in zip(self.codes, other.codes, strict=True)]
+        counts, groups = np.concatenate([self.counts, other.counts]), None
+        if self.groups is not None and other.groups is not None:
+            names, (own, others) = join_labels([self.groups, other.groups])
+            groups = names, np.concatenate([own[self.group_codes], others[other.group_codes]])
+        cells = _distinct(labels, codes, counts, groups, HOST)
+        return replace(cells, n_rows=self.n_rows + other.n_rows, on_device=self.on_device or other.on_device)
+
+
+def count_cells(batch: Batch) -> Cells:
+    batch.require_single_label()
+    groups = None if batch.groups is None else _sorted_codes(batch.groups, batch.backend)
+    cells = _distinct(*code_columns(batch.columns, batch.backend), batch.weights, groups, batch.backend)
+    return replace(cells, n_rows=batch.n_rows, on_device=batch.on_device)
+
+
+def _sorted_codes(column: Column, backend: Backend) -> tuple[Vocabulary, Array]:
+    """Sorted, so that a seed gives one result on every backend and in every order of the rows."""
+    vocabulary, codes = Vocabulary.learn(column, backend)
+    vocabulary, ranks = vocabulary.sorted()
+    return vocabulary, backend.take(backend.asarray(np.concatenate([np.zeros(FIRST, np.int32), ranks])), codes)
+
+
+def _distinct(
+    labels: Vocabulary,
+    codes: list[Array],
+    weights: Array | None,
+    groups: tuple[Vocabulary, Array] | None,
+    backend: Backend,
+) -> Cells:
+    size = len(labels)
+    if len(codes) > 2 and size > MAX_COMPARED_CLASSES:
+        raise ValueError(f"A comparison takes at most {MAX_COMPARED_CLASSES:,} classes. Group the rare ones.")
+    names = group_codes = None
+    if groups is None:
+        keys, counts = map(to_host, backend.count_cells(codes, weights, size))
+    else:
+        names = groups[0]
+        row_keys = reduce(lambda key, digit: key * size + digit, codes[1:], codes[0].astype("int64"))
+        distinct, cell_codes = _sorted_codes(Column("cells", INTEGER, row_keys), backend)
+        base = max(len(distinct), len(names))
+        pairs, counts = map(to_host, backend.count_cells([cell_codes, groups[1]], weights, base))
+        keys, group_codes = distinct.values[pairs // base], pairs % base
+    kept = counts > 0
+    digits = [(keys[kept] // size**place % size).astype(np.int32) for place in reversed(range(len(codes)))]
+    group_codes = None if group_codes is None else group_codes[kept].astype(np.int32)
+    return Cells(labels, digits, counts[kept].astype(np.float64), names, group_codes)
 
 
 class Units:
@@ -21,9 +98,9 @@ class Units:
     def __init__(self, codes: list[Array], counts: Array) -> None:
         self.codes, self.counts = codes, counts
         self.cost = len(counts)
-        """The numbers that one resample touches."""
+        """How many numbers one resample touches."""
 
-    def check(self, emphasis: Array | None, side: int) -> None:
+    def check(self, class_weights: Array | None, side: int) -> None:
         """Refuse, or warn of, too few units. See `Groups` for the arguments."""
         if (total := self.counts.sum()) < 2:
             raise ValueError(
@@ -35,11 +112,13 @@ class Units:
         """Shape (cells, resamples): the sum of an exponential weight for each unit."""
         return rng.standard_gamma(self.counts[:, None], size=(len(self.counts), n_resamples))
 
-    def worth(self, n_classes: int, side: int) -> Array:
-        """For each class, how many rows tell as much as one independent row does."""
+    def design_effect(self, n_classes: int, side: int) -> Array:
+        """For each class, how many of its rows carry the information of one independent row."""
         return np.ones(n_classes)
 
-    def stretch(self, rng: np.random.Generator, n_resamples: int, emphasis: Array | None, side: int) -> Array | None:
+    def widening(
+        self, rng: np.random.Generator, n_resamples: int, class_weights: Array | None, side: int
+    ) -> Array | None:
         """For each resample, a factor for its distance from the centre; None leaves the draws as they are."""
         return None
 
@@ -47,7 +126,7 @@ class Units:
 class Groups(Units):
     """Rows that depend on each other within a group, such as those of one user.
 
-    In the methods, `side` is the column of `codes` that gives a row its class, and `emphasis` is each class's
+    In the methods, `side` is the column of `codes` that gives a row its class, and `class_weights` is each class's
     share of the score. None means that every row counts alike, and a column vector that each class has its own score.
     """
 
@@ -59,9 +138,9 @@ class Groups(Units):
         self._members = csr_array((cells.counts, cells.group_codes, starts), shape=(len(starts) - 1, self._n_groups))
         super().__init__([codes[is_first] for codes in cells.codes], self._members.sum(axis=1))
         self.cost = max(self._n_groups, len(self.counts), len(cells.counts) // 4)
-        self.row_weight = min(1.0, cells.total / cells.n_rows)  # Weights above 1 may be counts; those below cannot.
+        self.row_weight = min(1.0, cells.total / cells.n_rows)  # A weight above 1 may stand for several rows.
 
-    def check(self, emphasis: Array | None, side: int) -> None:
+    def check(self, class_weights: Array | None, side: int) -> None:
         sizes = self._members.sum(axis=0) / self._cells.total
         if (n_groups := np.count_nonzero(sizes)) < 2:
             raise ValueError(
@@ -74,9 +153,9 @@ class Groups(Units):
                 "wide and may not hold its level. Score more groups, or finer ones if those are independent.",
                 DataWarning,
             )
-        elif emphasis is not None:
+        elif class_weights is not None:
             shares = self._shares(side, is_pooled=False)
-            concentration = (shares * shares).sum(axis=1)[emphasis.ravel() > 0]
+            concentration = (shares * shares).sum(axis=1)[class_weights.ravel() > 0]
             if n_classes := np.count_nonzero(concentration * FEWEST_GROUPS_IN_CLASS > 1 + 1e-6):
                 warn(
                     f"groups has too few groups for {n_classes:,} of the classes: their rows lie mostly in fewer than "
@@ -88,8 +167,8 @@ class Groups(Units):
     def draw(self, rng: np.random.Generator, n_resamples: int) -> Array:
         return self._members @ rng.standard_exponential((self._n_groups, n_resamples))
 
-    def worth(self, n_classes: int, side: int) -> Array:
-        """The design effect: the variance of a class's hits, or two models' difference in them, over lone rows'."""
+    def design_effect(self, n_classes: int, side: int) -> Array:
+        """The variance of a class's hits (of two models' difference in them), over that of independent rows."""
         cells = self._cells
         true, *predictions = cells.codes
         outcomes = (predictions[0] == true).astype(float) - (len(predictions) > 1 and predictions[1] == true)
@@ -98,26 +177,28 @@ class Groups(Units):
         residuals = outcomes - divide(np.bincount(classes, weights * outcomes, n_classes), sizes)[classes]
         by_group, rows = self._by_class(weights * residuals, classes), self._by_class(weights, classes)
         grouped, alone = (by_group * by_group).sum(axis=1), np.bincount(classes, weights * residuals**2, n_classes)
-        # A class without errors borrows the others' effect, up to its rows in a group: the most that it can be.
+        # A class without errors has no variance to go by. It takes the pooled effect, capped by its rows per group.
         most = divide((rows * rows).sum(axis=1), sizes)
         borrowed = np.minimum(most, grouped.sum() / alone.sum() if alone.any() else np.inf)
         effects = np.where(alone > 0, divide(grouped, alone), borrowed) * cells.total
-        # Two models share the effect: in full it would hold their false alarms to half the level.
+        # Each of two models gets half the effect. The whole would make the test twice as strict as its level.
         return np.maximum(effects / len(predictions), self.row_weight)
 
-    def stretch(self, rng: np.random.Generator, n_resamples: int, emphasis: Array | None, side: int) -> Array | None:
-        """Few groups make the draws too narrow twice over, as they do the variance of a small sample.
+    def widening(
+        self, rng: np.random.Generator, n_resamples: int, class_weights: Array | None, side: int
+    ) -> Array | None:
+        """With few groups the draws are too narrow, for two reasons.
 
         The score leans toward each group by its share h, so the group's part in the variance is divided by
         (1 - h)**2, as in the jackknife. And the variance is itself uncertain, so the draws become Student's, with
         Satterthwaite's degrees of freedom. Neither applies to a group of one row, whose variance is the binomial one.
         """
-        shares = self._shares(side, is_pooled=emphasis is None).tocoo()
+        shares = self._shares(side, is_pooled=class_weights is None).tocoo()
         (classes, groups), h = shares.coords, shares.data
-        totals = [self._cells.total] if emphasis is None else np.bincount(self.codes[side], self.counts)
+        totals = [self._cells.total] if class_weights is None else np.bincount(self.codes[side], self.counts)
         is_shared = (1 - self.row_weight / (h * np.take(totals, classes))).clip(0, 1)
-        is_per_class = emphasis is not None and emphasis.ndim == 2
-        variances = h**2 if emphasis is None or is_per_class else (h * emphasis[classes]) ** 2
+        is_per_class = class_weights is not None and class_weights.ndim == 2
+        variances = h**2 if class_weights is None or is_per_class else (h * class_weights[classes]) ** 2
         scores = classes if is_per_class else np.zeros_like(classes)
         n_scores = shares.shape[0] if is_per_class else 1
 

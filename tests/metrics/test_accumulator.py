@@ -12,7 +12,7 @@ from sklearn import metrics as reference
 
 from gpu_mte.arrays import to_host
 from gpu_mte.errors import MemoryLimitError
-from gpu_mte.metrics import ConfusionMatrix, tally
+from gpu_mte.metrics import ConfusionMatrix, counts
 from tests.metrics.parity import assert_same, noisy_labels, placed
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -56,7 +56,7 @@ def test_scores_are_those_of_the_functions(labels):
 
 
 def test_long_batches_of_many_classes_are_sorted_in_blocks(monkeypatch):
-    monkeypatch.setattr(tally, "_SORTED_ROWS", 300)
+    monkeypatch.setattr(counts, "_SORTED_ROWS", 300)
     true, predicted = noisy_labels(1000, 700)
     assert_same(ConfusionMatrix().update(true, predicted).to_array(), reference.confusion_matrix(true, predicted))
 

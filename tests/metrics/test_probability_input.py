@@ -19,7 +19,7 @@ from sklearn.exceptions import UndefinedMetricWarning
 from gpu_mte import DataWarning, metrics
 from gpu_mte.arrays import is_cupy
 from gpu_mte.errors import MemoryLimitError
-from gpu_mte.metrics.probabilities import rows
+from gpu_mte.metrics.probabilities import inputs
 from tests.containers import CONTAINERS
 from tests.doubles import recording
 from tests.metrics.parity import OF_PROBABILITIES, assert_same, noisy_scores, placed, reference_function
@@ -291,7 +291,7 @@ def test_dask_gives_the_exact_result(partitioned):
 
 
 def test_sums_do_not_gather_partitions(partitioned, monkeypatch):
-    monkeypatch.delattr(rows, "_Pile")
+    monkeypatch.delattr(inputs, "_Gathered")
     lazy, frame = partitioned
     for name in ("log_loss", "brier_score_loss", "top_k_accuracy_score", "calibration_curve"):
         # Only the last partitions go below 0, and the threshold of top-k accuracy must follow in all.

@@ -1,5 +1,5 @@
 """Metrics of class probabilities and other scores.
 
-`rows.py` reads the input and `columns.py` says which column scores which class. Areas and curves then come
+`inputs.py` reads the input and `columns.py` says which column scores which class. Areas and curves then come
 from one sort (`ranking.py`), and losses from one sum. All of it is array operations, for the host and a device alike.
 """

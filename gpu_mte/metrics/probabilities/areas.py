@@ -1,21 +1,22 @@
 """The areas under the ROC and the precision-recall curve, and their averages over classes."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.exceptions import UndefinedMetricWarning
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.errors import warn
-from gpu_mte.metrics.checks import brief_list, require_option
 from gpu_mte.metrics.formulas import divide
+from gpu_mte.metrics.inputs import Labels, brief_list, require_option
 from gpu_mte.metrics.probabilities.columns import Classes, match_classes, positive_class
+from gpu_mte.metrics.probabilities.inputs import Rows, Source, count_unnormalised
 from gpu_mte.metrics.probabilities.ranking import Ranking, Steps, rank, rank_each_row
-from gpu_mte.metrics.probabilities.rows import Rows, Source
-from gpu_mte.metrics.probabilities.scores import count_unnormalised
 
 AVERAGES = ("micro", "macro", "samples", "weighted", None)
 NO_POSITIVES = "No positive class found in y_true, recall is set to one for all thresholds."
@@ -23,16 +24,16 @@ _SUM_TOLERANCE = 1e-5
 
 
 def roc_auc_score(
-    y_true: Any,
-    y_score: Any,
+    y_true: Labels,
+    y_score: ArrayLike,
     *,
     average: str | None = "macro",
-    sample_weight: Any = None,
+    sample_weight: ArrayLike | None = None,
     max_fpr: float | None = None,
     multi_class: str = "raise",
-    labels: Any = None,
+    labels: ArrayLike | None = None,
     backend: str = "auto",
-) -> Any:
+) -> float | Array:
     """The area under the ROC curve: the chance that a positive row outscores a negative one, ties counting half.
 
     For two classes `y_score` has shape (n_rows,) and scores the greater label. For more it holds probabilities
@@ -62,14 +63,14 @@ def roc_auc_score(
 
 
 def average_precision_score(
-    y_true: Any,
-    y_score: Any,
+    y_true: Labels,
+    y_score: ArrayLike,
     *,
     average: str | None = "macro",
-    pos_label: Any = 1,
-    sample_weight: Any = None,
+    pos_label: Hashable = 1,
+    sample_weight: ArrayLike | None = None,
     backend: str = "auto",
-) -> Any:
+) -> float | Array:
     """The mean, over the positive rows, of the precision at each one's score. It is not interpolated.
 
     For two classes `y_score` has shape (n_rows,) and scores `pos_label`. For more, or for an indicator matrix,
@@ -91,17 +92,14 @@ def average_precision_score(
         return _average(PrecisionArea(), rows, match_classes(rows.outline, None), average)
 
 
-class Area:
+class Area(Protocol):
     """A sum over the steps of a ranking. The totals are numbers, or arrays where many rankings go at once."""
 
-    def term(self, steps: Steps, positives: Array, negatives: Array) -> Array:
-        raise NotImplementedError
+    def term(self, steps: Steps, positives: Array, negatives: Array) -> Array: ...
 
-    def finish(self, sums: Array, positives: Array, negatives: Array) -> Array:
-        raise NotImplementedError
+    def finish(self, sums: Array, positives: Array, negatives: Array) -> Array: ...
 
-    def warn_if_undefined(self, positives: Array, negatives: Array, labels: Array | None = None) -> None:
-        raise NotImplementedError
+    def warn_if_undefined(self, positives: Array, negatives: Array, labels: Array | None = None) -> None: ...
 
     def of(self, ranking: Ranking) -> float:
         totals = np.float64(ranking.positives), np.float64(ranking.negatives)

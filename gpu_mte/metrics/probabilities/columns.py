@@ -12,10 +12,9 @@ from gpu_mte.arrays import Array
 from gpu_mte.data.column import INTEGER, Column, to_numpy
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import DataWarning, warn
-from gpu_mte.metrics.checks import brief_list
+from gpu_mte.metrics.inputs import brief_list
 from gpu_mte.metrics.labels import ABSENT, HOST, code_columns, positions_of, read_labels
-from gpu_mte.metrics.probabilities.rows import Outline
-from gpu_mte.metrics.probabilities.scores import Scores
+from gpu_mte.metrics.probabilities.inputs import Outline, Scores
 
 
 class Classes(NamedTuple):
@@ -126,7 +125,7 @@ def positive_class(outline: Outline, pos_label: Any) -> tuple[int, int]:
 
 
 def warn_of_other_class(scores: Scores, labels: Vocabulary, positive: Any) -> None:
-    """For a lone column. Only text is telling, since such a column is often named 0 by default."""
+    """For a single column named for another class. A numeric name is ignored, since 0 is a common default."""
     (name,) = scores.names or [None]
     if isinstance(name, str) and name != positive and _position(name, labels) != ABSENT:
         warn(

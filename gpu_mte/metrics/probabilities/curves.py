@@ -1,29 +1,38 @@
-"""The ROC, precision-recall and calibration curves of one class."""
+"""The ROC, precision-recall and calibration curves, and their plots."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.exceptions import UndefinedMetricWarning
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.errors import warn
-from gpu_mte.metrics.checks import brief_list, require_count, require_flag, require_option
-from gpu_mte.metrics.probabilities.areas import NO_POSITIVES, rank_class
-from gpu_mte.metrics.probabilities.columns import positive_class
+from gpu_mte.metrics.display import import_matplotlib, shorten
+from gpu_mte.metrics.inputs import Labels, brief_list, require_count, require_flag, require_option
+from gpu_mte.metrics.labels import ABSENT
+from gpu_mte.metrics.probabilities.areas import NO_POSITIVES, Area, PrecisionArea, RocArea, rank_class
+from gpu_mte.metrics.probabilities.columns import match_classes, positive_class
+from gpu_mte.metrics.probabilities.inputs import Outline, Rows, Source
 from gpu_mte.metrics.probabilities.ranking import Curve
-from gpu_mte.metrics.probabilities.rows import Outline, Rows, Source
 
 MAX_BINS = 10**6
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_STRIPS = 500
+_MOST_NAMED = 12
 
 
 def roc_curve(
-    y_true: Any,
-    y_score: Any,
+    y_true: Labels,
+    y_score: ArrayLike,
     *,
-    pos_label: Any = None,
-    sample_weight: Any = None,
+    pos_label: Hashable = None,
+    sample_weight: ArrayLike | None = None,
     drop_intermediate: bool = True,
     backend: str = "auto",
 ) -> tuple[Array, Array, Array]:
@@ -41,16 +50,16 @@ def roc_curve(
         if drop_intermediate:
             curve = _keep(curve, lambda: (xp.diff(curve.false, 2) != 0) | (xp.diff(curve.true, 2) != 0))
         thresholds = xp.concatenate([xp.full(1, np.inf), curve.thresholds.astype("float64", copy=False)])
-        fpr, tpr = map(rows.outline.deliver, roc_points(curve))
+        fpr, tpr = map(rows.outline.deliver, _roc_points(curve))
         return fpr, tpr, rows.outline.deliver(thresholds)
 
 
 def precision_recall_curve(
-    y_true: Any,
-    y_score: Any,
+    y_true: Labels,
+    y_score: ArrayLike,
     *,
-    pos_label: Any = None,
-    sample_weight: Any = None,
+    pos_label: Hashable = None,
+    sample_weight: ArrayLike | None = None,
     drop_intermediate: bool = False,
     backend: str = "auto",
 ) -> tuple[Array, Array, Array]:
@@ -67,17 +76,17 @@ def precision_recall_curve(
         curve = _curve_of(rows, pos_label)
         if drop_intermediate:
             curve = _keep(curve, lambda: curve.true[2:] != curve.true[:-2])
-        recall, precision = precision_points(curve)
+        recall, precision = _precision_points(curve)
         thresholds = curve.thresholds.astype(rows.scores.dtype, copy=False)
         precision, recall, thresholds = (rows.outline.deliver(part[::-1]) for part in (precision, recall, thresholds))
         return precision, recall, thresholds
 
 
 def calibration_curve(
-    y_true: Any,
-    y_prob: Any,
+    y_true: Labels,
+    y_prob: ArrayLike,
     *,
-    pos_label: Any = None,
+    pos_label: Hashable = None,
     n_bins: int = 5,
     strategy: str = "uniform",
     backend: str = "auto",
@@ -89,7 +98,7 @@ def calibration_curve(
     >>> [part.tolist() for part in calibration_curve([0, 0, 1, 1], [0.25, 0.5, 0.75, 1.0], n_bins=2)]
     [[0.0, 1.0], [0.375, 0.875]]
     """
-    require_bins(n_bins, strategy)
+    _require_bins(n_bins, strategy)
     source = Source(y_true, y_prob, None, backend, "y_prob")
     if strategy == "uniform":
         edges = np.linspace(0, 1, n_bins + 1)
@@ -98,11 +107,11 @@ def calibration_curve(
     else:
         with source.gathered() as rows:
             outline = rows.outline
-            points = calibration_points(rows, *_binary_class(outline, pos_label), n_bins, strategy)
+            points = _calibration_points(rows, *_binary_class(outline, pos_label), n_bins, strategy)
     return outline.deliver(points[1]), outline.deliver(points[0])
 
 
-def roc_points(curve: Curve) -> tuple[Array, Array]:
+def _roc_points(curve: Curve) -> tuple[Array, Array]:
     """The false and the true positive rates, from the origin on."""
     xp, rates = namespace(curve.true), []
     for totals, kind, rate in ((curve.false, "negative", "false"), (curve.true, "positive", "true")):
@@ -113,7 +122,7 @@ def roc_points(curve: Curve) -> tuple[Array, Array]:
     return rates[0], rates[1]
 
 
-def precision_points(curve: Curve) -> tuple[Array, Array]:
+def _precision_points(curve: Curve) -> tuple[Array, Array]:
     """Recall and precision, from 0 and 1 on."""
     xp = namespace(curve.true)
     if not (total := float(curve.true[-1])):
@@ -122,7 +131,7 @@ def precision_points(curve: Curve) -> tuple[Array, Array]:
     return xp.concatenate([xp.zeros(1), recall]), xp.concatenate([xp.ones(1), curve.true / (curve.true + curve.false)])
 
 
-def calibration_points(rows: Rows, position: int, column: int, n_bins: int, strategy: str) -> tuple[Array, Array]:
+def _calibration_points(rows: Rows, position: int, column: int, n_bins: int, strategy: str) -> tuple[Array, Array]:
     """On the host: each occupied bin's mean probability and share of positives."""
     edges = np.linspace(0, 1, n_bins + 1)
     if strategy == "quantile":
@@ -133,7 +142,7 @@ def calibration_points(rows: Rows, position: int, column: int, n_bins: int, stra
     return _bin_means(rows.add_up(partial(_sum_bins, position, column, edges)))
 
 
-def require_bins(n_bins: Any, strategy: Any) -> None:
+def _require_bins(n_bins: Any, strategy: Any) -> None:
     require_option("strategy", strategy, ("uniform", "quantile"))
     require_count("n_bins", n_bins)
     if n_bins > MAX_BINS:
@@ -177,3 +186,150 @@ def _sum_bins(position: int, column: int, edges: Array, rows: Rows) -> Array:
 def _bin_means(sums: Array) -> tuple[Array, Array]:
     n_rows, probabilities, positives = sums[:, sums[0] > 0]
     return probabilities / n_rows, positives / n_rows
+
+
+class _Line(NamedTuple):
+    x: Array
+    y: Array
+    note: str = ""
+
+
+def plot_roc_curve(
+    y_true: Labels,
+    y_score: ArrayLike,
+    ax: "Axes | None" = None,
+    *,
+    name: str | None = None,
+    pos_label: Hashable = None,
+    labels: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
+    backend: str = "auto",
+) -> "Axes":
+    """Draw the ROC curve with Matplotlib, with its area in the legend, and return the Axes.
+
+    One column of scores gives the curve of `pos_label`, by default the greater label. A column for each class
+    gives each one's curve against the rest, or only that of `pos_label`. To compare models, pass the same `ax`
+    and a `name` for each.
+    """
+
+    trace = partial(_trace_ranking, _roc_points, "AUC", RocArea())
+    lines = _trace_classes(trace, Source(y_true, y_score, sample_weight, backend), pos_label, labels)
+    return _draw(lines, ax, name, ("False positive rate", "True positive rate"), "lower right", has_diagonal=True)
+
+
+def plot_precision_recall_curve(
+    y_true: Labels,
+    y_score: ArrayLike,
+    ax: "Axes | None" = None,
+    *,
+    name: str | None = None,
+    pos_label: Hashable = None,
+    labels: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
+    backend: str = "auto",
+) -> "Axes":
+    """Draw precision against recall, with the average precision in the legend. See `plot_roc_curve`."""
+
+    trace = partial(_trace_ranking, _precision_points, "AP", PrecisionArea())
+    lines = _trace_classes(trace, Source(y_true, y_score, sample_weight, backend), pos_label, labels)
+    return _draw(lines, ax, name, ("Recall", "Precision"), "best", has_diagonal=False, drawstyle="steps-pre")
+
+
+def plot_calibration_curve(
+    y_true: Labels,
+    y_prob: ArrayLike,
+    ax: "Axes | None" = None,
+    *,
+    name: str | None = None,
+    pos_label: Hashable = None,
+    labels: ArrayLike | None = None,
+    n_bins: int = 10,
+    strategy: str = "quantile",
+    backend: str = "auto",
+) -> "Axes":
+    """Draw how often a class is true against its mean probability, by the bins of `calibration_curve`.
+
+    See `plot_roc_curve` for the other arguments.
+    """
+    _require_bins(n_bins, strategy)
+
+    def trace(rows: Rows, position: int, column: int) -> _Line:
+        rows.outline.scores.require_probabilities()
+        return _Line(*thin(*_calibration_points(rows, position, column, n_bins, strategy)))
+
+    lines = _trace_classes(trace, Source(y_true, y_prob, None, backend, "y_prob"), pos_label, labels)
+    titles = "Mean predicted probability", "Share of true rows"
+    return _draw(lines, ax, name, titles, "upper left", has_diagonal=True, marker="o", markersize=4)
+
+
+def thin(x: Array, y: Array) -> tuple[Array, Array]:
+    """On the host: the first, last, lowest and highest point in each strip of about a pixel. `x` rises from 0 to 1."""
+    if len(x) <= 4 * _STRIPS:
+        return to_host(x), to_host(y)
+    xp = namespace(x)
+    cuts = sorted({0, len(x), *to_host(xp.searchsorted(x, xp.linspace(0, 1, _STRIPS + 1))).tolist()})
+    extremes = [xp.stack([y[start:stop].argmin(), y[start:stop].argmax()]) for start, stop in pairwise(cuts)]
+    starts, stops = np.array(cuts[:-1]), np.array(cuts[1:])
+    kept = xp.asarray(np.unique([starts, stops - 1, *(to_host(xp.stack(extremes)).T + starts)]))
+    return to_host(x[kept]), to_host(y[kept])
+
+
+def _trace_ranking(
+    points: Callable[[Curve], tuple[Array, Array]], name: str, area: Area, rows: Rows, position: int, column: int
+) -> _Line:
+    ranking = rank_class(rows, position, column)
+    return _Line(*thin(*points(ranking.curve())), f"{name} {area.of(ranking):.3f}")
+
+
+def _trace_classes(
+    trace: Callable[[Rows, int, int], _Line], source: Source, pos_label: Any, labels: Any
+) -> list[tuple[Any, _Line]]:
+    """Each class that is drawn, with its line. One that has no row has no curve."""
+    import_matplotlib()
+    with source.gathered() as rows:
+        present = rows.outline.labels
+        if rows.scores.shape[1] == 1 and present is not None and (len(present) <= 2 or pos_label is not None):
+            positive = present.to_numpy().tolist()[-1] if pos_label is None else pos_label
+            return [(None, trace(rows, *positive_class(rows.outline, positive)))]
+        classes = match_classes(rows.outline, labels)
+        chosen = [
+            (label, position, column)
+            for label, column, position in zip(*(part.tolist() for part in classes), strict=True)
+            if position != ABSENT and pos_label in (None, label)
+        ]
+        if not chosen:
+            raise ValueError(f"pos_label={pos_label!r} is not a label in y_true. Leave it out to draw every class.")
+        return [(label, trace(rows, position, column)) for label, position, column in chosen]
+
+
+def _draw(
+    lines: list[tuple[Any, _Line]],
+    ax: "Axes | None",
+    name: str | None,
+    titles: tuple[str, str],
+    corner: Any,
+    has_diagonal: bool,
+    **style: Any,
+) -> "Axes":
+    if ax is None:
+        ax = import_matplotlib().pyplot.subplots(figsize=(5, 5), layout="constrained")[1]
+    if has_diagonal and not ax.lines:
+        ax.plot([0, 1], [0, 1], color="0.7", linestyle="--", linewidth=1, zorder=1)
+    if len(lines) > _MOST_NAMED:  # A legend would hide the curves, so they share a colour and one entry.
+        colour = None
+        for number, (_, line) in enumerate(lines):
+            entry = None if number else ": ".join(filter(None, [name, f"{len(lines):,} classes"]))
+            (drawn,) = ax.plot(line.x, line.y, label=entry, color=colour, alpha=0.4, linewidth=0.8, **style)
+            colour = drawn.get_color()
+    else:
+        for label, line in lines:
+            subject = ": ".join(shorten(str(part)) for part in (name, label) if part is not None)
+            entry = f"{subject} ({line.note})" if subject and line.note else subject or line.note
+            # Matplotlib hides an entry that starts with an underscore.
+            ax.plot(line.x, line.y, label=f" {entry}" if entry.startswith("_") else entry or None, **style)
+    ax.set(xlabel=titles[0], ylabel=titles[1], xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
+    ax.grid(False)
+    if ax.get_legend_handles_labels()[0]:
+        for text in ax.legend(loc=corner, fontsize=9).get_texts():
+            text.set_parse_math(False)
+    return ax

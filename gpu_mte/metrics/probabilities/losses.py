@@ -1,31 +1,30 @@
 """The scores of probabilities that are sums over rows, and so run a block or a partition at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.exceptions import UndefinedMetricWarning
 
 from gpu_mte.arrays import Array
 from gpu_mte.errors import DataWarning, warn
-from gpu_mte.metrics.checks import brief_list, require_count, require_flag
+from gpu_mte.metrics.inputs import Labels, brief_list, require_count, require_flag
 from gpu_mte.metrics.labels import ABSENT
 from gpu_mte.metrics.probabilities.columns import Classes, match_classes, positive_class
-from gpu_mte.metrics.probabilities.rows import Outline, Rows, Source
-from gpu_mte.metrics.probabilities.scores import count_unnormalised
+from gpu_mte.metrics.probabilities.inputs import Outline, Rows, Source, count_unnormalised
 
 Terms = Callable[[Rows], Array]
 
 
 def log_loss(
-    y_true: Any,
-    y_proba: Any = None,
+    y_true: Labels,
+    y_proba: ArrayLike | None = None,
     *,
     normalize: bool = True,
-    sample_weight: Any = None,
-    labels: Any = None,
-    y_pred: Any = "deprecated",
+    sample_weight: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    y_pred: ArrayLike = "deprecated",
     backend: str = "auto",
 ) -> float:
     """The mean of minus the natural logarithm of the true class's probability; the sum, without `normalize`.
@@ -53,12 +52,12 @@ def log_loss(
 
 
 def brier_score_loss(
-    y_true: Any,
-    y_proba: Any,
+    y_true: Labels,
+    y_proba: ArrayLike,
     *,
-    sample_weight: Any = None,
-    pos_label: Any = None,
-    labels: Any = None,
+    sample_weight: ArrayLike | None = None,
+    pos_label: Hashable = None,
+    labels: ArrayLike | None = None,
     scale_by_half: bool | str = "auto",
     backend: str = "auto",
 ) -> float:
@@ -95,13 +94,13 @@ def brier_score_loss(
 
 
 def top_k_accuracy_score(
-    y_true: Any,
-    y_score: Any,
+    y_true: Labels,
+    y_score: ArrayLike,
     *,
     k: int = 2,
     normalize: bool = True,
-    sample_weight: Any = None,
-    labels: Any = None,
+    sample_weight: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
     backend: str = "auto",
 ) -> float:
     """The share of rows whose true class is among the `k` of highest score; their number, without `normalize`.

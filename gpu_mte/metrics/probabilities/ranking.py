@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends import Backend, Result
 from gpu_mte.backends.threads import blocks
-from gpu_mte.metrics.probabilities.scores import Scores, block_size, each_block
+from gpu_mte.metrics.probabilities.inputs import Scores, block_size, each_block
 
 
 class Steps(NamedTuple):
@@ -34,16 +34,14 @@ class Curve(NamedTuple):
     false: Array
 
 
-class Ranking:
+class Ranking(Protocol):
     positives: float
     negatives: float
 
-    def curve(self) -> Curve:
-        raise NotImplementedError
+    def curve(self) -> Curve: ...
 
     def add_up(self, term: Callable[[Steps], Array]) -> float:
         """The sum of `term` over the steps. It must be 0 for a step without positives, which may be left out."""
-        raise NotImplementedError
 
 
 def rank(is_positive: Array, values: Array, weights: Array | None, scores: Scores, backend: Backend) -> Ranking:
@@ -87,7 +85,7 @@ def _labels(keys: Array) -> Array:
     return (keys.astype("uint8") & 1).view(bool)
 
 
-class _PackedRanking(Ranking):
+class _PackedRanking:
     """Unweighted rows, as the keys of `_pack`. Steps are made a block at a time, so the keys are all the memory."""
 
     def __init__(self, keys: Array, unit: float, backend: Backend) -> None:
@@ -129,7 +127,7 @@ class _PackedRanking(Ranking):
         return self._backend.map(lambda block: function(self._keys[block[0]], block[0].start, block[1]), self._blocks)
 
 
-class _WeightedRanking(Ranking):
+class _WeightedRanking:
     def __init__(self, is_positive: Array, values: Array, weights: Array | None, backend: Backend) -> None:
         if weights is None:
             weights = backend.xp.ones(len(values))

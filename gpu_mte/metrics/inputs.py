@@ -1,29 +1,73 @@
-"""One call's labels and weights, checked and ready to count."""
+"""A call's options, labels and weights: checked, read and counted, in memory or by Dask partition."""
 
+import math
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial, reduce
+from itertools import accumulate, pairwise
+from numbers import Integral, Real
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
-from scipy.sparse import csr_array, issparse
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array, issparse, sparray, spmatrix
 
-from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_instance, namespace, to_host
+from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, namespace, to_host
 from gpu_mte.backends import Backend, Place, select_backend
 from gpu_mte.data.column import INTEGER, Column, as_floats, require_length
-from gpu_mte.data.frames import read_column, read_frame, read_weights, unwrap
+from gpu_mte.data.frames import place_of, read_column, read_frame, read_weights, unwrap
+from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree, slice_rows
 from gpu_mte.data.plain_columns import read_array
 from gpu_mte.errors import DataWarning, warn
-from gpu_mte.limits import require_rows
-from gpu_mte.metrics.checks import brief_list
+from gpu_mte.limits import explain_memory_errors, require_rows
 from gpu_mte.metrics.labels import HOST, require_comparable, require_complete
+
+Labels: TypeAlias = ArrayLike | sparray | spmatrix
+"""One label a row, or a matrix of 0 and 1, in any supported container."""
 
 IN_BATCHES = "Add the rows in batches with ConfusionMatrix.update, or pass Dask collections."
 
 _SAVED_PER_LABEL = 1e-9
-"""The seconds that a compiled count saves, which tell `auto` whether one is worth loading."""
+"""Seconds that the compiled count saves on each label. `auto` weighs this against the time to load it."""
 _THREADED_ROWS = 2**18
-"""Below this, even asking how many cores there are costs more than they save."""
+"""With fewer rows, threads cost more than they save."""
+_FAN_IN = 8
+
+
+def require_option(name: str, value: Any, options: tuple[Any, ...]) -> None:
+    if not isinstance(value, str | None) or value not in options:
+        raise ValueError(f"{name} must be one of {options}, got {value!r}.")
+
+
+def require_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, got {value!r}.")
+
+
+def require_count(name: str, value: Any) -> None:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}.")
+
+
+def brief_list(values: Sequence[Any] | Any, most: int = 12) -> str:
+    """The first few values, for a message."""
+    shown = values[:most].tolist() if isinstance(values, np.ndarray) else list(values[:most])
+    return str(shown) if len(values) <= most else f"{str(shown)[:-1]}, ...]"
+
+
+def require_weight(total: float) -> None:
+    if not total:
+        raise ValueError("sample_weight is zero for every row. It must contain at least one non-zero number.")
+
+
+def undefined_value(zero_division: Any) -> float:
+    """The score that stands for 0/0."""
+    if isinstance(zero_division, str) and zero_division == "warn":
+        return 0.0
+    if isinstance(zero_division, Real) and (zero_division in (0, 1) or math.isnan(zero_division)):
+        return float(zero_division)
+    raise ValueError(f"zero_division must be 'warn', 0, 1 or numpy.nan, got {zero_division!r}.")
 
 
 @dataclass(frozen=True)
@@ -63,7 +107,7 @@ class ScoreColumns:
     labels: Column | None
 
 
-def read_batch(
+def _read_batch(
     targets: Mapping[str, Any],
     sample_weight: Any,
     backend_name: str,
@@ -99,7 +143,7 @@ def read_batch(
     return Batch(columns, indicators, n_rows, weights, is_whole, backend, on_device)
 
 
-def read_groups(data: Any, n_rows: int) -> Column:
+def _read_groups(data: Any, n_rows: int) -> Column:
     if (shape := getattr(data, "shape", ()))[1:] > (1,):
         raise ValueError(f"groups must be one column, got shape {shape}. Join the columns, or pass the coarsest.")
     column = read_column(read_frame(data).native_column(0) if len(shape) == 2 else data, "groups")
@@ -132,7 +176,7 @@ def column_names(data: Any) -> list[Hashable] | None:
     return list(data.columns) if hasattr(type(data), "columns") else None
 
 
-def warn_of_column_order(targets: Mapping[str, Any]) -> None:
+def _warn_of_column_order(targets: Mapping[str, Any]) -> None:
     """Indicator columns pair by position, as in scikit-learn, even where their names say otherwise."""
     (first, expected), *others = [(name, column_names(data)) for name, data in targets.items()]
     for other, names in others:
@@ -151,7 +195,7 @@ def n_rows_of(target: Any) -> int:
 def read_target(data: Any, name: str) -> Any:
     """A `Column`, or a numeric matrix with several columns."""
     data = unwrap(data)
-    if type(data) is np.ndarray and data.ndim == 1:  # A stream of small batches notices the tests below.
+    if type(data) is np.ndarray and data.ndim == 1:  # Keep this cheap: every small update runs it.
         return read_array(data, name)
     if issparse(data):
         if data.ndim < 2 or data.shape[1] < 2:
@@ -221,3 +265,131 @@ def read_indicators(matrices: list[Any], names: list[str], backend: Backend) -> 
         matrix = matrix.astype(bool, copy=False)
         indicators.append(matrix if is_sparse else backend.asarray(matrix))
     return indicators
+
+
+class Mergeable(Protocol):
+    @property
+    def total(self) -> float: ...
+
+    def merge(self, other: Self) -> Self: ...
+
+
+Summary = TypeVar("Summary", bound=Mergeable)
+
+
+@dataclass(frozen=True)
+class WeightedSum:
+    """A sum over rows, and the weight of those rows."""
+
+    value: Any
+    total: float
+
+    def merge(self, other: "WeightedSum") -> "WeightedSum":
+        return WeightedSum(self.value + other.value, self.total + other.total)
+
+
+class _MisalignedError(Exception):
+    """Partitions with the same number hold different numbers of rows."""
+
+
+def summarise(
+    count: Callable[[Batch], Summary], targets: Mapping[str, Any], sample_weight: Any, backend: str, groups: Any = None
+) -> Summary:
+    """`count` of all rows, of which some must have weight."""
+    return require_summary(summarise_any(count, targets, sample_weight, backend, groups=groups))
+
+
+def require_summary(summary: Summary | None) -> Summary:
+    if summary is None:
+        raise ValueError("Found empty input: a score needs at least 1 row of labels.")
+    require_weight(summary.total)
+    return summary
+
+
+def summarise_any(
+    count: Callable[[Batch], Summary | None],
+    targets: Mapping[str, Any],
+    sample_weight: Any,
+    backend: str,
+    scores: ScoreColumns | None = None,
+    groups: Any = None,
+) -> Summary | None:
+    """`count` of all rows, or None if there is none."""
+    _warn_of_column_order(targets)
+    optional = {"sample_weight": sample_weight, "groups": groups}
+    inputs = {**targets, **{name: data for name, data in optional.items() if data is not None}}
+    summary: Summary | None = reduce_rows(partial(_count_rows, count, list(inputs), backend, scores), inputs)
+    return summary
+
+
+def _count_rows(
+    count: Callable[[Batch], Summary | None],
+    names: list[str],
+    backend: str,
+    scores: ScoreColumns | None,
+    *data: Any,
+) -> Summary | None:
+    targets = dict(zip(names, data, strict=True))
+    sample_weight, groups = targets.pop("sample_weight", None), targets.pop("groups", None)
+    place = place_of(*targets.values())
+    with explain_memory_errors(backend in ("cupy", "cudf") or place != "host", IN_BATCHES):
+        batch = _read_batch(targets, sample_weight, backend, place, scores)
+        if groups is not None:
+            batch = replace(batch, groups=_read_groups(groups, batch.n_rows))
+        return count(batch) if batch.n_rows else None
+
+
+def reduce_rows(count_rows: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
+    """`count_rows(*inputs.values())`; for Dask collections, of each partition and then merged.
+
+    Rows pair by position. The lengths of partitions cost a pass of their own, so they are found only when needed.
+    """
+    if not any(map(is_dask, inputs.values())):
+        return count_rows(*inputs.values())
+    from dask import compute, delayed
+
+    partitions = {name: partitions_of(data, name) for name, data in inputs.items() if is_dask(data)}
+    if len(partitions) == len(inputs) and len(set(map(len, partitions.values()))) == 1:
+        count_aligned = delayed(partial(_count_aligned, count_rows))
+        try:
+            return _reduce([count_aligned(*parts) for parts in zip(*partitions.values(), strict=True)])
+        except _MisalignedError:
+            pass
+
+    (lengths,) = compute({name: [delayed(length_of)(part) for part in parts] for name, parts in partitions.items()})
+    ends = {name: list(accumulate(lengths.get(name) or [length_of(data)])) for name, data in inputs.items()}
+    if len({positions[-1] for positions in ends.values()}) > 1:
+        sizes = ", ".join(f"{name} has {positions[-1]:,}" for name, positions in ends.items())
+        raise ValueError(f"Found inconsistent numbers of samples: {sizes}. Rows pair by position.")
+    cuts = sorted({0}.union(*ends.values()))
+    pieces = [
+        _cut_partitions(partitions[name], ends[name], cuts) if name in partitions else cut_in_memory(data, cuts)
+        for name, data in inputs.items()
+    ]
+    return _reduce([delayed(count_rows)(*parts) for parts in zip(*pieces, strict=True)])
+
+
+def _count_aligned(count_rows: Callable[..., Any], *parts: Any) -> Any:
+    if len(set(map(length_of, parts))) > 1:
+        raise _MisalignedError
+    return count_rows(*parts)
+
+
+def _cut_partitions(partitions: Sequence[Any], ends: Sequence[int], cuts: Sequence[int]) -> list[Any]:
+    from dask import delayed
+
+    starts, number, pieces = [0, *ends], 0, []
+    for start, stop in pairwise(cuts):
+        while ends[number] < stop:
+            number += 1
+        pieces.append(delayed(slice_rows)(partitions[number], start - starts[number], stop - starts[number]))
+    return pieces
+
+
+def _reduce(summaries: list[Any]) -> Any:
+    return reduce_as_tree(summaries, _merge, _FAN_IN).compute() if summaries else None
+
+
+def _merge(*summaries: Summary | None) -> Summary | None:
+    present = [summary for summary in summaries if summary is not None]
+    return reduce(lambda a, b: a.merge(b), present) if present else None

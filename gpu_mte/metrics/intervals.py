@@ -6,12 +6,15 @@ certain; with it, the interval of a proportion is the mid-p binomial one, and th
 accuracies is McNemar's mid-p test. With groups, `units.py` gives each whole group one weight instead.
 """
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+from collections.abc import Hashable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.sparse import csc_array
 from sklearn.utils import check_random_state
 
@@ -21,18 +24,15 @@ from gpu_mte.errors import MemoryLimitError, warn
 from gpu_mte.limits import require_host_memory
 from gpu_mte.metrics import formulas
 from gpu_mte.metrics.averaging import Averaging
-from gpu_mte.metrics.checks import require_option
 from gpu_mte.metrics.formulas import Margins
-from gpu_mte.metrics.labels import ABSENT, pick, positions_of
-from gpu_mte.metrics.units import Units
+from gpu_mte.metrics.inputs import Labels, deliver, require_option, summarise
+from gpu_mte.metrics.labels import ABSENT, pick, positions_of, read_labels
+from gpu_mte.metrics.units import Units, count_cells, units_of
 
-_BY_CLASS = {
-    "precision": "precision",
-    "recall": "recall",
-    "f1": "f-score",
-    "fbeta": "f-score",
-    "jaccard": "jaccard",
-}
+Bounds: TypeAlias = tuple[float, float] | tuple[Array, Array]
+Seed: TypeAlias = int | np.random.Generator | np.random.RandomState | None
+
+_BY_CLASS = {"precision": "precision", "recall": "recall", "f1": "f-score", "fbeta": "f-score", "jaccard": "jaccard"}
 _OVERALL = {
     "accuracy": formulas.accuracy,
     "balanced_accuracy": formulas.balanced_accuracy,
@@ -51,6 +51,101 @@ _FEWEST_RESAMPLES, _MOST_RESAMPLES = 200, 4000
 _AFFORDABLE_DRAWS = 2 * 10**7
 _DRAWS_AT_ONCE = 2**20
 _FEWEST_ROWS = 3
+
+
+def score_interval(
+    y_true: Labels,
+    y_pred: Labels,
+    metric: str = "f1",
+    average: str | None = "macro",
+    groups: ArrayLike | None = None,
+    level: float = 0.95,
+    *,
+    labels: ArrayLike | None = None,
+    pos_label: Hashable = 1,
+    beta: float = 1.0,
+    sample_weight: ArrayLike | None = None,
+    n_resamples: int | None = None,
+    random_state: Seed = 0,
+    backend: str = "auto",
+) -> Bounds:
+    """A confidence interval `(low, high)` for the score on the population that the rows came from.
+
+    `groups` gives each row its user, day or whatever else makes rows alike. Whole groups are then resampled,
+    and taken as independent. Without it this is `ConfusionMatrix.interval`, which see for the other options.
+
+    >>> users = np.arange(30).repeat(20)
+    >>> truth, predicted = np.ones(600, dtype=int), (users % 3 > 0).astype(int)
+    >>> [np.round(score_interval(truth, predicted, "accuracy", groups=given), 1).tolist() for given in (None, users)]
+    [[0.6, 0.7], [0.5, 0.8]]
+    """
+    scorer = Metric(metric, Averaging(average, read_labels(labels), pos_label, 0, beta))
+    sampling = Sampling(level, n_resamples, random_state)
+    cells = summarise(count_cells, {"y_true": y_true, "y_pred": y_pred}, sample_weight, backend, groups)
+    return interval(scorer, sampling, units_of(cells), cells.labels, cells.on_device)
+
+
+def interval(metric: Metric, sampling: Sampling, units: Units, labels: Vocabulary, on_device: bool) -> Bounds:
+    ((estimate, draws),) = resample(metric, units, labels, [metric.classes(labels, np.arange(len(labels)))], sampling)
+    low, high = sampling.bounds(draws, estimate)
+    return (deliver(low, on_device), deliver(high, on_device)) if metric.is_per_class else (float(low), float(high))
+
+
+class Comparison(NamedTuple):
+    """`difference` is `score_a - score_b`, with the interval `low` to `high`. `p_value` is two-sided."""
+
+    difference: float
+    low: float
+    high: float
+    p_value: float
+    score_a: float
+    score_b: float
+
+
+def compare_predictions(
+    y_true: Labels,
+    pred_a: Labels,
+    pred_b: Labels,
+    metric: str = "f1",
+    average: str = "macro",
+    *,
+    labels: ArrayLike | None = None,
+    pos_label: Hashable = 1,
+    beta: float = 1.0,
+    sample_weight: ArrayLike | None = None,
+    level: float = 0.95,
+    n_resamples: int | None = None,
+    random_state: Seed = 0,
+    backend: str = "auto",
+    groups: ArrayLike | None = None,
+) -> Comparison:
+    """The score of `pred_a` less that of `pred_b`, with an interval and a p-value, from the paired rows.
+
+    All three hold labels of shape (n_rows,). Each score is what the function of that name gives, with 0
+    for 0/0. See `ConfusionMatrix.interval` for `metric` and the options of the interval, and
+    `score_interval` for `groups`.
+
+    >>> truth = [0, 1, 2] * 40
+    >>> result = compare_predictions(truth, truth, [0, 1, 1] * 10 + truth[30:], metric="accuracy")
+    >>> round(result.difference, 3), result.low > 0, result.p_value < 0.01
+    (0.083, True, True)
+    """
+    scorer = Metric(metric, Averaging(average, read_labels(labels), pos_label, 0, beta))
+    if scorer.is_per_class:
+        raise ValueError("A comparison needs one score. Choose an average, or one class with labels=[label].")
+    sampling = Sampling(level, n_resamples, random_state)
+    targets = {"y_true": y_true, "pred_a": pred_a, "pred_b": pred_b}
+    cells = summarise(count_cells, targets, sample_weight, backend, groups)
+
+    units = units_of(cells)
+    true, *predictions = units.codes
+    classes = [scorer.classes(cells.labels, np.union1d(true, predicted)) for predicted in predictions]
+    (score_a, draws_a), (score_b, draws_b) = resample(scorer, units, cells.labels, classes, sampling)
+    difference, draws = score_a - score_b, draws_a - draws_b
+    low, high = sampling.bounds(draws, difference)
+    rarer_side = min(np.count_nonzero(draws <= 0), np.count_nonzero(draws >= 0))
+    p_value = np.nan if np.isnan(low) else min(1.0, 2 * (rarer_side + 1) / (len(draws) + 1))
+    return Comparison(*map(float, (difference, low, high, p_value, score_a, score_b)))
 
 
 @dataclass(frozen=True)
@@ -77,7 +172,7 @@ class Metric:
         """Which column gives a row the class that it counts toward: 0 for the truth, 1 for the prediction."""
         return int(self.name == "precision")
 
-    def emphasis(self, classes: Array, n_classes: int) -> Array | None:
+    def class_weights(self, classes: Array, n_classes: int) -> Array | None:
         """How much each class counts, as a column if each has its own score. None if every row counts alike."""
         is_scored = np.bincount(classes[classes != ABSENT], minlength=n_classes) > 0
         if self.is_per_class:
@@ -160,8 +255,8 @@ def resample(
     true, *predictions = units.codes
     n_scores = len(classes[0]) if metric.is_per_class else len(predictions)
     n_resamples = sampling.count(units.cost, len(labels), n_scores)
-    emphasis = metric.emphasis(classes[0], len(labels))
-    units.check(emphasis, metric.side)
+    class_weights = metric.class_weights(classes[0], len(labels))
+    units.check(class_weights, metric.side)
     models = [_Model(true, predicted, units.counts, len(labels)) for predicted in predictions]
     if (
         metric.weighs_classes_equally
@@ -172,12 +267,16 @@ def resample(
             "may miss far more often than its level says. Group the rare classes, or use a weighted average."
         )
     rng = sampling.generator()
-    chances, worth = _chances(metric, models[0].observed, classes[0]), units.worth(len(labels), metric.side)
+    chances, design_effect = (
+        _extra_row_chances(metric, models[0].observed, classes[0]),
+        units.design_effect(len(labels), metric.side),
+    )
     drawn: list[list[Array]] = [[] for _ in models]
     plain_sums = [0.0 for _ in models]
-    for numbers in _blocks(n_resamples, max(units.cost, len(chances))):
+    step = max(1, _DRAWS_AT_ONCE // max(units.cost, len(chances)))
+    for numbers in np.split(np.arange(n_resamples), range(step, n_resamples, step)):
         weights = units.draw(rng, len(numbers))
-        extra = _ExtraRow(metric, chances, worth, len(numbers), rng)
+        extra = _ExtraRow(metric, chances, design_effect, len(numbers), rng)
         for side, model in enumerate(models):
             margins = model.margins(weights)
             if metric.weighs_classes_equally:
@@ -185,13 +284,13 @@ def resample(
             extra.add_to(margins, is_hit=(numbers + side) % 2 == 0)
             drawn[side].append(metric(margins, classes[side]))
 
-    stretch = units.stretch(rng, n_resamples, emphasis, metric.side)
+    widening = units.widening(rng, n_resamples, class_weights, metric.side)
     results = []
     for model, scored, plain_sum in zip(models, classes, plain_sums, strict=True):
         estimate, draws = metric(model.observed, scored), np.concatenate(drawn.pop(0))
-        if stretch is not None:
+        if widening is not None:
             centre = draws.mean(axis=0)
-            draws = centre + (draws - centre) * (pick(stretch, scored) if metric.is_per_class else stretch)
+            draws = centre + (draws - centre) * (pick(widening, scored) if metric.is_per_class else widening)
         if metric.weighs_classes_equally:
             # Small classes bias a mean of ratios, and averaging many shrinks the spread but not the bias.
             # It enters once between the truth and the sample, and again between the sample and the draws.
@@ -200,12 +299,7 @@ def resample(
     return results
 
 
-def _blocks(n_resamples: int, width: int) -> Iterator[Array]:
-    step = max(1, _DRAWS_AT_ONCE // width)
-    return (np.arange(start, min(start + step, n_resamples)) for start in range(0, n_resamples, step))
-
-
-def _chances(metric: Metric, observed: Margins, classes: Array) -> Array:
+def _extra_row_chances(metric: Metric, observed: Margins, classes: Array) -> Array:
     """How likely the extra row is to fall in each class: by the class's share of the score's variance."""
     sizes = (observed.predicted if metric.name == "precision" else observed.true).astype(float)
     if metric.weighs_classes_equally:
@@ -220,14 +314,14 @@ class _ExtraRow:
     """One more row for each resample; or, where each class has its own interval, one more in each class."""
 
     def __init__(
-        self, metric: Metric, chances: Array, worth: Array, n_resamples: int, rng: np.random.Generator
+        self, metric: Metric, chances: Array, design_effect: Array, n_resamples: int, rng: np.random.Generator
     ) -> None:
         self._is_precision, self._is_per_class = metric.name == "precision", metric.is_per_class
         weights = rng.standard_exponential(n_resamples)
         n_classes = len(chances)
         self._class = rng.choice(n_classes, n_resamples, p=chances)
         self._other = (self._class + rng.integers(1, max(n_classes, 2), n_resamples)) % n_classes
-        self._weights = weights[:, None] * worth if self._is_per_class else weights * worth[self._class]
+        self._weights = weights[:, None] * design_effect if self._is_per_class else weights * design_effect[self._class]
 
     def add_to(self, margins: Margins, is_hit: Array) -> None:
         hits, own, opposite = margins
