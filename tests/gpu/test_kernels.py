@@ -36,7 +36,7 @@ def compile_for_gpu(source, sm):
         pytest.skip(f"NVRTC {nvrtc.getVersion()[0]} does not compile for sm_{sm}")
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     try:
-        nvrtc.compileProgram(program, [f"-arch=sm_{sm}", "-ftz=true", "--std=c++17", "-Wno-deprecated-gpu-targets"])
+        nvrtc.compileProgram(program, [f"-arch=sm_{sm}", "-ftz=true", "--std=c++17"])  # As CuPy passes them.
         return nvrtc.getProgramLog(program), nvrtc.getCUBIN(program)
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program))
@@ -49,7 +49,7 @@ def test_kernels_compile_without_a_warning(cupy, file, item, sm):
     from gpu_mte.backends.cuda.launch import source
 
     log, machine_code = compile_for_gpu(source(file, item), sm)
-    assert log == ""
+    assert [line for line in log.splitlines() if "Architectures prior to" not in line] == []
     kernels = re.findall(r"^KERNEL (\w+)", source(file, item), re.MULTILINE)
     assert kernels
     assert all(f".text.{kernel}\0".encode() in machine_code for kernel in kernels)
