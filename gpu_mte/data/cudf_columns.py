@@ -84,7 +84,8 @@ def _read_through_distinct(series: Any, name: Hashable, is_decimal: bool) -> Col
     if len(distinct) == len(series):  # As the categories of a categorical always are.
         return read_arrow(series.to_arrow(), name)
     # An Index cannot hold decimals. Within one column, equal ones are spelt alike.
-    known, rows = (distinct.astype("str"), series.astype("str")) if is_decimal else (distinct, series)
+    # Under cudf.pandas a decimal cannot be cast to objects, which "str" may stand for.
+    known, rows = (distinct.astype("string"), series.astype("string")) if is_decimal else (distinct, series)
     positions = positions_in(cudf.Index(known), rows)
     column = categorical_column(read_arrow(distinct.to_arrow(), name), positions, positions < 0)
     upload = cudf.Series.from_arrow if isinstance(column.values, pa.Array) else cupy.asarray
