@@ -29,6 +29,7 @@ class Backend:
     read_strings = keys.read_strings
     factorize = keys.factorize
     factorize_pairs = keys.factorize_pairs
+    factorize_all_pairs = keys.factorize_all_pairs
     class_numbers = keys.class_numbers
     index = keys.index
     take = keys.take

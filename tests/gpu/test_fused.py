@@ -1,7 +1,5 @@
 """The fused primitives against the plain steps that they stand for, on the grids and sizes that matter to a GPU."""
 
-import threading
-
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -142,27 +140,12 @@ def test_crosses_of_more_rows_than_a_device_has_threads(cupy):
     assert_allclose(actual.get(), encoder.set_params(backend="numpy").fit_transform(X, y), rtol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("limit", "value", "n_waits"), [("MOST_WAITING", 128, 1), ("MOST_WAITING", 4, 3), ("MOST_WAITING_BYTES", 1, 10)]
-)
-def test_one_wait_serves_many_keys(engine, monkeypatch, limit, value, n_waits):
-    from gpu_mte.backends.cuda import lockstep
-
-    monkeypatch.setattr(lockstep, limit, value)
+def test_many_pairs_share_one_wait(engine):
+    rows = engine.xp.arange(99, dtype="int32")
+    pairs = [(rows % n, rows % 2, n, 2) for n in range(1, 11)]
     with recording() as ledger:
-        sizes = engine.map(lambda n: len(engine.factorize(engine.xp.arange(99) % n)[1]), range(1, 11))
-    assert sizes == list(range(1, 11))
-    assert not ledger.is_kept or ledger.synchronisations == n_waits
-
-
-@pytest.mark.parametrize("fails_after_its_wait", [False, True])
-def test_a_key_that_fails_leaves_no_thread_waiting(engine, fails_after_its_wait):
-    def learn(n):
-        if n != 3 or fails_after_its_wait:
-            engine.factorize(engine.xp.arange(n))
-        return 1 / (n - 3)
-
-    before = set(threading.enumerate())
-    with pytest.raises(ZeroDivisionError):
-        engine.map(learn, range(1, 7))
-    assert set(threading.enumerate()) <= before
+        found = engine.factorize_all_pairs(pairs)
+    assert not ledger.is_kept or ledger.synchronisations == 1
+    for n, (codes, distinct) in enumerate(found, 1):
+        assert distinct.get()[codes.get() - FIRST].tolist() == [row % n * 2 + row % 2 for row in range(99)]
+        assert len(distinct) == len({(row % n, row % 2) for row in range(99)})

@@ -1,19 +1,22 @@
 """The backend protocol as CUDA kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 import cupy
+from numpy.lib import NumpyVersion
 
 from gpu_mte.arrays import Array, Values
 from gpu_mte.backends.cuda import counting, keys, scan
 from gpu_mte.backends.cuda import sums as tables
 from gpu_mte.backends.cuda.folds import LazyDeal, Strata
 from gpu_mte.backends.cuda.launch import launch, packed
-from gpu_mte.backends.cuda.lockstep import map_in_lockstep
 from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.past import Past
-from gpu_mte.backends.types import Decay, Item, KeyIndex, LazyFolds, Parent, Response, Result, Smoothing
+from gpu_mte.backends.types import Decay, KeyIndex, LazyFolds, Parent, Response, Smoothing
+
+OLDEST_CUPY = "14.0.1"
+"""Earlier ones compile as C++11, and cannot tell a non-blocking stream."""
 
 
 class CupyBackend(Backend):
@@ -28,6 +31,8 @@ class CupyBackend(Backend):
     count_columns = counting.count_columns
 
     def __init__(self) -> None:
+        if NumpyVersion(cupy.__version__) < OLDEST_CUPY:
+            raise RuntimeError(f"CuPy {cupy.__version__} is too old, and {OLDEST_CUPY} or later is needed")
         if not cupy.cuda.runtime.getDeviceCount():
             raise RuntimeError("no CUDA device is visible")
         _require_compiler()
@@ -37,14 +42,14 @@ class CupyBackend(Backend):
     def asarray(self, array: Array) -> Array:
         return cupy.asarray(array)
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        return map_in_lockstep(function, items)
-
     def factorize(self, values: Values) -> tuple[Array, Values]:
         return keys.factorize(values)
 
     def factorize_pairs(self, left: Array, right: Array, left_size: int, right_size: int) -> tuple[Array, Array]:
-        return keys.factorize_pairs(left, right, left_size, right_size)
+        return keys.factorize_all_pairs([(left, right, left_size, right_size)])[0]
+
+    def factorize_all_pairs(self, pairs: Sequence[tuple[Array, Array, int, int]]) -> list[tuple[Array, Array]]:
+        return keys.factorize_all_pairs(pairs)
 
     def class_numbers(self, values: Array) -> tuple[Array, int] | None:
         if (strata := Strata.of_labels(values)) is None:

@@ -1,5 +1,6 @@
 """Learning and finding keys on the device; `keys.cu` describes the hash table."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
@@ -7,7 +8,6 @@ import numpy as np
 
 from gpu_mte.arrays import Array, Values, is_array, is_cudf, take, to_host
 from gpu_mte.backends.cuda.launch import launch, packed
-from gpu_mte.backends.cuda.lockstep import read_count
 
 FIRST_ROOM = 2**21
 """How many distinct keys the first hash table has room for. Its 32 MB stay in a large GPU's cache."""
@@ -16,14 +16,17 @@ FIRST_ROOM = 2**21
 def factorize(values: Values) -> tuple[Array, Values]:
     if is_array(values):
         keys = packed(values)
-        return _learn("learn_integers", (keys,), len(keys), 256**keys.itemsize, keys.dtype)
-    codes, rows = _learn("learn_strings", _buffers(values), len(values), len(values))
+        return _finish([_Learning("learn_integers", (keys,), len(keys), 256**keys.itemsize, keys.dtype)])[0]
+    codes, rows = _finish([_Learning("learn_strings", _buffers(values), len(values), len(values))])[0]
     return codes, take(values, rows)
 
 
-def factorize_pairs(left: Array, right: Array, left_size: int, right_size: int) -> tuple[Array, Array]:
-    pairs = (packed(left, "int32"), packed(right, "int32"), right_size)
-    return _learn("learn_pairs", pairs, len(left), left_size * right_size)
+def factorize_all_pairs(pairs: Sequence[tuple[Array, Array, int, int]]) -> list[tuple[Array, Array]]:
+    started = []
+    for left, right, left_size, right_size in pairs:
+        keys = (packed(left, "int32"), packed(right, "int32"), right_size)
+        started.append(_Learning("learn_pairs", keys, len(left), left_size * right_size))
+    return _finish(started)
 
 
 class HashIndex:
@@ -47,19 +50,34 @@ class HashIndex:
         return codes
 
 
-def _learn(
-    kernel: str, keys: tuple[Any, ...], n_rows: int, n_possible: int, item: Any = "int64"
-) -> tuple[Array, Array]:
-    """The codes, and what the kernel records of each distinct key."""
-    codes, room = cupy.empty(n_rows, dtype="int32"), min(n_rows, n_possible, FIRST_ROOM)
-    while True:
-        slots, records, count = _vacant_slots(room), cupy.empty(room, dtype="int64"), cupy.zeros(1, dtype="uint64")
-        launch("keys.cu", kernel, n_rows, *keys, n_rows, slots, len(slots), room, count, records, codes, item=item)
-        del slots
-        if (n_found := read_count(count, codes.nbytes + records.nbytes)) <= room:
-            # The encoder keeps these, so they must not hold on to much more memory than they need.
-            return codes, records[:n_found] if 2 * n_found >= room else records[:n_found].copy()
-        room = min(n_rows, 8 * room)
+class _Learning:
+    """A queued pass that gives rows their codes. It is void if `count` comes out above `room`."""
+
+    def __init__(self, kernel: str, keys: tuple[Any, ...], n_rows: int, n_possible: int, item: Any = "int64") -> None:
+        self._kernel, self._keys, self._item = kernel, keys, item
+        self.codes = cupy.empty(n_rows, dtype="int32")
+        self.start(min(n_possible, FIRST_ROOM))
+
+    def start(self, room: int) -> None:
+        n_rows = len(self.codes)
+        self.room = room = min(room, n_rows)
+        self.records, self.count = cupy.empty(room, dtype="int64"), cupy.zeros(1, dtype="uint64")
+        slots = _vacant_slots(room)
+        table = (slots, len(slots), room, self.count, self.records)
+        launch("keys.cu", self._kernel, n_rows, *self._keys, n_rows, *table, self.codes, item=self._item)
+
+
+def _finish(started: list[_Learning]) -> list[tuple[Array, Array]]:
+    """For each, the codes and what its kernel records of each distinct key. One wait brings all their counts."""
+    counts = started[0].count if len(started) == 1 else cupy.concatenate([one.count for one in started])
+    results = []
+    for one, count in zip(started, counts.tolist(), strict=True):
+        while count > one.room:
+            one.start(8 * one.room)
+            count = one.count.item()
+        # The encoder keeps the records, so they must not hold on to much more memory than they need.
+        results.append((one.codes, one.records[:count] if 2 * count >= one.room else one.records[:count].copy()))
+    return results
 
 
 def _vacant_slots(n_keys: int) -> Array:

@@ -1,5 +1,6 @@
 """Learning and finding keys."""
 
+from collections.abc import Sequence
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +54,13 @@ def factorize_pairs(
 ) -> tuple[Array, Array]:
     """`factorize` of `left * right_size + right`, for two columns of codes below these sizes."""
     return backend.factorize(pair_words(left, right, right_size))
+
+
+def factorize_all_pairs(
+    backend: "Backend", pairs: Sequence[tuple[Array, Array, int, int]]
+) -> list[tuple[Array, Array]]:
+    """`factorize_pairs` of each. A device starts them all, and then waits once for their sizes."""
+    return backend.map(lambda pair: backend.factorize_pairs(*pair), pairs)
 
 
 def class_numbers(backend: "Backend", values: Array) -> tuple[Array, int] | None:
