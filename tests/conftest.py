@@ -1,13 +1,12 @@
 import importlib
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 from tests import doubles, emulator
-
-collect_ignore = ["doubles", "emulator"]  # They have no doctests, and some of them import CuPy.
 
 GPU_FIXTURES = {"cupy", "cudf", "gpu_backend"}
 
@@ -47,6 +46,12 @@ def pytest_configure(config):
         doubles.why_no_device = obstacle
     else:
         emulator.start(version, uses_pool=config.option.emulator_pool, compute_capability=config.option.emulator_sm)
+
+
+def pytest_ignore_collect(collection_path):
+    """The tests' helpers have no doctests, and some of them import CuPy."""
+    is_helper = collection_path.suffix == ".py" and not collection_path.name.startswith("test_")
+    return (is_helper and Path(__file__).parent in collection_path.parents) or None
 
 
 @pytest.hookimpl(tryfirst=True)

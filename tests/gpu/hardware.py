@@ -1,9 +1,10 @@
 """Run every test of the GPU backends on a real GPU, and fail where there is none. `make test-gpu` calls this.
 
-It installs nothing. Tests that need a package which is not there, such as Polars or Dask, are reported as skipped.
-Arguments go to pytest.
+It installs nothing. A test that uses a package which is not there, such as Polars or Dask, is reported as skipped,
+and the other tests of its file still run. Arguments go to pytest, for which this module is also a plugin.
 """
 
+import builtins
 import importlib.util
 import sys
 
@@ -11,15 +12,41 @@ import pytest
 
 from tests.doubles import has_gpu
 
+OURS = ("gpu_mte", "tests", "benchmarks")
 
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    report = yield
-    if report.failed and "ModuleNotFoundError" in (cause := str(report.longrepr).splitlines()[-1]):
-        is_ours = any(f"'{package}" in cause for package in ("gpu_mte", "tests", "benchmarks"))
-        if not is_ours:
-            report.outcome, report.longrepr = "skipped", (str(collector.path), 0, cause)
-    return report
+
+class Missing:
+    """What a test gets for a package that is not installed, and for anything in it. Calling it skips the test."""
+
+    def __init__(self, package):
+        self._package = package
+
+    def __getattr__(self, name):
+        if name.startswith(("_", "pytest")):
+            raise AttributeError(name)
+        return self
+
+    def __instancecheck__(self, instance):
+        return False
+
+    def __call__(self, *args, **kwargs):
+        pytest.skip(f"{self._package} is not installed", allow_module_level=True)
+
+
+def pytest_load_initial_conftests():
+    real_import = builtins.__import__
+
+    def import_or_stand_in(name, globals=None, *args, **kwargs):
+        try:
+            return real_import(name, globals, *args, **kwargs)
+        except ModuleNotFoundError as error:
+            if not (globals or {}).get("__name__", "").startswith("tests.") or error.name.startswith(OURS):
+                raise
+            if name.startswith(OURS):
+                pytest.skip(f"{error.name} is not installed", allow_module_level=True)
+            return Missing(error.name)
+
+    builtins.__import__ = import_or_stand_in
 
 
 def main(arguments):
