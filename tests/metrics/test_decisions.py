@@ -14,6 +14,7 @@ from sklearn import metrics as reference
 from gpu_mte import DataWarning, metrics
 from gpu_mte.arrays import is_cupy, to_host
 from gpu_mte.metrics import tune_decisions
+from gpu_mte.metrics.probabilities import decisions as search
 from tests.doubles import recording
 from tests.metrics.parity import noisy_scores, placed
 
@@ -201,3 +202,14 @@ def test_on_a_device(backend, n_classes):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(*noisy_scores(300, 3))
+
+
+def test_many_classes_score_no_more_cells_than_the_rows_warrant(monkeypatch):
+    rng, sizes, score = np.random.default_rng(0), [], search._score
+    true = np.arange(12_000) % 1000 % np.repeat([1000, 20], [400, 11_600])  # Twenty classes are large enough to tune.
+    proba = rng.dirichlet(np.ones(1000), len(true))
+    monkeypatch.setattr(search, "_score", lambda *args: sizes.append(args[2].hits.size) or score(*args))
+    with pytest.warns(DataWarning, match="not tuned"):
+        tune_decisions(true, proba, labels=np.arange(1000))
+    assert len(sizes) > 20
+    assert max(sizes) < 2 * len(true)

@@ -6,6 +6,7 @@ During the search a class's weight is kept as its logarithm: an offset to the cl
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -77,12 +78,7 @@ class Decisions:
         Dask array if it is on Dask.
         """
         if is_dask(proba):
-            predict, meta = partial(self.predict, backend=backend), self.labels[:0]
-            if not is_instance(proba, "dask.array", "Array"):
-                return proba.map_partitions(predict, meta=meta)
-            if proba.ndim == 1:
-                return proba.map_blocks(predict, meta=meta)
-            return proba.rechunk({1: -1}).map_blocks(predict, drop_axis=1, meta=meta)
+            return _map_rows(partial(self.predict, backend=backend), proba, self.labels[:0])
         matrix, names = read_scores(proba, "proba")
         chosen = np.empty(0, dtype=np.int32)
         if len(matrix):
@@ -173,6 +169,14 @@ def tune_decisions(
     if score > plain_score or np.isnan(plain_score):
         return Decisions(names, candidates[1], score, plain_score)
     return Decisions(names, candidates[0], plain_score, plain_score)
+
+
+def _map_rows(function: Callable[..., Array], collection: Any, meta: Array) -> Any:
+    if not is_instance(collection, "dask.array", "Array"):
+        return collection.map_partitions(function, meta=meta)
+    if collection.ndim == 1:
+        return collection.map_blocks(function, meta=meta)
+    return collection.rechunk({1: -1}).map_blocks(function, drop_axis=1, meta=meta)
 
 
 def _score(scorer: Metric, columns: Array, margins: Margins) -> Array:

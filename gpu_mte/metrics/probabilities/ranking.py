@@ -94,7 +94,7 @@ class _PackedRanking:
         spans = [slice(0, len(keys))] if backend.on_device else _spans(keys, low_bits=1)
         counts = backend.map(lambda span: int(backend.xp.count_nonzero(_labels(keys[span]))), spans)
         self._blocks = list(zip(spans, np.cumsum([0, *counts]).tolist(), strict=False))
-        self.positives = sum(counts)
+        self.positives: float = sum(counts)
         self.negatives = len(keys) - self.positives
 
     def curve(self) -> Curve:
