@@ -14,10 +14,11 @@ from tqdm.dask import TqdmCallback
 from gpu_mte.arrays import Array
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.partitions import reduce_as_tree
-from gpu_mte.distributed import folds, history, time_order
+from gpu_mte.distributed import folds, time_order
 from gpu_mte.distributed.in_step import in_step_with
 from gpu_mte.distributed.parts import (
     Part,
+    SecondPass,
     keeps_partitions,
     make_part,
     merging_backend,
@@ -28,7 +29,6 @@ from gpu_mte.distributed.parts import (
     split_into_parts,
     task_backend,
 )
-from gpu_mte.distributed.second_pass import SecondPass
 from gpu_mte.encoding import training
 from gpu_mte.encoding.batch import Batch, Plan, calibrate
 from gpu_mte.encoding.merging import merge_states, require_mergeable
@@ -121,14 +121,14 @@ def _fit_in_time_order(
     periods = _periods(parts, plan, backend)
     ordered = parts if periods is None else periods.parts
     whole = (
-        history.chain(ordered, _opaque(plan), backend)[-1] if plan.settings.as_of else _fit_all(parts, plan, backend)
+        time_order.chain(ordered, _opaque(plan), backend)[-1] if plan.settings.as_of else _fit_all(parts, plan, backend)
     )
     state, fingerprints = compute(*_run([whole, _fingerprints(parts, plan)], params["verbose"]))
     shared_plan = _opaque(replace(plan, known_targets=state.targets))
-    pasts = history.chain(ordered, shared_plan, backend)
+    pasts = time_order.chain(ordered, shared_plan, backend)
     if periods is None:
-        return _FirstPass(state, fingerprints, history.encode_after, lambda number: (pasts[number],))
-    encode = delayed(history.encode_after)
+        return _FirstPass(state, fingerprints, time_order.encode_after, lambda number: (pasts[number],))
+    encode = delayed(time_order.encode_after)
     blocks = [encode(part, shared_plan, backend, number, pasts[number]) for number, part in enumerate(ordered)]
     dealt = periods.deal_back(blocks, len(parts))
     return _FirstPass(state, fingerprints, time_order.assemble, lambda number: tuple(dealt[number]))
@@ -146,7 +146,7 @@ def _fit_whole(parts: list[Any], plan: Plan, backend_name: str, earlier: Any = N
     if not plan.settings.as_of:
         return _fit_all(parts, plan, backend_name)
     periods = _periods(parts, plan, backend_name)
-    return history.chain(parts if periods is None else periods.parts, _opaque(plan), backend_name, earlier)[-1]
+    return time_order.chain(parts if periods is None else periods.parts, _opaque(plan), backend_name, earlier)[-1]
 
 
 def _fingerprints(parts: list[Any], plan: Plan) -> Any:

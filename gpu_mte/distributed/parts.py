@@ -1,7 +1,7 @@
-"""One partition of X together with its share of the other training arguments."""
+"""One partition of X with its share of the other training arguments, and how a second pass recognises it."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate, pairwise
@@ -13,10 +13,10 @@ import pyarrow as pa
 from dask import compute, config, delayed
 from dask.base import tokenize
 
-from gpu_mte.arrays import is_array, is_cudf, is_dask, is_instance, namespace, take, to_host
+from gpu_mte.arrays import Array, is_array, is_cudf, is_dask, is_instance, namespace, take, to_host
 from gpu_mte.backends import Backend, Place, select_backend
 from gpu_mte.data.column import Column
-from gpu_mte.data.frames import Frame, place_of
+from gpu_mte.data.frames import Frame, place_of, read_frame
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree
 from gpu_mte.encoding.batch import Batch, Inputs, Plan, TargetNames, is_name, read_inputs, settle_names
 from gpu_mte.encoding.keys.base import calibration_rows
@@ -179,3 +179,34 @@ def _join(first: Any, second: Any) -> Any:
     if hasattr(first, "iloc"):
         return sys.modules["cudf" if is_cudf(first) else "pandas"].concat([first, second])
     return namespace(first).concatenate([first, second])
+
+
+@dataclass(frozen=True)
+class SecondPass:
+    plan: Plan
+    backend_name: str
+    names: list[str]
+    fingerprints: list[str]
+    """Of each partition when it was fitted."""
+    encode_block: Callable[..., Array]
+
+    @property
+    def knows_parts_apart(self) -> bool:
+        filled = list(filter(None, self.fingerprints))
+        return len(set(filled)) == len(filled)
+
+    def encode(self, part: Part, number: int | None, *extras: Any) -> Any:
+        """Without a `number`, the partition is recognised by its fingerprint."""
+        fingerprint = part.fingerprint(self.plan.columns_read)
+        if number is None and fingerprint in self.fingerprints:
+            number = self.fingerprints.index(fingerprint)
+        if number is None or fingerprint != self.fingerprints[number]:
+            raise ValueError(
+                "A partition has other rows, or another order, than when it was fitted, so rows would meet their own "
+                "targets. A shuffle, merge, sample or random column does this: persist X, or save it, before "
+                "fit_transform."
+            )
+        block = np.empty((len(self.names), 0), self.plan.settings.dtype)
+        if len(part):
+            block = self.encode_block(part, self.plan, self.backend_name, number, *extras)
+        return self.plan.schema.build(read_frame(part.rows["X"]), block, self.names)
