@@ -18,7 +18,7 @@ import pandas as pd
 
 from benchmarks import quality, tables
 from gpu_mte import Bins, TableEncoder
-from gpu_mte.table import encoder, planning, training
+from gpu_mte.table import encoder, planning
 
 WHOLE = "whole"
 
@@ -53,8 +53,8 @@ PARTS = {
     "the joint column": Part("^joint(?:$|_)"),
     "means": Part("_mean(?:$|_)"),
     "counts": Part("_count$"),
-    "crosses": Part("^crossed$", lambda: patch.object(training, "search_crosses", return_value=())),
-    "one-hot columns": Part("one-hot", lambda: patch.object(training, "MAX_FLAGS", 0)),
+    "crosses": Part("^crossed$", lambda: patch.object(encoder, "search_crosses", return_value=())),
+    "one-hot columns": Part("one-hot", lambda: patch.object(encoder, "MAX_FLAGS", 0)),
     "whole numbers as codes": Part("number or code", without_codes),
     "bins": Part(" bins", without_keys(lambda key: isinstance(key, Bins))),
     "fine bins": Part("32 bins", without_keys(lambda key: getattr(key, "bins", 0) == planning.FINE_BINS)),

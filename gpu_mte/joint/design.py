@@ -1,4 +1,4 @@
-"""The rows of a joint model, as codes and numbers, and the products with them that fitting and predicting need.
+"""The rows of a joint model, as codes and numbers, and the products with them that fitting needs.
 
 In the formulas X is the one-hot matrix of all terms and W the row weights. X is never built: multiplying by it is a
 gather, and by its transpose a grouped sum. The last axis of every table runs over the effects of all terms.
@@ -9,19 +9,13 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from gpu_mte.arrays import Array
 from gpu_mte.backends import Backend, Response
 from gpu_mte.backends.threads import split
+from gpu_mte.encoding.keys.words import Bag
 from gpu_mte.sharing import cached_property
-
-
-class Bag(NamedTuple):
-    """The words of some distinct texts: the text with code `texts[i]` holds `shares[i]` of the word `words[i]`."""
-
-    texts: Array
-    words: Array
-    shares: Array
-    n_words: int
 
 
 class Term(NamedTuple):
@@ -30,10 +24,6 @@ class Term(NamedTuple):
     codes: Array
     n_codes: int
     bag: Bag | None = None
-
-    @property
-    def n_effects(self) -> int:
-        return self.n_codes if self.bag is None else self.bag.n_words
 
     def to_codes(self, effects: Array, backend: Backend) -> Array:
         if self.bag is None:
@@ -44,7 +34,7 @@ class Term(NamedTuple):
         if self.bag is None:
             return sums
         shares = self.bag.shares**2 if squared else self.bag.shares
-        return backend.linked_sums(sums, self.bag.texts, self.bag.words, shares, self.n_effects)
+        return backend.linked_sums(sums, self.bag.texts, self.bag.words, shares, self.bag.vocabulary.size)
 
 
 class Sample(NamedTuple):
@@ -63,24 +53,42 @@ class Design:
     backend: Backend
 
     @cached_property
-    def spans(self) -> list[slice]:
-        """Where the effects of each term lie, and then the slopes, of which there may be none."""
-        return _spans([*(term.n_effects for term in self.terms), len(self.numbers)])
+    def sizes(self) -> list[int]:
+        """The number of effects of each term, and then of slopes, of which there may be none."""
+        sizes = [term.n_codes if term.bag is None else term.bag.vocabulary.size for term in self.terms]
+        return [*sizes, len(self.numbers)]
 
     @property
     def n_effects(self) -> int:
-        return int(self.spans[-1].stop)
+        return sum(self.sizes)
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.numbers.shape[1])
+
+    @cached_property
+    def is_key(self) -> Array:
+        """For each effect, whether it is a key's, as opposed to a word's or a slope."""
+        return self.spread(self.backend.asarray(np.array([*(term.bag is None for term in self.terms), False])))
+
+    def by_term(self, table: Array) -> Array:
+        """The sum over the effects of each term, and over the slopes."""
+        return self.backend.xp.stack([table[..., span].sum(axis=-1) for span in spans(self.sizes)], axis=-1)
+
+    def spread(self, by_term: Array) -> Array:
+        """Each term's value, repeated for each of its effects."""
+        return by_term.take(self._term_numbers, axis=-1) if self.backend.on_device else by_term.repeat(self.sizes, -1)
 
     def moments(self, response: Response, sample: Sample) -> tuple[Array, Array]:
-        """For each model: X'W[1, y], (models, 1 + width, effects); and the diagonal of X'WX, (models, effects)."""
+        """X'W[1, y], as (models, 1 + width, effects); and the diagonal of X'WX, as (models, 1, effects)."""
         backend, sums, diagonal = self.backend, [], []
         for term in self.terms:
             by_code = self.sums(term.codes, term.n_codes, response, sample)
             sums.append(term.to_effects(by_code, backend))
-            diagonal.append(term.to_effects(by_code[:, 0], backend, squared=True))
+            diagonal.append(term.to_effects(by_code[:, :1], backend, squared=True))
         for column in self.numbers:
             sums.append(self.sums(None, 1, response.scaled(column), sample))
-            diagonal.append(self.sums(None, 1, response.scaled(column**2), sample)[:, 0])
+            diagonal.append(self.sums(None, 1, response.scaled(column**2), sample)[:, :1])
         return backend.xp.concatenate(sums, axis=-1), backend.xp.concatenate(diagonal, axis=-1)
 
     def sums(self, codes: Array | None, size: int, response: Response, sample: Sample) -> Array:
@@ -93,67 +101,64 @@ class Design:
 
     def sweep(self, effects: Array, intercepts: Array, sample: Sample) -> Array:
         """X'W(X effects + intercepts) in one pass over the rows, for effects of shape (models, columns, effects)."""
-        backend = self.backend
-        if all(term.bag is None for term in self.terms):
-            return self._sweep_slots(effects, intercepts, sample)
-        parts = [
-            term.to_codes(effects[..., span], backend) for term, span in zip(self.terms, self.spans[:-1], strict=True)
-        ]
-        table = backend.xp.concatenate([*parts, effects[..., self.spans[-1]]], axis=-1)
-        sums = self._sweep_slots(table, intercepts, sample)
-        *spans, slopes = self._slot_spans
-        parts = [term.to_effects(sums[..., span], backend) for term, span in zip(self.terms, spans, strict=True)]
-        return backend.xp.concatenate([*parts, sums[..., slopes]], axis=-1)
+        backend, has_words = self.backend, any(term.bag is not None for term in self.terms)
+        table = backend.xp.concatenate(self._by_code(effects), axis=-1) if has_words else effects
+
+        def sweep_block(block: tuple[slice, Array, Array]) -> Array:
+            rows, slots, numbers = block
+            weights, folds = (None if array is None else array[rows] for array in (sample.weights, sample.folds))
+            return backend.effect_sums(slots, numbers, weights, folds, table, intercepts)
+
+        sums, *others = backend.map(sweep_block, self._blocks)
+        for other in others:
+            sums += other
+        if not has_words:
+            return sums
+        *parts, slopes = (sums[..., span] for span in self._slot_spans)
+        parts = [term.to_effects(part, backend) for term, part in zip(self.terms, parts, strict=True)]
+        return backend.xp.concatenate([*parts, slopes], axis=-1)
 
     def predict(self, effects: Array, intercepts: Array, models: Array | None = None) -> Array:
         """(columns, rows): X effects + intercepts, where each row takes the model that `models` names, or the first."""
-        backend, xp = self.backend, self.backend.xp
+        xp, (*tables, slopes) = self.backend.xp, self._by_code(effects)
         chosen = xp.zeros(1, dtype="int64") if models is None else models.astype("int64")
-        out = xp.empty((effects.shape[1], self.numbers.shape[1]))
+        out = xp.empty((effects.shape[1], self.n_rows))
         out[...] = intercepts.take(chosen, axis=0).T
-        for term, span in zip(self.terms, self.spans[:-1], strict=True):
-            table = term.to_codes(effects[..., span], backend)
+        for term, table in zip(self.terms, tables, strict=True):
             cells = term.codes if models is None else chosen * term.n_codes + term.codes
             for column in range(len(out)):
                 out[column] += table[:, column].reshape(-1).take(cells)
-        for position, values in enumerate(self.numbers, self.spans[-1].start):
-            out += effects[..., position].take(chosen, axis=0).T * values
+        for position, values in enumerate(self.numbers):
+            out += slopes[..., position].take(chosen, axis=0).T * values
         return out
 
-    def _sweep_slots(self, table: Array, intercepts: Array, sample: Sample) -> Array:
-        def sweep(block: _Block) -> Array:
-            weights, folds = (None if array is None else array[block.rows] for array in (sample.weights, sample.folds))
-            return self.backend.effect_sums(block.slots, block.numbers, weights, folds, table, intercepts)
+    def _by_code(self, effects: Array) -> list[Array]:
+        """For each term, what each of its codes adds to a row; and then the slopes."""
+        *parts, slopes = (effects[..., span] for span in spans(self.sizes))
+        return [*(term.to_codes(part, self.backend) for term, part in zip(self.terms, parts, strict=True)), slopes]
 
-        total, *others = self.backend.map(sweep, self._blocks)
-        for part in others:
-            total += part
-        return total
+    @cached_property
+    def _term_numbers(self) -> Array:
+        return self.backend.asarray(np.arange(len(self.sizes), dtype="int32").repeat(self.sizes))
 
     @cached_property
     def _slot_spans(self) -> list[slice]:
         """The table that the rows read has a slot for each code of each term, and then one for each slope."""
-        return _spans([*(term.n_codes for term in self.terms), len(self.numbers)])
+        return spans([*(term.n_codes for term in self.terms), len(self.numbers)])
 
     @cached_property
-    def _blocks(self) -> list["_Block"]:
-        """Threads share the rows out while a table for each is cheap. The cut ignores their number, and so do sums."""
-        xp, n_rows = self.backend.xp, self.numbers.shape[1]
-        n_blocks = 1 if self.backend.on_device else min(8, n_rows // max(16 * self._slot_spans[-1].stop, 2**16))
+    def _blocks(self) -> list[tuple[slice, Array, Array]]:
+        """Each thread's rows, slots and numbers. The cut ignores the number of threads, so that the sums do too."""
+        xp, n_slots = self.backend.xp, self._slot_spans[-1].stop
+        n_blocks = 1 if self.backend.on_device else min(8, self.n_rows // max(16 * n_slots, 2**16))
         blocks = []
-        for start, stop in split(n_rows, n_blocks):
+        for start, stop in split(self.n_rows, n_blocks):
             slots = xp.empty((len(self.terms), stop - start), dtype="int32")
             for position, term in enumerate(self.terms):
                 slots[position] = term.codes[start:stop] + self._slot_spans[position].start
-            blocks.append(_Block(slice(start, stop), slots, xp.ascontiguousarray(self.numbers[:, start:stop])))
+            blocks.append((slice(start, stop), slots, xp.ascontiguousarray(self.numbers[:, start:stop])))
         return blocks
 
 
-class _Block(NamedTuple):
-    rows: slice
-    slots: Array
-    numbers: Array
-
-
-def _spans(sizes: Sequence[int]) -> list[slice]:
+def spans(sizes: Sequence[int]) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]

@@ -16,8 +16,7 @@ from gpu_mte.encoding.keys.words import Words
 from gpu_mte.encoding.schema import build_schema, resolve_columns, wants_search
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.joint.base import ModelEncoder
-from gpu_mte.joint.model import Formula
-from gpu_mte.joint.outputs import JointOutputs
+from gpu_mte.joint.model import JointModel
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import Stopping
 from gpu_mte.joint.training import fit_joint, joint_folds
@@ -61,7 +60,7 @@ class JointEncoder(ModelEncoder):
     [[4.0]]
     """
 
-    _outputs_class = JointOutputs
+    _kind, _model_class = "joint", JointModel
 
     def __init__(
         self,
@@ -116,16 +115,16 @@ class JointEncoder(ModelEncoder):
     @property
     def smooth_(self) -> Any:
         """A dict from each key to the strength that `transform` uses. The classes of a target share theirs."""
-        model = self._fitted_outputs.model
-        keys = [key.given for key in (*model.formula.keys, *model.formula.words)]
+        model = self._fitted_model
+        keys = [key.given for key in (*model.keys, *model.words)]
         return one_or_all([dict(zip(keys, strengths, strict=True)) for strengths in model.strengths.tolist()])
 
     @property
     def n_iter_(self) -> int:
         """How many sweeps over the rows the fit took."""
-        return int(self._fitted_outputs.model.n_sweeps)
+        return int(self._fitted_model.n_sweeps)
 
-    def _train(self, inputs: Inputs, backend: Backend, encodes_rows: bool) -> tuple[JointOutputs, Array | None]:
+    def _train(self, inputs: Inputs, backend: Backend, encodes_rows: bool) -> tuple[JointModel, Array | None]:
         self._check_own_parameters()
         keys, words, numeric = self._resolve_columns(inputs)
         also_read = list(dict.fromkeys([*(key.column for key in words), *numeric]))
@@ -141,15 +140,12 @@ class JointEncoder(ModelEncoder):
         keys = list(dict.fromkeys([*levels, *schema.crosses]))
         batch = batch.with_schema(replace(schema, columns=(), crosses=(), unwritten=tuple(keys))).with_codes()
         quantities = [Quantity.learn(inputs.frame.column(name), batch.weights, backend, False) for name in numeric]
-        stopping = Stopping(int(self.max_iter), float(self.tol))
-        model, block = fit_joint(batch, Formula(keys, words, quantities), folds, stopping, self.verbose)
-        state = training.fit(batch)
-        warn_of_measurements(state)
-        return JointOutputs(Fitted([state], backend.name), model), block
+        fitted, stopping = Fitted([training.fit(batch)], backend.name), Stopping(int(self.max_iter), float(self.tol))
+        warn_of_measurements(fitted.state)
+        return fit_joint(batch, fitted, (keys, words, quantities), folds, stopping, self.verbose)
 
     def _params_to_save(self) -> dict[str, Any]:
-        keys, words, _ = self._fitted_outputs.model.formula
-        chosen = [key.given for key in (*keys, *words) if not isinstance(key, Cross)]
+        chosen = [key.given for key in (*self._fitted_model.keys, *self._model.words) if not isinstance(key, Cross)]
         return super()._params_to_save() | ({"columns": chosen} if callable(self.columns) else {})
 
     def _resolve_columns(self, inputs: Inputs) -> tuple[list[Key], list[Words], list[Hashable]]:

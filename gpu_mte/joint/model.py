@@ -1,103 +1,139 @@
-"""A fitted joint model, and its predictions for new rows."""
+"""A fitted joint model: its predictions for new rows, and its part of the saved file (docs/file-format.md)."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
-from gpu_mte.arrays import Array
-from gpu_mte.backends import FIRST, UNKNOWN
-from gpu_mte.data.frames import read_column
-from gpu_mte.data.plain_columns import is_missing
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends import FIRST, UNKNOWN, Backend
+from gpu_mte.data.column import EMPTY, TEXT
+from gpu_mte.data.frames import Frame
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.keys.base import Coder, Key
+from gpu_mte.encoding.keys.base import Coder, ColumnKey, Key
 from gpu_mte.encoding.keys.words import Words
-from gpu_mte.encoding.state import State
-from gpu_mte.joint.design import Design, Term
+from gpu_mte.encoding.output import Layout
+from gpu_mte.encoding.statistics import Mean
+from gpu_mte.joint.design import Term, spans
 from gpu_mte.joint.quantities import Quantity
-from gpu_mte.joint.texts import require_text, text_term
+from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.python import RowCoder
 from gpu_mte.sharing import cached_property
-
-
-class Formula(NamedTuple):
-    """What the target is regressed on. Effects lie in this order."""
-
-    keys: Sequence[Key]
-    words: Sequence[Words]
-    quantities: Sequence[Quantity]
-
-    def design(
-        self, coder: Coder, n_rows: int, known: Mapping[Words, Vocabulary]
-    ) -> tuple[Design, dict[Any, Vocabulary]]:
-        """The rows whose codes `coder` holds, and the vocabulary of each text, which is learned unless `known`."""
-        backend, vocabularies = coder.backend, {}
-        terms = [Term(coder.codes[key], coder.codebooks[key].size) for key in self.keys]
-        for key in self.words:
-            term, vocabularies[key] = text_term(key, coder.column(key.column), known.get(key), backend)
-            terms.append(term)
-        numbers = backend.xp.empty((len(self.quantities), n_rows))
-        for position, quantity in enumerate(self.quantities):
-            numbers[position] = quantity.standardised(quantity.values(coder.column(quantity.column), backend))
-        return Design(terms, numbers, backend), vocabularies
+from gpu_mte.storage.parameters import from_json, to_json
 
 
 @dataclass(frozen=True, eq=False)
 class JointModel:
-    """On the host. Its columns are those of all targets, side by side. The keys' codebooks are in a `State`."""
+    """`intercept + effect of each key + effects of the words + slopes * quantities`, for each target column."""
 
-    formula: Formula
-    vocabularies: Mapping[Words, Vocabulary]
+    fitted: Fitted
+    """It holds the codebooks of the keys."""
+    keys: Sequence[Key]
+    words: Mapping[Words, Vocabulary]
+    quantities: Sequence[Quantity]
     effects: Array
-    """(columns, effects). Those of unknown codes are zero."""
+    """(target columns, effects), on the host: those of the keys, of the words, and the slopes. Unknown codes get 0."""
     intercepts: Array
     strengths: Array
     """(targets, keys and words)."""
     n_sweeps: int
 
+    @cached_property
+    def tables(self) -> dict[Key | Quantity, Array]:
+        """`effects`, cut into (target columns, codes) for each key and text, and (target columns, 1) for each slope."""
+        codebooks = self.fitted.state.codebooks | dict(self.words)
+        sizes = [codebooks[key].size for key in (*self.keys, *self.words)] + [1] * len(self.quantities)
+        if sum(sizes) != self.effects.shape[1]:
+            raise ValueError("the joint model has the wrong number of effects")
+        terms = (*self.keys, *self.words, *self.quantities)
+        return {term: self.effects[:, span] for term, span in zip(terms, spans(sizes), strict=True)}
+
+    def default_names(self, labels: Mapping[Hashable, str]) -> list[str]:
+        """Those that the means of a column called "joint" would have."""
+        return Layout([ColumnKey("joint")], [Mean()], self.fitted.targets).names({"joint": "joint"})
+
+    def encode(self, frame: Frame, backend: Backend) -> Array:
+        """(target columns, rows)."""
+        with self.fitted.watched_coder(frame, backend) as coder:
+            coder.kept = set(self.fitted.schema.keys)
+            for stage in self.fitted.schema.stages:
+                backend.map(coder.code, stage)
+        return self.predict(coder, frame.n_rows)
+
     def predict(self, coder: Coder, n_rows: int) -> Array:
-        """(columns, rows), for the rows whose codes `coder` holds."""
-        design, _ = self.formula.design(coder, n_rows, self.vocabularies)
-        return design.predict(coder.backend.asarray(self.effects[None]), coder.backend.asarray(self.intercepts[None]))
+        """`encode`, for the rows whose codes `coder` holds."""
+        backend = coder.backend
+        tables = {term: backend.asarray(table) for term, table in self.tables.items()}
+        out = backend.asarray(self.intercepts)[:, None] + backend.xp.zeros(n_rows)
+        for key in self.keys:
+            out += tables[key].take(coder.codes[key], axis=1)
+        for key, vocabulary in self.words.items():
+            texts = Term(*key.bag(coder.column(key.column), vocabulary, backend))
+            out += texts.to_codes(tables[key], backend).take(texts.codes, axis=1)
+        for quantity in self.quantities:
+            out += tables[quantity] * quantity.standardised(quantity.values(coder.column(quantity.column), backend))
+        return out
 
-    def sizes(self, state: State) -> list[int]:
-        """How many effects each key has, then each text, then the slopes."""
-        keys, words, quantities = self.formula
-        sizes = [state.codebooks[key].size for key in keys] + [self.vocabularies[key].size for key in words]
-        return [*sizes, len(quantities)]
+    def encode_one(self, row: Mapping[Any, Any]) -> list[float]:
+        return list(self.predict_one(row, self._row_coder, self._row_coder.codes(row)).tolist())
 
+    def predict_one(self, row: Mapping[Any, Any], coder: RowCoder, codes: Sequence[int]) -> Array:
+        """`codes` are the row's, in the order of the schema's keys."""
+        out = self.intercepts + sum(table[codes[position]] for position, table in self._key_tables)
+        for key, known in self._word_codes.items():
+            words = [known.get(word, UNKNOWN) for word in key.split_value(coder.value(row, key.column))]
+            out += self.tables[key].take(np.array(words, "int64"), axis=1).sum(axis=1) / max(len(words), 1) ** 0.5
+        values = [one.standardised(one.value(coder.value(row, one.column))) for one in self.quantities]
+        return out + self.effects[:, self.effects.shape[1] - len(values) :] @ values
 
-class RowPredictor:
-    """`JointModel.predict` for one row."""
+    def to_parts(self) -> tuple[dict[str, Any], dict[str, pa.Array]]:
+        description = {
+            "keys": to_json(list(self.keys)),
+            "words": to_json(list(self.words)),
+            "quantities": [to_json(astuple(quantity)) for quantity in self.quantities],
+            "intercepts": self.intercepts.tolist(),
+            "strengths": self.strengths.tolist(),
+            "n_sweeps": self.n_sweeps,
+        }
+        arrays = {f"joint/words{at}": pa.array(to_host(words.values)) for at, words in enumerate(self.words.values())}
+        return description, arrays | {"joint/effects": pa.array(self.effects.reshape(-1))}
 
-    def __init__(self, model: JointModel, state: State, coder: RowCoder) -> None:
-        self._model, self._coder = model, coder
-        starts = accumulate(model.sizes(state), initial=0)
-        self._keys = [(state.schema.keys.index(key), next(starts)) for key in model.formula.keys]
-        self._words = [(key, next(starts)) for key in model.formula.words]
-        self._slopes = list(enumerate(model.formula.quantities, next(starts)))
+    @classmethod
+    def from_parts(cls, fitted: Fitted, saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -> Self:
+        """Raises a ValueError or a LookupError if the parts do not suit one another."""
+        words = {}
+        for number, key in enumerate(from_json(saved["words"])):
+            values = arrays[f"joint/words{number}"]
+            if values.null_count or (len(values) and values.type != pa.large_string()):
+                raise ValueError("a list of words has gaps, or is not text")
+            words[key] = Vocabulary(TEXT, values) if len(values) else Vocabulary(EMPTY, np.empty(0, dtype="int64"))
+        quantities = [Quantity(*from_json(entry)) for entry in saved["quantities"]]
+        if {term.column for term in (*words, *quantities)} - set(fitted.schema.also_read):
+            raise ValueError("the joint model reads a column that the schema lacks")
+        width = sum(spec.width for spec in fitted.targets)
+        effects = arrays["joint/effects"].cast(pa.float64()).to_numpy().reshape(width, -1)
+        intercepts, strengths = np.array(saved["intercepts"], "float64").reshape(width), np.array(saved["strengths"])
+        keys = from_json(saved["keys"])
+        model = cls(fitted, keys, words, quantities, effects, intercepts, strengths, saved["n_sweeps"])
+        model.tables  # noqa: B018  Checks the number of effects.
+        return model
 
-    def predict(self, row: Mapping[Any, Any], codes: Sequence[int]) -> Array:
-        """`codes` are the row's, from the coder."""
-        positions = [start + codes[number] for number, start in self._keys]
-        factors = [1.0] * len(positions)
-        for key, start in self._words:
-            text = self._coder.value(row, key.column)
-            if not isinstance(text, str) and not is_missing(text):
-                require_text(read_column([text], key.column))
-            words, known = key.split(text) if isinstance(text, str) else [], self._word_codes[key]
-            positions += [start + known.get(word, UNKNOWN) for word in words]
-            factors += [len(words) ** -0.5 for _ in words]
-        for position, quantity in self._slopes:
-            positions.append(position)
-            factors.append(quantity.standardised(quantity.value(self._coder.value(row, quantity.column))))
-        return self._model.effects.take(positions, axis=1) @ np.array(factors) + self._model.intercepts
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @cached_property
+    def _row_coder(self) -> RowCoder:
+        return RowCoder(self.fitted.state, self.fitted.watches)
+
+    @cached_property
+    def _key_tables(self) -> list[tuple[int, Array]]:
+        return [(self.fitted.schema.keys.index(key), self.tables[key].T) for key in self.keys]
 
     @cached_property
     def _word_codes(self) -> dict[Words, dict[str, int]]:
         return {
             key: {word: code for code, word in enumerate(vocabulary.to_numpy().tolist(), FIRST)}
-            for key, vocabulary in self._model.vocabularies.items()
+            for key, vocabulary in self.words.items()
         }

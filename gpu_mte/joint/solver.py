@@ -1,8 +1,17 @@
 """Fitting the effects of a joint model: ridge regression by preconditioned conjugate gradients.
 
-With X and y centred, which frees the intercept, the effects b solve `(X'WX + strengths) b = X'Wy`. Each step fits
-every term alone to what is left to explain, as backfitting does, and one sweep over the rows then tells how far to
-move along all of those fits at once. Plain backfitting crawls when keys are nested, as a cross is in its parts.
+With X and y centred, which frees the intercept, the effects b minimise
+
+    (y - Xb)' W (y - Xb) + sum over terms of strength * |the term's effects|^2
+
+so they solve `(X'WX + strengths) b = X'Wy`. Each iteration of `_Descent`:
+
+1. fits every term alone to the residual, as backfitting does (Ghosh, Hastie and Owen, 2022);
+2. makes those fits conjugate to the last direction (Notay's flexible conjugate gradients, 2000). Plain backfitting
+   crawls when keys are nested, as a cross is in its parts;
+3. multiplies the direction by X'WX, in one sweep over the rows;
+4. moves to the lowest loss along the direction;
+5. under `smooth="bayes"`, re-estimates the strengths until they stop changing.
 
 The models of all folds share each sweep and nothing else. Each has its own scale, strengths and stopping point, so
 not even a rounding error carries a fold's targets into that fold's model.
@@ -16,21 +25,23 @@ import numpy as np
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import Response
 from gpu_mte.joint.design import Design, Sample
-from gpu_mte.joint.strengths import Strengths
 
 N_TABLES = 8
 """About how many arrays of (models, target columns, effects) a fit holds at once."""
+NO_PENALTY = 1e-6
+"""Stands in for a strength of 0, so that effects which the rows cannot tell apart stay finite."""
 
-WEAKEST = 1e-6
-"""The strength that stands in for none, so that effects which the rows cannot tell apart stay finite. It is in
-rows of mean weight.
-"""
+# Estimating the strengths ends after `MAX_UPDATES`, or once none changes by more than the share `STABLE`.
+MAX_UPDATES, STABLE = 16, 0.1
+MAX_FACTOR, MIN_STRENGTH = 4.0, 0.1
+USUAL_STRENGTH = 100.0
+"""Each term is taken to have one more effect, of the size that this strength implies. It steadies few-valued keys."""
 
 
 class Stopping(NamedTuple):
     max_iter: int = 500
     tol: float = 1e-3
-    """How far an effect may still be from its place, in standard deviations of the target."""
+    """How far an effect may be from the solution, in standard deviations of the target."""
 
 
 class Solution(NamedTuple):
@@ -39,7 +50,7 @@ class Solution(NamedTuple):
     intercepts: Array
     """(models, target columns)."""
     strengths: Array
-    """On the host: the last model's, for each term and then for the slopes."""
+    """The last model's, for each term and then for the slopes."""
     n_sweeps: int
     has_converged: bool
 
@@ -53,150 +64,168 @@ def solve(
     after_sweep: Callable[[], object],
 ) -> Solution:
     """Fit each model of `sample`. `smooth` is one strength, or to estimate them a random sign for each effect."""
-    xp, n_models, width = design.backend.xp, sample.n_folds + 1, response.width
-    sums, diagonals = design.moments(response, sample)
-    totals, means, variances = _describe_target(design, response, sample)
-    centres = sums[:, 0] / design.backend.asarray(totals)[:, None]
-    signs = None if isinstance(smooth, float) else smooth
+    backend, xp, n_models, width = design.backend, design.backend.xp, sample.n_folds + 1, response.width
+    sums, diagonal = design.moments(response, sample)
+    totals, means, scales = _target_moments(design, response, sample)
+    centres = sums[:, :1] / totals
 
-    # A goal is a right-hand side: one for each target column, and with signs one more for `Strengths`.
-    goals = xp.empty((n_models, width + (signs is not None), design.n_effects))
-    scales = design.backend.asarray(np.sqrt(variances))
-    goals[:, :width] = sums[:, 1:] - sums[:, :1] * means[..., None]
-    goals[:, :width] *= ((scales > 0) / (scales + (scales == 0)))[:, None, None]
+    # The right-hand sides: X'Wy for each target column at unit variance, and with signs X'WX signs.
+    sides = xp.empty((n_models, width + (not isinstance(smooth, float)), design.n_effects))
+    sides[:, :width] = (sums[:, 1:] - sums[:, :1] * means) * _ratio(1.0, scales)
     del sums
-    if signs is not None:
-        probes = xp.ones((n_models, 1, 1)) * signs
-        goals[:, width:] = design.sweep(probes, -_dot(probes, centres[:, None]), sample)
+    if not isinstance(smooth, float):
+        signs = xp.ones((n_models, 1, 1)) * smooth
+        sides[:, width:] = design.sweep(signs, -_dot(signs, centres)[..., 0], sample)
 
-    directions = xp.zeros(goals.shape)
+    # A GPU takes all models in one launch. On a CPU, large tables are faster with a thread for each model.
+    is_together = backend.on_device or sides.size < 2**19
+    groups = [slice(None)] if is_together else [slice(model, model + 1) for model in range(n_models)]
+    directions = xp.zeros(sides.shape)
     descents = [
-        _Descent(design, goals[model], directions[model], diagonals[model], centres[model], totals[model], smooth)
-        for model in range(n_models)
+        _Descent(design, *(part[models] for part in (sides, directions, diagonal, centres, totals)), smooth)
+        for models in groups
     ]
-    n_sweeps, products = 0, directions
-    while n_sweeps < stopping.max_iter and not all(descent.is_done for descent in descents):
-        intercepts = xp.stack(design.backend.map(_Descent.choose_direction, descents))
+    n_sweeps, has_converged = 0, False
+    while n_sweeps < stopping.max_iter and not has_converged:
+        intercepts = xp.concatenate(backend.map(_Descent.choose_direction, descents))
         products = design.sweep(directions, intercepts, sample)
-        design.backend.map(lambda pair: pair[0].move(pair[1], stopping.tol), list(zip(descents, products, strict=True)))
+        moves = [(descent, products[models]) for descent, models in zip(descents, groups, strict=True)]
+        has_converged = all(backend.map(lambda move: move[0].move(move[1], stopping.tol), moves))
         n_sweeps += 1
         after_sweep()
 
-    effects = xp.stack([descent.effects[:width] for descent in descents]) * scales[:, None, None]
-    is_done = all(descent.is_done for descent in descents)
-    return Solution(effects, means - _dot(effects, centres[:, None]), descents[-1].strengths, n_sweeps, is_done)
+    effects = xp.concatenate([descent.effects[:, :width] for descent in descents]) * scales
+    intercepts = (means - _dot(effects, centres))[..., 0]
+    return Solution(effects, intercepts, to_host(descents[-1].strengths[-1, 0]), n_sweeps, has_converged)
 
 
 class _Descent:
-    """One model's way to its solution. Arrays are (goals, effects); `direction` is a view that the sweep reads."""
+    """The iterations of some models. Arrays are (models, right-hand sides or 1, effects or terms or 1)."""
 
     def __init__(
         self,
         design: Design,
-        goals: Array,
+        sides: Array,
         direction: Array,
         diagonal: Array,
         centre: Array,
-        total_weight: float,
+        total_weight: Array,
         smooth: float | Array,
     ) -> None:
-        self._design, self._xp = design, design.backend.xp
-        self._goals, self._direction, self._centre, self._total_weight = goals, direction, centre, total_weight
-        self._key_spans = [span for term, span in zip(design.terms, design.spans[:-1], strict=True) if term.bag is None]
-        self._variation = (diagonal - total_weight * centre**2).clip(0, None)
-        self._diagonal = self._variation.copy()
-        for span in self._key_spans:  # `_fit_terms_alone` centres these.
-            self._diagonal[span] = diagonal[span]
-
-        self.effects, self.is_done = self._xp.zeros(goals.shape), False
-        self._residual = goals.copy()
+        """`direction` is a view of the array that the sweep reads."""
+        xp = design.backend.xp
+        self._design, self._xp, self._sides, self._direction = design, xp, sides, direction
+        self._centre, self._total_weight = centre, total_weight
+        self._variation = (diagonal - total_weight * centre**2).clip(0, None)  # The diagonal of the centred X'WX.
+        self._diagonal = xp.where(design.is_key, diagonal, self._variation)  # Step 1 centres the keys itself.
+        self.effects, self._residual = xp.zeros(sides.shape), sides.copy()
         self._last: tuple[Array, Array] | None = None
-        if isinstance(smooth, float):
-            self._estimate, self._width = None, len(goals)
-            weakest = WEAKEST * total_weight / design.numbers.shape[1]
-            self._set_strengths(np.array([*[max(smooth, weakest)] * len(design.terms), weakest]))
+
+        self._signs = None if isinstance(smooth, float) else smooth
+        self._n_updates_left = 0 if self._signs is None else MAX_UPDATES
+        self._is_done = xp.zeros(total_weight.shape, dtype=bool)
+        self._is_stable = self._is_done | (self._signs is None)
+        if self._signs is None:
+            asked = design.backend.asarray(np.array([*[smooth] * len(design.terms), 0.0]))
+            self._set_strengths(xp.maximum(asked, NO_PENALTY * total_weight / design.n_rows))
         else:
-            self._estimate, self._width = Strengths(design.spans, self._variation, total_weight, smooth), len(goals) - 1
-            self._set_strengths(self._estimate.first_guess(goals[:-1]))
+            self._set_strengths(self._first_strengths())
 
     def choose_direction(self) -> Array:
-        """Set the direction, and return the intercepts that centre it."""
-        if not self.is_done:
-            fits = self._fit_terms_alone()
-            if self._last is not None:  # Keep what the last step gained.
-                product, curvature = self._last
-                self._direction *= _ratio(-_dot(fits, product), curvature)
-            self._direction += fits
-        return -_dot(self._direction, self._centre)
+        """Steps 1 and 2. Returns the intercepts that centre the direction."""
+        fits = self._residual * self._inverse
+        fits -= self._design.spread(self._design.by_term(fits)) * self._share  # A key's effects add up to zero.
+        if self._last is not None:
+            product, curvature = self._last
+            self._direction *= _ratio(-_dot(fits, product), curvature)
+        self._direction += fits
+        return -_dot(self._direction, self._centre)[..., 0]
 
-    def move(self, product: Array, tol: float) -> None:
-        """Go to the lowest loss along the direction, given its product with X'WX."""
-        if self.is_done:
-            return
+    def move(self, product: Array, tol: float) -> bool:
+        """Steps 4 and 5, given the direction times X'WX. Returns whether every model has converged."""
         product += self._penalty * self._direction
         curvature = _dot(self._direction, product)
-        step = _ratio(_dot(self._direction, self._residual), curvature)
+        step = _ratio(_dot(self._direction, self._residual), curvature) * ~self._is_done
         self.effects += step * self._direction
         self._residual -= step * product
         self._last = product, curvature
 
-        if self._estimate is not None and not self._estimate.is_settled:
-            explained = _dot(self.effects[:-1], self._goals[:-1]) + _dot(self.effects[:-1], self._residual[:-1])
-            before = self._penalty
-            self._set_strengths(self._estimate.improve(self.strengths, self.effects, float(explained.sum())))
-            self._residual -= (self._penalty - before) * self.effects
-            if self._estimate.is_settled:  # A direction made for other strengths would slow every later step.
-                self._direction[...] = 0
-        else:
-            self.is_done = self._distance_left() <= tol
+        self._is_done |= self._is_stable & (self._distance_left() <= tol)
+        if self._n_updates_left:
+            self._update_strengths()
+        return bool(self._is_done.all())
 
-    def _fit_terms_alone(self) -> Array:
-        fits = self._residual * self._inverse
-        # With an intercept of its own to share, a key's effects add up to zero.
-        for span in self._key_spans:
-            fits[:, span] -= fits[:, span].sum(axis=1, keepdims=True) * self._share[span]
-        return fits
-
-    def _distance_left(self) -> float:
+    def _distance_left(self) -> Array:
         """An estimate of how far an effect may still move.
 
         Between a category and those nested in it only the penalty decides, so there a residual r leaves the effects
         off by r / strength. Estimated strengths are too rough to be worth that: with them, held-out error
         stops falling at a far looser bound.
         """
-        grip = self._penalty + 1e-4 * self._diagonal if self._estimate is None else 10 / self._inverse
-        return float((self._xp.abs(self._residual[: self._width]) / grip).max())
+        if self._signs is None:
+            distances = self._xp.abs(self._residual) / (self._penalty + 1e-4 * self._diagonal)
+        else:
+            distances = self._xp.abs(self._residual[:, :-1]) * (self._inverse / 10)
+        return distances.max(axis=(1, 2), keepdims=True)
 
     def _set_strengths(self, strengths: Array) -> None:
-        self.strengths, self._penalty = strengths, self._xp.empty(len(self._diagonal))
-        for span, strength in zip(self._design.spans, strengths.tolist(), strict=True):
-            self._penalty[span] = strength
+        design = self._design
+        self.strengths, self._penalty = strengths, design.spread(strengths)
         self._inverse = 1 / (self._diagonal + self._penalty)
-        self._share = self._diagonal * self._inverse
-        for span in self._key_spans:
-            self._share[span] /= self._share[span].sum()
+        shares = self._diagonal * self._inverse * design.is_key
+        self._share = shares * design.spread(_ratio(1.0, design.by_term(shares)))
+
+    def _first_strengths(self) -> Array:
+        """By the method of moments, for each term as if it were alone."""
+        is_used = self._variation > 1e-9 * self._total_weight / self._design.n_effects
+        between = (self._sides[:, :-1] ** 2).sum(axis=1, keepdims=True) * is_used / (self._variation + ~is_used)
+        excess, exposure = self._design.by_term(between - is_used), self._design.by_term(self._variation)
+        return ((exposure + USUAL_STRENGTH) / (excess.clip(0, None) + 1)).clip(1, 1000)
+
+    def _update_strengths(self) -> None:
+        """Step 5. As in a model with crossed random effects, a term's strength is Var(error) / Var(its effects).
+
+        The likelihood is highest where Var(its effects) is the sum of their squares over the term's degrees of freedom
+        (MacKay's fixed point). Counting those for each term alone would count what keys share twice, and shrink a key
+        away in favour of its crosses. So the last right-hand side is a target whose true effects are random signs: how
+        much of a term's signs the fit recovers is that term's degrees of freedom (Hutchinson's estimate of a trace).
+        """
+        xp, by_term, effects, old = self._xp, self._design.by_term, self.effects[:, :-1], self.strengths
+        alone = by_term(self._variation / (self._variation + self._penalty))
+        freedom = by_term(self.effects[:, -1:] * self._signs).clip(0.2 * alone, alone)  # One draw of signs is noisy.
+        explained = _dot(effects, self._sides[:, :-1] + self._residual[:, :-1]).sum(axis=1, keepdims=True)
+        error = (1 - explained / self._total_weight).clip(1e-12, None)
+        new = (freedom + 1) / (by_term(effects**2).sum(axis=1, keepdims=True) / error + 1 / USUAL_STRENGTH)
+        new = xp.minimum(new.clip(MIN_STRENGTH, None), self._total_weight.clip(2 * USUAL_STRENGTH, None))
+        new = xp.where(self._is_stable, old, new.clip(old / MAX_FACTOR, old * MAX_FACTOR))
+
+        self._residual -= self._design.spread(new - old) * self.effects
+        self._set_strengths(new)
+        self._n_updates_left -= 1
+        is_stable = (xp.abs(new / old - 1) < STABLE).all(axis=-1, keepdims=True) | (not self._n_updates_left)
+        self._direction *= is_stable == self._is_stable  # One made for other strengths would slow every later step.
+        self._is_stable = is_stable
+        if bool(is_stable.all()):
+            self._n_updates_left = 0
 
 
-def _describe_target(design: Design, response: Response, sample: Sample) -> tuple[Array, Array, Array]:
-    """For each model: its weight (on the host), the mean of each target column, and their total variance (host)."""
-    sums = design.sums(None, 1, response, sample)[..., 0]
-    totals = to_host(sums[:, 0])
-    means = sums[:, 1:] / sums[:, :1]
-    if response.n_classes:
-        squares = np.ones(len(totals))
-    else:
+def _target_moments(design: Design, response: Response, sample: Sample) -> tuple[Array, Array, Array]:
+    """For each model: its weight, the mean of each target column, and the root of their total variance."""
+    sums = design.sums(None, 1, response, sample)
+    totals, means, squares = sums[:, :1], sums[:, 1:] / sums[:, :1], 1.0
+    if not response.n_classes:
         squared = Response(response.values.astype("float64") ** 2, response.weights)
-        squares = to_host(design.sums(None, 1, squared, sample)[:, 1, 0]) / totals
-    variances = squares - to_host((means**2).sum(axis=1))
-    return totals, means, np.where(variances > 1e-12 * squares, variances, 0.0)
+        squares = design.sums(None, 1, squared, sample)[:, 1:] / totals
+    variances = squares - (means**2).sum(axis=1, keepdims=True)
+    return totals, means, (variances * (variances > 1e-12 * squares)) ** 0.5
 
 
 def _dot(a: Array, b: Array) -> Array:
-    """Along the last axis. On the host, einsum needs no temporary array."""
-    return np.einsum("...i,...i->...", a, b) if isinstance(a, np.ndarray) else (a * b).sum(axis=-1)
+    """Along the last axis, which is kept. On the host, einsum needs no temporary array."""
+    return (np.einsum("...i,...i->...", a, b) if isinstance(a, np.ndarray) else (a * b).sum(axis=-1))[..., None]
 
 
-def _ratio(above: Array, below: Array) -> Array:
-    """As a column; zero for a goal that is met already."""
-    is_open = below > 1e-200
-    return (above * is_open / (below + ~is_open))[:, None]
+def _ratio(above: float | Array, below: Array) -> Array:
+    """Zero where `below` is."""
+    is_positive = below > 1e-200
+    return above * is_positive / (below + ~is_positive)

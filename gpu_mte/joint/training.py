@@ -1,127 +1,141 @@
 """Fitting a joint model to a batch, and predicting each of its rows from the other folds."""
 
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 
 import numpy as np
+import pyarrow as pa
 from sklearn.exceptions import ConvergenceWarning
 from tqdm import tqdm
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import MAX_FOLDS, Response
+from gpu_mte.backends import FIRST, MAX_FOLDS, scramble
+from gpu_mte.data.column import NANOSECONDS
 from gpu_mte.encoding.batch import Batch
+from gpu_mte.encoding.keys.base import Codebook, Key
+from gpu_mte.encoding.keys.words import Words
 from gpu_mte.encoding.schemes.folds import Folds, is_leave_one_out, make_folds
 from gpu_mte.encoding.targets import Target
 from gpu_mte.errors import warn
-from gpu_mte.joint.design import Design, Sample
-from gpu_mte.joint.model import Formula, JointModel
-from gpu_mte.joint.signs import draw_signs
+from gpu_mte.joint.design import Design, Sample, Term
+from gpu_mte.joint.model import JointModel
+from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import N_TABLES, Solution, Stopping, solve
 from gpu_mte.limits import require_host_memory, require_summable
+from gpu_mte.runtimes.fitted import Fitted
 
 
 def joint_folds(batch: Batch) -> Folds:
     if is_leave_one_out(batch.options.cv) and batch.inputs.fold_ids is None:
         raise ValueError("Leave-one-out would take a joint model for each row, and it leaks. Use a fold count.")
+    if not batch.backend.on_device:
+        width = sum(spec.width for spec in batch.specs)
+        what = f"{width:,} joint columns for {batch.n_rows:,} rows"
+        require_host_memory(16 * width * batch.n_rows, what, "Group the rare classes, or fit on a sample.")
     return make_folds(batch)
 
 
 def fit_joint(
-    batch: Batch, formula: Formula, folds: Folds | None, stopping: Stopping, verbose: bool
+    batch: Batch,
+    fitted: Fitted,
+    terms: tuple[Sequence[Key], Sequence[Words], Sequence[Quantity]],
+    folds: Folds | None,
+    stopping: Stopping,
+    verbose: bool,
 ) -> tuple[JointModel, Array | None]:
-    """The model of all rows and, given folds, each row's (columns, rows) prediction from the other folds.
+    """The model of all rows and, given folds, each row's (target columns, rows) prediction from the other folds.
 
     `batch` holds the codes of all keys.
     """
-    if folds is not None and not batch.backend.on_device:
-        width = sum(spec.width for spec in batch.specs)
-        what = f"{width:,} joint columns for {batch.n_rows:,} rows"
-        require_host_memory(16 * width * batch.n_rows, what, "Group the rare classes, or fit on a sample.")
-    with tqdm(unit="sweep", disable=not verbose) as progress:
-        return _fit_targets(batch, formula, folds, stopping, progress.update)
-
-
-def _fit_targets(
-    batch: Batch, formula: Formula, folds: Folds | None, stopping: Stopping, after_sweep: Callable[[], object]
-) -> tuple[JointModel, Array | None]:
-    backend, coder = batch.backend, batch.coder()
-    design, vocabularies = formula.design(coder, batch.n_rows, {})
+    (keys, words, quantities), backend, xp, coder = terms, batch.backend, batch.backend.xp, batch.coder()
+    bags = {key: key.bag(coder.column(key.column), None, backend) for key in words}
+    vocabularies = {key: bag.vocabulary for key, (_, _, bag) in bags.items()}
+    numbers = xp.empty((len(quantities), batch.n_rows))
+    for position, quantity in enumerate(quantities):
+        numbers[position] = quantity.standardised(quantity.values(coder.column(quantity.column), backend))
+    key_terms = [Term(coder.codes[key], coder.codebooks[key].size) for key in keys]
+    design = Design([*key_terms, *(Term(*bag) for bag in bags.values())], numbers, backend)
     smooth: float | Array = batch.settings.smooth
     if smooth == "bayes":
-        codebooks = coder.codebooks | vocabularies
-        smooth = backend.asarray(draw_signs([*formula.keys, *formula.words], codebooks, len(formula.quantities)))
-    unfinished = []
+        hashes = [*hash_codes([*keys, *words], coder.codebooks | vocabularies), np.arange(len(quantities))]
+        bits = np.concatenate([scramble(term + scramble(number + 1)) & 1 for number, term in enumerate(hashes)])
+        smooth = backend.asarray(2.0 * bits - 1)
 
-    def fit(target: Target, sample: Sample) -> Solution:
-        _require_room(design, target, sample)
-        response = target.response._replace(weights=sample.weights)
-        _require_rows(design, target, response, sample)
-        solution = solve(design, response, sample, smooth, stopping, after_sweep)
-        if not solution.has_converged:
-            unfinished.append(target.spec.name)
-        return solution._replace(intercepts=solution.intercepts + target.spec.shift)
-
-    effects, intercepts, strengths, predictions, n_sweeps = [], [], [], [], 0
-    for target in batch.targets:
-        _require_squares(target)
-        weights = target.response.weights
-        if folds is not None and folds.count <= MAX_FOLDS and not folds.train_rows:
-            solution = fit(target, Sample(weights, folds.ids, folds.count))
-            predictions.append(design.predict(solution.effects, solution.intercepts, folds.ids))
-        else:
-            solution = fit(target, Sample(weights))
+    solutions, predictions = [], []
+    with tqdm(unit="sweep", disable=not verbose) as progress:
+        for target in batch.targets:
+            fit, weights = partial(_fit, design, target, smooth, stopping, progress), target.response.weights
+            if folds is not None and folds.count <= MAX_FOLDS and not folds.train_rows:
+                solutions.append(fit(Sample(weights, folds.ids, folds.count)))
+                predictions.append(design.predict(*solutions[-1][:2], folds.ids))
+                continue
+            solutions.append(fit(Sample(weights)))
             if folds is not None:
-                predictions.append(backend.xp.empty((target.spec.width, batch.n_rows)))
+                predictions.append(xp.empty((target.spec.width, batch.n_rows)))
                 for is_tested, sample in _each_split(folds, weights, batch):
-                    backend.xp.copyto(predictions[-1], design.predict(*fit(target, sample)[:2]), where=is_tested)
-        effects.append(to_host(solution.effects[-1]))
-        intercepts.append(to_host(solution.intercepts[-1]))
-        strengths.append(solution.strengths[:-1])
-        n_sweeps = max(n_sweeps, solution.n_sweeps)
-    if unfinished:
+                    xp.copyto(predictions[-1], design.predict(*fit(sample)[:2]), where=is_tested)
+    effects = np.concatenate([to_host(solution.effects[-1]) for solution in solutions])
+    intercepts = np.concatenate([to_host(solution.intercepts[-1]) for solution in solutions])
+    strengths = np.array([solution.strengths[:-1] for solution in solutions])
+    n_sweeps = max(solution.n_sweeps for solution in solutions)
+    model = JointModel(fitted, keys, vocabularies, quantities, effects, intercepts, strengths, n_sweeps)
+    return model, xp.concatenate(predictions) if predictions else None
+
+
+def hash_codes(keys: Sequence[Key], codebooks: Mapping[Key, Codebook]) -> list[Array]:
+    """For each key, a hash of each code's category, on the host. Unlike a code, it ignores the order of the rows."""
+
+    @cache
+    def hashes(key: Key) -> Array:
+        combined, codebook = 0, codebooks[key]
+        if key.parts:
+            for part, codes in zip(key.parts, codebook.part_codes(), strict=True):
+                combined = scramble(combined + hashes(part)[codes])
+            return combined
+        values = to_host(codebook.values)
+        if isinstance(values, pa.Array):
+            words = np.fromiter(map(zlib.crc32, values.cast(pa.large_binary()).to_pylist()), "int64", len(values))
+        else:
+            words = (values.astype("float64") * NANOSECONDS.get(codebook.type.unit, 1)).view("int64")
+            words = scramble(words >> 32) + words
+        return np.append(np.arange(FIRST), scramble(words))
+
+    return list(map(hashes, keys))
+
+
+def _fit(
+    design: Design, target: Target, smooth: float | Array, stopping: Stopping, progress: tqdm, sample: Sample
+) -> Solution:
+    spec, response = target.spec, target.response._replace(weights=sample.weights)
+    low, high = float(response.values.min()), float(response.values.max())
+    total_weight = float(design.n_rows if sample.weights is None else sample.weights.sum())
+    require_summable(spec.name, max(-low, high), high - low, total_weight, takes_squares=True)
+    if sample.weights is not None and not bool((design.sums(None, 1, response, sample)[:, 0] > 0).all()):
+        raise ValueError(
+            f"Some rows cannot be encoded: outside their fold, target {spec.name!r} is always missing or has "
+            "zero weight. Pass more rows with a target, or choose other folds."
+        )
+    if not design.backend.on_device:
+        n_entries = max(design.n_effects, sum(term.n_codes for term in design.terms))
+        require_host_memory(
+            8 * N_TABLES * n_entries * (sample.n_folds + 1) * (spec.width + 1),
+            f"A joint model of {design.n_effects:,} effects for each of {spec.width:,} target columns",
+            "Group the rare categories or classes, use fewer folds, or use TargetEncoder.",
+        )
+    solution = solve(design, response, sample, smooth, stopping, progress.update)
+    if not solution.has_converged:
         warn(
-            f"The joint model of target {unfinished[0]!r} did not converge in {stopping.max_iter} sweeps, so its "
+            f"The joint model of target {spec.name!r} did not converge in {stopping.max_iter} sweeps, so its "
             "column is less exact. Raise max_iter, smooth more, or drop keys that repeat one another.",
             ConvergenceWarning,
         )
-    model = JointModel(
-        formula, vocabularies, np.concatenate(effects), np.concatenate(intercepts), np.array(strengths), n_sweeps
-    )
-    return model, backend.xp.concatenate(predictions) if predictions else None
+    return solution._replace(intercepts=solution.intercepts + spec.shift)
 
 
 def _each_split(folds: Folds, weights: Array | None, batch: Batch) -> Iterator[tuple[Array, Sample]]:
     """For folds that cannot share a sweep: flags for each one's rows, and its training rows as weights."""
     for fold in range(folds.count):
-        is_tested = folds.ids == fold
-        uses = (
-            batch.backend.xp.bincount(folds.train_rows[fold], minlength=batch.n_rows)
-            if folds.train_rows
-            else ~is_tested
-        )
+        is_tested, rows = folds.ids == fold, folds.train_rows
+        uses = batch.backend.xp.bincount(rows[fold], minlength=batch.n_rows) if rows else ~is_tested
         yield is_tested, Sample(uses * (1.0 if weights is None else weights))
-
-
-def _require_rows(design: Design, target: Target, response: Response, sample: Sample) -> None:
-    if response.weights is not None and not bool((design.sums(None, 1, response, sample)[:, 0] > 0).all()):
-        raise ValueError(
-            f"Some rows cannot be encoded: outside their fold, target {target.spec.name!r} is always missing or has "
-            "zero weight. Pass more rows with a target, or choose other folds."
-        )
-
-
-def _require_squares(target: Target) -> None:
-    """The solver scales the target by its spread, whatever `smooth` is."""
-    values, weights, _ = target.response
-    low, high = float(values.min()), float(values.max())
-    total_weight = float(len(values) if weights is None else weights.sum())
-    require_summable(target.spec.name, max(-low, high), high - low, total_weight, takes_squares=True)
-
-
-def _require_room(design: Design, target: Target, sample: Sample) -> None:
-    if not design.backend.on_device:
-        n_entries = max(design.n_effects, sum(term.n_codes for term in design.terms))
-        require_host_memory(
-            8 * N_TABLES * n_entries * (sample.n_folds + 1) * (target.spec.width + 1),
-            f"A joint model of {design.n_effects:,} effects for each of {target.spec.width:,} target columns",
-            "Group the rare categories or classes, use fewer folds, or use TargetEncoder.",
-        )

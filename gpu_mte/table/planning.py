@@ -1,8 +1,8 @@
-"""Deciding, without the target, what to do with each column of a raw table."""
+"""Deciding what to do with each column of a raw table, and describing that in `plan_`."""
 
 import re
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,13 +10,14 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, Backend
 from gpu_mte.data.column import EMPTY, TEXT, Column
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.keys.base import ColumnKey, Key
+from gpu_mte.encoding.keys.base import ColumnKey, Key, SingleKey
 from gpu_mte.encoding.keys.bins import Bins
+from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.encoding.keys.date_part import DatePart
-from gpu_mte.encoding.keys.words import Words
+from gpu_mte.encoding.keys.words import Words, require_text
+from gpu_mte.encoding.schema import Schema
 from gpu_mte.errors import ColumnTypeError
 from gpu_mte.joint.quantities import to_floats
-from gpu_mte.joint.texts import require_text
 
 KINDS = ("category", "number", "text", "drop")
 """Those that a user can ask for."""
@@ -158,3 +159,54 @@ def _as_text(plain: Treatment, profile: _Profile, is_forced: bool) -> Treatment:
     length = sum(map(len, texts)) / len(texts)
     is_short = length <= MAX_LETTERS and length * len(distinct) <= MAX_LETTERS_IN_ALL
     return category._replace(kind="text", words=[words, Words(name, "pairs"), *[Words(name, "letters")] * is_short])
+
+
+def describe(
+    treatments: Sequence[Treatment],
+    parsings: Mapping[Hashable, str],
+    flagged: Collection[Hashable],
+    schema: Schema,
+    has_joint: bool,
+) -> dict[str, list[Any]]:
+    """The columns of a table with a row for each treatment."""
+    crosses = [key for key in schema.keys if isinstance(key, Cross)]
+
+    def in_words(treatment: Treatment) -> str:
+        steps = []
+        if treatment.is_number:
+            steps.append("kept as seconds since 1970" if treatment.kind == "date" else "kept")
+            steps += ["gaps filled with the median and flagged"] * bool(treatment.missing)
+        if treatment.column in flagged:
+            steps.append("one-hot")
+        elif treatment.means:
+            steps.append(f"mean and count by {_listed(treatment.means)}")
+        keys = [*treatment.means, *treatment.levels, *treatment.details, *treatment.words]
+        if keys and has_joint:
+            steps.append(f"joint model by {_listed(keys)}")
+        if steps and treatment.column in parsings:
+            steps.insert(0, f"read as {parsings[treatment.column]}")
+        return "; ".join(steps) or "dropped"
+
+    def partners(name: Hashable) -> str:
+        groups = [[part.column for part in cross.parts if isinstance(part, SingleKey)] for cross in crosses]
+        others = dict.fromkeys(other for group in groups if name in group for other in group if other != name)
+        return ", ".join(schema.labels[other] for other in others)
+
+    return {
+        "column": [schema.labels[treatment.column] for treatment in treatments],
+        "kind": [treatment.kind for treatment in treatments],
+        "distinct": [treatment.n_distinct for treatment in treatments],
+        "missing": [treatment.missing for treatment in treatments],
+        "treatment": list(map(in_words, treatments)),
+        "crossed_with": [partners(treatment.column) for treatment in treatments],
+    }
+
+
+def _listed(keys: Sequence[Key]) -> str:
+    return ", ".join(map(_name, keys))
+
+
+def _name(key: Key) -> str:
+    if isinstance(key, Bins):
+        return f"{key.bins} bins"
+    return key.part if isinstance(key, DatePart) else key.unit if isinstance(key, Words) else "value"

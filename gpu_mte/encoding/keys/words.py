@@ -3,13 +3,21 @@
 import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
-from gpu_mte.backends import Backend
-from gpu_mte.data.column import Column
+import numpy as np
+import pyarrow as pa
+
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends import FIRST, Backend
+from gpu_mte.data.column import EMPTY, TEXT, Column
+from gpu_mte.data.frames import read_column
+from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.keys.base import Calibration, SingleKey
+from gpu_mte.errors import ColumnTypeError
 
+_TEXTS_AT_ONCE = 2**10  # As Python objects, words take ten times the memory that they take in Arrow.
 _WORD = re.compile(r"\w+")
 
 
@@ -23,6 +31,15 @@ _UNITS: dict[str, Callable[[list[str]], list[str]]] = {
     "pairs": lambda words: [f"{first} {second}" for first, second in pairwise(words)],
     "letters": _letter_triples,
 }
+
+
+class Bag(NamedTuple):
+    """The words of some distinct texts: the text with code `texts[i]` holds `shares[i]` of the word `words[i]`."""
+
+    texts: Array
+    words: Array
+    shares: Array
+    vocabulary: Vocabulary
 
 
 @dataclass(frozen=True)
@@ -54,6 +71,28 @@ class Words(SingleKey):
     def split(self, text: str) -> list[str]:
         return list(dict.fromkeys(_UNITS[self.unit](_WORD.findall(text.lower()))))
 
+    def split_value(self, value: Any) -> list[str]:
+        """`split` for one cell, which may be missing."""
+        if isinstance(value, str):
+            return self.split(value)
+        require_text(read_column([value], self.column))
+        return []
+
+    def bag(self, column: Column, known: Vocabulary | None, backend: Backend) -> tuple[Array, int, Bag]:
+        """Each row's code, the number of codes, and their words. The words' vocabulary is learned unless `known`."""
+        require_text(column)
+        distinct, codes = Vocabulary.learn(column, backend)
+        texts, chunks, counts = to_host(distinct.values), [], list[int]()
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            split = list(map(self.split, texts[start : start + _TEXTS_AT_ONCE].to_pylist()))
+            chunks.append(pa.array(list(chain.from_iterable(split)), pa.large_string()))
+            counts += map(len, split)
+        words = read_column(pa.chunked_array(chunks, pa.large_string()), self.column)
+        known, word_codes = Vocabulary.learn(words, backend) if known is None else (known, known.find(words, backend))
+        owners = np.arange(FIRST, distinct.size, dtype="int32").repeat(counts)
+        shares = (np.maximum(counts, 1) ** -0.5).repeat(counts)
+        return codes, distinct.size, Bag(backend.asarray(owners), word_codes, backend.asarray(shares), known)
+
     def label(self, labels: Mapping[Hashable, str]) -> str:
         return f"{labels[self.column]}_{self.unit}"
 
@@ -62,3 +101,8 @@ class Words(SingleKey):
             f"Words({self.column!r}) gives a row several categories, so it has no mean and cannot be crossed. "
             "List it in the columns of a JointEncoder, or use TableEncoder."
         )
+
+
+def require_text(column: Column) -> None:
+    if column.type not in (TEXT, EMPTY):
+        raise ColumnTypeError(f"Words needs text, but column {column.name!r} holds {column.type}. Convert it first.")

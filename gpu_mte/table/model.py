@@ -1,4 +1,4 @@
-"""The output of a fitted `TableEncoder`: features that need no target, then means and counts, then the joint model."""
+"""A fitted `TableEncoder`: features that need no target, then means and counts, then the joint model."""
 
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -13,11 +13,8 @@ from gpu_mte.data.frames import Frame
 from gpu_mte.data.plain_columns import is_missing
 from gpu_mte.encoding.keys.base import Coder, ColumnKey
 from gpu_mte.encoding.output import Layout
-from gpu_mte.joint.base import Outputs
-from gpu_mte.joint.model import JointModel, RowPredictor
-from gpu_mte.joint.outputs import joint_names
+from gpu_mte.joint.model import JointModel
 from gpu_mte.joint.quantities import Quantity
-from gpu_mte.joint.saving import model_from_parts, model_to_parts
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.python import RowCoder
 from gpu_mte.sharing import cached_property
@@ -36,18 +33,16 @@ class Flag(NamedTuple):
     label: str
 
 
-@dataclass(eq=False)
-class TableOutputs(Outputs):
+@dataclass(frozen=True, eq=False)
+class TableModel:
     fitted: Fitted
     parsings: Mapping[Hashable, str]
     numbers: Sequence[Quantity]
     gaps: Sequence[Hashable]
     """The numbers that have a column which is 1 where they are missing."""
     flags: Sequence[Flag]
-    model: JointModel | None
+    joint: JointModel | None
     plan: Mapping[str, list[Any]]
-
-    kind = "table"
 
     def default_names(self, labels: Mapping[Hashable, str]) -> list[str]:
         state = self.fitted.state
@@ -59,7 +54,7 @@ class TableOutputs(Outputs):
             *means, count = replace(layout, keys=[key]).names(labels)
             start = key.label(labels)
             names += [*(f"{start}_mean{name.removeprefix(start)}" for name in means), count]
-        return _distinct(names + ([] if self.model is None else joint_names(state)))
+        return _distinct(names + ([] if self.joint is None else self.joint.default_names(labels)))
 
     def encode(self, frame: Frame, backend: Backend) -> Array:
         state = self.fitted.state
@@ -68,7 +63,7 @@ class TableOutputs(Outputs):
         with self.fitted.watched_coder(frame, backend) as coder:
             coder.kept = set(state.schema.keys)
             means = self.fitted.encode(frame, coder)
-        return self.assemble(coder, means, None if self.model is None else self.model.predict(coder, frame.n_rows))
+        return self.assemble(coder, means, None if self.joint is None else self.joint.predict(coder, frame.n_rows))
 
     def assemble(self, coder: Coder, means: Array, joint: Array | None) -> Array:
         """All columns, for the rows whose codes `coder` holds."""
@@ -91,7 +86,7 @@ class TableOutputs(Outputs):
         return block
 
     def encode_one(self, row: Mapping[Any, Any]) -> list[float]:
-        coder, flag_keys, predictor = self._serving
+        coder, flag_keys = self._serving
         if self.parsings:
             parsed = {name: parse_one(coder.value(row, name), name, how) for name, how in self.parsings.items()}
             row = {**row, **parsed}
@@ -100,10 +95,12 @@ class TableOutputs(Outputs):
         values += [float(is_missing(coder.value(row, name))) for name in self.gaps]
         values += [float(codes[key] == flag.code) for key, flag in zip(flag_keys, self.flags, strict=True)]
         values += self.fitted.row_encoder.encode(row).values()
-        return values if predictor is None else values + self._on_output_scale(predictor.predict(row, codes)).tolist()
+        if self.joint is not None:
+            values += self._on_output_scale(self.joint.predict_one(row, coder, codes)).tolist()
+        return values
 
     def to_parts(self) -> tuple[dict[str, Any], dict[str, pa.Array]]:
-        joint, arrays = (None, {}) if self.model is None else model_to_parts(self.model)
+        joint, arrays = (None, {}) if self.joint is None else self.joint.to_parts()
         entries = {
             "parsings": list(self.parsings.items()),
             "numbers": list(map(astuple, self.numbers)),
@@ -121,7 +118,7 @@ class TableOutputs(Outputs):
             [Quantity(*entry) for entry in from_json(saved["numbers"])],
             from_json(saved["gaps"]),
             [Flag(*entry) for entry in from_json(saved["flags"])],
-            saved["joint"] and model_from_parts(fitted.state, saved["joint"], arrays),
+            saved["joint"] and JointModel.from_parts(fitted, saved["joint"], arrays),
             dict(from_json(saved["plan"])),
         )
 
@@ -137,10 +134,12 @@ class TableOutputs(Outputs):
         return joint
 
     @cached_property
-    def _serving(self) -> tuple[RowCoder, list[int], RowPredictor | None]:
+    def _serving(self) -> tuple[RowCoder, list[int]]:
         state = self.fitted.state
-        coder, flag_keys = RowCoder(state), [state.schema.keys.index(ColumnKey(flag.column)) for flag in self.flags]
-        return coder, flag_keys, None if self.model is None else RowPredictor(self.model, state, coder)
+        return RowCoder(state), [state.schema.keys.index(ColumnKey(flag.column)) for flag in self.flags]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

@@ -1,1 +1,0 @@
-"""Temporary: goes with the last import of it."""
