@@ -4,7 +4,7 @@ The watch's own calls are timed inside the transform. A difference of two whole 
 """
 
 import time
-from contextlib import ExitStack
+from contextlib import contextmanager
 from statistics import median
 from unittest.mock import patch
 
@@ -12,28 +12,26 @@ import numpy as np
 import pandas as pd
 
 from gpu_mte import TargetEncoder
-from gpu_mte.data.unseen import Look
-from gpu_mte.runtimes.fitted import WatchedCoder
+from gpu_mte.data.unseen import Watches
 
 TRAINING_ROWS = 500_000
 
 
 def share_of_time(encoder: TargetEncoder, X: pd.DataFrame, n_calls: int = 32) -> float:
-    spent = 0.0
+    spent, watching = 0.0, Watches.watching
 
-    def timed(method):
-        def call(*arguments):
+    @contextmanager
+    def timed_watching(*arguments):
+        def timed_see(*seen):
             nonlocal spent
-            before, start = time.perf_counter(), time.perf_counter()
-            result = method(*arguments)
-            spent += (time.perf_counter() - start) - (start - before)  # Less the time of reading the clock.
-            return result
+            start = time.perf_counter()
+            see(*seen)
+            spent += time.perf_counter() - start
 
-        return call
+        with watching(*arguments) as see:
+            yield timed_see
 
-    with ExitStack() as stack:
-        for owner, name in [(WatchedCoder, "__init__"), (Look, "see"), (WatchedCoder, "__exit__")]:
-            stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))
+    with patch.object(Watches, "watching", timed_watching):
         start = time.perf_counter()
         for _ in range(n_calls):
             encoder.transform(X)

@@ -1,6 +1,5 @@
 """Fast, leak-free mean target encoding and multiclass metrics, on a GPU or a CPU."""
 
-import os
 from typing import Any
 
 from gpu_mte import metrics
@@ -17,11 +16,13 @@ from gpu_mte.errors import (
     DataWarning,
     ExportError,
     FileFormatError,
+    LeakError,
     MemoryLimitError,
     NoTargetError,
 )
 from gpu_mte.joint.encoder import JointEncoder
 from gpu_mte.storage import read_encoder
+from gpu_mte.storage.container import Source
 from gpu_mte.study import compare_encodings
 from gpu_mte.table.encoder import TableEncoder
 
@@ -38,6 +39,7 @@ __all__ = [
     "ExportError",
     "FileFormatError",
     "JointEncoder",
+    "LeakError",
     "MemoryLimitError",
     "NoTargetError",
     "TableEncoder",
@@ -49,12 +51,12 @@ __all__ = [
     "metrics",
 ]
 
-_ENCODERS: dict[str, Any] = {"target": TargetEncoder, "joint": JointEncoder, "table": TableEncoder}
 
-
-def load(path: str | os.PathLike[str]) -> Any:
-    """Open a file written by an encoder's `save`. Nothing in it is run, and no GPU is needed."""
+def load(path: Source) -> TargetEncoder | JointEncoder | TableEncoder:
+    """Open a saved encoder, from a path, a binary file or bytes. It runs no code, and needs no GPU."""
+    classes: dict[str, Any] = {"target": TargetEncoder, "joint": JointEncoder, "table": TableEncoder}
     with read_encoder(path) as saved:
-        encoder = _ENCODERS[saved.header.get("encoder", "target")](**saved.params)
+        encoder: TargetEncoder = classes[saved.header.get("encoder", "target")](**saved.params)
         encoder._restore(saved)
-    return encoder.set_output(**saved.header["output"])
+    encoder.set_output(**saved.header["output"])
+    return encoder

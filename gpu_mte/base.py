@@ -1,25 +1,58 @@
-"""What every encoder has as a scikit-learn transformer: fitted attributes, output settings and a backend."""
+"""What every encoder has as a scikit-learn transformer: fitted attributes, output settings, saving and exports."""
+
+from __future__ import annotations
 
 import copy
-import os
-from collections.abc import Hashable, Mapping
+import io
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from sklearn import get_config
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
-from gpu_mte.arrays import Array, is_instance, to_host
+from gpu_mte.arrays import is_instance, to_host
 from gpu_mte.backends import Backend, select_backend
 from gpu_mte.data.frames import Frame, convert_output
 from gpu_mte.encoding.time_settings import Expanding
-from gpu_mte.errors import BackendUnavailableError, warn
+from gpu_mte.errors import BackendUnavailableError, quote, warn
+from gpu_mte.runtimes import require_extra
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.storage import Saved, encoder_contents, read_encoder
-from gpu_mte.storage.container import InMemory, container_pieces, write_container
+from gpu_mte.storage.container import Destination, write_container
+
+if TYPE_CHECKING:
+    import cudf
+    import dask.dataframe as dd
+    import pandas as pd
+    import polars as pl
+    from numpy.typing import ArrayLike
+    from onnx import ModelProto
+    from sklearn.model_selection import BaseCrossValidator
+
+    from gpu_mte.encoding.keys.base import Key
+    from gpu_mte.runtimes.sql import SqlExport
+
+    # The types of public signatures. They exist for editors and type checkers, since most libraries are optional.
+    Table: TypeAlias = (
+        pd.DataFrame | pl.DataFrame | pl.LazyFrame | pa.Table | cudf.DataFrame | dd.DataFrame | NDArray[Any]
+    )
+    TableLike: TypeAlias = Table | ArrayLike | Sequence[Mapping[Any, object]]
+    ColumnLike: TypeAlias = ArrayLike | Hashable | None
+    """A value for each row, or the name of a column of X."""
+    Columns: TypeAlias = Sequence[Hashable | Key] | Hashable | Callable[[Any], Iterable[Any]] | None
+    Crosses: TypeAlias = Iterable[Sequence[Hashable | Key]] | str | None
+    Splits: TypeAlias = int | Expanding | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]] | None
+    Seed: TypeAlias = int | np.random.Generator | np.random.RandomState | None
+    Names: TypeAlias = str | Callable[[str], str] | None
+
+Item = TypeVar("Item")
 
 
 class BaseEncoder(TransformerMixin, BaseEstimator):
@@ -48,7 +81,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
             ) from None
 
     @property
-    def target_mean_(self) -> Any:
+    def target_mean_(self) -> float | NDArray[np.float64] | list[float | NDArray[np.float64]]:
         """The weighted mean of the target; one per class if it is multiclass."""
         state = self._fitted.state
         means = [to_host(summary.mean)[0, 0] for summary in state.overall.summaries[: len(state.targets)]]
@@ -56,12 +89,12 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         return one_or_all([mean if spec.type == "multiclass" else mean[0] + spec.shift for mean, spec in pairs])
 
     @property
-    def target_type_(self) -> Any:
+    def target_type_(self) -> str | list[str]:
         """One of "binary", "multiclass" and "continuous"."""
         return one_or_all([spec.type for spec in self._fitted.targets])
 
     @property
-    def classes_(self) -> Any:
+    def classes_(self) -> NDArray[Any] | list[NDArray[Any] | None] | None:
         """The sorted classes, or None for a continuous target."""
         classes = [spec.classes for spec in self._fitted.targets]
         return one_or_all([None if labels is None else labels.to_numpy().copy() for labels in classes])
@@ -81,14 +114,14 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         return len(self._fitted.schema.names)
 
     @property
-    def feature_names_in_(self) -> Array:
+    def feature_names_in_(self) -> NDArray[np.object_]:
         """Only where all of X's column names were text."""
         names = self._fitted.schema.names
         if not all(isinstance(name, str) for name in names):
             raise AttributeError("feature_names_in_ is set only when X has text column names.")
         return np.array(names, dtype=object)
 
-    def get_feature_names_out(self, input_features: Any = None) -> Array:
+    def get_feature_names_out(self, input_features: Sequence[Hashable] | None = None) -> NDArray[np.object_]:
         """The output's column names. `input_features` names the columns of an X that had no text names."""
         fitted = self._fitted
         labels = fitted.schema.labels
@@ -103,7 +136,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
             labels = dict(zip(fitted.schema.names, map(str, input_features), strict=True))
         return np.array(self._feature_names(labels), dtype=object)
 
-    def set_params(self, **params: Any) -> Any:
+    def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. `cv__half_life` and the like give the encoder a changed copy of its `Expanding`."""
         cv: Any = params.get("cv", getattr(self, "cv", None))
         names = [name for name in cv.get_params() if f"cv__{name}" in params] if isinstance(cv, Expanding) else []
@@ -111,24 +144,92 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
             params["cv"] = replace(cv, **{name: params.pop(f"cv__{name}") for name in names})
         if isinstance(cv, Expanding) and (unknown := [name for name in params if name.startswith("cv__")]):
             raise ValueError(f"Invalid parameter {unknown[0]!r}. Expanding has {', '.join(cv.get_params())}.")
-        return super().set_params(**params)
+        super().set_params(**params)
+        return self
 
     @property
-    def as_of_(self) -> Any:
+    def as_of_(self) -> float | np.datetime64 | datetime:
         """Under `Expanding(time=...)`, the latest time fitted."""
         history = self._fitted.state.history
         if history is None:
             raise AttributeError("as_of_ is set only under cv=Expanding(time=...).")
-        return history.rows.times.value(history.rows.times.ticks.max().item())
+        latest: float | np.datetime64 | datetime = history.rows.times.value(history.rows.times.ticks.max().item())
+        return latest
 
     def _feature_names(self, labels: Mapping[Hashable, str]) -> list[str]:
         """The output's names, from those of the input columns."""
         raise NotImplementedError
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the encoder to one file that `gpu_mte.load` opens on any machine."""
+    def save(self, path: Destination) -> None:
+        """Write the encoder to a path or a binary file, which `gpu_mte.load` opens on any machine."""
         contents = encoder_contents(self._params_to_save(), self._fitted, self._output_config, self._model_to_save())
         write_container(path, *contents)
+
+    def to_sql(
+        self,
+        table: str | Sequence[str],
+        dialect: str = "duckdb",
+        *,
+        keep: Sequence[str] | None = None,
+        prefix: str = "mte",
+    ) -> SqlExport:
+        """A query that gives what `transform` gives for a table's rows, with NULL for NaN, and the tables it joins.
+
+        Under `Expanding(time=...)` it encodes each row as of its own time, or as of `as_of_` if that is later.
+
+        Parameters
+        ----------
+        table : str or tuple of str
+            The name of a table or view, or its parts, as in `("analytics", "events")`. Text is one name, dots and all.
+        dialect : "duckdb", "sqlite" or "postgres", default "duckdb"
+        keep : list of str, optional
+            Columns to put before the features. SQL gives rows in any order, so keep an id. None follows `remainder`.
+        prefix : str, default "mte"
+            What the names of the encoder's tables begin with.
+
+        Returns
+        -------
+        An object with `query`, the SQL text; `tables`, a dict from name to Arrow table; `columns`, the names of the
+        query's columns; and `load(connection)`, which creates the tables.
+        """
+        require_extra("sql", "sqlglot")
+        from gpu_mte.runtimes.sql import to_sql
+
+        return to_sql(self._fitted, table, dialect, keep, prefix)
+
+    def to_onnx(self, *, missing: Mapping[Any, str | int] | None = None, features_only: bool = False) -> ModelProto:
+        """An ONNX `ModelProto` with an input of shape (rows, 1) for each column, named for it, and one output matrix.
+
+        Text is a string input, integers and booleans are int64, and floats are double. For a missing value pass ""
+        in text, -2**63 in integers and NaN in floats. The model's metadata lists these, and the output's columns.
+
+        Parameters
+        ----------
+        missing : dict from column to value, optional
+            Another text or integer to stand for missing.
+        features_only : bool, default False
+            Leave out the columns that `remainder` would put beside the features.
+        """
+        require_extra("onnx", "onnx")
+        from gpu_mte.runtimes.onnx.model import to_onnx
+
+        return to_onnx(self._fitted, missing or {}, features_only)
+
+    # skl2onnx looks for the next three on any step of a pipeline, so there is nothing to register.
+
+    def onnx_parser(self) -> Any:
+        self.to_onnx  # noqa: B018  An encoder without an export raises here.
+        from gpu_mte.runtimes.onnx.pipeline import parse
+
+        return partial(parse, self._fitted)
+
+    def onnx_shape_calculator(self) -> Any:
+        return lambda operator: None  # The parser has given the shape.
+
+    def onnx_converter(self) -> Any:
+        from gpu_mte.runtimes.onnx.pipeline import convert
+
+        return partial(convert, self._fitted)
 
     def _params_to_save(self) -> dict[str, Any]:
         return dict(self.get_params(deep=False))
@@ -172,7 +273,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
             if list(output.columns) != wanted:
                 raise ValueError(
                     "With set_output and remainder='keep', X must have the training columns in their order: "
-                    f"{list(schema.names)}. Select those, or leave set_output out."
+                    f"{quote(list(schema.names))}. Select those, or leave set_output out."
                 )
         return output
 
@@ -195,12 +296,13 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         except TypeError:  # The file cannot hold some column's name, and a pickle can.
             return state
         state = {name: value for name, value in state.items() if name not in self._learned_attributes}
-        return state | {"_file": b"".join(container_pieces(*contents)), "_naming": self._fitted.settings.names}
+        write_container(file := io.BytesIO(), *contents)
+        return state | {"_file": file.getvalue(), "_naming": self._fitted.settings.names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
+        state = type(self)().get_params(deep=False) | state  # An older pickle lacks the newer parameters.
         if "_file" in state:
-            with read_encoder(InMemory(state.pop("_file"))) as saved:
+            with read_encoder(state.pop("_file")) as saved:
                 # The file holds only the names that a function gave, and a later class would need the function.
                 settings = replace(saved.fitted.settings, names=state.pop("_naming"))
                 fitted = Fitted([replace(saved.fitted.state, settings=settings)], saved.fitted.backend_name)
@@ -221,5 +323,5 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         return tags
 
 
-def one_or_all(values: list[Any]) -> Any:
+def one_or_all(values: list[Item]) -> Item | list[Item]:
     return values[0] if len(values) == 1 else values

@@ -1,15 +1,18 @@
 """The public estimator."""
 
+from __future__ import annotations
+
 import copy
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from gpu_mte.arrays import Array, is_dask
+from gpu_mte.arrays import is_dask
 from gpu_mte.backends import select_backend
 from gpu_mte.base import BaseEncoder
 from gpu_mte.data.frames import read_frame, table_in
@@ -20,11 +23,12 @@ from gpu_mte.encoding.merging import merge_settled, require_mergeable, settle
 from gpu_mte.encoding.naming import output_names, with_kept_columns
 from gpu_mte.encoding.pruning import compacted, prune
 from gpu_mte.encoding.schema import resolve_columns, resolve_crosses, wants_search
+from gpu_mte.encoding.schemes import choose_scheme
 from gpu_mte.encoding.settings import check_min_count, check_parameters
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.targets import fixed_priors, warn_of_doubtful_targets
+from gpu_mte.errors import quote
 from gpu_mte.limits import explain_memory_errors
-from gpu_mte.runtimes import require_extra
 from gpu_mte.runtimes.describe import describe_keys
 from gpu_mte.runtimes.fitted import Fitted, warn_of_measurements
 from gpu_mte.sharing import lock_of
@@ -32,7 +36,7 @@ from gpu_mte.storage.parameters import listed_categories
 from gpu_mte.storage.state import saved_bytes
 
 if TYPE_CHECKING:
-    from gpu_mte.runtimes.sql import SqlExport
+    from gpu_mte.base import ColumnLike, Columns, Crosses, Names, Seed, Splits, Table, TableLike
 
 
 class TargetEncoder(BaseEncoder):
@@ -96,27 +100,27 @@ class TargetEncoder(BaseEncoder):
 
     def __init__(
         self,
-        columns: Any = None,
+        columns: Columns = None,
         *,
-        crosses: Any = None,
-        stats: Any = "mean",
+        crosses: Crosses = None,
+        stats: str | Sequence[str] = "mean",
         smooth: float | str = "bayes",
-        prior: Any = None,
-        cv: Any = 5,
+        prior: float | Sequence[float] | None = None,
+        cv: Splits = 5,
         shuffle: bool = True,
-        random_state: Any = 0,
+        random_state: Seed = 0,
         noise: float = 0.0,
-        target_type: Any = "auto",
-        categories: Any = "auto",
+        target_type: str | Sequence[str] = "auto",
+        categories: str | Sequence[ArrayLike] = "auto",
         handle_unknown: str = "prior",
         handle_missing: str = "category",
         remainder: str = "drop",
-        dtype: Any = "float64",
+        dtype: DTypeLike = "float64",
         backend: str = "auto",
         n_jobs: int | None = None,
         verbose: bool = False,
         min_count: float | None = None,
-        names: Any = None,
+        names: Names = None,
     ) -> None:
         self.columns = columns
         self.crosses = crosses
@@ -141,31 +145,31 @@ class TargetEncoder(BaseEncoder):
 
     def fit(
         self,
-        X: Any,
-        y: Any = None,
+        X: TableLike,
+        y: TableLike | ColumnLike = None,
         *,
-        sample_weight: Any = None,
-        time: Any = None,
-        groups: Any = None,
-        fold_ids: Any = None,
+        sample_weight: ColumnLike = None,
+        time: ColumnLike = None,
+        groups: ColumnLike = None,
+        fold_ids: ColumnLike = None,
     ) -> Self:
         """Learn from all rows, for `transform` on other rows. The arguments are those of `fit_transform`."""
-        extras = {"sample_weight": sample_weight, "groups": groups, "fold_ids": fold_ids, "time": time}
-        fitted = self._learn(X, y, extras)
+        arguments = {"y": y, "sample_weight": sample_weight, "groups": groups, "fold_ids": fold_ids, "time": time}
+        fitted = self._learn(X, arguments)
         fixed_priors(fitted.settings, fitted.targets)  # Refuses a prior that does not suit the classes.
         self._start_from(fitted)
         return self
 
     def fit_transform(
         self,
-        X: Any,
-        y: Any = None,
+        X: TableLike,
+        y: TableLike | ColumnLike = None,
         *,
-        sample_weight: Any = None,
-        groups: Any = None,
-        fold_ids: Any = None,
-        time: Any = None,
-    ) -> Any:
+        sample_weight: ColumnLike = None,
+        groups: ColumnLike = None,
+        fold_ids: ColumnLike = None,
+        time: ColumnLike = None,
+    ) -> Table:
         """Learn from all rows, and encode each from the rows that `cv` allows it.
 
         Parameters
@@ -188,24 +192,24 @@ class TargetEncoder(BaseEncoder):
         -------
         The kind of container that X is, with the columns of `get_feature_names_out()`.
         """
-        extras = {"sample_weight": sample_weight, "groups": groups, "fold_ids": fold_ids, "time": time}
+        arguments = {"y": y, "sample_weight": sample_weight, "groups": groups, "fold_ids": fold_ids, "time": time}
         if is_dask(X):
             from gpu_mte.distributed import cross_fit_partitions
 
-            fitted, encoded = cross_fit_partitions(self.get_params(deep=False), X, {"y": y, **extras})
-            self._start_from(fitted)
-            return self._as_configured(encoded)
-        inputs = read_inputs(X, y, **extras)
-        backend = self._backend_for(inputs.frame)
-        with explain_memory_errors(backend.on_device):
-            batch = Batch.first(self.get_params(deep=False), inputs, backend)
-            state, block = training.fit_transform(batch, self.verbose)
-            fitted = Fitted([state], backend.name)
-            encoded = state.schema.build(inputs.frame, block, fitted.names)
+            fitted, encoded = cross_fit_partitions(self.get_params(deep=False), X, arguments)
+        else:
+            with self._first_batch(X, arguments) as batch:
+                # Split: decide which rows each row may use.
+                scheme = choose_scheme(batch)
+                # Sum the targets by category, and smooth the sums that each row may use.
+                state, block = training.fit_transform(batch, self.verbose, scheme)
+                # Write the features into the kind of container that X is.
+                fitted = Fitted([state], batch.backend.name)
+                encoded = state.schema.build(batch.inputs.frame, block, fitted.names)
         self._start_from(fitted)
         return self._as_configured(encoded)
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: TableLike) -> Table:
         """Encode new rows from all training rows. On the training rows themselves this leaks the target.
 
         A Dask frame or a Polars `LazyFrame` gives one of its kind, and nothing is read until that is computed.
@@ -221,13 +225,20 @@ class TargetEncoder(BaseEncoder):
         frame = read_frame(X)
         return self._as_configured(fitted.transform(frame, self._backend_for(frame)))
 
-    def partial_fit(self, X: Any, y: Any = None, *, sample_weight: Any = None, time: Any = None) -> Self:
+    def partial_fit(
+        self,
+        X: TableLike,
+        y: TableLike | ColumnLike = None,
+        *,
+        sample_weight: ColumnLike = None,
+        time: ColumnLike = None,
+    ) -> Self:
         """Add a batch of rows. The result equals one `fit` on all batches so far. Calls from threads take turns."""
         with lock_of(self):
-            self._add_batch(X, y, {"sample_weight": sample_weight, "time": time})
+            self._add_batch(X, {"y": y, "sample_weight": sample_weight, "time": time})
         return self
 
-    def merge(self, other: "TargetEncoder") -> Self:
+    def merge(self, other: TargetEncoder) -> Self:
         """A new encoder, equal to one fitted on the rows of this one and then those of `other`."""
         if not isinstance(other, TargetEncoder):
             raise TypeError(f"merge takes another fitted gpu_mte.TargetEncoder, got {type(other).__name__}.")
@@ -253,7 +264,7 @@ class TargetEncoder(BaseEncoder):
         """
         fitted = self._fitted
         if not isinstance(drop, Mapping | None):
-            raise TypeError(f"drop must be a dict from column to values, such as {{'user': [17]}}, got {drop!r}.")
+            raise TypeError(f"drop must be a dict from column to values, like {{'user': [17]}}, got {quote(drop)}.")
         fewest = fitted.settings.min_count if min_count is None else check_min_count(min_count)
         dropped = {fitted.schema.resolve_single(column): values for column, values in (drop or {}).items()}
         pruned = self._with_state(prune(fitted.state, fewest, dropped))
@@ -261,7 +272,7 @@ class TargetEncoder(BaseEncoder):
             pruned.categories = listed_categories(pruned._fitted)
         return pruned
 
-    def summary(self, X: Any = None) -> Any:
+    def summary(self, X: TableLike | None = None) -> Table:
         """A frame with a row for each key, of the kind that `table` returns.
 
         Its columns are `key`; `categories`, their number; `seen_once` and `missing`, the shares of the training rows
@@ -275,11 +286,11 @@ class TargetEncoder(BaseEncoder):
         )
         return table_in(fitted.schema.library, pa.table(columns))
 
-    def transform_one(self, row: Mapping[Any, Any]) -> dict[str, float]:
+    def transform_one(self, row: Mapping[Any, object]) -> dict[str, float]:
         """Encode one row, a dict from column name to raw value. The first call builds the lookups."""
         return self._fitted.row_encoder.encode(row)
 
-    def table(self, key: Any) -> Any:
+    def table(self, key: Hashable | Sequence[Hashable]) -> Table:
         """A lookup frame for a column or a cross: its values, their `count`, and their encodings.
 
         It is Polars or Arrow if the encoder was fitted on those, and otherwise pandas.
@@ -287,78 +298,18 @@ class TargetEncoder(BaseEncoder):
         fitted = self._fitted
         return table_in(fitted.schema.library, fitted.listing.table(fitted.schema.resolve(key)))
 
-    def to_sql(
-        self, table: str | Sequence[str], dialect: str = "duckdb", *, keep: Any = None, prefix: str = "mte"
-    ) -> "SqlExport":
-        """A query that gives what `transform` gives for a table's rows, with NULL for NaN, and the tables it joins.
-
-        Under `Expanding(time=...)` it encodes each row as of its own time, or as of `as_of_` if that is later.
-
-        Parameters
-        ----------
-        table : str or tuple of str
-            The name of a table or view, or its parts, as in `("analytics", "events")`. Text is one name, dots and all.
-        dialect : "duckdb", "sqlite" or "postgres", default "duckdb"
-        keep : list of str, optional
-            Columns to put before the features. SQL gives rows in any order, so keep an id. None follows `remainder`.
-        prefix : str, default "mte"
-            What the names of the encoder's tables begin with.
-
-        Returns
-        -------
-        An object with `query`, the SQL text; `tables`, a dict from name to Arrow table; `columns`, the names of the
-        query's columns; and `load(connection)`, which creates the tables.
-        """
-        require_extra("sql", "sqlglot")
-        from gpu_mte.runtimes.sql import to_sql
-
-        return to_sql(self._fitted, table, dialect, keep, prefix)
-
-    def to_onnx(self, *, missing: Mapping[Any, Any] | None = None, features_only: bool = False) -> Any:
-        """An ONNX `ModelProto` with an input of shape (rows, 1) for each column, named for it, and one output matrix.
-
-        Text is a string input, integers and booleans are int64, and floats are double. For a missing value pass ""
-        in text, -2**63 in integers and NaN in floats. The model's metadata lists these, and the output's columns.
-
-        Parameters
-        ----------
-        missing : dict from column to value, optional
-            Another text or integer to stand for missing.
-        features_only : bool, default False
-            Leave out the columns that `remainder` would put beside the features.
-        """
-        require_extra("onnx", "onnx")
-        from gpu_mte.runtimes.onnx.model import to_onnx
-
-        return to_onnx(self._fitted, missing or {}, features_only)
-
-    # skl2onnx looks for the next three on any step of a pipeline, so there is nothing to register.
-
-    def onnx_parser(self) -> Any:
-        from gpu_mte.runtimes.onnx.pipeline import parse
-
-        return partial(parse, self._fitted)
-
-    def onnx_shape_calculator(self) -> Any:
-        return lambda operator: None  # The parser has given the shape.
-
-    def onnx_converter(self) -> Any:
-        from gpu_mte.runtimes.onnx.pipeline import convert
-
-        return partial(convert, self._fitted)
-
     @property
-    def categories_(self) -> list[Array]:
+    def categories_(self) -> list[NDArray[Any]]:
         """For each key, its sorted values with missing last. A cross has tuples."""
         return self._fitted.listing.categories
 
     @property
-    def encodings_(self) -> list[Array]:
+    def encodings_(self) -> list[NDArray[Any]]:
         """For each key, then each target or class: the smoothed mean of each of its `categories_`."""
         return self._fitted.listing.encodings
 
     @property
-    def smooth_(self) -> Any:
+    def smooth_(self) -> NDArray[np.float64]:
         """The strength that `transform` uses for each of `encodings_`. NaN for "auto", which has one per category."""
         lookups, targets = self._fitted.lookups(), self._fitted.state.tracks
         strengths = [
@@ -378,7 +329,7 @@ class TargetEncoder(BaseEncoder):
         fitted.categories = self.categories
         self._learned = fitted
 
-    def _add_batch(self, X: Any, y: Any, extras: dict[str, Any]) -> None:
+    def _add_batch(self, X: TableLike, arguments: dict[str, Any]) -> None:
         settings, options = check_parameters(self.get_params(deep=False))
         if not self.__sklearn_is_fitted__():
             require_mergeable(settings, settings)
@@ -387,19 +338,19 @@ class TargetEncoder(BaseEncoder):
                     "crosses='auto' chooses on all rows, so it cannot start from a batch. Call fit on a sample, "
                     "then pass its crosses_ as crosses."
                 )
-            self._start_from(self._learn(X, y, extras))
+            self._start_from(self._learn(X, arguments))
             return
         fitted = self._fitted
         require_mergeable(fitted.settings, settings)
         self._require_same_keys()
         plan = Plan(fitted.schema, settings, options, self.categories, fitted.targets)
-        y = settle_names(y, fitted.schema.side_columns)
+        arguments["y"] = settle_names(arguments["y"], fitted.schema.side_columns)
         if is_dask(X):
             from gpu_mte.distributed import extend_by_partitions
 
-            self._learned = extend_by_partitions(fitted, plan, self.get_params(deep=False), X, {"y": y, **extras})
+            self._learned = extend_by_partitions(fitted, plan, self.get_params(deep=False), X, arguments)
             return
-        inputs = read_inputs(X, y, **extras)
+        inputs = read_inputs(X, **arguments)
         if inputs.frame.n_rows:
             plan = replace(plan, declared=fitted.declared(self.categories))
             backend = self._backend_for(inputs.frame)
@@ -415,24 +366,29 @@ class TargetEncoder(BaseEncoder):
         other._learned = Fitted([state], self.backend_)
         return other
 
-    def _learn(self, X: Any, y: Any, extras: dict[str, Any]) -> Fitted:
+    def _learn(self, X: TableLike, arguments: dict[str, Any]) -> Fitted:
         if is_dask(X):
             from gpu_mte.distributed import fit_partitions
 
-            return fit_partitions(self.get_params(deep=False), X, {"y": y, **extras})
-        inputs = read_inputs(X, y, **extras)
-        backend = self._backend_for(inputs.frame)
-        with explain_memory_errors(backend.on_device):
-            batch = Batch.first(self.get_params(deep=False), inputs, backend)
+            return fit_partitions(self.get_params(deep=False), X, arguments)
+        with self._first_batch(X, arguments) as batch:
             if batch.settings.as_of:
                 require_servable(batch.settings)
-            return Fitted([settle(training.fit(batch, self.verbose), backend)], backend.name)
+            return Fitted([settle(training.fit(batch, self.verbose), batch.backend)], batch.backend.name)
+
+    @contextmanager
+    def _first_batch(self, X: TableLike, arguments: dict[str, Any]) -> Iterator[Batch]:
+        """The checked training rows. Within this context, running out of memory gives an error with a remedy."""
+        inputs = read_inputs(X, **arguments)
+        backend = self._backend_for(inputs.frame)
+        with explain_memory_errors(backend.on_device):
+            yield Batch.first(self.get_params(deep=False), inputs, backend)
 
     def _require_same_keys(self) -> None:
         """Refuses a batch if `columns` or `crosses` were changed since the first."""
         schema = self._fitted.schema
-        is_settled = self.columns is None or callable(self.columns)
-        columns = schema.columns if is_settled else resolve_columns(self.columns, schema.names)
+        is_implicit = self.columns is None or callable(self.columns)
+        columns = schema.columns if is_implicit else resolve_columns(self.columns, schema.names)
         crosses = schema.crosses if wants_search(self.crosses) else resolve_crosses(self.crosses, schema.names)
         if (columns, crosses) != (schema.columns, schema.crosses):
             raise ValueError("columns or crosses differ from those of the earlier batches. Restore them, or fit again.")

@@ -1,5 +1,6 @@
 """Every error and warning that a user may want to catch, and the one way to give a warning."""
 
+import reprlib
 import sys
 import unicodedata
 import warnings
@@ -10,6 +11,10 @@ from typing import Any, NamedTuple
 
 # Pipelines, searches and decorators stand between the user's line and ours.
 _BETWEEN_USER_AND_US = {"gpu_mte", "sklearn", "joblib", "contextlib", "functools"}
+
+_REPR = reprlib.Repr()
+_REPR.maxstring = _REPR.maxother = 80
+_REPR.maxlist = _REPR.maxtuple = 20
 
 
 class DataWarning(UserWarning):
@@ -34,6 +39,10 @@ class ExportError(ValueError):
 
 class FileFormatError(ValueError):
     """The file is not one that this release can open; the message gives the cause."""
+
+
+class LeakError(ValueError):
+    """The call would put each row's own target into its features; the message names the right call."""
 
 
 class MemoryLimitError(MemoryError):
@@ -62,7 +71,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 def warning_from_here(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For work that is put off, and may run on a thread with no line of the user's: it warns at the present one."""
+    """Wraps deferred work, so that its warnings point at the user's current line from whichever thread runs it."""
     return partial(_call_as_from, _users_line()[0], function)
 
 
@@ -75,19 +84,25 @@ def _call_as_from(line: _Line, function: Callable[..., Any], *arguments: Any) ->
 
 
 def _users_line() -> tuple[_Line, int]:
-    """With its `stacklevel` for the caller."""
+    """The nearest frame outside this library, and its `stacklevel` as seen from the caller."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _BETWEEN_USER_AND_US:
         frame, level = frame.f_back, level + 1
     return _Line(frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")), level
 
 
-def show(value: Any) -> str:
+def quote(value: object, width: int = 80) -> str:
+    """`repr` for a message: one line at most, however large the value."""
+    text = " ".join(line.strip() for line in _REPR.repr(value).splitlines())
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def show(value: object) -> str:
+    """A key or a label for a message."""
     if value is None:
         return "missing (None or NaN)"
     if not isinstance(value, str | bytes):
-        return str(value)
+        return str(value)[:80]
     # Escapes tell apart what would look the same on the screen.
     is_plain = isinstance(value, bytes) or unicodedata.is_normalized("NFKC", value)
-    shown = repr(value) if is_plain else ascii(value)
-    return shown if len(shown) <= 80 else shown[:77] + "..."
+    return quote(value) if is_plain else quote(value).encode("ascii", "backslashreplace").decode()[:80]

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_mte.errors import MemoryLimitError
+from gpu_mte.errors import MemoryLimitError, quote
 
 MAX_ROWS = 2**31 - 3
 """Rows per call and categories per key: codes are int32, and two are reserved."""
@@ -21,7 +21,7 @@ MAX_ROWS = 2**31 - 3
 MAX_OUTPUT_COLUMNS = 100_000
 
 MOST_HALF_LIVES = 100
-"""How far all of history may fade. A mean does not change by fading further, but could round to 0/0."""
+"""The cap on decay of the sums of all rows. More would not change a mean, but could underflow to 0/0."""
 
 LARGEST_TARGET = 1e140
 # Spreads, the estimated strengths and noise take squares of sums, which float64 holds from about 1e-308 to 1e308.
@@ -97,7 +97,7 @@ def explain_memory_errors(on_device: bool, remedy: str = IN_BATCHES) -> Iterator
 
 def require(condition: bool, name: str, expected: str, got: Any) -> None:
     if not condition:
-        raise ValueError(f"{name} must be {expected}, got {got!r}.")
+        raise ValueError(f"{name} must be {expected}, got {quote(got)}.")
 
 
 def is_whole(value: Any) -> bool:

@@ -81,6 +81,12 @@ class Column:
             return replace(self, values=take(self.values, rows), missing=missing)
         return replace(self, indices=take(self.indices, rows), missing=missing)
 
+    def to_list(self) -> list[Any]:
+        """Python objects, with None for missing."""
+        values = to_python(self.type, self.decoded().values)
+        gaps = [False] * len(values) if self.missing is None else self.missing.tolist()
+        return [None if is_gap else value for value, is_gap in zip(values, gaps, strict=True)]
+
 
 def empty_column(name: Hashable, n_rows: int, xp: Any = np) -> Column:
     return Column(name, EMPTY, xp.zeros(n_rows, dtype="int8"), xp.ones(n_rows, dtype=bool) if n_rows else None)

@@ -22,6 +22,7 @@ from gpu_mte.data.column import (
     require_length,
 )
 from gpu_mte.data.plain_columns import read_array, read_arrow, read_objects
+from gpu_mte.errors import quote
 from gpu_mte.limits import require_rows
 
 
@@ -125,8 +126,7 @@ class Frame:
 
     def position(self, name: Hashable) -> int:
         if name not in self._positions:
-            shown = ", ".join(map(repr, self.names[:20])) + (", ..." if len(self.names) > 20 else "")
-            raise ValueError(f"X has no column {name!r}. Its columns are: {shown}.")
+            raise ValueError(f"X has no column {quote(name)}. Its columns are {quote(self.names, 120)}.")
         if self._repeats[name] > 1:
             raise ValueError(f"X has duplicate columns named {name!r}. Rename or drop all but one.")
         return self._positions[name]
@@ -160,7 +160,7 @@ def read_frame(data: Any) -> Frame:
     if issparse(data):
         raise TypeError("Sparse input is not supported: pass the categories as a dense array or a frame.")
     if isinstance(data, Mapping):
-        raise TypeError("A dict is not a table. Make a DataFrame of it, or pass one row to transform_one.")
+        raise TypeError("A dict is not a table. Pass a DataFrame or a list of dicts, or one row to transform_one.")
     return _ArrayFrame(real, is_proxy=real is not data)
 
 
@@ -269,19 +269,27 @@ class _ArrowFrame(Frame):
 
 
 class _ArrayFrame(Frame):
-    """NumPy and CuPy arrays, and lists of values or of rows."""
+    """NumPy and CuPy arrays, and lists of values, of rows or of records."""
 
     has_names = False
 
     def __init__(self, data: Any, is_proxy: bool = False) -> None:
         self.place, self._is_proxy = place_of(data), is_proxy
-        if isinstance(data, list | tuple):
+        names = None
+        if isinstance(data, list | tuple) and data and all(isinstance(row, Mapping) for row in data):
+            names, self.has_names = list(dict.fromkeys(name for row in data for name in row)), True
+            cells = (row.get(name) for row in data for name in names)
+            data = np.fromiter(cells, dtype=object).reshape(len(data), len(names))
+        elif isinstance(data, list | tuple):
             data = _list_as_array(data)
         elif not is_cupy(data) and not isinstance(data, np.ma.MaskedArray):
-            name = type(data).__name__
+            name = f"{type(data).__module__}.{type(data).__name__}".removeprefix("builtins.")
             data = np.asarray(data, dtype=object if hasattr(data, "isna") else None)
             if data.ndim == 0:
-                raise TypeError(f"Expected a frame, a Series, an array or a list, got {name}.")
+                raise TypeError(
+                    f"Expected a frame (pandas, Polars, Arrow or cuDF), a Series, an array or a list, got {name}. "
+                    "For Spark and databases, see docs/production.md."
+                )
         self._fields = data.dtype.names if data.ndim == 1 else None
         if self._fields:
             self.has_names, self._data = True, data
@@ -290,7 +298,7 @@ class _ArrayFrame(Frame):
         if data.ndim > 2:
             raise ValueError(f"Expected one or two dimensions, got shape {data.shape}. Reshape the array.")
         self._data = data[:, None] if data.ndim == 1 else data
-        self._describe(range(self._data.shape[1]), len(data))
+        self._describe(names or range(self._data.shape[1]), len(data))
 
     def native_column(self, position: int) -> Any:
         return self._data[self._fields[position]] if self._fields else self._data[:, position]

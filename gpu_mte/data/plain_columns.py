@@ -31,7 +31,7 @@ from gpu_mte.data.column import (
     empty_column,
     exact_text,
 )
-from gpu_mte.errors import ColumnTypeError
+from gpu_mte.errors import ColumnTypeError, quote
 
 
 def read_array(array: Array, name: Hashable, missing: Array | None = None, backend: Backend | None = None) -> Column:
@@ -239,7 +239,7 @@ def _mixed_kinds(name: Hashable, values: list[Any]) -> ColumnTypeError:
             "A file that is read in chunks can give this. Read it again with dtype=str for this column: "
             "a cast to text afterwards cannot bring leading zeros back."
         )
-    examples = " and ".join(repr(firsts[kind]) for kind in kinds)
+    examples = " and ".join(quote(firsts[kind], 40) for kind in kinds)
     return ColumnTypeError(f"Column {name!r} mixes {' and '.join(kinds)} values, such as {examples}. {remedy}")
 
 
@@ -300,7 +300,7 @@ def _period_text(period: Any) -> str:
 
 
 _BLOCK = 2**13
-"""Objects lie all over memory. So many stay in cache from one pass over them to the next."""
+"""A block size that fits the CPU cache."""
 _UUID_GROUPS = ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32))
 
 

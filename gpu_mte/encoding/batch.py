@@ -27,7 +27,7 @@ from gpu_mte.encoding.settings import Settings, TrainingOptions, check_parameter
 from gpu_mte.encoding.targets import Target, TargetSpec, read_targets, warn_of_doubtful_targets
 from gpu_mte.encoding.time_settings import Expanding, TimeRule
 from gpu_mte.encoding.times import Times, warn_of_far_time, warn_of_long_wait
-from gpu_mte.errors import DataWarning, NoTargetError, warn
+from gpu_mte.errors import DataWarning, NoTargetError, quote, warn
 from gpu_mte.limits import IN_BATCHES, require_host_memory
 from gpu_mte.sharing import cached_property
 
@@ -103,7 +103,7 @@ def _target_names(y: Any, frame: Frame) -> list[Hashable]:
     if len(y) != frame.n_rows:
         return list(y) if any(name in frame for name in y) else []
     if all(name in frame for name in y):
-        raise ValueError(f"y={y!r} could be column names or one label per row. Pass X[{y!r}], or an array of labels.")
+        raise ValueError(f"y={quote(y)} could be column names or one label per row. Pass X[y], or an array of labels.")
     return []
 
 
@@ -174,7 +174,7 @@ class Batch:
         also_read: Sequence[Hashable] = (),
         warns: bool = True,
     ) -> "Batch":
-        """The batch that settles an encoder's keys and target types. Unless it `warns`, its targets are not judged."""
+        """The batch that fixes an encoder's keys and target types. With `warns=False` it gives no warnings."""
         settings, options = check_parameters(params)
         if not inputs.frame.n_rows:
             raise NoTargetError("X is empty (0 samples), and fitting needs at least one row. Pass training rows.")
@@ -290,7 +290,7 @@ def calibrate(schema: Schema, inputs: Inputs, backend: Backend) -> dict[Key, Cal
 
 
 def _with_label_time(inputs: Inputs, rule: TimeRule) -> Inputs:
-    """With the columns that `Expanding` names given their part."""
+    """With the time and label time that `Expanding` names accounted for among the side columns."""
     side_columns = inputs.side_columns
     if rule.time is not None and inputs.time is not None:
         if inputs.time.name != rule.time:

@@ -10,10 +10,9 @@ import numpy as np
 
 from gpu_mte.arrays import Array, is_instance
 from gpu_mte.data.frames import Frame, convert_output
-from gpu_mte.data.partitions import slice_rows
 from gpu_mte.encoding.keys.base import Calibration, ColumnKey, Key, SingleKey, as_key
 from gpu_mte.encoding.keys.combined import Cross
-from gpu_mte.errors import DataWarning, warn
+from gpu_mte.errors import DataWarning, quote, warn
 from gpu_mte.sharing import cached_property
 
 
@@ -83,10 +82,12 @@ class Schema:
         if self.has_names and frame.has_names:
             if absent := [name for name in needed if name not in frame]:
                 raise ValueError(
-                    f"X lacks the columns {absent}, which the encoder was fitted on. Columns are matched by "
+                    f"X lacks the columns {quote(absent)}, which the encoder was fitted on. Columns are matched by "
                     "name, so add or rename them."
                 )
             return {name: name for name in needed}
+        if not frame.n_rows and frame.names == [0]:  # An empty list of records.
+            return dict.fromkeys(needed, 0)
         own = [name for name in self.names if name not in self.side_columns]
         theirs = [name for name in frame.names if name not in side_columns]
         if len(own) != len(theirs):
@@ -120,7 +121,7 @@ class Schema:
         for known in self.output_keys:
             if wanted == (set(known.parts) if isinstance(known, Cross) else {known}):
                 return known
-        raise ValueError(f"{key!r} is not encoded. Choose from {[known.given for known in self.output_keys]}.")
+        raise ValueError(f"{quote(key)} is not encoded. Choose from {quote([key.given for key in self.output_keys])}.")
 
     def resolve_single(self, key: Any) -> SingleKey:
         """Likewise for a key that reads one column, which may be only a part of others."""
@@ -128,7 +129,9 @@ class Schema:
         for known in self.single_keys:
             if known == wanted:
                 return known
-        raise ValueError(f"{key!r} has no categories. Choose from {[known.given for known in self.single_keys]}.")
+        raise ValueError(
+            f"{quote(key)} has no categories. Choose from {quote([key.given for key in self.single_keys])}."
+        )
 
 
 def wants_search(crosses: Any) -> bool:
@@ -176,7 +179,9 @@ def _select(selector: Any, frame: Frame) -> list[Any]:
     """It may give names, positions, keys or a flag for each column."""
     # scikit-learn's selector goes by names and types, and knows only those of pandas.
     is_pandas_only = is_instance(selector, "sklearn.compose", "make_column_selector") and frame.has_names
-    selected = selector(convert_output(slice_rows(frame.native, 0, 0), "pandas") if is_pandas_only else frame.native)
+    selected = selector(
+        convert_output(getattr(frame.native, "iloc", frame.native)[:0], "pandas") if is_pandas_only else frame.native
+    )
     selected = list(selected) if _is_list(selected) and not _is_name(selected, frame.names) else [selected]
     if len(selected) == len(frame.names) and all(isinstance(flag, bool | np.bool_) for flag in selected):
         return [name for name, flag in zip(frame.names, selected, strict=True) if flag]
@@ -196,7 +201,7 @@ def resolve_crosses(crosses: Any, names: Sequence[Hashable]) -> tuple[Key, ...]:
     if not _is_list(crosses) or not all(_is_list(cross) and len(cross) > 1 for cross in crosses):
         raise ValueError(
             f"crosses must be None, 'auto' or a list of tuples of two or more columns, such as [('a', 'b')], "
-            f"got {crosses!r}."
+            f"got {quote(crosses)}."
         )
     keys = tuple(_resolve_key(Cross(*cross), names, "crosses") for cross in crosses)
     _refuse_repeats(keys, "crosses")
@@ -222,8 +227,8 @@ def _resolve(value: Any, names: Sequence[Hashable], parameter: str) -> Hashable:
         return names[names.index(value)]
     if isinstance(value, Integral) and not isinstance(value, bool) and -len(names) <= int(value) < len(names):
         return names[int(value)]
-    shown = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
-    raise ValueError(f"{parameter} names {value!r}, which is no column or position of X. Its columns are: {shown}.")
+    shown = quote(list(names), 120)
+    raise ValueError(f"{parameter} names {quote(value)}, which is no column or position of X. Its columns are {shown}.")
 
 
 def _refuse_repeats(keys: Iterable[Key], what: str) -> None:

@@ -166,6 +166,14 @@ class State:
         n_waiting = 0 if self.history is None else len(self.history.rows)
         return sum(len(sums.stored.counts) + n_waiting for sums in self.sums.values())
 
+    def row_counts(self, key: Key | None) -> Array:
+        """On the host: the rows of each code, or all rows for None, with those that a history holds back."""
+        sums = self.overall if key is None else self.sums[key]
+        if self.history is None:
+            return to_host(sums.counts)
+        codes = np.zeros(len(self.history.rows), dtype=int) if sums.waiting is None else to_host(sums.waiting)
+        return to_host(sums.counts) + np.bincount(codes, to_host(self.history.rows.weights), len(sums.counts))
+
     def on(self, backend: Backend) -> "State":
         sums = {key: sums.on(backend) for key, sums in self.sums.items()}
         return replace(

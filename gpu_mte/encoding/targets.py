@@ -33,8 +33,8 @@ class TargetSpec:
     """Taken off every value before summing."""
     is_guess: bool = False
     """Whether integers were taken for classes without being told so."""
-    doubt: str | None = None
-    """A warning that some batch's rows gave cause for, and that the sums could not. It is not saved."""
+    warning: str | None = None
+    """Found while reading a batch, and given later by `warn_of_doubtful_targets`. It is not saved."""
 
     @property
     def width(self) -> int:
@@ -96,16 +96,16 @@ def read_targets(
 
 
 def warn_of_doubtful_targets(specs: Sequence[TargetSpec], earlier: Sequence[TargetSpec], settings: Settings) -> None:
-    """`earlier` is the same targets before the latest rows, if any. What was said of them is not repeated."""
+    """`earlier` is the same targets before the latest rows, if any. Warnings that those caused are not repeated."""
     for number, (spec, requested) in enumerate(zip(specs, settings.target_type * len(specs), strict=False)):
         before = earlier[number] if earlier else TargetSpec(spec.name, spec.type)
-        doubt = None if before.doubt else spec.doubt
+        warning = None if before.warning else spec.warning
         if len(spec.classes or ()) > len(before.classes or ()):
             labels, old_labels = _labels(spec.classes), _labels(before.classes)
             is_inferred = spec.is_guess or (requested == "auto" and isinstance(labels[0], str | bytes))
-            doubt = doubt_classes(spec.name, labels, is_inferred, old_labels)
-        if doubt:
-            warn(doubt, DataWarning)
+            warning = _warning_for_classes(spec.name, labels, is_inferred, old_labels)
+        if warning:
+            warn(warning, DataWarning)
 
 
 def match_targets(known: Sequence[TargetSpec], names: Sequence[Hashable]) -> list[int]:
@@ -128,7 +128,7 @@ def unite_targets(a: TargetSpec, b: TargetSpec, requested: str) -> TargetSpec:
             "Set target_type, and fit again."
         )
     if a.classes is None or b.classes is None:
-        return _suited_to(replace(a, doubt=a.doubt or b.doubt), b.shift)
+        return _suited_to(replace(a, warning=a.warning or b.warning), b.shift)
     classes, _, _ = a.classes.union(b.classes, a.name, _HOST)
     return _class_spec(a.name, classes, requested, a.is_guess or b.is_guess)
 
@@ -182,9 +182,9 @@ def _read_numbers(
     if heaviest != [0]:
         spec = _suited_to(spec, low, high)
     may_be_codes = column.type == FLOAT and low in (-1, 0, 1) and high - low in range(2, MAX_INFERRED_CLASSES)
-    if may_be_codes and column.missing is not None and requested == "auto" and not spec.doubt:
+    if may_be_codes and column.missing is not None and requested == "auto" and not spec.warning:
         sample = to_host(take(values, np.unique(np.random.default_rng(0).integers(0, len(values), _ROWS_SAMPLED))))
-        spec = replace(spec, doubt=doubt_floats_with_gaps(column.name, [low, high, *sample.tolist()]))
+        spec = replace(spec, warning=_warning_for_floats(column.name, [low, high, *sample.tolist()]))
     response = Response(values - spec.shift if spec.shift else values, weights)
     return Target(spec, response), low - spec.shift, high - spec.shift
 
@@ -249,7 +249,7 @@ def _class_spec(name: Hashable, seen: Vocabulary, requested: str, is_guess: bool
         remedy = "Group the rare classes, or set target_type='continuous' if these are amounts."
         raise ValueError(
             f"Target {name!r} has {count:,} classes, over the limit of {MAX_OUTPUT_COLUMNS:,} output columns. "
-            + (doubt_classes(name, _labels(seen), seen.type.kind == "text") or remedy)
+            + (_warning_for_classes(name, _labels(seen), seen.type.kind == "text") or remedy)
         )
     type = "multiclass" if count > 2 or (requested == "multiclass" and count) else "binary"
     return TargetSpec(name, type, replace(seen, has_missing=False).sorted()[0], is_guess=is_guess)
@@ -278,7 +278,9 @@ _BLANKS = {"", "nan", "n/a", "#n/a", "<na>", "null", "\\n"}
 _SAY_WHICH = "Set target_type='continuous' if these are amounts, or target_type='{}' to confirm that they are classes."
 
 
-def doubt_classes(name: Hashable, classes: Sequence[Any], is_inferred: bool, earlier: Sequence[Any] = ()) -> str | None:
+def _warning_for_classes(
+    name: Hashable, classes: Sequence[Any], is_inferred: bool, earlier: Sequence[Any] = ()
+) -> str | None:
     """`classes` are sorted Python values, and `earlier` are those of earlier batches, already judged.
 
     `is_inferred` says that nothing but the values made them classes.
@@ -288,8 +290,8 @@ def doubt_classes(name: Hashable, classes: Sequence[Any], is_inferred: bool, ear
     if isinstance(classes[0], str | bytes):
         checks = [_amounts_as_text, _blank_class] if is_inferred else [_blank_class]
     elif is_inferred and not isinstance(classes[0], bool):
-        if doubt := _outgrown_binary(name, classes, earlier):
-            return doubt
+        if warning := _outgrown_binary(name, classes, earlier):
+            return warning
         checks = [_amount_as_flag, _counts_as_classes]
     else:
         return None
@@ -298,7 +300,7 @@ def doubt_classes(name: Hashable, classes: Sequence[Any], is_inferred: bool, ear
     return next(filter(None, (check(name, classes) for check in checks)), None)
 
 
-def doubt_floats_with_gaps(name: Hashable, values: Sequence[float]) -> str | None:
+def _warning_for_floats(name: Hashable, values: Sequence[float]) -> str | None:
     """For some rows of a float target that has missing values: a gap turns a column of class codes into floats."""
     distinct = sorted(set(values))
     is_run = distinct[0] in (-1, 0, 1) and _is_run(distinct) and 2 < len(distinct) <= MAX_INFERRED_CLASSES
@@ -347,7 +349,7 @@ def _amount_as_flag(name: Hashable, classes: Sequence[Any]) -> str | None:
 
 
 def _counts_as_classes(name: Hashable, classes: Sequence[Any]) -> str | None:
-    """Counts start at 0 or 1 and thin out. Codes fill their range, keep one step, or start anywhere."""
+    """Counts start at 0 or 1 and grow sparse. Class codes are dense, evenly spaced, or start elsewhere."""
     steps = {high - low for low, high in pairwise(classes)}
     if len(steps) < 2 or classes[0] not in (0, 1) or classes[-1] - classes[0] < 2 * len(classes):
         return None

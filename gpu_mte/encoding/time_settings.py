@@ -2,7 +2,7 @@
 
 import datetime as dt
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 from gpu_mte.limits import as_tuple, is_amount, is_whole, require
 
 _UNITS = {"D": 86_400 * 10**9, "h": 3600 * 10**9, "min": 60 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+
+Length = float | str | dt.timedelta | np.timedelta64
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,12 @@ class Expanding:
     `numpy.timedelta64` or text that pandas reads, such as "7D".
     """
 
-    delay: Any = None
-    half_life: Any = None
+    delay: Length | None = None
+    half_life: Length | Sequence[Length] | None = None
     _: KW_ONLY
-    time: Any = None
-    label_time: Any = None
-    refresh: Any = None
+    time: Hashable = None
+    label_time: Hashable = None
+    refresh: Length | None = None
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Lets scikit-learn list these as `cv__half_life` and so on."""

@@ -1,11 +1,11 @@
-"""`TargetEncoder.summary`: how large each key is, how thinly its rows are spread, and how much new rows escape it."""
+"""`TargetEncoder.summary`: each key's size, its share of lone and missing rows, and its share of unseen new rows."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gpu_mte.arrays import Array, to_host
+from gpu_mte.arrays import Array
 from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend
 from gpu_mte.data.frames import Frame
 from gpu_mte.encoding.keys.base import Key
@@ -18,7 +18,7 @@ def describe_keys(
     fitted: Fitted, sizes: dict[Key, int], new_rows: tuple[Frame, Backend] | None
 ) -> dict[str, list[Any]]:
     state, keys = fitted.state, fitted.schema.output_keys
-    total = float(state.overall.counts[0] + _waiting_weights(state).sum())
+    total = float(state.row_counts(None)[0])
     categories = {key: _category_counts(state, key) for key in keys}
     columns: dict[str, list[Any]] = {
         "key": [key.label(state.schema.labels) for key in keys],
@@ -37,27 +37,14 @@ def describe_keys(
 def _category_counts(state: State, key: Key) -> Array:
     """The weight of each of the key's `categories_`."""
     has_missing = not key.parts and state.codebooks[key].has_missing
-    return _counts(state, key)[MISSING if has_missing else FIRST :]
-
-
-def _counts(state: State, key: Key) -> Array:
-    """For each code, with the rows that a history holds back."""
-    counts, waiting = to_host(state.sums[key].counts), state.sums[key].waiting
-    return counts if waiting is None else counts + np.bincount(to_host(waiting), _waiting_weights(state), len(counts))
-
-
-def _waiting_weights(state: State) -> Array:
-    if state.history is None:
-        return np.zeros(0)
-    rows = state.history.rows
-    return np.ones(len(rows)) if rows.weights is None else to_host(rows.weights)
+    return state.row_counts(key)[MISSING if has_missing else FIRST :]
 
 
 def _missing_weight(state: State, key: Key) -> float:
     """Unless missing is a category, a combination keeps no count of the rows that lack a part."""
     if key.parts and state.settings.handle_missing != "category":
         return np.nan if any(state.codebooks[leaf].has_missing for leaf in key.leaves) else 0.0
-    return float(_counts(state, key)[_is_missing(state, key)].sum())
+    return float(state.row_counts(key)[_is_missing(state, key)].sum())
 
 
 def _is_missing(state: State, key: Key) -> Array:

@@ -1,19 +1,18 @@
 """All that an encoder has learned, and what is derived from that on first use."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
-
-import numpy as np
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import MISSING, Backend, NumpyBackend
 from gpu_mte.data.column import FLOAT, ValueType
 from gpu_mte.data.frames import Frame
-from gpu_mte.data.unseen import Look, Trained, Watches
+from gpu_mte.data.unseen import ColumnWatch, Watches
 from gpu_mte.data.vocabulary import can_always_unite
 from gpu_mte.encoding.as_of import AsOf
-from gpu_mte.encoding.keys.base import Codebook, Coder, DeclaredPart, Key
+from gpu_mte.encoding.keys.base import Codebook, Coder, ColumnKey, DeclaredPart, Key
 from gpu_mte.encoding.listing import Listing
 from gpu_mte.encoding.lookup import Lookup, build_lookups, coder_for, encode
 from gpu_mte.encoding.merging import history_of, merge_states, require_not_late, settle, unite_clocks
@@ -31,61 +30,23 @@ MEASUREMENT_VALUES, MEASUREMENT_SHARE = 30, 0.9
 """A column of fractions is a measurement if it has this many distinct values, and this many for each row."""
 
 
-class WatchedCoder:
-    """A context that gives a coder for new rows. Afterwards, each column that looks like a mistake gets its warning."""
-
-    __slots__ = ("_coder", "_look")
-
-    def __init__(self, coder: Coder, watches: Watches, n_rows: int) -> None:
-        self._coder, self._look = coder, Look(watches, n_rows)
-        coder.watch = self._look.see
-
-    def __enter__(self) -> Coder:
-        return self._coder
-
-    def __exit__(self, error_type: type | None, *_: object) -> None:
-        if error_type is None:
-            self._look.report()
-
-
-def watches_for(state: State, warned: set[Hashable]) -> Watches:
-    """Only plain columns are watched: a new bin, year or combination is no mistake."""
-    columns = {
-        key.column: Trained(state.codebooks[key], _counts(state, key), state.settings.fixed_categories)
-        for key in state.schema.plain_keys
-    }
-    return Watches(columns, _counts(state, None), state.n_rows, warned)
-
-
 def warn_of_measurements(state: State) -> None:
     for key in () if state.settings.fixed_categories else state.schema.plain_keys:
         vocabulary = state.codebooks[key]
         if vocabulary.type != FLOAT or len(vocabulary) < MEASUREMENT_VALUES or state.n_rows is None:
             continue
-        gaps = float(_counts(state, key)[MISSING] / _counts(state, None)[0]) if vocabulary.has_missing else 0
+        gaps = state.row_counts(key)[MISSING] / state.row_counts(None)[0] if vocabulary.has_missing else 0
         n_rows = round(state.n_rows * (1 - gaps))
-        # Whole numbers are ids that a gap has turned into floats.
-        if len(vocabulary) >= MEASUREMENT_SHARE * n_rows and _has_fractions(vocabulary.values):
+        if len(vocabulary) < MEASUREMENT_SHARE * n_rows:
+            continue
+        sample = to_host(vocabulary.values[:: 1 + len(vocabulary) // 100])
+        if (sample.round() != sample).any():  # Whole numbers are ids that a gap has turned into floats.
             warn(
                 f"Column {key.column!r} has {len(vocabulary):,} distinct fractional values in {n_rows:,} rows, so it "
                 "looks like a measurement, and nearly every row will get the prior. Encode ranges of it with "
                 f"Bins({key.column!r}, 20), or leave it out of columns.",
                 DataWarning,
             )
-
-
-def _counts(state: State, key: Key | None) -> Array:
-    """Of a key or of all rows, with those that a history holds back."""
-    sums = state.overall if key is None else state.sums[key]
-    if state.history is None:
-        return sums.counts
-    codes = np.zeros(len(state.history.rows), dtype=int) if sums.waiting is None else to_host(sums.waiting)
-    return to_host(sums.counts) + np.bincount(codes, to_host(state.history.rows.weights), len(sums.counts))
-
-
-def _has_fractions(values: Array) -> bool:
-    sample = to_host(values[:: 1 + len(values) // 100])
-    return bool((sample.round() != sample).any())
 
 
 class Fitted:
@@ -180,8 +141,12 @@ class Fitted:
             self._as_of[type, backend.on_device] = AsOf(self.served, type, backend)
         return self._as_of[type, backend.on_device]
 
-    def watched_coder(self, frame: Frame, backend: Backend) -> WatchedCoder:
-        return WatchedCoder(coder_for(self.served, frame, backend), self.watches, frame.n_rows)
+    @contextmanager
+    def watched_coder(self, frame: Frame, backend: Backend) -> Iterator[Coder]:
+        """A coder for new rows. Afterwards, each column that looks like a mistake gets its warning."""
+        coder = coder_for(self.served, frame, backend)
+        with self.watches.watching(frame.n_rows, backend.on_device) as coder.watch:
+            yield coder
 
     def lookups(self, backend: Backend | None = None) -> dict[Key, Lookup]:
         """One set for the host, which is the default, and one for the device. With a history, as of `as_of_`."""
@@ -205,4 +170,12 @@ class Fitted:
 
     @cached_property
     def watches(self) -> Watches:
-        return watches_for(self.served, self._warned)
+        state = self.served
+
+        def watch(name: Hashable) -> ColumnWatch:
+            key, total = ColumnKey(name), float(state.row_counts(None)[0])
+            n_rows = state.n_rows or total  # In formats 1 and 2, counts are sums of weights.
+            rows = state.row_counts(key) * (n_rows / total)
+            return ColumnWatch(name, state.codebooks[key], rows, n_rows, state.settings.fixed_categories)
+
+        return Watches(watch, self._warned)

@@ -1,6 +1,5 @@
 """The saved file. docs/file-format.md describes it."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -8,9 +7,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from gpu_mte.encoding.pruning import compacted
-from gpu_mte.errors import FileFormatError
+from gpu_mte.errors import FileFormatError, quote
 from gpu_mte.runtimes.fitted import Fitted
-from gpu_mte.storage.container import InMemory, read_container
+from gpu_mte.storage.container import Source, name_of, read_container
 from gpu_mte.storage.parameters import params_from_json, params_to_json
 from gpu_mte.storage.state import state_from_parts, state_to_parts
 
@@ -43,16 +42,14 @@ def encoder_contents(
 
 
 @contextmanager
-def read_encoder(path: str | os.PathLike[str] | InMemory) -> Iterator[Saved]:
+def read_encoder(source: Source) -> Iterator[Saved]:
     """What the file holds. An error while the caller makes an encoder of that is blamed on the file too."""
+    header, arrays = read_container(source)
     try:
-        header, arrays = read_container(path)
         fitted = Fitted([state_from_parts(header, arrays)], header["fitted_on"])
         yield Saved(params_from_json(header["params"], fitted), fitted, header, arrays)
-    except FileFormatError:
-        raise
     except (LookupError, TypeError, ValueError, AttributeError, pa.ArrowException) as error:
         raise FileFormatError(
-            f"{path} has a valid checksum but inconsistent contents ({error!r}), so gpu_mte did not write it as "
-            "it is. Save the encoder again."
+            f"{name_of(source)} has a valid checksum but inconsistent contents ({quote(error)}), so gpu_mte "
+            "did not write it as it is. Save the encoder again."
         ) from error

@@ -1,4 +1,4 @@
-"""A header, then one Arrow IPC file of named arrays with JSON in its metadata."""
+"""The file's bytes: a header, then one Arrow IPC file of named arrays with JSON in its metadata."""
 
 import hashlib
 import io
@@ -9,9 +9,9 @@ import struct
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import pyarrow as pa
 
@@ -20,40 +20,56 @@ from gpu_mte.errors import FileFormatError
 MAGIC = b"GPU_MTE\0"
 VERSION = 2
 
+Destination = str | os.PathLike[str] | IO[bytes]
+Source = Destination | bytes
+
 _HEADER = struct.Struct("<8sQQ32s")  # Magic, version, the payload's length, its SHA-256.
+_WRITE_BYTES, _LONGEST_PATH = 2**24, 1024
 
 
-def write_container(path: str | os.PathLike[str], header: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -> None:
-    pieces = container_pieces(header, arrays)
-    with replacing(path) as file:
-        file.writelines(pieces)
-
-
-def container_pieces(header: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -> list[Any]:
-    """The file's bytes, as buffers that follow one another."""
+def write_container(file: Destination, header: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -> None:
+    if isinstance(file, io.TextIOBase) or not (isinstance(file, str | os.PathLike) or hasattr(file, "write")):
+        raise TypeError(f"save takes a path or a file opened in binary mode ('wb'), got {type(file).__name__}.")
     # The arrays differ in length, so each is the single row of a list column.
     columns = {name: pa.LargeListArray.from_arrays([0, len(array)], array) for name, array in arrays.items()}
     table = pa.table(columns, metadata={"gpu_mte": json.dumps(header)})
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, table.schema) as writer:
         writer.write_table(table)
-    payload = sink.getvalue()
-    return [_HEADER.pack(MAGIC, VERSION, len(payload), hashlib.sha256(payload).digest()), payload]
+    payload = memoryview(sink.getvalue())
+    with replacing(file) if isinstance(file, str | os.PathLike) else nullcontext(file) as stream:
+        stream.write(_HEADER.pack(MAGIC, VERSION, len(payload), hashlib.sha256(payload).digest()))
+        for start in range(0, len(payload), _WRITE_BYTES):
+            stream.write(payload[start : start + _WRITE_BYTES].tobytes())
 
 
-class InMemory(io.BytesIO):
-    """A file's bytes within a pickle."""
-
-    def __str__(self) -> str:
-        return "The stored encoder"
+def name_of(source: Source) -> str:
+    """For messages."""
+    return str(source) if isinstance(source, str | os.PathLike) else "The stored encoder"
 
 
-def read_container(path: str | os.PathLike[str] | InMemory) -> tuple[dict[str, Any], dict[str, pa.Array]]:
-    # With a buffer, the payload would be read and then copied whole.
-    with path if isinstance(path, InMemory) else open(path, "rb", buffering=0) as file:
-        start = file.read(_HEADER.size)
+def _opened(source: Source) -> AbstractContextManager[IO[bytes]]:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(source)
+    if isinstance(source, str) and (len(source) > _LONGEST_PATH or "\0" in source):
+        raise TypeError("load got text that is no path. Pass a file's contents as bytes: read it in binary mode.")
+    if isinstance(source, str | os.PathLike):
+        return open(source, "rb", buffering=0)  # With a buffer, the payload would be read and then copied whole.
+    if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
+        raise TypeError(
+            f"load takes a path, bytes or a file opened in binary mode ('rb'), got {type(source).__name__}."
+        )
+    return nullcontext(source)
+
+
+def read_container(source: Source) -> tuple[dict[str, Any], dict[str, pa.Array]]:
+    path = name_of(source)
+    with _opened(source) as file:
+        start = b""
+        while len(start) < _HEADER.size and (more := file.read(_HEADER.size - len(start))):  # Streams may give less.
+            start += more
         if not MAGIC.startswith(start[: len(MAGIC)]):
-            raise FileFormatError(f"{path} is not a gpu_mte file. load opens only what TargetEncoder.save wrote.")
+            raise FileFormatError(f"{path} is not a gpu_mte file. load opens only what an encoder's save wrote.")
         if len(start) < _HEADER.size:
             raise FileFormatError(f"{path} is cut short (truncated) within its header. Copy or save it again.")
         _, version, length, digest = _HEADER.unpack(start)
@@ -89,7 +105,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     draft = target.with_name(_DRAFT.format(secrets.token_hex(8)))
     try:
         with draft.open("xb") as file:
-            with suppress(OSError):  # Where there are no locks, nobody can take the draft for abandoned either.
+            with suppress(OSError):  # On a file system without locks, no draft is ever removed as abandoned.
                 _lock(file, wait=True)
             yield file
             file.flush()

@@ -10,21 +10,19 @@ from sklearn import model_selection
 
 from gpu_mte.data.frames import read_column
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.keys import KEY_CLASSES
-from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.keys.base import ColumnKey, Key
+from gpu_mte.encoding.keys.bins import Bins
+from gpu_mte.encoding.keys.combined import Cross
+from gpu_mte.encoding.keys.date_part import DatePart
+from gpu_mte.encoding.keys.within import Within
+from gpu_mte.encoding.keys.words import Words
 from gpu_mte.encoding.time_settings import Expanding, check_span
-from gpu_mte.errors import warn
+from gpu_mte.errors import quote, warn
 from gpu_mte.limits import as_tuple
 from gpu_mte.runtimes.fitted import Fitted
 
-_SPLITTERS = (
-    "KFold",
-    "StratifiedKFold",
-    "GroupKFold",
-    "StratifiedGroupKFold",
-    "LeaveOneOut",
-    "LeaveOneGroupOut",
-)
+_KEY_CLASSES: dict[str, Any] = {cls.kind: cls for cls in (ColumnKey, Cross, Bins, DatePart, Within, Words)}
+_SPLITTERS = ("KFold", "StratifiedKFold", "GroupKFold", "StratifiedGroupKFold", "LeaveOneOut", "LeaveOneGroupOut")
 
 
 class UnsavedSplits:
@@ -64,13 +62,14 @@ def to_json(value: Any) -> Any:
         return {"tuple": [to_json(item) for item in value]}
     if isinstance(value, Iterable) and not isinstance(value, bytes):
         return [to_json(item) for item in value]
-    raise TypeError(f"Cannot save the name {value!r}. Name columns and targets with text, numbers or tuples of those.")
+    raise TypeError(
+        f"Cannot save the name {quote(value)}. Name columns and targets with text, numbers or tuples of those."
+    )
 
 
 def from_json(value: Any) -> Any:
     if isinstance(value, dict) and "key" in value:
-        key_class: Any = {cls.kind: cls for cls in KEY_CLASSES}[value["key"]]
-        return key_class(*from_json(value["arguments"]))
+        return _KEY_CLASSES[value["key"]](*from_json(value["arguments"]))
     if isinstance(value, dict):
         return tuple(map(from_json, value["tuple"]))
     return list(map(from_json, value)) if isinstance(value, list) else value
@@ -142,10 +141,8 @@ def _cv_from_json(saved: Any) -> Any:
     if not isinstance(saved, dict):
         return UnsavedSplits() if saved is None else saved
     if "expanding" in saved:
-        (time, label_time), refresh = (
-            from_json(saved.get("columns", [None, None])),
-            _span_from_json(saved.get("refresh")),
-        )
+        time, label_time = from_json(saved.get("columns", [None, None]))
+        refresh = _span_from_json(saved.get("refresh"))
         return Expanding(*map(_span_from_json, saved["expanding"]), time=time, label_time=label_time, refresh=refresh)
     return getattr(model_selection, _SPLITTERS[_SPLITTERS.index(saved["splitter"])])(**saved["arguments"])
 

@@ -14,16 +14,15 @@ from numpy.testing import assert_array_equal
 
 from benchmarks import tables
 from gpu_mte import DataWarning, Expanding, JointEncoder, TableEncoder, TargetEncoder, load
-from gpu_mte.data.unseen import rows_to_watch
+from gpu_mte.data.unseen import FULL_CHECK_EVERY, sample_step
 from gpu_mte.errors import warning_from_here
 from tests import public_tables
 from tests.containers import CONTAINERS, column
 from tests.data_warnings import only_warning
-from tests.doubles import gpu_libraries, has_gpu, recording
+from tests.doubles import gpu_libraries, recording
 from tests.released.cases import KEY_KINDS
 
 pytestmark = pytest.mark.filterwarnings("error::gpu_mte.DataWarning")
-on_doubles = pytest.mark.skipif(has_gpu(), reason="a real device cannot be made to seem busy")
 
 NOON = dt.datetime(2024, 5, 1, 12)
 TOWNS = [f"town {number}" for number in range(10)]
@@ -117,7 +116,7 @@ def test_when_rows_are_encoded_as_of_their_time():
 
 
 def test_the_error_for_an_unknown_value_says_what_it_resembles():
-    with pytest.raises(ValueError, match=r"first OSLO in row 1.*'Oslo', from which it differs in case"):
+    with pytest.raises(ValueError, match=r"first 'OSLO' in row 1.*'Oslo', from which it differs in case"):
         fitted(["Oslo", "Lima"], handle_unknown="error").transform(pd.DataFrame({"k": ["Lima", "OSLO"]}))
 
 
@@ -207,11 +206,11 @@ def test_four_rows_are_enough_for_another_spelling(old, new):
 
 
 @pytest.mark.parametrize("n_trial_rows", [0, 5])
-def test_a_trial_does_not_use_up_the_close_look_of_the_first_call(n_trial_rows):
-    encoder = fitted([*TOWNS, None] * 1000)
+def test_a_trial_does_not_use_up_the_full_check_of_the_first_call(backend, n_trial_rows):
+    encoder = fitted([*TOWNS, None] * 1000, backend=backend)
     encoder.transform(pd.DataFrame({"k": TOWNS[:n_trial_rows]}))
     keys = TOWNS * 1000
-    keys[1:200:17] = [""] * 12  # Between the rows of a later call's sample.
+    keys[1:400:17] = [""] * 24
     only_warning(lambda: encoder.transform(pd.DataFrame({"k": keys})), "has '' where")
 
 
@@ -314,39 +313,24 @@ def test_ids_sizes_and_tiny_tables_are_not_measurements(keys):
     assert len(fitted(keys).categories_[0]) == len(set(keys))
 
 
-@pytest.mark.parametrize(("is_first_call", "least", "most"), [(True, 4096, 16_384), (False, 256, 640)])
-def test_the_sample_is_bounded_whatever_the_size_of_the_call(is_first_call, least, most):
+def test_the_sample_is_bounded_whatever_the_size_of_the_call():
     calls = [n_rows for power in range(12, 31) for n_rows in (2**power + 1, 2 << power)]
-    sizes = [len(range(n_rows)[rows_to_watch(n_rows, is_first_call)]) for n_rows in calls]
-    assert least <= min(sizes) < max(sizes) <= most
+    sizes = [len(range(0, n_rows, sample_step(n_rows))) for n_rows in calls]
+    assert 1024 <= min(sizes) < max(sizes) <= 4096
 
 
-@on_doubles
-def test_a_gpu_is_never_waited_for_after_the_first_call(monkeypatch):
+def test_a_gpu_is_waited_for_only_in_full_checks():
     with gpu_libraries("cupy"):
         import cupy
 
         ids = cupy.arange(3000) % 10
-        encoder = TargetEncoder().fit(ids, ids % 2)
+        encoder = TargetEncoder(smooth=0).fit(ids, ids % 2)
         encoder.transform(ids)
-        event = type(cupy.cuda.get_current_stream().record())
-        with monkeypatch.context() as busy_device, recording() as ledger:
-            busy_device.setattr(event, "done", False)
-            encoder.transform(reused := ids + 100)
-            encoder.transform(ids)
+        with recording() as ledger:
+            for _ in range(FULL_CHECK_EVERY - 1):
+                encoder.transform(ids + 100)
         assert ledger.synchronisations == 0
-        reused[:] = 0
-        only_warning(lambda: encoder.transform(ids), r"such as 100, 10\d, 10\d")
-
-
-@on_doubles
-def test_the_first_call_on_a_busy_gpu_warns_since_it_may_be_the_only_one(monkeypatch):
-    with gpu_libraries("cupy"):
-        import cupy
-
-        ids = cupy.arange(3000) % 10
-        monkeypatch.setattr(type(cupy.cuda.get_current_stream().record()), "done", False)
-        only_warning(lambda: TargetEncoder().fit(ids, ids % 2).transform(ids + 100), "such as 100")
+        only_warning(lambda: encoder.transform(ids + 100), r"such as 100, 10\d, 10\d")
 
 
 def test_a_warning_made_an_error_leaves_the_encoder_unfitted():

@@ -136,7 +136,7 @@ def test_policies(backend, unknown, missing, seen_missing, expected):
 def test_the_error_policies(backend):
     encoder = TargetEncoder(handle_unknown="error", backend=backend).fit(X[:5], Y[:5])
     for row, message in [
-        ({"u": "z", "v": 1}, "'u' has unknown .* first z"),
+        ({"u": "z", "v": 1}, "'u' has unknown .* first 'z'"),
         ({"u": "a", "v": None}, "first None"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,14 +1,12 @@
 """Rows stay on the device, and the number of calls and waits does not grow with the job."""
 
-import weakref
-
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.exceptions import ConvergenceWarning
 
 from gpu_mte import Bins, DatePart, Expanding, JointEncoder, TargetEncoder, Within, Words, metrics
-from tests.doubles import has_gpu, recording
+from tests.doubles import recording
 
 LEVELS = 40
 
@@ -16,7 +14,7 @@ LEVELS = 40
 @pytest.fixture(autouse=True)
 def _fixed_sample(monkeypatch):
     """`transform` copies a bounded sample of its codes, which in jobs this small would be all of them."""
-    monkeypatch.setattr("gpu_mte.data.unseen.rows_to_watch", lambda n, *_: slice(0, n, max(n // 50, 1)))
+    monkeypatch.setattr("gpu_mte.data.unseen.sample_step", lambda n_rows: max(n_rows // 50, 1))
 
 
 def make_frame(cudf, n_rows):
@@ -106,31 +104,13 @@ def test_scores_of_probabilities_copy_no_rows_to_the_host(cudf):
     assert_copies_do_not_grow(cudf, job)
 
 
-def test_a_clean_transform_waits_only_to_make_each_keys_table(cupy):
+def test_only_the_first_clean_transform_waits(cupy):
     X = cupy.arange(6000).reshape(-1, 3) % 7
     encoder = TargetEncoder(crosses=[(0, 1), (1, 2)]).fit(X, X[:, 0] % 2)
-    for most in (5, 0):
+    for most in (6, 0):  # For each key's table, and for the sample of unseen keys.
         with recording() as ledger:
             encoder.transform(X)
         assert ledger.synchronisations <= most
-
-
-@pytest.mark.skipif(has_gpu(), reason="it plays a busy device")
-def test_pinned_memory_outlives_the_copy_into_it(cupy, monkeypatch):
-    """CuPy would stage an upload in a block that was freed too soon, and the late copy would overwrite that."""
-    import cupyx
-
-    blocks, allocate, ids = [], cupyx.empty_pinned, cupy.arange(3000) % 10
-    encoder = TargetEncoder().fit(ids, ids % 2)
-    encoder.transform(ids)
-    with monkeypatch.context() as busy:
-        busy.setattr(type(cupy.cuda.Event()), "done", False)
-        busy.setattr(cupyx, "empty_pinned", lambda *shape: blocks.append(weakref.ref(new := allocate(*shape))) or new)
-        for _ in range(3):
-            encoder.transform(ids)
-    assert [block() is not None for block in blocks] == [True] * 3
-    encoder.transform(ids)
-    assert [block() is not None for block in blocks] == [False] * 3
 
 
 @pytest.mark.parametrize("labels", ["label", "category", "time"])

@@ -9,11 +9,12 @@ import numpy as np
 
 from gpu_mte.arrays import Array, take, to_host
 from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend
-from gpu_mte.data.column import Column, to_numpy
+from gpu_mte.data.column import Column
 from gpu_mte.data.frames import read_column
-from gpu_mte.data.unseen import hint_for
+from gpu_mte.data.unseen import Watcher, hint_for
 from gpu_mte.data.vocabulary import Vocabulary, recode
 from gpu_mte.encoding.settings import Settings
+from gpu_mte.errors import show
 
 Codebook = Any
 """A `Vocabulary` for a single key, and `Combinations` for a combined one. Both have a `size`."""
@@ -116,8 +117,7 @@ class Coder:
     codes: dict[Key, Array] = field(default_factory=dict)
     declared: Mapping[Key, Vocabulary] = field(default_factory=dict)
     """For keys that may learn only these categories."""
-    watch: Callable[[Hashable, Column, Array], None] | None = None
-    """Is shown the name of each plain column, its values and the codes that were found for them."""
+    watch: Watcher | None = None
 
     def code(self, key: Key) -> Array:
         codes = self.codes.pop(key, None)
@@ -137,7 +137,7 @@ MAX_CALIBRATION_ROWS = 2**20
 class SingleKey(Key):
     """A subclass says what it is called and how it turns a column's values into categories."""
 
-    column: Any
+    column: Hashable
 
     calibrates: ClassVar[bool] = False
 
@@ -175,7 +175,7 @@ class SingleKey(Key):
         if settings.handle_unknown == "error" and bool((codes == UNKNOWN).any()):
             raise _unknown_error(column, codebook, to_host(coder.backend.xp.flatnonzero(codes == UNKNOWN)))
         if coder.watch is not None and self.kind == ColumnKey.kind:
-            coder.watch(self.column, column, codes)
+            coder.watch(self.column, column, codebook, codes)
         return codes
 
     def unite(
@@ -258,10 +258,9 @@ def rows_to_blank(codes: Array, settings: Settings) -> Array | None:
 
 
 def _unknown_error(column: Column, codebook: Vocabulary, rows: Array) -> ValueError:
-    is_gap = column.missing is not None and bool(column.missing[int(rows[0])])
-    value = None if is_gap else to_numpy(column.type, take(column.decoded().values, rows[:1]))[0]
+    (value,) = column.take(rows[:1]).to_list()
     return ValueError(
-        f"Column {column.name!r} has unknown categories in {len(rows):,} rows, first {value} in row {rows[0]}. "
+        f"Column {column.name!r} has unknown categories in {len(rows):,} rows, first {show(value)} in row {rows[0]}. "
         f"{hint_for(column, rows, codebook)}Set handle_unknown='prior' or 'nan' to encode them."
     )
 

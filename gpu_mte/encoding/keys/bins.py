@@ -14,6 +14,7 @@ from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.backends import Backend
 from gpu_mte.data.column import EMPTY, FLOAT, Column, as_floats
 from gpu_mte.encoding.keys.base import MAX_CALIBRATION_ROWS, Calibration, SingleKey
+from gpu_mte.errors import quote
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Bins(SingleKey):
         if not edges or not are_finite or any(float(low) >= float(high) for low, high in pairwise(edges)):
             raise ValueError(
                 f"The bins of column {self.column!r} must be a count from 2 to {MAX_CALIBRATION_ROWS:,}, or a list "
-                f"of finite inner edges that rise, such as [10, 100], got {bins!r}."
+                f"of finite inner edges that rise, such as [10, 100], got {quote(bins)}."
             )
         object.__setattr__(self, "bins", tuple(map(float, edges)))
 
