@@ -6,12 +6,12 @@ that encodes once is never held up, and a long job or a loop ends on the fastest
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.types import NotCompiledError, Response, Result, may_compile
+from gpu_mte.backends.types import NotCompiledError, Result, SweepJob, Sweeps, may_compile
 from gpu_mte.sharing import cached_property
 
 SECONDS_TO_LOAD = 0.6
@@ -23,7 +23,7 @@ SWEEPS_SAVE_PER_VALUE = 1.5e-7
 
 _IN_PLACE = {"sum_other_folds", "pool_other_folds", "sum_others_and_profile"}
 """These change their input, so they cannot start again in NumPy. Their inner steps are handed on one at a time."""
-_NOT_COMPILED = {"class_numbers", "lazy_folds", "sort_integers"}
+_NOT_COMPILED = {"class_numbers", "count_earlier", "lazy_folds", "sort_integers"}
 """Compiling would not save the time that these take themselves, so it is not counted."""
 
 
@@ -49,11 +49,13 @@ class AutoBackend(Backend):
         """Says "numba" if every step so far has run compiled."""
         return "numba" if self._used == {"numba"} else "numpy"
 
-    def sweeps(self, rates: Sequence[float], labels: Sequence[Response], n_keys: int) -> Any:
+    def sweeps(self, job: SweepJob) -> Sweeps | None:
         """They replace many steps, so a job takes them at its start or not at all. What it forgoes counts next time."""
-        saved = len(labels[0].values) * len(labels) * n_keys * len(rates) * SWEEPS_SAVE_PER_VALUE
+        if not job.suits_host_loops:
+            return None
+        saved = len(job.timeline.ticks) * len(job.targets) * job.n_keys * len(job.rates) * SWEEPS_SAVE_PER_VALUE
         self._expected_seconds = max(self._expected_seconds, _Account.seconds_without_sweeps + saved)
-        sweeps = self.delegate(lambda chosen: chosen.sweeps(rates, labels, n_keys))
+        sweeps = self.delegate(lambda chosen: chosen.sweeps(job))
         _Account.seconds_without_sweeps += saved * (sweeps is None)
         return sweeps
 

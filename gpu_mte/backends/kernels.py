@@ -54,7 +54,7 @@ class Backend:
     running_sums = time.running_sums
     running_minima = time.running_minima
     running_quantiles = time.running_quantiles
-    past = time.past
+    count_earlier = time.count_earlier
     sweeps = time.sweeps
 
     effect_sums = effects.effect_sums

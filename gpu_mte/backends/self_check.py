@@ -97,11 +97,6 @@ def _job(backend: Backend) -> Iterator[tuple[str, Array]]:
     overall = backend.running_sums(None, 1, numbers, None, Decay(ages, ages))[1:]
     yield "running sums", by_key
     priors = overall[:, 1:] / overall[:, :1]
-    if backend.on_device:  # Its short cut must give the same again.
-        past, stops = backend.past(ages, 0), [_N_ROWS // 2, _N_ROWS]
-        by_key = past.by_key(codes, size, response, 1.0, stops, prior[:1], 1.0).sums[:, 0]
-        priors = past.overall(numbers, 1.0, stops).priors[1:]
-    yield "sums in time", by_key
     yield "priors in time", priors
 
     true, predicted = move(ids % 7), move(ids % 3)

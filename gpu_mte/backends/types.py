@@ -1,9 +1,12 @@
 """What kernels take and return."""
 
+from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from gpu_mte.arrays import Array, Values
+from gpu_mte.arrays import Array, Values, namespace
+from gpu_mte.sharing import cached_property
 
 UNKNOWN = 0
 """The code of a key that is not in the vocabulary."""
@@ -18,6 +21,10 @@ MAX_FOLDS = 64
 SIZE_BINS = 2048
 SIZE_BIN_SHIFT = 47
 SIZE_BIN_ZERO = (1023 - 16) << 5
+ROUNDING_MARGIN = 1 + 2.0**-36
+"""Faded weights are raised by this before a strength is estimated. Whole half-lives make weights that lie exactly
+between two size bins, and rounding would decide which one they join."""
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -125,3 +132,151 @@ class LazyFolds(Protocol):
 
     def sums(self, codes: Array | None, size: int, response: Response) -> Array:
         """`compact_sums` by these folds, or `group_sums` where `codes` is None."""
+
+
+@dataclass(frozen=True)
+class Order:
+    rows: Array | None = None
+    """The input rows, first to last. None if they are in order already."""
+
+    @cached_property
+    def positions(self) -> Array | None:
+        """Where each input row stands in the order."""
+        if self.rows is None:
+            return None
+        xp = namespace(self.rows)
+        positions = xp.empty(len(self.rows), dtype="int32")
+        positions[self.rows] = xp.arange(len(self.rows), dtype="int32")
+        return positions
+
+    def arrange(self, values: Array | None) -> Array:
+        return values if self.rows is None or values is None else values.take(self.rows, axis=0)
+
+    def arrange_response(self, response: Response) -> Response:
+        return Response(self.arrange(response.values), self.arrange(response.weights), response.n_classes)
+
+    def restore(self, values: Array) -> Array:
+        return values if self.positions is None else values.take(self.positions, axis=0)
+
+
+@dataclass(frozen=True)
+class Queue:
+    """Rows in the order in which they fall due. Times are floats: ticks since the timeline's origin."""
+
+    order: Order
+    times: Array
+    stamps: Array
+    """The latest time so far, as of which sums are weighed once a row has joined them."""
+
+    def pre_faded(self, response: Response, rate: float) -> Response:
+        """Of rows in this order, weighed as of their stamps. `rate` is in half-lives per tick."""
+        if self.stamps is self.times or not rate:
+            return response
+        return response.scaled(namespace(self.times).exp2((self.times - self.stamps) * rate))
+
+    def label_stamps(self, weights: Array | None) -> Array:
+        """`stamps` that move on only at rows with a label, so that rows without one do not fade the prior away."""
+        if weights is None:
+            return self.stamps
+        xp = namespace(weights)
+        is_labelled = weights > 0
+        return xp.concatenate([xp.zeros(1), self.stamps[is_labelled]]).take(is_labelled.cumsum(dtype="int32"))
+
+
+class Timeline(Protocol):
+    """What sweeps read of the rows' times. `encoding/schemes/timeline.py` describes each, and makes it on demand."""
+
+    backend: Any
+    is_plain: bool
+
+    @property
+    def order(self) -> Order: ...
+    @property
+    def ticks(self) -> Array: ...
+    @property
+    def cutoff_times(self) -> Array: ...
+    @property
+    def seen(self) -> Queue: ...
+    @property
+    def labels(self) -> Queue: ...
+    @property
+    def n_seen(self) -> Array | None: ...
+    @property
+    def n_usable(self) -> Array | None: ...
+    def first_rows(self, reach: Array | None, stops: list[int]) -> list[int]: ...
+
+
+class SweptTarget(NamedTuple):
+    labels: Response
+    """In the order in which they become usable."""
+    is_amount: bool
+    prior: Array | None
+    """(width,), or None for the mean of the labels that a row may use."""
+    stops: list[int]
+    """Numbers of labels. A new "bayes" strength is estimated at each but the last, which is for the fitted sums."""
+
+
+class SweepJob(NamedTuple):
+    timeline: Timeline
+    targets: Sequence[SweptTarget]
+    rates: Sequence[float]
+    """Half-lives per tick, or a single 0 for no fading."""
+    strength: float
+    """Until the first is estimated."""
+    n_keys: int
+    has_activity: bool
+    """Whether rows need their key's count, recent counts or idle time."""
+    row_weights: Array | None
+    """What each row adds to those counts, in input order."""
+    tick_in_seconds: float
+
+    @property
+    def suits_host_loops(self) -> bool:
+        """One plain running sum has a quicker loop, and the loops are unrolled for each half-life."""
+        return (any(self.rates) or self.has_activity) and len(self.rates) <= 16
+
+
+class MeansOut(Protocol):
+    """Where a key's means of one target go. Each array has a row for each half-life, and rows in input order."""
+
+    @property
+    def values(self) -> Array:
+        """float64 (half-lives * width, rows), to fill in."""
+
+    @property
+    def is_known(self) -> Array | None:
+        """(half-lives, rows), to fill in: whether a row's category has any weight that it may use."""
+
+    @property
+    def toward(self) -> Array | None:
+        """Like `values`: what each row shrinks to, in place of the prior."""
+
+
+class SweptKey(NamedTuple):
+    """A key's sums at the last stop."""
+
+    totals: Sequence[Sequence[Array]]
+    """For each target and half-life, (size, 1 + width)."""
+    strengths: Sequence[Sequence[Array]]
+    """Likewise (width,): the last that were estimated."""
+    counts: Array | None = None
+    """Unless the sweep did not count the rows."""
+    recent: Array | None = None
+    idle: Array | None = None
+
+
+class Sweeps(Protocol):
+    """Means in time, without a table of sums for each row. Sums at a stop are weighed as of its last label."""
+
+    def overall(self, target: int) -> Array:
+        """(half-lives, stops, channels): the weight and sums of all labels, and the spread of amounts. Call first."""
+
+    def encode_key(
+        self, codes: Array, size: int, first_used: int, centres: Sequence[tuple[Array, Array]],
+        means: Sequence[MeansOut | None], activity: Sequence[Array | None],
+    ) -> SweptKey:  # fmt: skip
+        """Fill in `means` for each target, and `activity`: the count, recent counts and idle time, as (columns, rows).
+
+        Rows with codes below `first_used` get the prior. A target's `centres` are the arguments of `size_profile` and
+        `likeliest_strength` at its checkpoints, each (half-lives, checkpoints, width).
+        """

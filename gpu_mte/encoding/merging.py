@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import FIRST, Backend, NumpyBackend, Response
+from gpu_mte.backends import FIRST, ROUNDING_MARGIN, Backend, NumpyBackend, Response
 from gpu_mte.data.column import Column
 from gpu_mte.encoding.accumulators import Summary, Unmergeable
 from gpu_mte.encoding.evidence import choose_strength, strength_of_absent_class
 from gpu_mte.encoding.keys.base import Codebook, Key, Recodings
 from gpu_mte.encoding.schema import Schema
-from gpu_mte.encoding.schemes.timed_sums import ROUNDING_MARGIN, TimedSums
-from gpu_mte.encoding.schemes.timeline import CHECKPOINT_WEIGHTS, Timeline
+from gpu_mte.encoding.schemes.timeline import CHECKPOINT_WEIGHTS, TimedSums, Timeline
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums, State
 from gpu_mte.encoding.targets import Target, TargetSpec, match_targets, unite_targets
@@ -300,7 +299,7 @@ def merge_settled(a: State, b: State, backend: Backend) -> State:
 
 def _with_summed(state: State, is_summed: Array, backend: Backend) -> State:
     history = history_of(state)
-    summed = TimedSums(history.rows, is_summed, state.settings, backend)
+    summed = TimedSums(history.rows, backend.xp.flatnonzero(~is_summed), state.settings, backend)
     assert summed.waiting_rows is not None
 
     def sum_key(key: Key) -> KeySums:

@@ -12,7 +12,7 @@ from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.naming import output_names
 from gpu_mte.encoding.output import Features, Layout
 from gpu_mte.encoding.schemes import choose_scheme, choose_totals
-from gpu_mte.encoding.schemes.base import Encodes, Totals
+from gpu_mte.encoding.schemes.base import Scheme, Totals
 from gpu_mte.encoding.state import KeySums, State
 
 
@@ -25,7 +25,7 @@ def fit(batch: Batch, verbose: bool = False, totals: Totals | None = None) -> St
     return _fit_each_key(totals, sum_key, verbose)
 
 
-def fit_transform(batch: Batch, verbose: bool = False, scheme: Encodes | None = None) -> tuple[State, Array]:
+def fit_transform(batch: Batch, verbose: bool = False, scheme: Scheme | None = None) -> tuple[State, Array]:
     """The state, and the encodings as (output columns, rows)."""
     schema, settings = batch.schema, batch.settings
     output_names(schema, settings, batch.specs)  # Refuses bad names before the work is done.

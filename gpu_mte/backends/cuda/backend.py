@@ -12,7 +12,6 @@ from gpu_mte.backends.cuda import sums as tables
 from gpu_mte.backends.cuda.folds import LazyDeal, Strata
 from gpu_mte.backends.cuda.launch import launch, packed
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.past import Past
 from gpu_mte.backends.types import Decay, KeyIndex, LazyFolds, Parent, Response, Smoothing
 
 OLDEST_CUPY = "14.0.1"
@@ -26,6 +25,8 @@ class CupyBackend(Backend):
     on_device = True
     xp = cupy
 
+    count_earlier = scan.count_earlier
+    sweeps = scan.sweeps
     count_matrix = counting.count_matrix
     count_margins = counting.count_margins
     count_columns = counting.count_columns
@@ -143,9 +144,6 @@ class CupyBackend(Backend):
         readers: Array | None = None,
     ) -> Array:
         return scan.running_sums(codes, response, usable, decay, readers)
-
-    def past(self, ticks: Array, delay: int) -> Past:
-        return scan.DevicePast(ticks, delay)
 
     def effect_sums(
         self, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array, intercepts: Array

@@ -1,13 +1,15 @@
 """Sums over earlier rows on the device; `scan.cu` has the method."""
 
+from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import cupy
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import launch, packed, packed_response
-from gpu_mte.backends.past import KeyPast, OverallPast
-from gpu_mte.backends.types import SIZE_BINS, Decay, Response
+from gpu_mte.backends.kernels import Backend
+from gpu_mte.backends.types import ROUNDING_MARGIN, SIZE_BINS, Decay, MeansOut, Response, SweepJob, Sweeps, SweptKey
 
 MOST_RUNS = 2**18
 _SHORTEST_RUN = 4
@@ -50,42 +52,81 @@ def running_sums(
     return sums
 
 
-class DevicePast:
-    """The `Past` of `backends/past.py`."""
+def count_earlier(backend: Backend, ticks: Array, delay: int) -> Array | None:
+    counts = cupy.empty(len(ticks), dtype="int32")
+    launch("scan.cu", "count_usable", len(ticks), packed(ticks), len(ticks), delay, counts, item=ticks.dtype)
+    return counts
 
-    def __init__(self, ticks: Array, delay: int) -> None:
-        is_sorted = bool((ticks[1:] >= ticks[:-1]).all())
-        self.rows = None if is_sorted else cupy.argsort(ticks, kind="stable").astype("int32")
-        self.ticks = packed(ticks) if is_sorted else ticks.take(self.rows)
-        self.n_usable = cupy.empty(len(ticks), dtype="int32")
-        launch("scan.cu", "count_usable", len(ticks), self.ticks, len(ticks), delay, self.n_usable, item=ticks.dtype)
 
-    def overall(self, labels: Response, rate: float, stops: list[int]) -> OverallPast:
-        n_rows, n_stops, ends = len(self.ticks), len(stops), cupy.asarray(stops, dtype="int64")
-        scan = self._scan(None, labels, rate)
-        priors, phases = cupy.empty((n_rows, labels.width)), cupy.empty(n_rows, dtype="uint8")
-        sums, squares = cupy.empty((n_stops, 1 + labels.width)), None
-        scan.launch("read_priors", scan.n_threads, self.n_usable, self.rows, ends, n_stops, priors, phases, sums)
-        if labels.values.dtype.kind == "f":
-            squares = cupy.zeros((n_stops, 1))
-            scan.launch("square_stops", n_rows, ends, n_stops, sums, squares)
-        return OverallPast(priors, phases, sums, squares)
+def sweeps(backend: Backend, job: SweepJob) -> Sweeps | None:
+    """For the usual job: no weights, no statistics of a key's own, and labels that fall due in order of time."""
+    has_weights = any(target.labels.weights is not None for target in job.targets)
+    return _Sweeps(backend, job) if job.timeline.is_plain and not job.has_activity and not has_weights else None
 
-    def by_key(
-        self, codes: Array, size: int, labels: Response, rate: float, stops: list[int], centres: Array, margin: float
-    ) -> KeyPast:
-        n_rows, width, tags = len(codes), labels.width, sorted_tags(codes, self.rows)
-        scan = self._scan(tags, labels, rate)
-        totals, counts = cupy.empty((size, 1, 1 + width)), cupy.empty(size)
-        profile = cupy.zeros((len(stops) - 1, SIZE_BINS, 2 + width))
-        ends, factor = cupy.asarray(stops, dtype="int64"), cupy.asarray([margin], dtype="float64")
-        outputs = (totals, counts, factor, packed(centres, "float64"), profile)
-        scan.launch("read_stops", size * width, size, ends, len(stops), *outputs)
-        sums = cupy.empty((n_rows, 1, 1 + width))
-        scan.launch(
-            "read_sums", scan.n_threads, tags, n_rows, self.n_usable, self.ticks if rate else None, self.rows, sums
-        )
-        return KeyPast(sums, profile, totals, counts)
+
+class _Sweeps:
+    """See `Sweeps`. Each key is sorted once, and scanned for each target and half-life."""
+
+    def __init__(self, backend: Backend, job: SweepJob) -> None:
+        self._backend, self._job, self._ticks = backend, job, packed(job.timeline.ticks)
+        self._rows, self._n_usable = job.timeline.order.rows, job.timeline.n_usable
+        self._stops = [cupy.asarray(target.stops, dtype="int64") for target in job.targets]
+        self._margin = cupy.asarray([ROUNDING_MARGIN if any(job.rates) else 1.0], dtype="float64")
+        # In input order: each row's prior under each half-life, and how many checkpoints it may use.
+        self._priors: dict[int, Array] = {}
+        self._phases: dict[int, Array] = {}
+
+    def overall(self, target: int) -> Array:
+        (labels, is_amount, *_), rates, stops = self._job.targets[target], self._job.rates, self._stops[target]
+        n_rows, n_stops = len(self._ticks), len(stops)
+        priors = self._priors[target] = cupy.empty((len(rates), n_rows, labels.width))
+        phases = self._phases[target] = cupy.empty(n_rows, dtype="uint8")
+        sums = cupy.empty((len(rates), n_stops, 1 + labels.width))
+        squares = cupy.zeros((len(rates), n_stops, 1)) if is_amount else None
+        for h, rate in enumerate(rates):
+            scan, outputs = self._scan(None, labels, rate), (priors[h], phases, sums[h])
+            scan.launch("read_priors", scan.n_threads, self._n_usable, self._rows, stops, n_stops, *outputs)
+            if squares is not None:
+                scan.launch("square_stops", n_rows, stops, n_stops, sums[h], squares[h])
+        return sums if squares is None else cupy.concatenate([sums, squares], axis=2)
+
+    def encode_key(
+        self, codes: Array, size: int, first_used: int, centres: Sequence[tuple[Array, Array]],
+        means: Sequence[MeansOut | None], activity: Sequence[Array | None],
+    ) -> SweptKey:  # fmt: skip
+        tags, counts = sorted_tags(codes, self._rows), cupy.empty(size)
+        totals, strengths = [list[Array]() for _ in means], [list[Array]() for _ in means]
+        for (target, out), (h, rate) in product(enumerate(means), enumerate(self._job.rates)):
+            labels, stops, (mean, squares) = self._job.targets[target].labels, self._stops[target], centres[target]
+            scan, width = self._scan(tags, labels, rate), labels.width
+            total, profile = cupy.empty((size, 1 + width)), cupy.zeros((len(stops) - 1, SIZE_BINS, 2 + width))
+            outputs = (total, counts, self._margin, packed(mean[h], "float64"), profile)
+            scan.launch("read_stops", size * width, size, stops, len(stops), *outputs)
+            by_phase = cupy.full((1, width), self._job.strength)
+            if len(profile):
+                by_phase = cupy.concatenate([by_phase, self._backend.likeliest_strength(profile, squares[h])])
+            totals[target].append(total)
+            strengths[target].append(by_phase[-1])
+            if out is not None:
+                sums = cupy.empty((len(codes), 1, 1 + width))
+                reading = (tags, len(codes), self._n_usable, self._ticks if rate else None, self._rows)
+                scan.launch("read_sums", scan.n_threads, *reading, sums)
+                if first_used:
+                    sums *= (codes >= first_used)[:, None, None]
+                self._write_means(target, h, sums, by_phase, out)
+        return SweptKey(totals, strengths, counts)
+
+    def _write_means(self, target: int, h: int, sums: Array, strengths: Array, out: MeansOut) -> None:
+        fixed, width = self._job.targets[target].prior, strengths.shape[1]
+        columns, phases = slice(h * width, (h + 1) * width), self._phases[target] if len(strengths) > 1 else None
+        prior, by_row = self._priors[target][h], True
+        if out.toward is not None:
+            prior = out.toward[columns].T
+        elif fixed is not None:
+            prior, by_row = cupy.zeros(strengths.shape) + fixed, False
+        self._backend.smoothed_means(sums, None, phases, prior, by_row, strengths, out.values[columns])
+        if out.is_known is not None:
+            out.is_known[h] = sums[:, 0, 0] > 0
 
     def _scan(self, tags: Array | None, labels: Response, rate: float) -> Scan:
-        return Scan(tags, labels, self.ticks if rate else None, rate)
+        return Scan(tags, labels, self._ticks if rate else None, rate)

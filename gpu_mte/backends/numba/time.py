@@ -6,7 +6,9 @@ which all keys share. Only a cell that was last changed in another epoch is resc
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +18,23 @@ from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numba.jit import AHEAD, CACHED, frozen, helper, kernel, prefetch
 from gpu_mte.backends.numpy import time as reference
 from gpu_mte.backends.threads import Threads, blocks
-from gpu_mte.backends.types import UNKNOWN, Response, Window
+from gpu_mte.backends.types import (
+    ROUNDING_MARGIN,
+    UNKNOWN,
+    MeansOut,
+    Response,
+    SweepJob,
+    Sweeps,
+    SweptKey,
+    SweptTarget,
+    Window,
+)
+from gpu_mte.limits import MOST_HALF_LIVES
 
 _HALF_LIVES_IN_EPOCH = 512
 _EPOCHS_LOOKED_UP = 256
+_LARGEST_SQUARES = 1e140
+"""The total weight times the largest squared target must be under this, to leave room for growth in float64."""
 _NO_INTEGERS, _NO_CODES, _NO_NUMBERS = (frozen(np.empty(0, dtype)) for dtype in ("int64", "int32", "float64"))
 _NO_COLUMNS, _NO_FLAGS = np.empty((0, 0)), np.empty((0, 0), dtype=bool)
 _NO_READING = _NO_CODES, _NO_NUMBERS, frozen(_NO_COLUMNS), _NO_INTEGERS, 0, 0
@@ -36,27 +51,138 @@ Readers = tuple[Array, Growth, Array | None]
 """Their codes, their cut-offs, and how many of the sweep's rows each may use. None: as many as precede it."""
 
 
-class Sweeps:
-    LARGEST_SQUARES = 1e140
-    """The total weight times the largest squared target must be under this, to leave room for growth in float64."""
+def sweeps(backend: Backend, job: SweepJob) -> Sweeps | None:
+    if not job.suits_host_loops:
+        return None
+    loops = _Loops(job.rates, job.targets, backend.threads)
+    for labels, is_amount, *_ in job.targets:
+        largest = max(1.0, float(labels.values.max()), -float(labels.values.min())) if is_amount else 1.0
+        weight = len(labels.values) if labels.weights is None else float(labels.weights.sum())
+        if weight * largest * largest >= _LARGEST_SQUARES:
+            return None
+    if job.row_weights is not None and job.row_weights.sum() >= _LARGEST_SQUARES:
+        return None
+    return _Sweeps(job, loops)
 
-    def __init__(self, rates: Sequence[float], labels: Sequence[Response], threads: Threads) -> None:
-        """`rates` are in half-lives per tick, and 0 for no fading. `labels` are of the kinds that will be swept."""
+
+class _Sweeps:
+    """See `Sweeps`. Rows are written in order of time, and then put back in input order."""
+
+    def __init__(self, job: SweepJob, loops: "_Loops") -> None:
+        self._job, self._loops, self._timeline = job, loops, job.timeline
+        self._backend, seen, queue = job.timeline.backend, job.timeline.seen, job.timeline.labels
+        self._seen = loops.growth(seen.times)
+        self._labelled = self._seen if queue is seen else loops.growth(queue.times)
+        cutoffs = job.timeline.cutoff_times
+        self._cutoffs = self._seen if cutoffs is seen.times else loops.growth(cutoffs)
+        self._n_summed = job.targets[0].stops[-1]
+        self._last_summed = float(queue.stamps[self._n_summed - 1]) if self._n_summed else 0.0
+        self._labels = [target.labels._replace(values=_as_swept(target.labels)) for target in job.targets]
+        self._stops = [list(zip(target.stops, self._times_of_stops(target), strict=True)) for target in job.targets]
+
+    def overall(self, target: int) -> Array:
+        has_spread = self._job.targets[target].is_amount
+        sweep = _LabelSweep(self._loops, None, 1, self._labelled, self._labels[target], has_spread)
+        return np.concatenate([sweep.sums_at(*stop) for stop in self._stops[target]], axis=1)
+
+    def encode_key(
+        self, codes: Array, size: int, first_used: int, centres: Sequence[tuple[Array, Array]],
+        means: Sequence[MeansOut | None], activity: Sequence[Array | None],
+    ) -> SweptKey:  # fmt: skip
+        order, label_order = self._timeline.order, self._timeline.labels.order
+        reading = order.arrange(codes)
+        key = reading, reading if label_order is order else label_order.arrange(codes), size
+        steps: list[Callable[[], Any]] = [
+            partial(self._write_means, *key, first_used, target, centres[target], out)
+            for target, out in enumerate(means)
+        ]
+        if self._job.has_activity:
+            steps.append(partial(self._write_activity, *key, activity))
+        found = self._backend.map(lambda step: step(), steps)
+        totals, strengths = zip(*found[: len(means)], strict=True)
+        return SweptKey(totals, strengths, *(found[-1] if self._job.has_activity else ()))
+
+    def _times_of_stops(self, target: SweptTarget) -> list[list[float]]:
+        """As of which the sums at each stop are weighed, for each half-life."""
+        queue, rates, weights, newest = self._timeline.labels, self._job.rates, target.labels.weights, self._last_summed
+        if weights is not None:  # Rows without a target must not fade the others away.
+            newest = queue.times[: self._n_summed].max(where=weights[: self._n_summed] > 0, initial=0.0)
+        last = [min(self._last_summed, newest + MOST_HALF_LIVES / rate) if rate else newest for rate in rates]
+        return [*([queue.stamps[stop - 1]] * len(rates) for stop in target.stops[:-1]), last]
+
+    def _write_means(
+        self, reading: Array, joining: Array, size: int, first_used: int, target: int, centres: tuple[Array, Array],
+        out: MeansOut | None,
+    ) -> tuple[Array, Array]:  # fmt: skip
+        """Returns the totals and the strengths. The sweep pauses at each checkpoint for a new strength."""
+        timeline, backend, rates, labels = self._timeline, self._backend, self._job.rates, self._labels[target]
+        sweep = _LabelSweep(self._loops, joining, size, self._labelled, labels, False)
+        readers, (*checkpoints, last) = (reading, self._cutoffs, timeline.n_usable), self._stops[target]
+        strengths = np.full((len(rates), labels.width), self._job.strength)
+        if out is not None:
+            values, is_known = map(self._ordered_space, (out.values, out.is_known))
+            toward = self._toward(out, self._job.targets[target].prior)
+        starts = timeline.first_rows(timeline.n_usable, [stop for stop, _ in checkpoints])
+        for phase, rows in enumerate(pairwise([0, *starts, len(reading)])):
+            if phase:
+                sums = sweep.sums_at(*checkpoints[phase - 1], ROUNDING_MARGIN if any(rates) else 1.0, only_used=True)
+                mean, squares = (part[:, phase - 1] for part in centres)
+                profiles = [backend.size_profile(own[:, None], mean[h : h + 1]) for h, own in enumerate(sums)]
+                strengths = backend.likeliest_strength(np.concatenate(profiles), squares)
+            if out is not None:
+                sweep.write_means(readers, slice(*rows), first_used, strengths, toward, values, is_known)
+        if out is not None:
+            self._restore((values, is_known), (out.values, out.is_known))
+        return sweep.sums_at(*last), strengths
+
+    def _toward(self, out: MeansOut, prior: Array | None) -> Array | None:
+        rows = self._timeline.order.rows
+        if out.toward is not None:
+            return out.toward if rows is None else out.toward.take(rows, axis=1)
+        return None if prior is None else np.tile(prior, len(self._job.rates)).reshape(-1, 1)
+
+    def _write_activity(
+        self, reading: Array, joining: Array, size: int, activity: Sequence[Array | None]
+    ) -> tuple[Array, Array, Array]:
+        """Returns the counts, recent counts and idle times at the last stop."""
+        timeline, weights, tick = self._timeline, self._job.row_weights, self._job.tick_in_seconds
+        outs, readers = [self._ordered_space(part) for part in activity], (reading, self._cutoffs, timeline.n_seen)
+        sweep = summed = _RowSweep(self._loops, reading, size, self._seen, timeline.order.arrange(weights))
+        if timeline.labels is not timeline.seen:
+            summed = _RowSweep(self._loops, joining, size, self._labelled, timeline.labels.order.arrange(weights))
+        (turn,) = timeline.first_rows(timeline.n_seen, [self._n_summed])
+        sweep.write_activity(readers, slice(0, turn), self._seen.times, tick, outs)
+        counts, recent, idle = summed.activity_at(self._n_summed, self._last_summed)
+        sweep.write_activity(readers, slice(turn, len(reading)), self._seen.times, tick, outs)
+        self._restore(outs, activity)
+        return counts, recent, idle * tick
+
+    def _ordered_space(self, columns: Array | None) -> Array | None:
+        return columns if columns is None or self._timeline.order.rows is None else np.empty_like(columns)
+
+    def _restore(self, ordered: Sequence[Array | None], spaces: Sequence[Array | None]) -> None:
+        for columns, space in zip(ordered, spaces, strict=True):
+            if columns is not None and space is not None and columns is not space:
+                for values, out in zip(columns, space, strict=True):
+                    out[...] = self._backend.take(values, self._timeline.order.positions)
+
+
+class _Loops:
+    """The epochs of some half-lives, and the loops for that many."""
+
+    def __init__(self, rates: Sequence[float], targets: Sequence[SweptTarget], threads: Threads) -> None:
         self.rates, self._threads = np.array(rates, dtype="float64"), threads
         # A power of two makes the start of an epoch exact.
         self._epoch = 2.0 ** math.floor(math.log2(_HALF_LIVES_IN_EPOCH / max(*rates, 1e-300)))
         spans = self.rates * self._epoch
-        self.fading = (
-            tuple(spans.tolist()),
-            np.exp2(-np.outer(np.arange(_EPOCHS_LOOKED_UP), spans) / 2),
-            1 / self._epoch,
-        )
-        once = self.moments(np.zeros(1))  # Loads or compiles the loops now, while `auto` can still choose otherwise.
-        self.of_rows(_NO_CODES, 1, once, None).activity_at(0, 0.0)
-        for own in labels:
-            self.of_labels(None, 1, once, own.take(slice(0))).sums_at(0, [0.0] * len(rates))
+        roots = np.exp2(-np.outer(np.arange(_EPOCHS_LOOKED_UP), spans) / 2)
+        self.fading = tuple(spans.tolist()), roots, 1 / self._epoch
+        once = self.growth(np.zeros(1))  # Loads or compiles the loops now, while `auto` can still choose otherwise.
+        _RowSweep(self, _NO_CODES, 1, once, None).activity_at(0, 0.0)
+        for target in targets:
+            _LabelSweep(self, None, 1, once, target.labels.take(slice(0)), False).sums_at(0, [0.0] * len(rates))
 
-    def moments(self, times: Array) -> Growth:
+    def growth(self, times: Array) -> Growth:
         growth = np.empty((len(self.rates), len(times)))
 
         def grow(rows: slice) -> None:
@@ -67,14 +193,6 @@ class Sweeps:
         self._threads.map(grow, blocks(len(times), 2**15))
         return Growth(frozen(times), frozen(growth))
 
-    def of_labels(
-        self, codes: Array | None, size: int, moments: Growth, labels: Response, with_spread: bool = False
-    ) -> "LabelSweep":
-        return LabelSweep(self, codes, size, moments, labels, with_spread)
-
-    def of_rows(self, codes: Array, size: int, moments: Growth, weights: Array | None) -> "RowSweep":
-        return RowSweep(self, codes, size, moments, weights)
-
     def faded(
         self, cells: Array, first: int, n_channels: int, times: Sequence[float], margin: float, skips_empty: bool
     ) -> Array:
@@ -84,7 +202,7 @@ class Sweeps:
         return out[:, : max(1, copy_faded(cells, first, *self.fading[:2], epoch, factors, skips_empty, out))]
 
 
-class LabelSweep:
+class _LabelSweep:
     """Adds labels to their codes' cells, in order, and to a last cell for all rows.
 
     For each half-life a cell has a weight and a sum for each target column. Without codes there is only that last
@@ -92,13 +210,13 @@ class LabelSweep:
     """
 
     def __init__(
-        self, sweeps: Sweeps, codes: Array | None, size: int, moments: Growth, labels: Response, with_spread: bool
+        self, loops: _Loops, codes: Array | None, size: int, growth: Growth, labels: Response, with_spread: bool
     ) -> None:
-        self._sweeps, self._n_added, self._size, self._n_channels = sweeps, 0, size, 1 + labels.width + with_spread
-        self._table = np.zeros((size + (codes is not None), 1 + len(sweeps.rates) * self._n_channels))
+        self._loops, self._n_added, self._size, self._n_channels = loops, 0, size, 1 + labels.width + with_spread
+        self._table = np.zeros((size + (codes is not None), 1 + len(loops.rates) * self._n_channels))
         self._codes = _or(codes, _NO_CODES)
-        rows = self._codes, *moments, _as_swept(labels), _or(labels.weights, _NO_NUMBERS)
-        self._fixed = self._table.reshape(-1), *sweeps.fading, labels.n_classes or None, with_spread, *rows
+        rows = self._codes, *growth, _as_swept(labels), _or(labels.weights, _NO_NUMBERS)
+        self._fixed = self._table.reshape(-1), *loops.fading, labels.n_classes or None, with_spread, *rows
 
     def write_means(
         self,
@@ -119,25 +237,25 @@ class LabelSweep:
         self._run(0, *_reading(readers, rows), *smoothing, out, _NO_FLAGS if is_known is None else is_known)
 
     def sums_at(self, stop: int, times: Sequence[float], margin: float = 1.0, only_used: bool = False) -> Array:
-        """`Sweeps.faded` of the first `stop` labels, times `margin`: for each code, or for those that have a label."""
+        """`_Loops.faded` of the first `stop` labels, times `margin`: for each code, or for those that have a label."""
         self._run(stop, *_NO_READING, 0, _NO_NUMBERS, frozen(_NO_COLUMNS), _NO_COLUMNS, _NO_FLAGS)
         cells = self._table[: self._size]
         if only_used and 32 * stop < self._size:
             cells = cells.take(np.unique(self._codes[:stop]), axis=0)
-        return self._sweeps.faded(cells, 1, self._n_channels, times, margin, only_used)
+        return self._loops.faded(cells, 1, self._n_channels, times, margin, only_used)
 
     def _run(self, stop: int, *reading: Any) -> None:
         self._n_added = sweep_labels(*self._fixed, self._n_added, stop, *reading)
 
 
-class RowSweep:
+class _RowSweep:
     """Likewise for rows, targets aside. A cell has their weight, the latest time, and the weight by each half-life."""
 
-    def __init__(self, sweeps: Sweeps, codes: Array, size: int, moments: Growth, weights: Array | None) -> None:
-        self._sweeps, self._n_added = sweeps, 0
-        self._table = np.zeros((size, RECENT + len(sweeps.rates)))
+    def __init__(self, loops: _Loops, codes: Array, size: int, growth: Growth, weights: Array | None) -> None:
+        self._loops, self._n_added = loops, 0
+        self._table = np.zeros((size, RECENT + len(loops.rates)))
         self._table[:, LATEST] = np.nan
-        self._fixed = self._table.reshape(-1), *sweeps.fading, frozen(codes), *moments, _or(weights, _NO_NUMBERS)
+        self._fixed = self._table.reshape(-1), *loops.fading, frozen(codes), *growth, _or(weights, _NO_NUMBERS)
 
     def write_activity(
         self, readers: Readers, rows: slice, times: Array, tick: float, outs: Sequence[Array | None]
@@ -152,7 +270,7 @@ class RowSweep:
     def activity_at(self, stop: int, time: float) -> tuple[Array, Array, Array]:
         """Each code's count, recent counts and idle ticks, of the first `stop` rows and as of `time`."""
         self._run(stop, *_NO_READING, _NO_NUMBERS, 1.0, _NO_COLUMNS, _NO_COLUMNS, _NO_COLUMNS)
-        recent = self._sweeps.faded(self._table, RECENT, 1, [time] * len(self._sweeps.rates), 1.0, False)[..., 0]
+        recent = self._loops.faded(self._table, RECENT, 1, [time] * len(self._loops.rates), 1.0, False)[..., 0]
         return self._table[:, COUNT].copy(), recent, time - self._table[:, LATEST]
 
     def _run(self, stop: int, *reading: Any) -> None:
@@ -171,10 +289,6 @@ def _or(array: Array | None, empty: Array) -> Array:
 def _reading(readers: Readers, rows: slice) -> tuple[Any, ...]:
     codes, cutoffs, usable = readers
     return frozen(codes), *cutoffs, _or(usable, _NO_INTEGERS), rows.start, rows.stop
-
-
-def sweeps(backend: Backend, rates: Sequence[float], labels: Sequence[Response], n_keys: int) -> Any:
-    return Sweeps(rates, labels, backend.threads)
 
 
 # The loops. Tables are flat, and a cell begins with the number of its epoch. An empty array stands for None, so that a

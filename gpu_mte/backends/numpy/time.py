@@ -7,24 +7,33 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends.numpy.keys import stable_order
 from gpu_mte.backends.numpy.sums import divide
-from gpu_mte.backends.types import Decay, Response, Window
+from gpu_mte.backends.types import Decay, Response, SweepJob, Sweeps, Window
 from gpu_mte.limits import MOST_HALF_LIVES
 
 if TYPE_CHECKING:
     from gpu_mte.backends.kernels import Backend
 
 
-def past(backend: "Backend", ticks: Array, delay: int) -> Any:
-    """The `Past` of rows at these int64 or float64 times, or None if the backend has no such short cut."""
+def sweeps(backend: "Backend", job: SweepJob) -> Sweeps | None:
+    """A fused way to the means that `running_sums` and `smoothed_means` would give, or None if there is none."""
     return None
 
 
-def sweeps(backend: "Backend", rates: Sequence[float], labels: Sequence[Response], n_keys: int) -> Any:
-    """`Sweeps` for these half-lives per tick and targets, or None if the backend has no such short cut."""
-    return None
+def count_earlier(backend: "Backend", ticks: Array, delay: int) -> Array | None:
+    """For each sorted int64 or float64 time, how many are earlier, by at least `delay`. Floats take no delay.
+
+    None may stand for 0, 1, 2...
+    """
+    if delay:
+        return np.searchsorted(np.minimum(ticks, 2**63 - 1 - delay) + delay, ticks, side="right")
+    is_new = np.ones(len(ticks), dtype=bool)
+    is_new[1:] = ticks[1:] != ticks[:-1]
+    return None if is_new.all() else np.flatnonzero(is_new).take(is_new.cumsum(dtype="int32") - 1)
 
 
 def running_sums(

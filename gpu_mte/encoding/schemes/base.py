@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from gpu_mte.arrays import Array
-from gpu_mte.backends import UNKNOWN, Backend, Response
+from gpu_mte.backends import UNKNOWN, Backend, Order, Response, scramble
 from gpu_mte.encoding.accumulators import Accumulator, Cells, Summary, summarise
 from gpu_mte.encoding.batch import Batch, require_memory
 from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, choose_strength
@@ -59,7 +59,7 @@ class Totals:
             self.require_memory(None, 0)  # The rows' own sums begin before any key is coded.
 
     def require_memory(self, key: Key | None, size: int) -> None:
-        require_memory(self.batch, key, size, self.n_folds, self.row_copies, encodes=isinstance(self, Encodes))
+        require_memory(self.batch, key, size, self.n_folds, self.row_copies, encodes=isinstance(self, Scheme))
 
     def total(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
         return target.summarise(Cells(codes, size))
@@ -94,21 +94,13 @@ class Totals:
         return self.targets[0].response.weights is self.batch.weights
 
 
-class Encodes(Totals, ABC):
-    """Also encodes the batch's own rows. Only a faster way to a `Scheme`'s numbers derives from this directly."""
+class Scheme(Totals, ABC):
+    """Also encodes the batch's own rows."""
 
-    @abstractmethod
-    def encode_key(self, key: Key, codes: Array, size: int, features: Features) -> KeySums:
-        """Write the key's columns, and return its sums."""
-
-    def finish(self, features: Features) -> Array:
-        return features.finish()
-
-
-class Scheme(Encodes):
     baselines: dict[TargetRows, Baseline]
 
     def encode_key(self, key: Key, codes: Array, size: int, features: Features) -> KeySums:
+        """Write the key's columns, and return its sums."""
         totals = []
         for number, target in enumerate(self.targets):
             evidence, total = self.cross_fit(target, key, codes, size)
@@ -151,6 +143,42 @@ class Scheme(Encodes):
             self.settings.smooth,
             bool(target.half_life),
         )
+
+
+class OrderedScheme(Scheme):
+    """Puts the rows in an order, and gives each sums of its own. The abstract methods take and give rows in order."""
+
+    row_copies = 4.0
+
+    def __init__(self, batch: Batch, order: Order) -> None:
+        super().__init__(batch)
+        self.order = order
+        self.ordered = {target: order.arrange_response(target.response) for target in self.targets}
+
+    @abstractmethod
+    def usable(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
+        """For each row, the summary of the rows that it may use."""
+
+    @abstractmethod
+    def strength(self, target: TargetRows, codes: Array, total: Summary) -> tuple[Array | None, Array | None]:
+        """A table of strengths, and for each input row which of them it uses."""
+
+    def cross_fit(self, target: TargetRows, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
+        total, ordered_codes = self.total(target, codes, size), self.order.arrange(codes)
+        table, first_used = self.usable(target, ordered_codes, size), key.first_used_code(self.settings)
+        if int(codes.min()) < first_used:
+            table.clear(ordered_codes < first_used)
+        strengths, chosen = self.strength(target, ordered_codes, total)
+        table = table.map(lambda part: part[:, None])
+        return Evidence(table, self.order.positions, chosen, self.baselines[target], strengths), total
+
+
+def random_order(n_rows: int, seed: int, backend: Backend) -> Array:
+    """A seeded permutation that is the same on every backend."""
+    rows = backend.xp.arange(n_rows, dtype="int64")
+    tagged = (scramble(scramble(rows) + seed) << 31) + rows
+    tagged.sort()
+    return tagged & (2**31 - 1)
 
 
 def require_other_rows(spec: TargetSpec, settings: Settings, other_folds: Summary) -> None:

@@ -1,19 +1,35 @@
-"""From `cv`, `groups` and `fold_ids` to a fold for each row."""
+"""From `cv`, `groups` and `fold_ids` to a fold for each row, and the schemes that encode a row from the other folds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gpu_mte.arrays import Array, is_instance, to_host
-from gpu_mte.backends import FIRST, MAX_FOLDS, Backend, KnownFolds, LazyFolds, Response, scramble
+from gpu_mte.backends import FIRST, MAX_FOLDS, Backend, KnownFolds, LazyFolds, Order, Response, Window
 from gpu_mte.data.column import Column, to_numpy
 from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.encoding.accumulators import (
+    SPREAD,
+    Cells,
+    Summary,
+    Unmergeable,
+    leave_folds_out,
+    summarise,
+    summarise_windows,
+)
 from gpu_mte.encoding.batch import Batch, Inputs
+from gpu_mte.encoding.evidence import Centre, Evidence
+from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.schemes.base import OrderedScheme, Scheme, TargetRows, random_order, require_other_rows
 from gpu_mte.encoding.settings import TrainingOptions
 from gpu_mte.encoding.targets import Target
 from gpu_mte.limits import require_host_memory
+
+_FOLD_GROUPS = 5
+"""A "bayes" strength for each fold would cost a fit each. So a group of folds shares one, from the other groups."""
+_BACKWARDS = slice(None, None, -1)
 
 
 @dataclass(frozen=True)
@@ -108,14 +124,6 @@ def deal_folds(n_rows: int, count: int, target: Target, seed: int, backend: Back
     return Folds(ids, count)
 
 
-def random_order(n_rows: int, seed: int, backend: Backend) -> Array:
-    """A seeded permutation that is the same on every backend."""
-    rows = backend.xp.arange(n_rows, dtype="int64")
-    tagged = (scramble(scramble(rows) + seed) << 31) + rows
-    tagged.sort()
-    return tagged & (2**31 - 1)
-
-
 def learn_labels(column: Column, backend: Backend) -> tuple[Vocabulary, Array]:
     if column.missing is not None:
         raise ValueError(f"{column.name!r} has missing values. Give every row a label.")
@@ -207,3 +215,129 @@ def row_numbers(rows: Any, n_rows: int) -> Array:
     if rows.size and (rows.ndim != 1 or rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= n_rows):
         raise ValueError(f"The splits of cv must hold row positions from 0 to {n_rows - 1}, not index labels.")
     return rows.astype(np.int64, copy=False)
+
+
+class KFoldScheme(Scheme):
+    """One pass fills a table of sums by code and fold, which serves all rows."""
+
+    def __init__(self, batch: Batch, folds: Folds) -> None:
+        super().__init__(batch)
+        self.folds, self.n_folds = folds, folds.count
+        self.others, self.overall, self.baselines = {}, {}, {}
+        self.centres: dict[TargetRows, Centre] = {}
+        for target in self.targets:
+            self.others[target], self.overall[target] = self.other_folds(target, None, 1)
+            on_host = self.others[target].map(to_host)  # A few numbers, for which a device is slower.
+            require_other_rows(target.spec, self.settings, on_host)
+            self.centres[target] = Centre.of(on_host, target.spec.type, self.backend)
+            self.baselines[target] = self.baseline(target, self.others[target].map(lambda part: part[0]), by_row=False)
+
+    def cross_fit(self, target: TargetRows, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
+        if self.settings.smooth == "bayes" and not target.accumulators(codes):
+            table, total, strength = self.sums_and_strength(target, codes, size)
+        else:
+            table, total = self.other_folds(target, codes, size)
+            strength = target.strength([(table, self.others[target])], self.n_folds)
+        table.clear(slice(key.first_used_code(self.settings)))
+        return Evidence(table, codes, self.folds.ids, self.baselines[target], strength), total
+
+    def sums_and_strength(self, target: TargetRows, codes: Array, size: int) -> tuple[Summary, Summary, Array]:
+        """`other_folds` and the "bayes" strength, from one pass over the table."""
+        backend, centre = self.backend, self.centres[target]
+        sums = self.folds.sums(codes, size, target.response, backend)
+        totals, profile = backend.sum_others_and_profile(sums, centre.mean)
+        return Summary(sums), Summary(totals[:, None]), backend.likeliest_strength(profile, centre.squares)
+
+    def other_folds(self, target: TargetRows, codes: Array | None, size: int) -> tuple[Summary, Summary]:
+        """For each (code, fold) the summary of the other folds, and for each code the total."""
+        accumulators, response, backend = target.accumulators(codes), target.response, self.backend
+        if not accumulators:
+            return leave_folds_out(Summary(self.folds.sums(codes, size, response, backend)), backend)
+        cells = Cells(codes, size, self.folds.ids, self.n_folds)
+        mergeable = [accumulator for accumulator in accumulators if not isinstance(accumulator, Unmergeable)]
+        others, total = leave_folds_out(summarise(cells, response, mergeable, backend), backend)
+        for accumulator in accumulators:
+            if isinstance(accumulator, Unmergeable):
+                of_others, of_all = accumulator.of_other_folds(cells, response, backend)
+                others, total = others.with_part(accumulator, of_others), total.with_part(accumulator, of_all)
+        return others, total
+
+
+class ManyFoldScheme(OrderedScheme):
+    """Leave-one-out, and more folds than a table should have.
+
+    With rows in order of fold, the other folds are the rows before a row's own fold and the rows after it.
+    """
+
+    def __init__(self, batch: Batch, folds: Folds) -> None:
+        super().__init__(batch, Order(batch.backend.xp.argsort(folds.ids, kind="stable")))
+        ordered_ids = self.order.arrange(folds.ids)
+        self._before = self.backend.count_earlier(ordered_ids.astype("int64"), 0)
+        self._from_end = self.backend.count_earlier(-ordered_ids[_BACKWARDS].astype("int64"), 0)
+        self.baselines = {}
+        for target in self.targets:
+            others = self.usable(target, None, 1).map(self.order.restore)
+            require_other_rows(target.spec, self.settings, others)
+            self.baselines[target] = self.baseline(target, others, by_row=True)
+        if self.settings.smooth == "bayes":
+            self._groups = (folds.ids % _FOLD_GROUPS).astype("uint8")
+            self._ordered_groups = self.order.arrange(self._groups)
+            self._overall_by_group = {target: self._other_groups(target, None, 1) for target in self.targets}
+
+    def usable(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
+        response, backend = self.ordered[target], self.backend
+        accumulators = self.row_accumulators(target) if codes is None else target.accumulators(codes)
+        mergeable = [accumulator for accumulator in accumulators if not isinstance(accumulator, Unmergeable)]
+        forwards = Window(codes, size, self._before)
+        backwards = Window(None if codes is None else codes[_BACKWARDS], size, self._from_end)
+        later = summarise_windows(backwards, response.take(_BACKWARDS), mergeable, backend)
+        summary = summarise_windows(forwards, response, mergeable, backend) + later.map(lambda part: part[_BACKWARDS])
+        for accumulator in accumulators:
+            if isinstance(accumulator, Unmergeable):
+                n_rows = self.batch.n_rows
+                from_end = backend.xp.arange(n_rows, dtype="int64") if self._from_end is None else self._from_end
+                both_sides = accumulator.of_both_sides(forwards, n_rows - from_end[_BACKWARDS], response, backend)
+                summary = summary.with_part(accumulator, both_sides)
+        return summary
+
+    def strength(self, target: TargetRows, codes: Array, total: Summary) -> tuple[Array | None, Array | None]:
+        if self.settings.smooth != "bayes":
+            return target.strength([], 1), None
+        by_group = self._other_groups(target, codes, len(total.sums))
+        return target.strength([(by_group, self._overall_by_group[target])], _FOLD_GROUPS), self._groups
+
+    def _other_groups(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
+        cells = Cells(codes, size, self._ordered_groups, _FOLD_GROUPS)
+        accumulators = [SPREAD] if codes is None and SPREAD in target.accumulators(None) else []
+        return leave_folds_out(summarise(cells, self.ordered[target], accumulators, self.backend), self.backend)[0]
+
+
+class SplitScheme(Scheme):
+    """A separate fit for each split of a splitter whose training rows are not all the other rows."""
+
+    def __init__(self, batch: Batch, folds: Folds) -> None:
+        super().__init__(batch)
+        self.folds, self.baselines = folds, {}
+        self._overalls = {target: list(self._each_split(target, None, 1)) for target in self.targets}
+        for target, overalls in self._overalls.items():
+            by_split = Summary.join(overalls).map(lambda part: part[:, 0])
+            require_other_rows(target.spec, self.settings, by_split)
+            self.baselines[target] = self.baseline(target, by_split, by_row=False)
+
+    def cross_fit(self, target: TargetRows, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
+        xp, ids = self.backend.xp, self.folds.ids
+        strengths, pieces, tested = [], [], []
+        for fold, table in enumerate(self._each_split(target, codes, size)):
+            strengths.append(target.strength([(table, self._overalls[target][fold])], 1))
+            table.clear(slice(key.first_used_code(self.settings)))
+            tested.append(xp.flatnonzero(ids == fold))
+            pieces.append(table.take(codes[tested[-1]]))
+        cells = xp.empty(len(codes), dtype="int32")
+        cells[xp.concatenate(tested)] = xp.arange(len(codes), dtype="int32")
+        strength = None if strengths[0] is None else xp.concatenate(strengths)
+        evidence = Evidence(Summary.join(pieces), cells, ids, self.baselines[target], strength)
+        return evidence, self.total(target, codes, size)
+
+    def _each_split(self, target: TargetRows, codes: Array | None, size: int) -> Iterator[Summary]:
+        for rows in self.folds.train_rows or ():
+            yield target.summarise(Cells(None if codes is None else codes[rows], size), target.response.take(rows))

@@ -1,54 +1,51 @@
-"""When each row comes to count for others, and so which rows each may use.
+"""When each row comes to count for others, and the sums of the rows that count so far.
 
 A row at time t has the cut-off t, or with `refresh` the last multiple of that. Another row is seen, or its label
-usable, if it is *due* by that cut-off.
+usable, if it is *due* by that cut-off. A *stop* is a number of labels, from the first that falls due.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends import Backend, Response
-from gpu_mte.encoding.schemes.ordered import Order, first_of_run
-from gpu_mte.encoding.time_settings import TimeRule
-from gpu_mte.encoding.times import LAST_TICK, Clock, Times
+from gpu_mte.backends import UNKNOWN, Backend, Order, Response
+from gpu_mte.backends import Queue as Queue
+from gpu_mte.encoding.accumulators import Cells, Summary, summarise
+from gpu_mte.encoding.schemes.base import TargetRows
+from gpu_mte.encoding.settings import Settings
+from gpu_mte.encoding.state import KeySums
+from gpu_mte.encoding.time_settings import Span, TimeRule
+from gpu_mte.encoding.times import LAST_TICK, Clock, TimedRows, Times
+from gpu_mte.limits import MOST_HALF_LIVES
 from gpu_mte.sharing import cached_property
 
 CHECKPOINT_WEIGHTS = np.array([4.0**power for power in range(2, 32)]) - 1e-6
 """The "bayes" strength is estimated afresh when the usable labels reach each of these weights."""
 
 
-@dataclass(frozen=True)
-class Queue:
-    """Rows in the order in which they fall due. Times are floats: ticks since the timeline's origin."""
+class Ends(NamedTuple):
+    """The few numbers of a timeline that the host needs."""
 
-    order: Order
-    times: Array
-    stamps: Array
-    """The latest time so far, as of which sums are weighed once a row has joined them."""
-
-    def pre_faded(self, response: Response, rate: float) -> Response:
-        """Of rows in this order, weighed as of their stamps. `rate` is in half-lives per tick."""
-        if self.stamps is self.times or not rate:
-            return response
-        return response.scaled(namespace(self.times).exp2((self.times - self.stamps) * rate))
-
-    def label_stamps(self, weights: Array | None) -> Array:
-        """`stamps` that move on only at rows with a label, so that rows without one do not fade the prior away."""
-        if weights is None:
-            return self.stamps
-        xp = namespace(weights)
-        is_labelled = weights > 0
-        return xp.concatenate([xp.zeros(1), self.stamps[is_labelled]]).take(is_labelled.cumsum(dtype="int32"))
+    first_tick: Any
+    n_summed: int
+    """How many labels go into the fitted sums. With a column of times, the others wait."""
+    last_summed_tick: Any
+    """The latest time among those, or None if that would take a search."""
+    checkpoints: list[list[int]]
+    """For each target, the stops of its "bayes" strengths that some row may use."""
 
 
 class Timeline:
     def __init__(self, times: Times, rule: TimeRule, backend: Backend, clock: Clock | None = None) -> None:
         """`clock` is that of sums which these rows come after."""
         self.times, self.rule, self.backend, self._clock = times, rule, backend, clock
-        self.refresh, self._delay = times.whole_ticks(rule.refresh, "refresh"), times.whole_ticks(rule.delay, "delay")
+        self.refresh, self.delay = times.whole_ticks(rule.refresh, "refresh"), times.whole_ticks(rule.delay, "delay")
+        # Whether labels fall due in order of time, exactly `delay` ticks later.
+        self._has_whole_delay = times.label_ticks is None and (not self.delay or times.ticks.dtype.kind != "f")
+        self.is_plain = self._has_whole_delay and not self.refresh
 
     @cached_property
     def order(self) -> Order:
@@ -89,30 +86,34 @@ class Timeline:
         return _after(self.ticks, 0)
 
     @cached_property
+    def label_order(self) -> Order:
+        return self.order if self.times.label_ticks is None else _sorting(self._due_by_row)
+
+    @cached_property
     def labels(self) -> Queue:
-        if self.times.label_ticks is None:
-            return self.seen
-        order = _sorting(self._due_by_row)
-        return self._queue(order, order.arrange(self.times.ticks))
+        order = self.label_order
+        return self.seen if order is self.order else self._queue(order, order.arrange(self.times.ticks))
 
     @cached_property
     def labels_due(self) -> Array:
         if self.times.label_ticks is None:
-            return self._due_by_row if self.order.rows is None else _after(self.ticks, self._delay)
-        return self.labels.order.arrange(self._due_by_row)
+            return self._due_by_row if self.order.rows is None else _after(self.ticks, self.delay)
+        return self.label_order.arrange(self._due_by_row)
 
     @cached_property
     def n_seen(self) -> Array | None:
         """For each row in `order`, how many of `seen` it sees. None means all that precede it."""
         if not self.refresh:
-            return first_of_run(self.ticks)
+            return self.backend.count_earlier(self.ticks, 0)
         return self.backend.xp.searchsorted(self.ticks, self.cutoffs(self.ticks))
 
     @cached_property
     def n_usable(self) -> Array | None:
         """Likewise, how many of `labels` it may use."""
-        if not self._delay and self.times.label_ticks is None:
+        if not self.delay and self.times.label_ticks is None:
             return self.n_seen
+        if self.is_plain:
+            return self.backend.count_earlier(self.ticks, int(self.delay))
         return self.backend.xp.searchsorted(self.labels_due, self.cutoffs(self.ticks), side="right")
 
     def usable_at(self, tick: Any) -> Array:
@@ -129,33 +130,49 @@ class Timeline:
         xp = self.backend.xp
         return stops if reach is None or not stops else to_host(xp.searchsorted(reach, xp.asarray(stops))).tolist()
 
-    def usable_checkpoints(self, weights: Array | None) -> list[int]:
-        """The `checkpoints` that some row may use."""
-        most = len(self.ticks) - 1 if self.n_usable is None else int(self.n_usable[-1])
-        return [stop for stop in self.checkpoints(weights) if stop <= most]
+    def ends(self, weights: Sequence[Array | None], has_checkpoints: bool) -> Ends:
+        """`weights` are those of each target's `labels`. On a device, one wait brings all the numbers."""
+        xp, ticks, n_rows = self.backend.xp, self.ticks, len(self.ticks)
+        most = xp.asarray([n_rows - 1]) if self.n_usable is None else self.n_usable[-1:]
+        last = ticks[-1:] if self.rule.time is None else ticks.take(xp.maximum(most - 1, 0))
+        by_target = [self._checkpoints(own, 0.0) if has_checkpoints else most[:0] for own in weights]
+        parts = [part.astype(ticks.dtype, copy=False) for part in (ticks[:1], last, most, *by_target)]
+        first_tick, last_tick, n_most, *stops = to_host(xp.concatenate(parts)).tolist()  # Floats hold counts exactly.
+        left = map(int, stops)
+        checkpoints = [sorted({stop for stop in islice(left, len(own)) if 0 < stop <= n_most}) for own in by_target]
+        n_summed = n_rows if self.rule.time is None else int(n_most)
+        return Ends(first_tick, n_summed, last_tick if self.label_order is self.order else None, checkpoints)
 
-    def checkpoints(self, weights: Array | None, weight_so_far: float = 0.0) -> list[int]:
-        """How many of `labels`, which have these weights, each new strength is estimated from."""
-        xp, n_rows = self.backend.xp, len(self.times.ticks)
+    def waiting_rows(self, n_summed: int) -> Array:
+        """In input order, those that come after the first `n_summed` of `labels`."""
+        rows, xp = self.label_order.rows, self.backend.xp
+        return xp.arange(n_summed, len(self.ticks)) if rows is None else xp.sort(rows[n_summed:])
+
+    def checkpoints(self, weights: Array | None, weight_so_far: float) -> list[int]:
+        """The stops at which the strength is estimated afresh, if `labels` have these weights."""
+        return sorted(set(to_host(self._checkpoints(weights, weight_so_far)).tolist()) - {0})
+
+    def _checkpoints(self, weights: Array | None, weight_so_far: float) -> Array:
+        """With 0 for those that are never reached."""
+        xp, move, n_rows = self.backend.xp, self.backend.asarray, len(self.times.ticks)
         goals = CHECKPOINT_WEIGHTS[weight_so_far < CHECKPOINT_WEIGHTS] - weight_so_far
         if weights is None:
-            needed = np.ceil(goals.clip(0, n_rows + 1)).astype("int64")
+            needed = move(np.ceil(goals[goals <= n_rows]).astype("int32"))
         else:
-            needed = to_host(xp.searchsorted(weights.cumsum(), self.backend.asarray(goals))) + 1
-        needed = needed[needed <= n_rows]
+            needed = xp.searchsorted(weights.cumsum(), move(goals)) + 1
         if self.rule.time is not None:
             # Served rows may come at any time, so only the labels can say where a checkpoint ends: after its ties.
-            stops = xp.searchsorted(self.labels_due, self.labels_due[self.backend.asarray(needed - 1)], side="right")
+            due = self.ticks if self._has_whole_delay else self.labels_due
+            stops = xp.searchsorted(due, due.take(xp.minimum(needed, n_rows) - 1), side="right")
         elif self.n_usable is None:
-            stops = needed[needed < n_rows]
+            stops = xp.minimum(needed, n_rows)
         else:
-            first_rows = xp.searchsorted(self.n_usable, self.backend.asarray(needed))
-            stops = self.n_usable[first_rows[first_rows < n_rows]]
-        return sorted(set(to_host(stops).tolist()))
+            stops = self.n_usable.take(xp.minimum(xp.searchsorted(self.n_usable, needed), n_rows - 1))
+        return stops * (stops >= needed)
 
     @cached_property
     def _due_by_row(self) -> Array:
-        due, label_ticks = _after(self.times.ticks, self._delay), self.times.label_ticks
+        due, label_ticks = _after(self.times.ticks, self.delay), self.times.label_ticks
         return due if label_ticks is None else self.backend.xp.maximum(due, label_ticks)
 
     def _queue(self, order: Order, ticks: Array) -> Queue:
@@ -167,8 +184,10 @@ class Timeline:
 
 
 def _sorting(ticks: Array) -> Order:
-    is_sorted = bool((ticks[1:] >= ticks[:-1]).all())
-    return Order(None if is_sorted else namespace(ticks).argsort(ticks, kind="stable"))
+    if bool((ticks[1:] >= ticks[:-1]).all()):
+        return Order()
+    rows = namespace(ticks).argsort(ticks, kind="stable")
+    return Order(rows if isinstance(rows, np.ndarray) else rows.astype("int32"))  # NumPy would widen them at each use.
 
 
 def _after(ticks: Array, delay: Any) -> Array:
@@ -187,3 +206,122 @@ def _after(ticks: Array, delay: Any) -> Array:
         neighbour = xp.nextafter(guess, direction)
         guess = xp.where(guess - delay < ticks if direction > 0 else neighbour - delay >= ticks, neighbour, guess)
     return xp.maximum(due, guess)
+
+
+class TimedSums:
+    """Sums of rows that have times, weighed as of the latest of them."""
+
+    def __init__(
+        self, rows: TimedRows, waiting: Array | None, settings: Settings, backend: Backend, last_tick: Any = None
+    ) -> None:
+        """The `waiting` rows, in ascending order, are left out. `last_tick` is the latest of the others, if known."""
+        self._all_rows, self._waiting, self._settings, self._backend = rows, waiting, settings, backend
+        self._times, self._last_tick = rows.times, last_tick
+        self._n_rows = len(rows) - (0 if waiting is None else len(waiting))
+        self.waiting_rows = None if waiting is None else rows.map(lambda part: part.take(waiting))
+        self._faded: dict[int, Response] = {}
+
+    @cached_property
+    def rows(self) -> TimedRows:
+        return self._all_rows.map(self._of_summed)
+
+    @cached_property
+    def tracks(self) -> list[TargetRows]:
+        return TargetRows.of(self.rows.targets, self._settings, self._backend)
+
+    @cached_property
+    def clock(self) -> Clock | None:
+        return self._times.clock(self._last) if self._n_rows else None
+
+    @property
+    def label_weights(self) -> tuple[float, ...]:
+        weights = [target.response.weights for target in self._all_rows.targets]
+        return tuple(float(self._n_rows if own is None else self._of_summed(own).sum()) for own in weights)
+
+    def total(self, number: int, codes: Array | None, size: int) -> Summary:
+        """Of one track. `codes` are those of all rows."""
+        track, cells = self.tracks[number], Cells(self._of_summed(codes), size)
+        if not self._n_rows:
+            return Summary.empty(size, track.spec.width, track.accumulators(codes), track.spec.type, self._backend)
+        if track.half_life is not None and number not in self._faded:
+            self._faded[number] = track.response.scaled(self._label_shares(track.half_life, track.response.weights))
+        faded = self._faded.get(number, track.response)
+        return summarise(cells, faded, track.accumulators(codes), self._backend, unfaded=track.response)
+
+    def key_sums(self, codes: Array | None, size: int, totals: Sequence[Summary] = ()) -> KeySums:
+        if codes is None and totals and self._all_rows.weights is None:  # That needs no look at the rows.
+            return KeySums(self._backend.xp.full(1, float(self._n_rows)), tuple(totals))
+        xp, wanted, own = self._backend.xp, self._settings.activity_read, self._of_summed(codes)
+        recent = idle = None
+        if "recent" in wanted and codes is not None:
+            recent = xp.stack([self._weigh(own, size, response) for response in self._recent_rows])
+        if "idle" in wanted and codes is not None:
+            idle = self._backend.group_minima(own, size, None, 1, -self._since_last)[:, 0]
+            idle[UNKNOWN] = float("inf")
+            idle = xp.where(xp.isinf(idle), float("nan"), idle * self._times.tick_in_seconds)
+        totals = totals or [self.total(number, codes, size) for number in range(len(self.tracks))]
+        return KeySums(self._weigh(own, size, self._plain_rows), tuple(totals), recent, idle, self.waiting_codes(codes))
+
+    def counts(self, codes: Array, size: int) -> Array:
+        return self._weigh(self._of_summed(codes), size, self._plain_rows)
+
+    def waiting_codes(self, codes: Array | None) -> Array | None:
+        return None if codes is None or self._waiting is None else codes.take(self._waiting)
+
+    def _weigh(self, summed_codes: Array | None, size: int, response: Response) -> Array:
+        if not self._n_rows:
+            return self._backend.xp.zeros(size)
+        if summed_codes is None and response.weights is None:
+            return self._backend.xp.full(1, float(self._n_rows))
+        weights = self._backend.group_sums(summed_codes, size, None, 1, response)[:, 0, 0].copy()
+        weights[: 0 if summed_codes is None else UNKNOWN + 1] = 0
+        return weights
+
+    def _of_summed(self, values: Array | None) -> Array:
+        return values if values is None or self._waiting is None else values[self._summed]
+
+    @cached_property
+    def _summed(self) -> Array | slice:
+        assert self._waiting is not None
+        if not len(self._waiting) or int(self._waiting[0]) == self._n_rows:
+            return slice(self._n_rows)
+        is_summed = self._backend.xp.ones(len(self._all_rows), dtype=bool)
+        is_summed[self._waiting] = False
+        return self._backend.xp.flatnonzero(is_summed)
+
+    @cached_property
+    def _last(self) -> Any:
+        if not self._n_rows:
+            return 0
+        return self.rows.times.ticks.max().item() if self._last_tick is None else self._last_tick
+
+    @cached_property
+    def _since_last(self) -> Array:
+        """In ticks, and never positive."""
+        ticks = self.rows.times.ticks
+        if ticks.dtype.kind == "f":
+            return ticks - self._last
+        return -(self._last - ticks).view("uint64").astype("float64")  # The difference may not fit in int64.
+
+    @cached_property
+    def _plain_rows(self) -> Response:
+        return Response(self._backend.xp.zeros(self._n_rows), self.rows.weights)
+
+    @cached_property
+    def _recent_rows(self) -> list[Response]:
+        faded = [self._plain_rows.scaled(self._shares[half_life]) for half_life in self._settings.half_lives]
+        return faded or [self._plain_rows]
+
+    @cached_property
+    def _shares(self) -> dict[Span, Array]:
+        """What is left of each row's weight, under each half-life."""
+        rates = {half_life: self._times.half_lives_per_tick(half_life) for half_life in self._settings.half_lives}
+        return {half_life: self._backend.xp.exp2(self._since_last * rate) for half_life, rate in rates.items()}
+
+    def _label_shares(self, half_life: Span, weights: Array | None) -> Array:
+        """Rows without a target can carry time far on. Fading then stops before the others round to nothing."""
+        xp, since, rate = self._backend.xp, self._since_last, self._times.half_lives_per_tick(half_life)
+        newest = 0.0 if weights is None else float(xp.where(weights > 0, since, since.min()).max()) * rate
+        if -newest <= MOST_HALF_LIVES:
+            return self._shares[half_life]
+        return xp.exp2((since * rate - newest - MOST_HALF_LIVES).clip(None, 0))
