@@ -77,32 +77,48 @@ __device__ inline bool holds(uint64 slot, const Keys& keys, Key key, uint64 tag)
     return slot & tag & IS_ROW ? keys[(uint32)slot] == key : (slot & TAG) == tag;
 }
 
-// One pass gives each row its code, in the order in which keys win a slot, and each key an entry in `records`.
-// A `count` above `room` means that the table was too small and that the results are void.
-template <typename Keys>
-__device__ void learn(Keys keys, int64 n_rows, uint64* slots, int64 capacity, int64 room, uint64* count,
-                      int64* records, int* codes) {
-    GRID_STRIDE(row, n_rows) {
+struct Learner {
+    uint64* slots;
+    int64 capacity, room;
+    uint64* count;
+    int64* records;
+
+    // The slot that holds this row's key, claimed if the key is new. Null if the table is too small.
+    template <typename Keys>
+    __device__ uint64* slot_of(const Keys& keys, int64 row) const {
         auto key = keys[row];
-        uint64 tag = key.tag(row), slot;
+        uint64 tag = key.tag(row);
         Probe probe(key.hash(), capacity);
         for (int n_probes = 1;; ++n_probes, probe.next()) {
             // Threads in flight can fill the table past `room`, so a long search checks for that.
-            if (n_probes % 64 == 0 && atomicOr(count, 0ULL) > (uint64)room) return;
-            slot = peek(slots + probe.at);
-            if (slot == VACANT) slot = atomicCAS(slots + probe.at, VACANT, CODE_TO_COME << CODE_SHIFT | tag);
+            if (n_probes % 64 == 0 && atomicOr(count, 0ULL) > (uint64)room) return nullptr;
+            uint64 *at = slots + probe.at, slot = peek(at);
+            if (slot == VACANT) slot = atomicCAS(at, VACANT, CODE_TO_COME << CODE_SHIFT | tag);
             if (slot == VACANT) {
                 uint64 position = atomicAdd(count, 1ULL);
-                slot = (FIRST + position) << CODE_SHIFT | tag;
-                atomicExch(slots + probe.at, slot);
-                if (position >= (uint64)room) return;
+                atomicExch(at, (FIRST + position) << CODE_SHIFT | tag);
+                if (position >= (uint64)room) return nullptr;
                 records[position] = key.record(row);
+                return at;
             }
-            if (holds(slot, keys, key, tag)) break;
+            if (holds(slot, keys, key, tag)) return at;
         }
-        // The winner of a slot publishes its code before it waits for anything, so this ends.
-        while (slot >> CODE_SHIFT == CODE_TO_COME) slot = atomicOr(slots + probe.at, 0ULL);
-        codes[row] = slot >> CODE_SHIFT;
+    }
+};
+
+// One pass gives each row its code, in the order in which keys win a slot, and each key an entry in `records`.
+// A `count` above `room` means that the table was too small and that the results are void.
+template <typename Keys>
+__device__ void learn(Keys keys, int64 n_rows, Learner learner, int* codes) {
+    for (int64 row = THREAD_NUMBER; row - LANE < n_rows; row += N_THREADS) {
+        uint64* at = row < n_rows ? learner.slot_of(keys, row) : nullptr;
+        // The vote also makes a warp publish all its codes before any lane waits for one. The lanes of a P100 do not
+        // run on their own, so a waiting lane would otherwise block the one that it waits for.
+        if (__any_sync(ALL_LANES, row < n_rows && !at)) return;
+        if (!at) continue;
+        uint64 code = peek(at) >> CODE_SHIFT;
+        while (code < FIRST) code = atomicOr(at, 0ULL) >> CODE_SHIFT;
+        codes[row] = code;
     }
 }
 
@@ -128,17 +144,17 @@ __device__ void find(Keys keys, int64 n_rows, Known distinct, const uint64* slot
 
 KERNEL learn_integers(const Item* keys, int64 n_rows, uint64* slots, int64 capacity, int64 room, uint64* count,
                       int64* distinct, int* codes) {
-    learn(Integers<Item>{keys}, n_rows, slots, capacity, room, count, distinct, codes);
+    learn(Integers<Item>{keys}, n_rows, {slots, capacity, room, count, distinct}, codes);
 }
 
 KERNEL learn_pairs(const int* left, const int* right, int64 right_size, int64 n_rows, uint64* slots, int64 capacity,
                    int64 room, uint64* count, int64* distinct, int* codes) {
-    learn(Pairs{left, right, right_size}, n_rows, slots, capacity, room, count, distinct, codes);
+    learn(Pairs{left, right, right_size}, n_rows, {slots, capacity, room, count, distinct}, codes);
 }
 
 KERNEL learn_strings(const int64* offsets, const uint8* bytes, int64 n_rows, uint64* slots, int64 capacity, int64 room,
                      uint64* count, int64* rows_of_distinct, int* codes) {
-    learn(Strings{offsets, bytes}, n_rows, slots, capacity, room, count, rows_of_distinct, codes);
+    learn(Strings{offsets, bytes}, n_rows, {slots, capacity, room, count, rows_of_distinct}, codes);
 }
 
 KERNEL fill_integers(const int64* distinct, int64 n_keys, uint64* slots, int64 capacity) {

@@ -1,6 +1,6 @@
 """Keys whose categories are combinations of the categories of other keys."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -88,14 +88,23 @@ class CombinedKey(Key):
         return FIRST
 
     def learn(self, coder: Coder) -> tuple[Combinations, Array]:
-        settings, gaps = coder.settings, None
-        for part in self.parts:
-            has_missing = any(coder.codebooks[leaf].has_missing for leaf in part.leaves)
-            if settings.fixed_categories or (has_missing and settings.handle_missing != "category"):
-                unused = coder.codes[part] < part.first_used_code(settings)
-                gaps = unused if gaps is None else gaps | unused
+        gaps = None
+        for part in self.parts_with_gaps(coder):
+            unused = coder.codes[part] < part.first_used_code(coder.settings)
+            gaps = unused if gaps is None else gaps | unused
         sizes = [coder.codebooks[part].size for part in self.parts]
         return Combinations.learn([coder.codes[part] for part in self.parts], sizes, gaps, coder.backend)
+
+    def parts_with_gaps(self, coder: Coder) -> list[Key]:
+        """The parts that may have unknown or missing rows, which belong to no combination."""
+        settings = coder.settings
+        skips_missing = settings.handle_missing != "category"
+        return [
+            part
+            for part in self.parts
+            if settings.fixed_categories
+            or (skips_missing and any(coder.codebooks[leaf].has_missing for leaf in part.leaves))
+        ]
 
     def find(self, codebook: Combinations, coder: Coder) -> Array:
         return codebook.find([coder.codes[part] for part in self.parts], coder.backend)
@@ -147,3 +156,24 @@ class Cross(CombinedKey):
 
     def label(self, labels: Mapping[Hashable, str]) -> str:
         return "_x_".join(part.label(labels) for part in self.parts)
+
+
+def with_pairs_learned(keys: Sequence[Key], coder: Coder, n_rows: int) -> Iterator[Sequence[Key]]:
+    """The keys in groups. A device learns a group's pairs ahead, so that one wait brings all their sizes."""
+    if not coder.backend.on_device:
+        yield keys
+        return
+    step = max(1, 2**25 // max(n_rows, 1))  # A group's codes are all held at once.
+    for start in range(0, len(keys), step):
+        group = keys[start : start + step]
+        new = [key for key in group if isinstance(key, CombinedKey) and key not in coder.codebooks]
+        if pairs := [key for key in new if len(key.parts) == 2 and not key.parts_with_gaps(coder)]:
+            _learn_pairs(pairs, coder)
+        yield group
+
+
+def _learn_pairs(keys: Sequence[Key], coder: Coder) -> None:
+    books, parts = coder.codebooks, [key.parts for key in keys]
+    pairs = [(coder.codes[left], coder.codes[right], books[left].size, books[right].size) for left, right in parts]
+    for key, (codes, words) in zip(keys, coder.backend.factorize_all_pairs(pairs), strict=True):
+        books[key], coder.codes[key] = Combinations((Vocabulary(INTEGER, words),), (books[key.parts[1]].size,)), codes
