@@ -87,8 +87,8 @@ SAVED_PER_VALUE = 8e-9
 
 _INSTALL = {
     "numba": "pip install numba",
-    "cupy": 'pip install "cupy-cuda13x[ctk]" (cupy-cuda12x for CUDA 12)',
-    "cudf": 'pip install "cudf-cu13==26.10.*" (cudf-cu12 for CUDA 12)',
+    "cupy": 'pip install "cupy-cuda13x[ctk]>=14.0.1" (cupy-cuda12x for CUDA 12)',
+    "cudf": 'pip install "cudf-cu13>=26.2" (cudf-cu12 for CUDA 12)',
 }
 
 
@@ -116,7 +116,8 @@ def select_backend(
             f"The {name} backend cannot run here: {error}. {needs}Install it with: {_INSTALL[name]}. "
             "Or use backend='numpy'."
         ) from error
-    check_once(backend)
+    if name == "cudf":
+        check_once(backend)
     return backend
 
 

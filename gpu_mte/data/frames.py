@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import issparse
 
-from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, to_host
-from gpu_mte.backends import Backend, Place
+from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, to_host, unproxied
+from gpu_mte.backends import Backend, Place, select_backend
 from gpu_mte.data.column import (
     Column,
     as_floats,
@@ -25,10 +25,39 @@ from gpu_mte.data.plain_columns import read_array, read_arrow, read_objects
 from gpu_mte.errors import quote
 from gpu_mte.limits import require_rows
 
+_DLPACK_CUDA = (2, 13)
+"""DLPack's numbers for device memory and managed memory."""
+
 
 def unwrap(data: Any) -> Any:
-    """The real object behind a `cudf.pandas` proxy: cuDF if it is on the GPU now, else pandas or NumPy."""
-    return data._fsproxy_wrapped if hasattr(type(data), "_fsproxy_fast_type") else data
+    """The object behind a `cudf.pandas` proxy, wherever it is now, or a tensor as a CuPy or NumPy view."""
+    if _is_proxy(data):
+        return data._fsproxy_wrapped
+    if not _is_tensor(data):
+        return data
+    data = data.detach() if getattr(data, "requires_grad", False) else data  # Otherwise torch refuses to share it.
+    if not is_device_tensor(data):
+        return data if hasattr(data, "__array__") else np.from_dlpack(data)
+    cupy = select_backend("cupy", "cupy", 0).xp
+    return cupy.from_dlpack(data) if hasattr(type(data), "__dlpack__") else cupy.asarray(data)
+
+
+def is_device_tensor(data: Any) -> bool:
+    """Whether it is on a GPU and belongs to a library other than CuPy and cuDF, such as torch, JAX or Numba."""
+    if not _is_tensor(data):
+        return False
+    return not hasattr(type(data), "__dlpack__") or data.__dlpack_device__()[0] in _DLPACK_CUDA
+
+
+def _is_tensor(data: Any) -> bool:
+    # These come first: some have the attributes below, and reading one from a proxy would upload it.
+    if isinstance(data, np.ndarray | pa.Array) or _is_proxy(data) or is_cupy(data) or is_cudf(data):
+        return False
+    return hasattr(type(data), "__dlpack__") or hasattr(data, "__cuda_array_interface__")
+
+
+def _is_proxy(data: Any) -> bool:
+    return hasattr(type(data), "_fsproxy_fast_type")
 
 
 def place_of(*inputs: Any) -> Place:
@@ -161,7 +190,7 @@ def read_frame(data: Any) -> Frame:
         raise TypeError("Sparse input is not supported: pass the categories as a dense array or a frame.")
     if isinstance(data, Mapping):
         raise TypeError("A dict is not a table. Pass a DataFrame or a list of dicts, or one row to transform_one.")
-    return _ArrayFrame(real, is_proxy=real is not data)
+    return _ArrayFrame(real, is_proxy=_is_proxy(data))
 
 
 def convert_output(output: Any, library: str) -> Any:
@@ -196,12 +225,12 @@ class _IndexedFrame(Frame):
     def __init__(self, data: Any) -> None:
         self.place = place_of(data)
         self.library = "cudf" if is_cudf(data) else "pandas"
-        self._is_proxy = self.place == "cudf" and self.library == "pandas"
-        data = unwrap(data) if self._is_proxy else data
+        # Any use of a proxy, even reading `ndim`, would try to upload it.
+        self._is_proxy, data = _is_proxy(data), unwrap(data)
         self._library = sys.modules["cudf" if self.place == "cudf" else "pandas"]
         if data.ndim == 1:
             self.has_names = data.name is not None
-            data = data if hasattr(data, "iloc") else self._library.Series(data)
+            data = data if hasattr(data, "iloc") else unproxied(self._library.Series)(data)
             data = data.to_frame(name=data.name if self.has_names else 0)
         self._data = data
         self._describe(list(data.columns), len(data))
@@ -211,7 +240,7 @@ class _IndexedFrame(Frame):
 
     def column(self, name: Hashable, backend: Backend | None = None) -> Column:
         # Making a Series takes a quarter of a small call. pandas has no public way to a column's array without one.
-        array_at = getattr(unwrap(self._data), "_get_column_array", None) if self.place == "host" else None
+        array_at = getattr(self._data, "_get_column_array", None) if self.place == "host" else None
         return read_column((array_at or self.native_column)(self.position(name)), name, backend)
 
     def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
@@ -221,12 +250,12 @@ class _IndexedFrame(Frame):
             built = build_cudf(block, names, self._data, kept)
             built = built[[*(self.names[position] for position in kept), *names]] if kept_first else built
             return _as_proxy(built) if self._is_proxy else built
-        frame = self._library.DataFrame(to_host(block).T, columns=list(names), copy=False)
+        frame = unproxied(self._library.DataFrame)(to_host(block).T, columns=list(names), copy=False)
         if kept:
             own = self._data.iloc[:, list(kept)].reset_index(drop=True)
-            frame = self._library.concat(_in_order([frame], [own], kept_first), axis=1)
+            frame = unproxied(self._library.concat)(_in_order([frame], [own], kept_first), axis=1)
         frame.index = self._data.index
-        return frame
+        return _as_proxy(frame) if self._is_proxy else frame
 
 
 class _PolarsFrame(Frame):

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from gpu_mte.arrays import Array
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.keys.combined import with_pairs_learned
 from gpu_mte.encoding.naming import output_names
 from gpu_mte.encoding.output import Features, Layout
 from gpu_mte.encoding.schemes import choose_scheme, choose_totals
@@ -51,8 +52,9 @@ def _fit_each_key(totals: Totals, use_codes: Callable[[Key, Array, int], KeySums
                 progress.update()
             return key_sums
 
-        for keys in schema.stages:
-            sums.update(zip(keys, backend.map(fit_key, keys), strict=True))
+        for stage in schema.stages:
+            for keys in with_pairs_learned(stage, coder, batch.n_rows):
+                sums.update(zip(keys, backend.map(fit_key, keys), strict=True))
     codebooks = {key: coder.codebooks[key] for key in schema.keys}
     return totals.completed(
         State(batch.settings, schema, batch.specs, codebooks, sums, overall, None, n_rows=batch.n_weighted_rows)

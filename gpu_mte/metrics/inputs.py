@@ -16,7 +16,7 @@ from scipy.sparse import csr_array, issparse, sparray, spmatrix
 from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, namespace, to_host
 from gpu_mte.backends import Backend, Place, select_backend
 from gpu_mte.data.column import INTEGER, Column, as_floats, require_length
-from gpu_mte.data.frames import place_of, read_column, read_frame, read_weights, unwrap
+from gpu_mte.data.frames import is_device_tensor, place_of, read_column, read_frame, read_weights, unwrap
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree, slice_rows
 from gpu_mte.data.plain_columns import read_array
 from gpu_mte.errors import DataWarning, warn
@@ -157,7 +157,7 @@ def _read_groups(data: Any, n_rows: int) -> Column:
 
 def is_on_device(*inputs: Any) -> bool:
     """Unlike `place_of`, false for a `cudf.pandas` proxy: it may live on the GPU, but its user expects NumPy arrays."""
-    return any(is_cupy(data) or is_cudf(data) for data in inputs)
+    return any(is_cupy(data) or is_cudf(data) or is_device_tensor(data) for data in inputs)
 
 
 def deliver(array: Array, on_device: bool) -> Array:

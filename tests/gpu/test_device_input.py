@@ -85,7 +85,9 @@ def test_scores_stay_on_the_device(share):
 
 
 def test_dlpack_on_the_host_needs_no_gpu():
-    assert_array_equal(TargetEncoder().fit_transform(Dlpack(X), Dlpack(LABELS)), TargetEncoder().fit_transform(X, LABELS))
+    assert_array_equal(
+        TargetEncoder().fit_transform(Dlpack(X), Dlpack(LABELS)), TargetEncoder().fit_transform(X, LABELS)
+    )
 
 
 def test_a_device_tensor_without_cupy_says_what_to_install(monkeypatch):

@@ -1,4 +1,4 @@
-"""The check that a GPU backend makes of itself at its first use."""
+"""What a GPU backend checks at its first use."""
 
 import sys
 
@@ -11,35 +11,32 @@ from gpu_mte.backends import select_backend, self_check
 @pytest.fixture(autouse=True)
 def _first_use(monkeypatch, _no_self_check):
     monkeypatch.delenv(self_check.SWITCH)
-    monkeypatch.setattr(self_check, "_passed", set())
+    self_check._check.cache_clear()
 
 
-def test_a_sound_backend_is_checked_once(gpu_backend, monkeypatch):
-    select_backend(gpu_backend, "host", 1)
-    assert self_check._passed == {gpu_backend}
+def test_a_sound_cudf_is_checked_once(cudf, monkeypatch):
+    select_backend("cudf", "host", 1)
     monkeypatch.setattr(self_check, "_job", None)
-    assert select_backend(gpu_backend, "host", 1).name == gpu_backend
+    assert select_backend("cudf", "host", 1).name == "cudf"
 
 
 @pytest.mark.parametrize(
-    ("primitive", "fault", "cause"),
+    ("kernel", "fault", "cause"),
     [
-        ("smoothed_means", lambda *arguments: arguments[-1].fill(0.5), "differs from numpy in means"),
-        ("likeliest_strength", lambda self, profile, squares: squares, "differs from numpy in the strength"),
-        ("effect_sums", lambda self, *arguments: arguments[-2], "differs from numpy in a joint model's sweep"),
-        ("past", lambda *arguments: 1 / 0, "raised ZeroDivisionError.* in sums in time"),
-        ("index", lambda *arguments: 1 / 0, "raised ZeroDivisionError.* in finding keys"),
+        ("group_sums", lambda self, codes, size, *rest: self.xp.ones((size, 3, 2)), "differs from numpy in sums"),
+        ("index", lambda *arguments: 1 / 0, "division by zero"),
     ],
 )
-def test_a_faulty_backend_is_refused_until_the_check_is_off(cupy, monkeypatch, primitive, fault, cause):
-    from gpu_mte.backends.cuda import CupyBackend
+def test_a_faulty_cudf_is_refused_until_the_check_is_off(cudf, monkeypatch, kernel, fault, cause):
+    from gpu_mte.backends.cudf_backend import CudfBackend
 
-    monkeypatch.setattr(CupyBackend, primitive, fault)
+    monkeypatch.setattr(CudfBackend, kernel, fault)
     for _ in range(2):
-        with pytest.raises(BackendCheckError, match=f"{cause}.*backend='numba'.*GPU_MTE_SELF_CHECK=0"):
-            TargetEncoder(backend="cupy").fit([1, 2], [0.0, 1.0])
+        with pytest.raises(BackendCheckError, match=r"backend='cupy'.*GPU_MTE_SELF_CHECK=0") as caught:
+            TargetEncoder(backend="cudf").fit([1, 2], [0.0, 1.0])
+        assert cause in str(caught.value.__cause__)
     monkeypatch.setenv("GPU_MTE_SELF_CHECK", "0")
-    assert select_backend("cupy", "host", 1).name == "cupy"
+    assert select_backend("cudf", "host", 1).name == "cudf"
 
 
 def test_cupy_that_cannot_compile_is_refused_before_any_work(cupy, monkeypatch):
