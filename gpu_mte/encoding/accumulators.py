@@ -1,5 +1,6 @@
 """What is kept about the targets of a group of rows: their sums, and whatever else a statistic needs."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -47,7 +48,7 @@ class Summary:
         return Summary(self.sums, {**self.parts, accumulator: part})
 
     def take(self, cells: Array) -> "Summary":
-        return self.map(lambda part: part.take(cells, axis=0))
+        return self.map(lambda part: take_cells(part, cells))
 
     def placed(self, positions: Array, size: int) -> "Summary":
         """A table of `size` cells that is empty but for these, at `positions`."""
@@ -67,6 +68,12 @@ class Summary:
         """As if every target had been larger by `amount`."""
         sums = namespace(self.sums).concatenate([self.n, self.sums[..., 1:] + self.n * amount], axis=-1)
         return Summary(sums, {kind: part + amount if kind.holds_targets else part for kind, part in self.parts.items()})
+
+    def emptied(self, flags: Array) -> "Summary":
+        """A copy without the rows of these cells."""
+        where = namespace(self.sums).where
+        parts = {kind: where(flags, kind.empty, part) for kind, part in self.parts.items()}
+        return Summary(where(flags, 0.0, self.sums), parts)
 
     def clear(self, cells: Array | slice) -> None:
         """Empty these cells, in place."""
@@ -154,6 +161,11 @@ class Unmergeable(Accumulator):
         """As `of_windows`, where row i may also use the rows from `after[i]` on."""
 
 
+def take_cells(table: Array, cells: Array, axis: int = 0) -> Array:
+    """`table.take`, for cells that may be a term of `runtimes/trace.py`. NumPy would not hand that call over."""
+    return cells.take_from(table, axis) if hasattr(cells, "take_from") else table.take(cells, axis=axis)
+
+
 def divide(numerator: Array, denominator: Array) -> Array:
     """For a numerator that is 0 wherever the denominator is: 0/0 gives 0."""
     return numerator / (denominator + (denominator == 0))
@@ -229,7 +241,39 @@ class Spread(Mergeable):
         return own.parts[self], backend.pool_other_folds(own.sums, own.parts[self][..., 0])[:, None, None]
 
 
-SPREAD = Spread()
+class Lowest(Mergeable):
+    name = "lowest"
+    empty = math.inf
+    fades = False
+    holds_targets = True
+    sign = 1.0
+
+    def of_cells(self, cells: Cells, response: Response, sums: Summary, backend: Backend) -> Array:
+        return self.sign * backend.group_minima(*cells, self._candidates(response))[..., None]
+
+    def of_windows(self, window: Window, response: Response, sums: Summary, backend: Backend) -> Array:
+        minima = backend.running_minima(
+            window.codes, window.size, self._candidates(response), window.before, window.readers
+        )
+        return self.sign * minima[:, None]
+
+    def merge(self, a: Summary, b: Summary) -> Array:
+        return self.sign * namespace(a.sums).minimum(self.sign * a.parts[self], self.sign * b.parts[self])
+
+    def _candidates(self, response: Response) -> Array:
+        values = self.sign * response.values
+        return values if response.weights is None else namespace(values).where(response.weights > 0, values, math.inf)
+
+
+class Highest(Lowest):
+    """Minus the lowest of the negated targets."""
+
+    name = "highest"
+    empty = -math.inf
+    sign = -1.0
+
+
+SPREAD, LOWEST, HIGHEST = Spread(), Lowest(), Highest()
 
 
 def squares(summary: Summary, target_type: str) -> Array:

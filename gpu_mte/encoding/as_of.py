@@ -1,4 +1,8 @@
-"""Encoding rows as of their own time, from a state's sums and the rows that its history holds back."""
+"""Serving in time, from a state's sums and the rows that its history holds back.
+
+A key's sums are kept as they stand after each waiting row has joined them, so any later time is a search and a decay
+away. Codes and times may be arrays, or the terms of `runtimes/trace.py`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,11 +13,11 @@ import numpy as np
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends import UNKNOWN, Backend, Decay, Response
 from gpu_mte.data.column import ValueType
-from gpu_mte.encoding.accumulators import Summary, Unmergeable, Window, summarise_windows
+from gpu_mte.encoding.accumulators import Summary, Unmergeable, Window, summarise_windows, take_cells
 from gpu_mte.encoding.evidence import Activity, Baseline, Evidence
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.merging import history_of, later_strengths
-from gpu_mte.encoding.output import Features, Layout
+from gpu_mte.encoding.output import Features, Formula, Layout
 from gpu_mte.encoding.schemes.base import TargetRows
 from gpu_mte.encoding.schemes.timeline import Queue, Timeline
 from gpu_mte.encoding.settings import Settings
@@ -46,7 +50,7 @@ class Steps:
         """The cell that holds each code's sums once the first `n_joined` rows have joined."""
         xp = namespace(codes)
         last = xp.searchsorted(self.tags, (codes.astype("int64") << POSITION_BITS) + n_joined) - 1
-        tags = self.tags[last]
+        tags = take_cells(self.tags, last)
         return xp.where((last >= 0) & (tags >> POSITION_BITS == codes), self.size + (tags & POSITION_MASK), codes)
 
     def window(self, stamps: Array, rate: float) -> Window:
@@ -58,12 +62,12 @@ class Steps:
         return namespace(settled).concatenate([settled, by_row])
 
 
-@dataclass(frozen=True)
+@dataclass
 class LabelSteps:
     """One track of one key."""
 
     table: Summary
-    stamps: Array
+    decay_times: Array
     """The time as of which each cell is weighed."""
     rate: float
     """Half-lives per tick."""
@@ -85,8 +89,11 @@ class LabelSteps:
         summary = self.table.take(cells)
         if not self.rate:
             return summary
-        ages = ((cutoffs - self.stamps.take(cells)) * self.rate).clip(0, most_half_lives)
-        return summary.faded(namespace(ages).exp2(-ages)[:, None])
+        ages = ((cutoffs - take_cells(self.decay_times, cells)) * self.rate).clip(0.0, most_half_lives)
+        return summary.faded(self.share_left(cells, ages)[:, None])
+
+    def share_left(self, cells: Array, ages: Array) -> Array:
+        return namespace(ages).exp2(-ages)
 
 
 @dataclass(frozen=True)
@@ -95,10 +102,10 @@ class SeenSteps:
 
     counts: Array
     recent: Array | None
-    """(half-lives, cells), as of `stamps`."""
+    """(half-lives, cells), as of `decay_times`."""
     latest: Array | None
     """The time of each cell's latest row, or NaN."""
-    stamps: Array
+    decay_times: Array
 
     @classmethod
     def of(
@@ -140,17 +147,25 @@ class KeySteps:
     seen: SeenSteps
 
 
-@dataclass(frozen=True)
-class Moments:
-    """What the times of some rows imply, whatever their keys. Times are in ticks since the timeline's origin."""
+class RowTimes(NamedTuple):
+    cutoff_ticks: Array
+    cutoff: Array
+    """A float: ticks since the timeline's origin."""
+    time: Array
+    """Likewise."""
 
-    times: Array
-    cutoffs: Array
+
+class Overall(NamedTuple):
+    """What rows may know at their times, whatever their keys."""
+
+    times: RowTimes
     n_seen: Array
     n_usable: Array
+    """How many waiting rows, and how many of their labels, have joined the sums."""
     total: Array
     baselines: list[Baseline]
     phases: list[Array | None]
+    """For each track, how many checkpoints of the strength have passed."""
 
 
 class AsOf:
@@ -172,56 +187,79 @@ class AsOf:
         self.overall = self._steps(None)
         self.keys = dict(zip(state.schema.keys, backend.map(self._steps, state.schema.keys), strict=True))
 
-    def encode(self, ticks: Array, codes_of: Callable[[Key], Array], backend: Backend) -> tuple[Features, Moments]:
-        state, settings, moments = self.state, self.state.settings, self.moments(ticks)
-        features = Features(
-            Layout.of(state.schema, settings, state.targets), settings, len(ticks), settings.dtype, backend
-        )
-
-        def write(key: Key) -> None:
-            codes, steps = codes_of(key), self.keys[key]
-            features.write_key(key, codes, self._activity(steps, codes, moments))
-            cells = steps.by_label.cells(codes, moments.n_usable)
-            for track, labels in enumerate(steps.labels):
-                table = labels.at(cells, moments.cutoffs).map(lambda part: part[:, None])
-                evidence = Evidence(
-                    table, None, moments.phases[track], moments.baselines[track], steps.strengths[track]
-                )
-                features.write_target(key, track, evidence)
-
+    def encode(self, ticks: Array, codes_of: Callable[[Key], Array], backend: Backend) -> tuple[Features, Overall]:
+        state, settings, overall = self.state, self.state.settings, self.overall_at(self.row_times(ticks))
+        layout = Layout.of(state.schema, settings, state.targets)
+        features = Features(layout, settings, len(ticks), settings.dtype, backend)
         for keys in state.schema.stages:
-            backend.map(write, keys)
-        return features, moments
+            backend.map(lambda key: self.write(features, key, codes_of(key), overall), keys)
+        return features, overall
 
-    def moments(self, ticks: Array) -> Moments:
-        xp, timeline, settings = self.backend.xp, self.timeline, self.state.settings
-        cutoff_ticks, only_code = timeline.cutoffs(ticks), xp.zeros(len(ticks), dtype="int32")
-        n_seen, n_usable = (
-            xp.searchsorted(due, cutoff_ticks, side="right") for due in (timeline.seen_due, timeline.labels_due)
-        )
-        cutoffs, cells = timeline.since_origin(cutoff_ticks), self.overall.by_label.cells(only_code, n_usable)
+    def row_times(self, ticks: Array) -> RowTimes:
+        cutoffs = self.timeline.cutoffs(ticks)
+        return RowTimes(cutoffs, self.timeline.since_origin(cutoffs), self.timeline.since_origin(ticks))
+
+    def overall_at(self, times: RowTimes) -> Overall:
+        """All rows are one category, whose cell is the number of rows that have joined."""
+        xp, smooth = self.backend.xp, self.state.settings.smooth
+        n_seen = xp.searchsorted(self.timeline.seen_due, times.cutoff_ticks, side="right")
+        n_usable = xp.searchsorted(self.timeline.labels_due, times.cutoff_ticks, side="right")
         baselines = [
-            Baseline(
-                labels.at(cells, cutoffs, MOST_HALF_LIVES), True, prior, spec.type, settings.smooth, bool(labels.rate)
-            )
-            for labels, prior, spec in zip(self.overall.labels, self.fixed_priors, self.state.tracks, strict=True)
+            Baseline(own.at(n_usable, times.cutoff, MOST_HALF_LIVES), True, prior, spec.type, smooth, bool(own.rate))
+            for own, prior, spec in zip(self.overall.labels, self.fixed_priors, self.state.tracks, strict=True)
         ]
         phases = [
             xp.searchsorted(xp.asarray(stops), n_usable, side="right").astype("uint8") if stops else None
             for stops in self.checkpoints
         ]
-        total = self.overall.seen.counts.take(n_seen)
-        return Moments(timeline.since_origin(ticks), cutoffs, n_seen, n_usable, total, baselines, phases)
+        return Overall(times, n_seen, n_usable, take_cells(self.overall.seen.counts, n_seen), baselines, phases)
+
+    def write(self, formula: Formula, key: Key, codes: Array, overall: Overall) -> None:
+        steps = self.keys[key]
+        activity = self._activity(steps, codes, overall) if self.state.settings.activity_read else Activity()
+        formula.write_key(key, codes, activity)
+        cells = steps.by_label.cells(codes, overall.n_usable)
+        for track, (labels, strengths) in enumerate(zip(steps.labels, steps.strengths, strict=True)):
+            table = labels.at(cells, overall.times.cutoff).map(lambda part: part[:, None])
+            evidence = Evidence(table, None, overall.phases[track], overall.baselines[track], strengths)
+            formula.write_target(key, track, evidence)
+
+    def changes(self, steps: KeySteps) -> tuple[Array, Array]:
+        """On the host, sorted pairs of a code and a cut-off: `as_of_`, and each later one at which its sums change."""
+        timeline, size = self.timeline, steps.by_label.size
+        due = np.concatenate([timeline.labels_due, timeline.seen_due])
+        if timeline.refresh and due.dtype.kind == "i":  # Rows that fall due between two refreshes make one change.
+            due = due + np.minimum(-due % timeline.refresh, LAST_TICK - due.clip(0, None))
+        start = timeline.cutoffs(np.array([self.latest]))
+        codes = np.concatenate([np.arange(size), steps.by_label.codes, steps.by_time.codes]).astype("int64")
+        since = np.concatenate([start.repeat(size), np.maximum(due, start)])
+        order = np.lexsort([since, codes])
+        codes, since = codes[order], since[order]
+        is_new = np.append(True, (codes[1:] != codes[:-1]) | (since[1:] != since[:-1]))
+        return codes[is_new], since[is_new]
+
+    def most_rows_to_come(self, key: Key) -> Array:
+        """For each code, the most usable weight that any row from `as_of_` on can meet, for any target."""
+        steps, timeline = self.keys[key], self.timeline
+        (codes, since), most = self.changes(steps), np.zeros(steps.by_label.size)
+        cells = steps.by_label.cells(codes, np.searchsorted(timeline.labels_due, since, side="right"))
+        # A row whose time is in a finer unit meets a label up to one tick sooner, and so less faded.
+        is_coarse = since.dtype.kind == "i" and not timeline.refresh
+        earliest = timeline.since_origin(np.maximum(since - 1, since.min()) if is_coarse else since)
+        for labels in steps.labels:
+            np.maximum.at(most, codes, labels.at(cells, earliest).n[:, 0])
+        return most
 
     def snapshot(self) -> State:
         """A state without a history that gives what this one does at the latest time fitted."""
-        xp, moments = self.backend.xp, self.moments(self.backend.xp.asarray([self.latest]))
+        xp = self.backend.xp
+        now = self.overall_at(self.row_times(xp.asarray([self.latest])))
 
         def at_latest(sums: KeySums, steps: KeySteps, most_half_lives: float | None) -> KeySums:
             codes = xp.arange(steps.by_label.size, dtype="int32")
-            activity = self._activity(steps, codes, moments, with_count=True)
+            activity = self._activity(steps, codes, now)
             ages = [
-                min(max(float(moments.cutoffs[0]), 0.0) * labels.rate, most_half_lives or 2000)
+                min(max(float(now.times.cutoff[0]), 0.0) * labels.rate, most_half_lives or 2000)
                 for labels in steps.labels
             ]
             summaries: list[Summary] = [own.faded(2.0**-age) for own, age in zip(sums.summaries, ages, strict=True)]
@@ -234,22 +272,20 @@ class AsOf:
     def waiting_codes(self, key: Key) -> Array:
         return self.state.sums[key].waiting
 
-    def no_earlier_than_latest(self, times: Times) -> Array:
-        if n_old := int((times.ticks < self.latest).sum()):
-            warn_of_old_rows(times, n_old, self.latest)
-        return self.backend.xp.maximum(times.ticks, self.latest)
+    def no_earlier_than_latest(self, ticks: Array) -> Array:
+        if n_old := int((ticks < self.latest).sum()):
+            warn_of_old_rows(self.rows.times, n_old, self.latest)
+        return self.backend.xp.maximum(ticks, self.latest)
 
-    def _activity(self, steps: KeySteps, codes: Array, moments: Moments, with_count: bool = False) -> Activity:
-        if not (with_count or self.state.settings.activity_read):
-            return Activity()
-        xp, seen, cells = self.backend.xp, steps.seen, steps.by_time.cells(codes, moments.n_seen)
+    def _activity(self, steps: KeySteps, codes: Array, overall: Overall) -> Activity:
+        xp, seen, cells = self.backend.xp, steps.seen, steps.by_time.cells(codes, overall.n_seen)
         recent = idle = None
         if seen.recent is not None:
-            ages = (moments.cutoffs - seen.stamps.take(cells)).clip(0, None)
-            recent = seen.recent.take(cells, axis=1) * xp.exp2(-xp.asarray(self.rates)[:, None] * ages)
+            ages = (overall.times.cutoff - take_cells(seen.decay_times, cells)).clip(0.0, None)
+            recent = take_cells(seen.recent, cells, axis=1) * xp.exp2(-xp.asarray(self.rates)[:, None] * ages)
         if seen.latest is not None:
-            idle = (moments.times - seen.latest.take(cells)) * self.rows.times.tick_in_seconds
-        return Activity(seen.counts.take(cells), moments.total, recent, idle)
+            idle = (overall.times.time - take_cells(seen.latest, cells)) * self.rows.times.tick_in_seconds
+        return Activity(take_cells(seen.counts, cells), overall.total, recent, idle)
 
     def _steps(self, key: Key | None) -> KeySteps:
         """None is all rows as one category."""
@@ -294,47 +330,3 @@ def warn_of_old_rows(times: Times, n_old: int, latest: float) -> None:
         "time, from their own future. Use fit_transform for training rows, or fit on earlier rows only.",
         DataWarning,
     )
-
-
-class Outlook(NamedTuple):
-    """A line for each code as of `as_of_`, and one for each later cut-off at which its sums change. Sorted."""
-
-    codes: Array
-    since: Array
-    """The first cut-off that the line holds for, in ticks."""
-    label_cells: Array
-    seen_cells: Array
-
-    @classmethod
-    def of(cls, as_of: AsOf, steps: KeySteps) -> "Outlook":
-        """On the host."""
-        timeline, size = as_of.timeline, steps.by_label.size
-        due = np.concatenate([timeline.labels_due, timeline.seen_due])
-        if timeline.refresh and due.dtype.kind == "i":  # Rows that fall due between two refreshes make one line.
-            due = due + np.minimum(-due % timeline.refresh, LAST_TICK - due.clip(0, None))
-        start = timeline.cutoffs(np.array([as_of.latest]))
-        codes = np.concatenate([np.arange(size), steps.by_label.codes, steps.by_time.codes]).astype("int64")
-        since = np.concatenate([start.repeat(size), np.maximum(due, start)])
-        order = np.lexsort([since, codes])
-        codes, since = codes[order], since[order]
-        is_new = np.append(True, (codes[1:] != codes[:-1]) | (since[1:] != since[:-1]))
-        codes, since = codes[is_new], since[is_new]
-        return cls(
-            codes,
-            since,
-            steps.by_label.cells(codes, np.searchsorted(timeline.labels_due, since, side="right")),
-            steps.by_time.cells(codes, np.searchsorted(timeline.seen_due, since, side="right")),
-        )
-
-
-def most_rows_to_come(as_of: AsOf, steps: KeySteps) -> Array:
-    """For each code, the most usable weight that any row from `as_of_` on can meet, for any target."""
-    outlook, most = Outlook.of(as_of, steps), np.zeros(steps.by_label.size)
-    # A row whose time is in a finer unit meets a label up to one tick sooner, and so less faded.
-    is_coarse = outlook.since.dtype.kind == "i" and not as_of.timeline.refresh
-    earliest = np.maximum(outlook.since - 1, outlook.since.min()) if is_coarse else outlook.since
-    for labels in steps.labels:
-        np.maximum.at(
-            most, outlook.codes, labels.at(outlook.label_cells, as_of.timeline.since_origin(earliest)).n[:, 0]
-        )
-    return most

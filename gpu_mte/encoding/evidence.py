@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends import Backend
-from gpu_mte.encoding.accumulators import Summary, divide, squares
+from gpu_mte.backends import MAX_FOLDS, Backend
+from gpu_mte.encoding.accumulators import Summary, divide, squares, take_cells
 from gpu_mte.sharing import cached_property
 
 STRONGEST_FOR_SHAPE = 10.0
@@ -93,8 +93,16 @@ class Evidence:
         strength = self.row_strength
         return strength.clip(None, STRONGEST_FOR_SHAPE) if self.baseline.smooth == "bayes" else strength
 
+    @property
+    def suits_kernels(self) -> bool:
+        """They take folds as bytes, and know "auto" only as it is without a half-life."""
+        if self.strength is None and self.baseline.fades:
+            return False
+        by_fold = self.strength if self.strength is not None or self.baseline.by_row else self.baseline.prior
+        return self.folds is None or by_fold is None or len(by_fold) <= MAX_FOLDS
+
     def _by_fold(self, values: Array) -> Array:
-        return values if self.folds is None or len(values) == 1 else values.take(self.folds, axis=0)
+        return values if self.folds is None or len(values) == 1 else take_cells(values, self.folds)
 
 
 class Activity(NamedTuple):
@@ -159,7 +167,6 @@ def fewest_rows(min_count: float) -> float:
 
 def without_rare(evidence: Evidence, min_count: float) -> tuple[Evidence, Array]:
     """The evidence with nothing left for the rows of rare categories, and a flag for each such row."""
-    rows = evidence.rows.map(lambda part: part.astype("float64"))
-    is_rare = rows.n[:, 0] < fewest_rows(min_count)
-    rows.clear(is_rare)
-    return replace(evidence, table=rows.map(lambda part: part[:, None]), cells=None), is_rare
+    is_rare = evidence.rows.n < fewest_rows(min_count)
+    table = evidence.rows.emptied(is_rare).map(lambda part: part[:, None])
+    return replace(evidence, table=table, cells=None), is_rare[:, 0]

@@ -13,7 +13,7 @@ from gpu_mte.encoding.lookup import Lookup
 from gpu_mte.encoding.naming import names_by_key
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.state import State
-from gpu_mte.encoding.statistics import Mean
+from gpu_mte.encoding.statistics import MEAN
 from gpu_mte.sharing import cached_property
 
 
@@ -29,7 +29,7 @@ class Listing:
     @cached_property
     def encodings(self) -> list[Array]:
         keys = self._state.schema.output_keys
-        return [row for key in keys for row in self._lookups[key].table([Mean()])[:, self._order(key)]]
+        return [row for key in keys for row in self._lookups[key].table([MEAN])[:, self._order(key)]]
 
     def table(self, key: Key) -> pa.Table:
         """The key's columns, its `count`, and what `transform` gives for it."""
@@ -40,7 +40,8 @@ class Listing:
         )
         block = lookup.table(settings.statistics)[:, order].astype(settings.dtype)
         if settings.handle_missing == "nan":
-            block[np.ix_(layout.target_columns, order == MISSING)] = np.nan
+            for part in layout.target_parts:
+                block[layout.parts[part], order == MISSING] = np.nan
         columns = {
             leaf.label(labels): self._values(leaf, codes) for leaf, codes in self._leaf_codes(key, order).items()
         }

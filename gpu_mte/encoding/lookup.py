@@ -1,4 +1,4 @@
-"""The finished table of each key."""
+"""Serving without time: each key's sums with their priors and strengths, and arrays of rows encoded from them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,16 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import UNKNOWN, Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.frames import Frame
-from gpu_mte.encoding.accumulators import Summary, leave_folds_out
-from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, choose_strength, fewest_rows
+from gpu_mte.encoding.accumulators import Summary, leave_folds_out, take_cells
+from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, choose_strength
 from gpu_mte.encoding.keys.base import Coder, Key
-from gpu_mte.encoding.output import Features, Layout
+from gpu_mte.encoding.output import Features, Formula, Layout
 from gpu_mte.encoding.state import PackedSums, State, widened
-from gpu_mte.encoding.statistics import DerivedStatistic, KeyStatistic, Statistic
+from gpu_mte.encoding.statistics import Statistic
 from gpu_mte.encoding.targets import fixed_priors
-from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,25 +31,10 @@ class Lookup:
     parents: Sequence["Lookup"]
     backend: Backend
 
-    @cached_property
-    def layout(self) -> Layout:
-        """Of `values`: the key's output columns, and after them any statistic that these are derived from."""
-        own = self._layout_of(self.state.settings.statistics)
-        return self._layout_of(list(dict.fromkeys([*own.statistics, *own.sources])))
-
-    @cached_property
-    def values(self) -> Array:
-        return self.table(self.layout.statistics)
-
-    @cached_property
-    def is_known(self) -> Array:
-        """On the host, (tracks, codes): whether a category has any rows to go by."""
-        n = np.stack([to_host(evidence.table.n[:, 0, 0]) for evidence in self.evidence])
-        return (n > 0) & (n >= fewest_rows(self.state.settings.min_count or 0))
-
     def table(self, statistics: Sequence[Statistic]) -> Array:
         """On the host, (columns, codes) in float64: the encodings of each code, before any "nan" policy."""
-        size, layout = self.state.codebooks[self.key].size, self._layout_of(statistics)
+        size = self.state.codebooks[self.key].size
+        layout = Layout([self.key], statistics, self.state.targets, self.state.settings.half_lives)
         features = Features(layout, self.state.settings, size, "float64", self.backend)
         self._write_with_parents(features, np.arange(size, dtype="int32"))
         return to_host(features.block)
@@ -59,54 +43,24 @@ class Lookup:
         """`folds` is for a state that has them."""
         sums, total = self.state.sums[self.key], self.state.overall.counts
         if isinstance(sums, PackedSums) and len(codes) <= len(sums.stored.counts):
-            self._write_few(features, codes)
+            self.write_rows(features, codes)
             return
         features.write_key(self.key, codes, sums.activity(codes, total, self.state.settings, features.backend))
-        for number, evidence in enumerate(self.evidence):
+        for track, evidence in enumerate(self.evidence):
             features.write_target(
-                self.key, number, replace(evidence, table=evidence.table.map(widened)).at(codes, folds)
+                self.key, track, replace(evidence, table=evidence.table.map(widened)).at(codes, folds)
             )
 
-    def _write_few(self, features: Features, codes: Array) -> None:
-        counts = widened(self.state.sums[self.key].stored.counts[codes])
-        features.write_key(self.key, codes, Activity(counts, self.state.overall.counts))
-        for number, evidence in enumerate(self.evidence):
-            features.write_target(self.key, number, replace(evidence, table=evidence.table.take(codes).map(widened)))
-
-    def fall_back(self, parent_rows: Sequence[Sequence[float]], are_known: Sequence[Sequence[bool]]) -> list[float]:
-        """The `values` of a combination that was never seen, from its parents' `values` and `is_known`."""
-        row: list[float] = self.values[:, UNKNOWN].tolist()
-        for column, target in self.averaged_columns:
-            known = [values[column] for values, flags in zip(parent_rows, are_known, strict=True) if flags[target]]
-            chosen = known or [values[column] for values in parent_rows]
-            row[column] = sum(chosen) / len(chosen)
-        for column, stat, source in self.derived_columns:
-            row[column] = float(stat.formula(row[source]))
-        return row
-
-    @cached_property
-    def averaged_columns(self) -> list[tuple[int, int]]:
-        """Each column that falls back on the parents' average, with the number of its track."""
-        return [
-            (column, target)
-            for (stat, target), part in self.layout.parts.items()
-            if not isinstance(stat, KeyStatistic | DerivedStatistic)
-            for column in range(part.start, part.stop)
-        ]
-
-    @cached_property
-    def derived_columns(self) -> list[tuple[int, DerivedStatistic, int]]:
-        """Each column that is a function of another, with its statistic and that other."""
-        parts = self.layout.parts
-        return [
-            (column, stat, source)
-            for (stat, target), part in parts.items()
-            if isinstance(stat, DerivedStatistic)
-            for source, column in enumerate(range(part.start, part.stop), parts[stat.source, target].start)
-        ]
-
-    def _layout_of(self, statistics: Sequence[Statistic]) -> Layout:
-        return Layout([self.key], statistics, self.state.targets, self.state.settings.half_lives)
+    def write_rows(self, formula: Formula, codes: Array) -> None:
+        """Takes each row's sums from the table first. That suits a few rows of a large table, and traced codes."""
+        sums = self.state.sums[self.key].stored
+        count, recent, idle = (
+            None if table is None else widened(take_cells(table, codes, axis=-1))
+            for table in (sums.counts, sums.recent, sums.idle)
+        )
+        formula.write_key(self.key, codes, Activity(count, self.state.overall.counts, recent, idle))
+        for track, evidence in enumerate(self.evidence):
+            formula.write_target(self.key, track, replace(evidence, table=evidence.table.take(codes).map(widened)))
 
     def _write_with_parents(self, features: Features, codes: Array) -> None:
         if self.parents:

@@ -1,17 +1,19 @@
-"""The layout and names of the output columns, and the block of numbers that is filled in for them."""
+"""The output columns: their layout, the one formula that gives their values, and noise for training rows."""
 
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add, or_
 from typing import NamedTuple
 
-from gpu_mte.arrays import Array
+from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends import Backend, Parent, parents_prior, scramble
 from gpu_mte.encoding.evidence import Activity, Evidence, without_rare
 from gpu_mte.encoding.keys.base import ColumnKey, Key, rows_to_blank
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.settings import Settings
-from gpu_mte.encoding.statistics import DerivedStatistic, KeyStatistic, Mean, Statistic, TargetStatistic
+from gpu_mte.encoding.statistics import MEAN, DerivedStatistic, KeyStatistic, Statistic, TargetStatistic
 from gpu_mte.encoding.targets import TargetSpec
 from gpu_mte.encoding.time_settings import Span
 from gpu_mte.limits import IN_BATCHES, require_host_memory
@@ -55,16 +57,22 @@ class Layout:
         return max(int(part.stop) for part in self.parts.values())
 
     @cached_property
-    def target_columns(self) -> list[int]:
-        """Those of one key's columns that involve a target."""
-        parts = [part for (stat, _), part in self.parts.items() if not isinstance(stat, KeyStatistic)]
-        return [column for part in parts for column in range(part.start, part.stop)]
+    def key_statistics(self) -> list[KeyStatistic]:
+        return [stat for stat in self.statistics if isinstance(stat, KeyStatistic)]
+
+    @cached_property
+    def target_parts(self) -> list[tuple[Statistic, int]]:
+        """The `parts` that involve a target."""
+        return [(stat, track) for stat, track in self.parts if not isinstance(stat, KeyStatistic)]
 
     @cached_property
     def sources(self) -> list[TargetStatistic]:
         """The statistics that are worked out from evidence, for their own columns or for those of others."""
         sources = [stat.source if isinstance(stat, DerivedStatistic) else stat for stat in self.statistics]
         return [stat for stat in dict.fromkeys(sources) if isinstance(stat, TargetStatistic)]
+
+    def derived_from(self, source: Statistic) -> list[DerivedStatistic]:
+        return [stat for stat in self.statistics if isinstance(stat, DerivedStatistic) and stat.source == source]
 
     def names(self, labels: Mapping[Hashable, str]) -> list[str]:
         suffixes = list(self._suffixes())
@@ -98,16 +106,15 @@ class MeanSpace(NamedTuple):
     is_output: bool
 
 
-class Features:
-    """The output under construction. A key's parents must be written before it."""
+class Formula:
+    """What a feature is, in training and in every runtime: `min_count`, shrinkage, parents and the policies.
 
-    def __init__(self, layout: Layout, settings: Settings, n_rows: int, dtype: str, backend: Backend) -> None:
-        self.layout, self._settings, self.n_rows, self.backend = layout, settings, n_rows, backend
-        n_columns = len(layout.keys) * layout.key_width
-        if not backend.on_device:
-            n_bytes = n_columns * n_rows * (4 if dtype == "float32" else 8)
-            require_host_memory(n_bytes, f"An output of {n_rows:,} rows by {n_columns:,} columns", IN_BATCHES)
-        self.block = backend.xp.empty((n_columns, n_rows), dtype=dtype)
+    A scheme or a fitted state writes each key, parents first, and then the policies are applied. Values are
+    (width, rows). `Features` runs this on arrays, and `runtimes/trace.py` records it for one row, SQL and ONNX.
+    """
+
+    def __init__(self, layout: Layout, settings: Settings) -> None:
+        self.layout, self._settings = layout, settings
         self._starts = {key: position * layout.key_width for position, key in enumerate(layout.keys)}
         self._parents = {ancestor for key in layout.keys for ancestor in key.ancestors}
         self._for_children: dict[tuple[Key, Statistic, int], Parent] = {}
@@ -115,49 +122,117 @@ class Features:
         self._is_rare: dict[Key, Array] = {}
         self._is_category: dict[Key, Array] = {}
 
-    def part(self, key: Key, stat: Statistic, track: int) -> Array | None:
-        """The (width, rows) piece of the output, if it has one for these."""
-        part = self.layout.parts.get((stat, track))
-        if part is None or key not in self._starts:
-            return None
-        return self.block[self._starts[key] :][part]
+    def part(self, key: Key, stat: Statistic, track: int) -> Array:
+        """The output's columns for these."""
+        raise NotImplementedError
 
-    def target_parts(self, key: Key, track: int) -> Iterator[tuple[Statistic, Array]]:
-        for stat in self.layout.statistics:
-            if not isinstance(stat, KeyStatistic) and (part := self.part(key, stat, track)) is not None:
-                yield stat, part
+    def put(self, key: Key, stat: Statistic, track: int, values: Array) -> None:
+        raise NotImplementedError
 
     def write_key(self, key: Key, codes: Array, activity: Activity) -> None:
         """What involves no target: the key's own statistics, and which rows the policies make NaN."""
-        for stat, number in self.layout.parts:
-            if isinstance(stat, KeyStatistic) and (part := self.part(key, stat, number)) is not None:
-                part[...] = stat.formula(activity)
-        if not key.parts and (flags := rows_to_blank(codes, self._settings)) is not None:
-            is_declared = self._settings.fixed_categories and isinstance(key, ColumnKey)
-            if self._settings.blanks_unseen and not is_declared:
-                flags = flags | ((activity.count == 0) & (codes >= key.first_used_code(self._settings)))
+        settings = self._settings
+        for stat in self.layout.key_statistics if key in self._starts else ():
+            self.put(key, stat, 0, stat.formula(activity))
+        if not key.parts and (flags := rows_to_blank(codes, settings)) is not None:
+            if settings.blanks_unseen and not (settings.fixed_categories and isinstance(key, ColumnKey)):
+                flags = flags | ((activity.count == 0) & (codes >= key.first_used_code(settings)))
             self._blanks[key] = flags
-        if self._settings.min_count:
-            self._is_category[key] = codes >= key.first_used_code(self._settings)
+        if settings.min_count:
+            self._is_category[key] = codes >= key.first_used_code(settings)
 
     def write_target(self, key: Key, track: int, evidence: Evidence) -> None:
         if self._settings.min_count:
             evidence, is_rare = without_rare(evidence, self._settings.min_count)
-            self._is_rare[key] = is_rare & self._is_rare.get(key, True)
+            self._is_rare[key] = is_rare & self._is_rare[key] if key in self._is_rare else is_rare
         for stat in self._sources(key):
             if stat.fades or track < len(self.layout.targets):
-                values = direct = self._direct_part(key, stat, track)
-                if direct is None:
-                    values = self.backend.xp.empty((self.layout.tracks[track].width, self.n_rows))
-                stat.write(evidence, self._parent_values(key, stat, track), self.backend, values)
+                values, is_written = self._evaluate(key, stat, track, evidence)
                 is_known = evidence.is_known if key in self._parents else None
-                self._pass_on(key, stat, track, Parent(values, is_known), is_written=direct is not None)
+                self._pass_on(key, stat, track, Parent(values, is_known), is_written)
+
+    def apply_policies(self) -> None:
+        """A category under `min_count` for every target is unknown. A "nan" policy blanks the keys made of it too."""
+        for key, is_rare in self._is_rare.items():
+            rows = is_rare & self._is_category[key]
+            for stat in self.layout.key_statistics if key in self._starts else ():
+                self.put(key, stat, 0, namespace(rows).where(rows, stat.for_unknown, self.part(key, stat, 0)))
+            if not key.parts and self._settings.handle_unknown == "nan":
+                self._blanks[key] = rows | self._blanks[key]
+        for key in self._starts if self._blanks else ():
+            rows = reduce(or_, (self._blanks[leaf] for leaf in key.leaves))
+            for stat, track in self.layout.target_parts:
+                self.put(key, stat, track, namespace(rows).where(rows, math.nan, self.part(key, stat, track)))
+
+    def _evaluate(self, key: Key, stat: TargetStatistic, track: int, evidence: Evidence) -> tuple[Array, bool]:
+        """The values for the shifted target, and whether they are in the output already."""
+        if key.parents:
+            toward = average_of_known(self._parent_values(key, stat, track)).T
+        else:
+            toward = evidence.baseline_rows(stat.without_rows(evidence.baseline))
+        return stat.formula(evidence, toward).T, False
+
+    def _pass_on(self, key: Key, stat: TargetStatistic, track: int, found: Parent, is_written: bool) -> None:
+        """Values go to the key's children, to the output, and to the statistics that are derived from them."""
+        if key in self._parents:
+            self._for_children[key, stat, track] = found
+        if key in self._starts:
+            values = found.values + shift if (shift := self._shift(stat, track)) else found.values
+            if not is_written and (stat, track) in self.layout.parts:
+                self.put(key, stat, track, values)
+            for derived in self.layout.derived_from(stat):
+                self.put(key, derived, track, derived.formula(values))
+
+    def _sources(self, key: Key) -> Sequence[TargetStatistic]:
+        return self.layout.sources if key in self._parents or key in self._starts else ()
+
+    def _parent_values(self, key: Key, stat: Statistic, track: int) -> list[Parent]:
+        return [self._for_children[parent, stat, track] for parent in key.parents]
+
+    def _shift(self, stat: TargetStatistic, track: int) -> float:
+        return self.layout.tracks[track].shift if stat.is_location else 0.0
+
+
+def average_of_known(parents: Sequence[Parent]) -> Array:
+    """What a combination shrinks toward: the average of the parents that have rows, or of all if none has."""
+    if len(parents) == 1:
+        return parents[0].values
+    xp = namespace(parents[0].values)
+    otherwise = xp.where(reduce(or_, (parent.is_known for parent in parents)), 0.0, 1.0)
+    weights = [xp.where(parent.is_known, 1.0, otherwise) for parent in parents]
+    total = reduce(add, (weight * parent.values for weight, parent in zip(weights, parents, strict=True)))
+    return total / reduce(add, weights)
+
+
+class Features(Formula):
+    """The formula on arrays. It fills one block, with a statistic's kernel where it has one."""
+
+    def __init__(self, layout: Layout, settings: Settings, n_rows: int, dtype: str, backend: Backend) -> None:
+        super().__init__(layout, settings)
+        self.n_rows, self.backend = n_rows, backend
+        n_columns = len(layout.keys) * layout.key_width
+        if not backend.on_device:
+            n_bytes = n_columns * n_rows * (4 if dtype == "float32" else 8)
+            require_host_memory(n_bytes, f"An output of {n_rows:,} rows by {n_columns:,} columns", IN_BATCHES)
+        self.block = backend.xp.empty((n_columns, n_rows), dtype=dtype)
+
+    def part(self, key: Key, stat: Statistic, track: int) -> Array:
+        """The (width, rows) piece of the block, or None if it has none for these."""
+        part = self.layout.parts.get((stat, track))
+        return None if part is None or key not in self._starts else self.block[self._starts[key] :][part]
+
+    def put(self, key: Key, stat: Statistic, track: int, values: Array) -> None:
+        self.block[self._starts[key] :][self.layout.parts[stat, track]] = values
+
+    def finish(self) -> Array:
+        self.apply_policies()
+        return self.block
 
     def space_for_means(self, key: Key, target: int) -> MeanSpace | None:
         """For a scheme that works out a target's means under all half-lives at once. None if nothing needs them."""
         if not self._sources(key):
             return None
-        xp, mean, tracks = self.backend.xp, Mean(), range(target, len(self.layout.tracks), len(self.layout.targets))
+        xp, mean, tracks = self.backend.xp, MEAN, range(target, len(self.layout.tracks), len(self.layout.targets))
         n_columns, first = len(tracks) * self.layout.targets[target].width, self._direct_part(key, mean, target)
         is_output = first is not None and first.dtype == "float64" and 1 in (len(tracks), len(self.layout.targets))
         if is_output:
@@ -171,14 +246,12 @@ class Features:
     def write_means(self, key: Key, target: int, filled: MeanSpace) -> None:
         for h, values in enumerate(filled.values.reshape(-1, self.layout.targets[target].width, self.n_rows)):
             is_known = None if filled.is_known is None else filled.is_known[h : h + 1]
-            self._pass_on(
-                key, Mean(), h * len(self.layout.targets) + target, Parent(values, is_known), filled.is_output
-            )
+            self._pass_on(key, MEAN, h * len(self.layout.targets) + target, Parent(values, is_known), filled.is_output)
 
     def space_for_activity(self, key: Key) -> Activity:
         """float64 (columns, rows) to fill in for `write_key`. Where it can be, it is the output itself."""
         widths = {"count": 1, "recent": max(1, len(self.layout.half_lives)), "idle": 1}
-        statistics = [stat for stat in self.layout.statistics if isinstance(stat, KeyStatistic) and stat.is_as_read]
+        statistics = [stat for stat in self.layout.key_statistics if stat.combine is None]
         parts = {stat.reads[0]: self.part(key, stat, 0) for stat in statistics if self.block.dtype == "float64"}
         return Activity(
             **{
@@ -187,54 +260,21 @@ class Features:
             }
         )
 
-    def _sources(self, key: Key) -> Sequence[TargetStatistic]:
-        return self.layout.sources if key in self._parents or key in self._starts else ()
-
-    def _parent_values(self, key: Key, stat: Statistic, track: int) -> list[Parent]:
-        return [self._for_children[parent, stat, track] for parent in key.parents]
-
-    def _derived_parts(self, key: Key, source: Statistic, track: int) -> list[tuple[DerivedStatistic, Array]]:
-        parts = self.target_parts(key, track)
-        return [(stat, part) for stat, part in parts if isinstance(stat, DerivedStatistic) and stat.source == source]
-
-    def _shift(self, stat: TargetStatistic, track: int) -> float:
-        return self.layout.tracks[track].shift if stat.is_location else 0.0
+    def _evaluate(self, key: Key, stat: TargetStatistic, track: int, evidence: Evidence) -> tuple[Array, bool]:
+        if stat.kernel is None or not evidence.suits_kernels:
+            return super()._evaluate(key, stat, track, evidence)
+        values = direct = self._direct_part(key, stat, track)
+        if direct is None:
+            values = self.backend.xp.empty((self.layout.tracks[track].width, self.n_rows))
+        stat.kernel(evidence, self._parent_values(key, stat, track), self.backend, values)
+        return values, direct is not None
 
     def _direct_part(self, key: Key, stat: TargetStatistic, track: int) -> Array | None:
         """The values go straight to the output, unless others need them unshifted or unrounded."""
-        is_read_again = key in self._parents or self._derived_parts(key, stat, track)
+        is_read_again = key in self._parents or self.layout.derived_from(stat)
         if self._shift(stat, track) or (self.block.dtype != "float64" and is_read_again):
             return None
         return self.part(key, stat, track)
-
-    def _pass_on(self, key: Key, stat: TargetStatistic, track: int, found: Parent, is_written: bool) -> None:
-        """Values go to the key's children, to the output, and to the statistics that are derived from them."""
-        if key in self._parents:
-            self._for_children[key, stat, track] = found
-        values, own, shift = found.values, self.part(key, stat, track), self._shift(stat, track)
-        if own is not None and not is_written:
-            own[...] = values + shift if shift else values
-        for other, part in self._derived_parts(key, stat, track):
-            part[...] = other.formula(values + shift)
-
-    def finish(self) -> Array:
-        """The block, with NaN where a policy asks for it, in the keys made of that key too."""
-        for key, is_rare in self._is_rare.items():
-            self._make_unknown(key, is_rare & self._is_category[key])
-        for key in self._starts if self._blanks else ():
-            for rows in (self._blanks[leaf] for leaf in key.leaves if leaf in self._blanks):
-                for track in range(len(self.layout.tracks)):
-                    for _, part in self.target_parts(key, track):
-                        part[...] = self.backend.xp.where(rows, float("nan"), part)
-        return self.block
-
-    def _make_unknown(self, key: Key, rows: Array) -> None:
-        """For rows whose category is under `min_count` for every target."""
-        for stat, number in self.layout.parts:
-            if isinstance(stat, KeyStatistic) and (part := self.part(key, stat, number)) is not None:
-                part[...] = self.backend.xp.where(rows, stat.for_unknown, part)
-        if not key.parts and self._settings.handle_unknown == "nan":
-            self._blanks[key] = rows | self._blanks[key]
 
 
 def target_std(evidence: Evidence) -> Array:
@@ -243,15 +283,15 @@ def target_std(evidence: Evidence) -> Array:
 
 
 def add_noise(features: Features, stds: list[Array], amount: float, seed: int) -> None:
-    """`stds` holds the `target_std` of each target."""
+    """`stds` holds the `target_std` of each track."""
     backend = features.backend
     rows = scramble(backend.xp.arange(features.n_rows, dtype="int64"))
     for key in features.layout.keys:
-        for target, std in enumerate(stds):
-            for stat, part in features.target_parts(key, target):
-                streams = scramble(seed + backend.xp.arange(len(part), dtype="int64"))[:, None]
-                seed += len(part)
-                part += (amount * stat.noise_scale(std) * _normal(rows, streams, backend)).astype(part.dtype)
+        for stat, track in sorted(features.layout.target_parts, key=lambda part: part[1]):
+            part = features.part(key, stat, track)
+            streams = scramble(seed + backend.xp.arange(len(part), dtype="int64"))[:, None]
+            seed += len(part)
+            part += (amount * stat.noise_scale(stds[track]) * _normal(rows, streams, backend)).astype(part.dtype)
 
 
 def _normal(rows: Array, streams: Array, backend: Backend) -> Array:

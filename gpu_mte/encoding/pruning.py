@@ -12,7 +12,7 @@ from gpu_mte.backends import FIRST, MISSING, UNKNOWN, NumpyBackend
 from gpu_mte.data.column import INTEGER
 from gpu_mte.data.frames import read_column
 from gpu_mte.data.vocabulary import SortedIntegers, Vocabulary, narrowed
-from gpu_mte.encoding.as_of import AsOf, most_rows_to_come
+from gpu_mte.encoding.as_of import AsOf
 from gpu_mte.encoding.evidence import fewest_rows
 from gpu_mte.encoding.keys.base import Codebook, Key
 from gpu_mte.encoding.keys.combined import Combinations
@@ -32,7 +32,7 @@ def prune(state: State, min_count: float | None, drop: Mapping[Any, Any] | None 
         if as_of is None:
             most_rows = np.max([to_host(summary.n)[:, 0, 0] for summary in sums.summaries], axis=0)
         else:
-            most_rows = most_rows_to_come(as_of, as_of.keys[key])
+            most_rows = as_of.most_rows_to_come(key)
         kept[key] = most_rows >= fewest_rows(min_count or 0)
         kept[key][: key.first_used_code(state.settings)] = True
     for key, values in (drop or {}).items():

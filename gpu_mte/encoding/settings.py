@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu_mte.backends import BACKENDS
 from gpu_mte.encoding.accumulators import SPREAD, Accumulator
-from gpu_mte.encoding.statistics import REGISTERED, DerivedStatistic, KeyStatistic, Statistic, find_statistic
+from gpu_mte.encoding.statistics import STATISTICS, DerivedStatistic, KeyStatistic, Statistic, find_statistic
 from gpu_mte.encoding.time_settings import Expanding, Span, TimeRule, check_expanding
 from gpu_mte.limits import as_tuple, is_amount, is_finite, is_whole, require
 
@@ -150,7 +150,7 @@ def _choose(params: Mapping[str, Any], name: str, *options: str) -> str:
 def _check_stats(stats: Any) -> tuple[str, ...]:
     names = as_tuple(stats)
     is_known = all(isinstance(name, str) for name in names) and len(_statistics(names)) == len(names)
-    expected = f"one or a list of {', '.join(REGISTERED)} or a quantile such as 'q0.9', without repeats"
+    expected = f"one or a list of {', '.join(STATISTICS)}, median or a quantile such as 'q0.9', without repeats"
     require(is_known and 0 < len(names) == len(set(names)), "stats", expected, stats)
     return names
 

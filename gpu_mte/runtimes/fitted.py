@@ -17,13 +17,13 @@ from gpu_mte.encoding.listing import Listing
 from gpu_mte.encoding.lookup import Lookup, build_lookups, coder_for, encode
 from gpu_mte.encoding.merging import history_of, merge_states, require_not_late, settle, unite_clocks
 from gpu_mte.encoding.naming import output_names
-from gpu_mte.encoding.pruning import compacted, prune
+from gpu_mte.encoding.pruning import prune
 from gpu_mte.encoding.state import State, require_memory_to_serve
 from gpu_mte.encoding.targets import fixed_priors, warn_of_doubtful_targets
 from gpu_mte.encoding.times import Times, common_type
 from gpu_mte.errors import DataWarning, warn
 from gpu_mte.limits import explain_memory_errors
-from gpu_mte.runtimes.python import RowEncoder, RowEncoderAsOf, has_many_combinations
+from gpu_mte.runtimes.python import RowEncoder
 from gpu_mte.sharing import cached_property
 
 MEASUREMENT_VALUES, MEASUREMENT_SHARE = 30, 0.9
@@ -130,7 +130,7 @@ class Fitted:
         times = Times.read(coder.column(history.rule.time), backend)
         times = times.converted(common_type(history.rows.times, times))
         as_of = self.as_of(times.type, backend)
-        return as_of.encode(as_of.no_earlier_than_latest(times), coder.code, backend)[0].finish()
+        return as_of.encode(as_of.no_earlier_than_latest(times.ticks), coder.code, backend)[0].finish()
 
     def as_of(self, type: ValueType | None = None, backend: Backend | None = None) -> AsOf:
         """For a state with a history: one for each type of time, on the host and on the device."""
@@ -161,12 +161,9 @@ class Fitted:
         return Listing(self.served, self.lookups())
 
     @cached_property
-    def row_encoder(self) -> RowEncoder | RowEncoderAsOf:
-        if self.served.history is not None:
-            return RowEncoderAsOf(self.served, self.as_of, self.watches)
-        state = compacted(self.served) if has_many_combinations(self.served) else self.served
-        lookups = self.lookups() if state is self.served else build_lookups(state, NumpyBackend())
-        return RowEncoder(state, lookups, self.watches)
+    def row_encoder(self) -> RowEncoder:
+        source = self.lookups() if self.served.history is None else self.as_of
+        return RowEncoder(self.served, self.names, source, self.watches)
 
     @cached_property
     def watches(self) -> Watches:

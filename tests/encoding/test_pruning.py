@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose
 from sklearn.model_selection import LeaveOneOut
 
 from gpu_mte import Expanding, TargetEncoder, Within, load
-from gpu_mte.runtimes import python as row_codes
 
 rng = np.random.default_rng(0)
 N = 120
@@ -200,22 +199,14 @@ def test_summary():
     assert "unseen" not in encoder.summary()
 
 
-@pytest.mark.parametrize(
-    "y", [1e9 + Y, np.resize(list("uvw"), N), pd.DataFrame({"p": Y > 0, "q": np.where(Y < 1, Y > -1, np.nan)})]
-)
-@pytest.mark.parametrize("params", [{"smooth": "bayes"}, {"smooth": "auto", "handle_missing": "nan"}, {"min_count": 2}])
-def test_many_combinations_are_served_from_their_sums(y, params, monkeypatch):
-    monkeypatch.setattr(row_codes, "MOST_IN_DICTIONARIES", 0)
-    rows, stats = (
-        X.assign(fold=FOLDS),
-        ["var", "mean", "min", "count"]
-        if y is not None and np.ndim(y) == 1 and y.dtype == float
-        else ["logit", "frequency"],
-    )
-    crosses = [("user", "site"), ("user", "site", "fold"), (Within("site", "fold"), "user")]
-    encoder = encoder_with(columns=["site", Within("user", "fold")], crosses=crosses, stats=stats, **params)
-    encoder.fit(rows[:80], y[:80])
-    assert_allclose(one_by_one(encoder, rows[60:]), encoder.transform(rows[60:]), rtol=1e-12, atol=1e-12)
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_one_row_of_a_wide_cross_has_every_statistic_of_time(is_loaded, tmp_path):
+    rows = pd.DataFrame({"a": np.arange(140_000) // 400, "b": np.arange(140_000) % 400})
+    stats, cv = ["mean", "recent_count", "since_last"], Expanding(half_life=[10, 20])
+    encoder = TargetEncoder([], crosses=[("a", "b")], stats=stats, smooth=0, cv=cv, backend="numpy")
+    encoder.fit(rows, rows["b"].to_numpy() / 2, time=np.arange(140_000)).save(tmp_path / "e")
+    served = (load(tmp_path / "e") if is_loaded else encoder).transform_one({"a": 349, "b": 379})
+    assert list(served.values()) == pytest.approx([189.5, 189.5, 0.25, 0.5, 20])
 
 
 def test_many_crosses_are_small_on_disk_and_in_memory(tmp_path):

@@ -1,13 +1,12 @@
-"""The extremes, and what a new statistic must declare. `test_against_oracle.py` checks every formula."""
+"""The extremes, and a new statistic. `test_against_oracle.py` checks every formula."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from gpu_mte import Expanding, TargetEncoder
-from gpu_mte.encoding import statistics as registry
 from gpu_mte.encoding.accumulators import SPREAD
-from gpu_mte.encoding.statistics import DerivedStatistic, Mean, TargetStatistic
+from gpu_mte.encoding.statistics import STATISTICS, TargetStatistic
 
 
 def test_extremes_are_not_smoothed_and_fall_back_on_the_prior(backend):
@@ -32,37 +31,14 @@ def test_extremes_of_classes_are_refused():
         TargetEncoder(stats="min").fit(list("aab"), list("pqr"))
 
 
-class Squares(TargetStatistic):
-    name = "squares"
-    accumulators = (SPREAD,)
-    is_location = False
-
-    def without_rows(self, baseline):
-        return 0 * baseline.prior
-
-    def formula(self, evidence, toward):
+def test_a_declared_statistic_works_in_folds_batches_and_one_row(monkeypatch):
+    def formula(evidence, toward):
         return np.where(evidence.rows.n > 0, evidence.rows.parts[SPREAD], toward)
 
-
-def test_a_registered_statistic_works_in_folds_and_batches(monkeypatch):
-    monkeypatch.setitem(registry.REGISTERED, "squares", Squares)  # So that it is taken out again.
-    registry.register(Squares)
+    squares = TargetStatistic(
+        "squares", formula, lambda base: 0 * base.prior, is_location=False, accumulators=(SPREAD,)
+    )
+    monkeypatch.setitem(STATISTICS, "squares", squares)
     encoder = TargetEncoder(stats="squares", cv=2, shuffle=False)
     assert_allclose(encoder.fit_transform(list("aaaa"), [0.0, 2, 1, 5]).ravel(), [8, 8, 2, 2])
     assert encoder.partial_fit(["a"], [2.0]).transform_one({0: "a"}) == {"x0_squares": pytest.approx(14)}
-
-
-@pytest.mark.parametrize(
-    ("base", "members", "message"),
-    [
-        (TargetStatistic, {"name": "new", "formula": Squares.formula}, "without_rows"),
-        (TargetStatistic, {"formula": Mean.formula, "without_rows": Mean.without_rows}, "'name'"),
-        (DerivedStatistic, {"name": "new", "formula": lambda self, values: values}, "source"),
-        (Squares, {"accumulators": ()}, "Spread.* accumulators"),
-        (Squares, {"formula": lambda self, evidence, toward: evidence.rows.n}, "toward"),
-        (Squares, {"name": "mean"}, "already"),
-    ],
-)
-def test_an_incomplete_statistic_fails_on_registration(base, members, message):
-    with pytest.raises(TypeError, match=message):
-        registry.register(type("New", (base,), members))

@@ -1,4 +1,4 @@
-"""Real databases behind one interface. The rows are loaded by this code, so as not to depend on the package's."""
+"""Real databases, and ONNX Runtime. The rows are loaded by this code, so as not to depend on the package's."""
 
 import os
 import shutil
@@ -10,6 +10,8 @@ from pathlib import Path
 
 import duckdb
 import numpy as np
+import onnx
+import onnxruntime
 import psycopg
 import pyarrow as pa
 import pytest
@@ -32,6 +34,12 @@ _POSTGRES_TYPES = {
     "decimal128": "numeric",
     "null": "text",
     "extension<arrow.uuid>": "uuid",
+}
+STAND_INS = {
+    "string": (pa.string(), ""),
+    "int64": (pa.int64(), -(2**63)),
+    "double": (pa.float64(), np.nan),
+    "float": (pa.float32(), np.nan),
 }
 
 
@@ -119,3 +127,20 @@ def postgres():
                 yield connection
         finally:
             run("pg_ctl", "stop", "--mode=immediate")
+
+
+def session_of(model):
+    onnx.checker.check_model(model, full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def run_onnx(model, rows):
+    """The last output. Missing values are passed as the manual says."""
+    session, rows, feed = session_of(model), pa.table(rows), {}
+    for item in session.get_inputs():
+        type, missing = STAND_INS[item.type.removeprefix("tensor(")[:-1]]
+        name = item.name if item.name in rows.column_names else item.name.replace("_", " ")
+        feed[item.name] = rows[name].cast(type, safe=False).fill_null(missing).to_numpy()[:, None]
+    return session.run(None, feed)[-1]

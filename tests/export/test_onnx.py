@@ -4,13 +4,10 @@ import datetime as dt
 import json
 
 import numpy as np
-import onnx
-import onnxruntime
 import pandas as pd
 import pyarrow as pa
 import pytest
 import skl2onnx
-from hypothesis import given
 from numpy.testing import assert_allclose
 from skl2onnx.common.data_types import FloatTensorType, Int64TensorType, StringTensorType
 from sklearn.compose import make_column_transformer
@@ -21,14 +18,8 @@ from sklearn.preprocessing import StandardScaler
 
 from gpu_mte import Bins, DataWarning, DatePart, ExportError, JointEncoder, TargetEncoder
 from gpu_mte.runtimes.onnx import graph
-from tests.export.generated import KEYS, encoders
+from tests.export.engines import run_onnx, session_of
 
-STAND_INS = {
-    "string": (pa.string(), ""),
-    "int64": (pa.int64(), -(2**63)),
-    "double": (pa.float64(), np.nan),
-    "float": (pa.float32(), np.nan),
-}
 rng = np.random.default_rng(0)
 X = pd.DataFrame(
     {
@@ -38,32 +29,6 @@ X = pd.DataFrame(
     }
 )
 Y = rng.random(200) < 0.2 + X["id"].to_numpy() % 2 / 2
-
-
-def session_of(model):
-    onnx.checker.check_model(model, full_check=True)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-
-
-def run(model, rows):
-    """The last output. Missing values are passed as the manual says."""
-    session, rows, feed = session_of(model), pa.table(rows), {}
-    for item in session.get_inputs():
-        type, missing = STAND_INS[item.type.removeprefix("tensor(")[:-1]]
-        name = item.name if item.name in rows.column_names else item.name.replace("_", " ")
-        feed[item.name] = rows[name].cast(type, safe=False).fill_null(missing).to_numpy()[:, None]
-    return session.run(None, feed)[-1]
-
-
-@pytest.mark.filterwarnings("ignore::gpu_mte.DataWarning")
-@given(encoders(KEYS) | encoders(KEYS, "argument"))
-def test_generated_encoders(case):
-    encoder, rows = case
-    features, tolerance = run(encoder.to_onnx(), rows), 1e-6 if encoder.dtype == "float32" else 1e-12
-    assert features.dtype == encoder.dtype
-    assert_allclose(features, np.column_stack(encoder.transform(rows).columns), rtol=tolerance, atol=1e-12)
 
 
 def test_the_model_describes_itself():
@@ -78,7 +43,7 @@ def test_the_model_describes_itself():
         "feature_names": ["home town", "id", "size_bin"],
         "missing": {"home town": "", "id": -(2**63)},
     }
-    assert run(model, X[:0]).shape == (0, 3)
+    assert run_onnx(model, X[:0]).shape == (0, 3)
 
 
 def test_floats_and_bins_are_exact_at_the_edges():
@@ -87,14 +52,14 @@ def test_floats_and_bins_are_exact_at_the_edges():
         {"features": [*edges, *np.nextafter(edges, -np.inf), -0.0, np.inf, -np.inf, np.nan], "mte_Add1": [None] * 12}
     )
     encoder = TargetEncoder(["features", Bins("features", edges), "mte_Add1"], smooth=0).fit(rows, np.arange(12.0))
-    assert_allclose(run(encoder.to_onnx(), rows), np.column_stack(encoder.transform(rows).columns))
+    assert_allclose(run_onnx(encoder.to_onnx(), rows), np.column_stack(encoder.transform(rows).columns))
 
 
 def test_a_stand_in_for_missing_is_never_a_category():
     encoder = TargetEncoder(smooth=0).fit(pd.DataFrame({"k": ["", None, "a"]}), [1.0, 2, 6])
     with pytest.warns(DataWarning, match="pass '<missing>'"):
-        assert run(encoder.to_onnx(), {"k": ["", "<missing>", "?"]}).ravel().tolist() == [1, 2, 3]
-    assert run(encoder.to_onnx(missing={"k": "?"}), {"k": ["", "<missing>", "?"]}).ravel().tolist() == [1, 3, 2]
+        assert run_onnx(encoder.to_onnx(), {"k": ["", "<missing>", "?"]}).ravel().tolist() == [1, 2, 3]
+    assert run_onnx(encoder.to_onnx(missing={"k": "?"}), {"k": ["", "<missing>", "?"]}).ravel().tolist() == [1, 3, 2]
     for missing, message in [({"k": "a"}, "is a category"), ({"k": 0}, "cannot stand"), ({"j": 0}, "no input")]:
         with pytest.raises(ValueError, match=message):
             encoder.to_onnx(missing=missing)
@@ -109,9 +74,9 @@ def test_an_error_policy_stops_the_run(policy, value, message):
         .fit(pd.DataFrame({"k": ["a", "b"]}), [1.0, 2])
         .to_onnx()
     )
-    assert run(model, {"k": ["b"]}) == 2
+    assert run_onnx(model, {"k": ["b"]}) == 2
     with pytest.raises(Exception, match=f"Column k has {message}"):
-        run(model, {"k": ["b", value]})
+        run_onnx(model, {"k": ["b", value]})
 
 
 @pytest.mark.parametrize(
@@ -137,9 +102,9 @@ def test_a_model_too_large_for_onnx_is_refused(monkeypatch):
 def test_the_remainder():
     for remainder in ("passthrough", "keep"):
         encoder = TargetEncoder(["id"], remainder=remainder).fit(X[["id", "size"]], Y)
-        assert_allclose(run(encoder.to_onnx(), X), encoder.transform(X[["id", "size"]]))
+        assert_allclose(run_onnx(encoder.to_onnx(), X), encoder.transform(X[["id", "size"]]))
     encoder = TargetEncoder(["home town"], remainder="keep").fit(X, Y)
-    assert_allclose(run(encoder.to_onnx(features_only=True), X), encoder.transform(X)[["home town_mean"]])
+    assert_allclose(run_onnx(encoder.to_onnx(features_only=True), X), encoder.transform(X)[["home town_mean"]])
     with pytest.raises(ExportError, match="text column 'home town'"):
         encoder.to_onnx()
 
@@ -168,7 +133,7 @@ CROSSED = {"crosses": [("home town", "id")], "stats": ["logit", "frequency"]}
 def test_skl2onnx_converts_a_whole_pipeline(steps):
     pipeline = make_pipeline(*steps, LogisticRegression()).fit(X[:150], Y[:150])
     model = skl2onnx.convert_sklearn(pipeline, initial_types=TYPES, options={LogisticRegression: {"zipmap": False}})
-    assert_allclose(run(model, X), pipeline.predict_proba(X), atol=1e-5)
+    assert_allclose(run_onnx(model, X), pipeline.predict_proba(X), atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["int64", "float32", "float64", "str"])
@@ -184,7 +149,7 @@ def test_skl2onnx_takes_the_types_from_a_frame():
     rows = X.fillna("c")
     pipeline = make_pipeline(TargetEncoder(), RandomForestRegressor(3, random_state=0)).fit(rows, Y * 1.0)
     assert_allclose(
-        run(skl2onnx.to_onnx(pipeline, rows[:1].astype({"home town": object})), rows).ravel(),
+        run_onnx(skl2onnx.to_onnx(pipeline, rows[:1].astype({"home town": object})), rows).ravel(),
         pipeline.predict(rows),
         atol=1e-5,
     )

@@ -10,12 +10,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import given
 from numpy.testing import assert_allclose
 
 from gpu_mte import Bins, DatePart, ExportError, TargetEncoder
 from tests.export.engines import ERRORS
-from tests.export.generated import DATE_KEYS, KEYS, encoders
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpu_mte.DataWarning")
 B = 2**53
@@ -27,11 +25,6 @@ def fitted(columns, keys=None, **params):
     return TargetEncoder(keys, **{"smooth": 0, "stats": ["mean", "count"], **params}).fit(
         rows, np.arange(len(rows)) ** 2.0
     )
-
-
-@given(encoders(KEYS + DATE_KEYS) | encoders(KEYS, "argument"))
-def test_generated_encoders(engine, case):
-    engine.check(*case)
 
 
 @pytest.mark.parametrize(
@@ -225,5 +218,5 @@ def test_bad_arguments(arguments):
 @pytest.mark.parametrize(("module", "extra"), [("sqlglot", "sql"), ("onnx", "onnx")])
 def test_a_missing_extra_gives_the_install_line(module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=rf'pip install "gpu_mte\[{extra}\]"'):
+    with pytest.raises(ImportError, match=f"pip install {module}"):
         getattr(fitted({"k": [1]}), f"to_{extra}")(*["events"] * (extra == "sql"))

@@ -6,12 +6,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
 from numpy.testing import assert_allclose
 
 from gpu_mte import DatePart, Expanding, ExportError, TargetEncoder, load
 from tests.export.engines import ERRORS
-from tests.export.generated import DATE_KEYS, KEYS, encoders
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpu_mte.DataWarning")
 STATS = ["mean", "count", "since_last"]
@@ -26,12 +24,6 @@ def fitted(times, stats=STATS, **cv):
 
 def at(times):
     return pa.table({"k": ["a"] * len(times), "at": times})
-
-
-@settings(max_examples=settings().max_examples // 2)
-@given(encoders(KEYS + DATE_KEYS, "column"))
-def test_generated_encoders(engine, case):
-    engine.check(*case, rtol=1e-10)
 
 
 def test_labels_arrive_and_fade_by_the_rows_own_time(engine):

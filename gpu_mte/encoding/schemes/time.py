@@ -26,7 +26,7 @@ from gpu_mte.encoding.output import Features, Layout
 from gpu_mte.encoding.schemes.base import OrderedScheme, Scheme, TargetRows, Totals, random_order
 from gpu_mte.encoding.schemes.timeline import TimedSums, Timeline
 from gpu_mte.encoding.state import KeySums, State
-from gpu_mte.encoding.statistics import Mean
+from gpu_mte.encoding.statistics import MEAN
 from gpu_mte.encoding.targets import fixed_priors
 from gpu_mte.encoding.times import History, TimedRows
 from gpu_mte.limits import MOST_HALF_LIVES
@@ -141,7 +141,7 @@ class TimeScheme(TimedTotals, Scheme):
 
     def _find_sweeps(self, batch: Batch, labels: list[Response]) -> Sweeps | None:
         settings, times, ends = batch.settings, self.timeline.times, self._ends
-        wants_only_means = set(Layout.of(batch.schema, settings, batch.specs).sources) <= {Mean()}
+        wants_only_means = set(Layout.of(batch.schema, settings, batch.specs).sources) <= {MEAN}
         if not wants_only_means or settings.smooth == "auto" or settings.min_count or batch.options.noise:
             return None
         priors = fixed_priors(settings, batch.specs, batch.backend)

@@ -1,5 +1,6 @@
 """ONNX nodes, added one call at a time. A tensor goes by its name, and anything else that is passed is a constant."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from onnx import helper, numpy_helper
 
 from gpu_mte.arrays import Array
 from gpu_mte.errors import ExportError
-from gpu_mte.runtimes.symbolic import unsupported
+from gpu_mte.runtimes.trace import Term, in_order, spelling
 
 OPSET, ML_OPSET, ML_DOMAIN = 13, 2, "ai.onnx.ml"
 """As old as the operators allow, so that old runtimes will do."""
@@ -19,7 +20,6 @@ _OPERATORS = {
     "subtract": "Sub",
     "multiply": "Mul",
     "divide": "Div",
-    "power": "Pow",
     "negative": "Neg",
     "log": "Log",
     "sqrt": "Sqrt",
@@ -27,6 +27,9 @@ _OPERATORS = {
     "minimum": "Min",
     "greater": "Greater",
     "less": "Less",
+    "equal": "Equal",
+    "bitwise_and": "And",
+    "bitwise_or": "Or",
     "where": "Where",
 }
 
@@ -58,11 +61,21 @@ class Graph:
     def choose(self, flags: Any, chosen: Any, otherwise: Any) -> str:
         return self("Where", flags, chosen, otherwise)
 
-    def apply(self, operation: str, *operands: Any) -> str:
-        """See `Language`."""
-        if operation not in _OPERATORS:
-            raise unsupported(operation)
-        return self(_OPERATORS[operation], *(term if isinstance(term, str) else float(term) for term in operands))
+    def write_terms(self, outputs: Sequence[Term], inputs: Mapping[Term, str]) -> str:
+        """The outputs side by side, as (rows, columns) doubles. The inputs are (rows,) tensors."""
+        written: dict[Term, str] = {}
+        for term in in_order(outputs, is_leaf=lambda term: term.operation == "take"):
+            if term in inputs:
+                written[term] = self("Unsqueeze", self.cast(inputs[term], "float64"), [1])
+            elif term.operation in ("constant", "take"):
+                values = self.constant(term.data if term.is_flag else term.data.astype("float64"))
+                written[term] = self("Gather", values, inputs[term.args[0]]) if term.args else values
+            elif term.operation == "greater_equal":  # Runtimes lack it for doubles.
+                args = [written[arg] for arg in term.args]
+                written[term] = self("Or", self("Greater", *args), self("Equal", *args))
+            else:
+                written[term] = self(spelling(_OPERATORS, term), *(written[arg] for arg in term.args))
+        return self("Concat", *(written[term] for term in outputs), axis=1)
 
     def find(self, tensor: str, keys: list[Any], values: Any, default: int) -> str:
         """The value of each element among `keys`, which are text or integers."""

@@ -1,19 +1,22 @@
-"""`to_onnx`: a model with an input for each column, and one output matrix."""
+"""`to_onnx`: a model of standard operators, with an input for each column and one output matrix."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper
 
+from gpu_mte.backends import NumpyBackend
+from gpu_mte.encoding.lookup import build_lookups
 from gpu_mte.encoding.naming import clear_of
+from gpu_mte.encoding.pruning import compacted
+from gpu_mte.encoding.schema import Schema
 from gpu_mte.errors import ExportError
 from gpu_mte.runtimes.fitted import Fitted
-from gpu_mte.runtimes.onnx.codes import Input
-from gpu_mte.runtimes.onnx.features import columns_beside, write_output
 from gpu_mte.runtimes.onnx.graph import ML_DOMAIN, ML_OPSET, OPSET, Graph
-from gpu_mte.runtimes.onnx.inputs import natural_dtype, require_timeless, stand_in
+from gpu_mte.runtimes.onnx.inputs import Input, code_keys, natural_dtype, require_timeless, stand_in
+from gpu_mte.runtimes.trace import Trace
 
 _TYPES = {
     "string": TensorProto.STRING,
@@ -58,3 +61,25 @@ def to_onnx(fitted: Fitted, missing: Mapping[Any, Any], features_only: bool) -> 
     stand_ins = {labels[name]: column.missing for name, column in inputs.items() if column.missing is not np.nan}
     helper.set_model_props(model, {"feature_names": json.dumps(names), "missing": json.dumps(stand_ins)})
     return model
+
+
+def write_output(
+    fitted: Fitted, inputs: Mapping[Hashable, Input], beside: Sequence[Hashable], dtype: str, graph: Graph
+) -> str:
+    """The matrix that `transform` gives, where `beside` are the columns that are kept or pass through."""
+    if texts := [name for name in beside if inputs[name].dtype == "string"]:
+        raise ExportError(
+            f"remainder={fitted.settings.remainder!r} would put the text column {texts[0]!r} in a matrix of numbers. "
+            "Use remainder='drop' in a ColumnTransformer, or to_onnx(features_only=True)."
+        )
+    trace = Trace(state := compacted(fitted.served))
+    tensors = {trace.codes[key]: codes for key, codes in code_keys(state, inputs, graph).items()}
+    features = graph.write_terms(trace.features(build_lookups(state, NumpyBackend())), tensors)
+    features = graph.cast(graph.cast(features, state.settings.dtype), dtype)
+    numbers = [graph.choose(inputs[name].is_missing(graph), np.nan, inputs[name].as_double(graph)) for name in beside]
+    own = [graph.cast(graph("Unsqueeze", column, [1]), dtype) for column in numbers]
+    return graph("Concat", *([*own, features] if state.schema.keeps_all else [features, *own]), axis=1)
+
+
+def columns_beside(schema: Schema) -> list[Hashable]:
+    return [name for name in schema.names if name not in schema.side_columns] if schema.keeps_all else list(schema.kept)

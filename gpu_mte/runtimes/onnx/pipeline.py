@@ -8,10 +8,9 @@ from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
 
 from gpu_mte.errors import ExportError
 from gpu_mte.runtimes.fitted import Fitted
-from gpu_mte.runtimes.onnx.codes import Input
-from gpu_mte.runtimes.onnx.features import columns_beside, write_output
 from gpu_mte.runtimes.onnx.graph import ML_DOMAIN, ML_OPSET, OPSET, Graph
-from gpu_mte.runtimes.onnx.inputs import require_same_kind, require_timeless, stand_in
+from gpu_mte.runtimes.onnx.inputs import Input, require_same_kind, require_timeless, stand_in
+from gpu_mte.runtimes.onnx.model import columns_beside, write_output
 
 _DTYPES = {"String": "string", "Float": "float32", "Double": "float64"}
 

@@ -1,7 +1,8 @@
 """A fitted encoder as one SELECT and the tables that it joins."""
 
+import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,16 +10,14 @@ import pyarrow as pa
 from sqlglot import exp
 
 from gpu_mte.encoding.naming import clear_of
+from gpu_mte.errors import ExportError
 from gpu_mte.runtimes.fitted import Fitted
-from gpu_mte.runtimes.sql.as_of import encode_keys_as_of
 from gpu_mte.runtimes.sql.dialect import Dialect
-from gpu_mte.runtimes.sql.duckdb import DuckDB
-from gpu_mte.runtimes.sql.features import encode_keys, finish
-from gpu_mte.runtimes.sql.names import require_distinct, require_valid, within_limit
-from gpu_mte.runtimes.sql.postgres import Postgres
+from gpu_mte.runtimes.sql.engines import DuckDB, Postgres, SQLite
+from gpu_mte.runtimes.sql.inputs import type_for
 from gpu_mte.runtimes.sql.query import Query
-from gpu_mte.runtimes.sql.sqlite import SQLite
-from gpu_mte.runtimes.sql.times import type_for
+from gpu_mte.runtimes.sql.terms import without_underflow, write_terms
+from gpu_mte.runtimes.trace import Trace
 
 DIALECTS: dict[str, Dialect] = {dialect.name: dialect for dialect in (DuckDB(), SQLite(), Postgres())}
 
@@ -57,12 +56,10 @@ def to_sql(fitted: Fitted, table: str | Sequence[str], dialect: str, keep: Any, 
     names = clear_of(fitted.names, kept, {key.label(labels) for key in state.schema.output_keys})
     columns = [within_limit(name, sql) for name in [*kept, *names]]
 
-    query = Query(_source(table, sql), sql, prefix)
-    if state.history is None:
-        encoded = encode_keys(state, fitted.lookups(), query)
-    else:
-        encoded = encode_keys_as_of(fitted.as_of(type_for(state, sql)), query)
-    features = finish(state, encoded, sql)
+    query, trace = Query(_source(table, sql), sql, prefix), Trace(state)
+    as_of = state.history and without_underflow(fitted.as_of(type_for(state, sql)))
+    features = write_terms(trace, trace.features(as_of or fitted.lookups()), as_of, query)
+    features = [sql.as_float32(value) if state.settings.dtype == "float32" else value for value in features]
     text = query.select(list(zip(columns, [*map(query.read, kept), *features], strict=True)))
     return SqlExport(text, query.tables, columns, dialect, query.indexes)
 
@@ -86,3 +83,30 @@ def _source(table: str | Sequence[str], sql: Dialect) -> exp.Table:
         require_valid(part, sql)
     identifiers = [exp.to_identifier(part, quoted=True) for part in reversed(parts)]
     return exp.Table(**dict(zip(("this", "db", "catalog"), identifiers, strict=False)))
+
+
+def require_distinct(names: Iterable[str], sql: Dialect) -> None:
+    """Refuses columns of the source that the engine would take for one another."""
+    seen: dict[bytes, str] = {}
+    for name in names:
+        require_valid(name, sql)
+        cut = name.encode()[: sql.max_name_bytes].decode(errors="ignore").encode()
+        if (other := seen.setdefault(cut.lower() if sql.ignores_case else cut, name)) != name:
+            cause = "ignores case" if sql.ignores_case else f"reads {sql.max_name_bytes} bytes of a name"
+            raise ExportError(
+                f"{sql.title} {cause}, so it cannot tell the columns {other!r} and {name!r} apart. Rename one, "
+                "and fit again."
+            )
+
+
+def require_valid(name: str, sql: Dialect) -> None:
+    if not name or "\0" in name:
+        raise ExportError(f"{name!r} cannot be a name in {sql.title}. Rename it, or set names='safe', and fit again.")
+
+
+def within_limit(name: str, sql: Dialect) -> str:
+    """The engine would cut a long name, and so make those of one key's features alike. A digest keeps them apart."""
+    require_valid(name, sql)
+    if sql.max_name_bytes is None or len(encoded := name.encode()) <= sql.max_name_bytes:
+        return name
+    return f"{encoded[: sql.max_name_bytes - 9].decode(errors='ignore')}_{hashlib.sha256(encoded).hexdigest()[:8]}"

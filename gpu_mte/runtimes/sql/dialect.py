@@ -13,26 +13,24 @@ import pyarrow as pa
 import sqlglot
 from sqlglot import exp
 
-from gpu_mte.runtimes.symbolic import unsupported
-
 Sql: TypeAlias = Any
 """A sqlglot expression."""
 
-_OPERATORS = {
+OPERATIONS = {
     "add": "a + b",
     "subtract": "a - b",
     "multiply": "a * b",
     "divide": "a / b",
-    "power": "POWER(a, b)",
     "negative": "-a",
+    "exp2": "POWER(2, CASE WHEN a < -200 THEN -200 ELSE a END)",
     "log": "LN(a)",
     "sqrt": "SQRT(a)",
-    "maximum": "GREATEST(a, b)",
-    "minimum": "LEAST(a, b)",
+    # GREATEST and LEAST would skip a NULL, which stands for NaN.
+    "maximum": "CASE WHEN a < b THEN b ELSE a END",
+    "minimum": "CASE WHEN a > b THEN b ELSE a END",
     "greater": "a > b",
     "greater_equal": "a >= b",
     "less": "a < b",
-    "less_equal": "a <= b",
     "equal": "a = b",
     "bitwise_and": "a AND b",
     "bitwise_or": "a OR b",
@@ -81,22 +79,9 @@ class Dialect(ABC):
         """For a threshold, where the last bit decides."""
         return self.double(value)
 
-    def apply(self, operation: str, *operands: Any) -> Sql:
-        """See `Language`."""
-        if operation not in _OPERATORS:
-            raise unsupported(operation)
-        terms = [float(term) if isinstance(term, int) else term for term in operands]
-        if operation in ("add", "subtract", "multiply", "divide"):
-            is_flag = exp.Predicate | exp.Connector
-            terms = [self.apply("where", term, 1.0, 0.0) if isinstance(term, is_flag) else term for term in terms]
-        named = dict(zip("abc", terms, strict=False))
-        if operation in ("maximum", "minimum"):
-            return self.extreme(operation, **named)
-        return self(_OPERATORS[operation], **named)
-
-    def extreme(self, operation: str, a: Sql, b: Sql) -> Sql:
-        """NULL if `a` is, as with NaN. GREATEST and LEAST would skip it."""
-        return self(f"CASE WHEN a IS NOT NULL THEN {_OPERATORS[operation]} END", a=a, b=b)
+    def apply(self, template: str, *operands: Any) -> Sql:
+        """For one of `OPERATIONS`."""
+        return self(template, **dict(zip("abc", operands, strict=False)))
 
     def step_function(self, x: Sql, steps: Sequence[Any], values: Sequence[Any]) -> Sql:
         """`values[i]` where i of the sorted `steps` are at or below `x`, by halving. NULL for a NULL `x`."""

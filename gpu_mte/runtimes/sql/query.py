@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,6 @@ from sqlglot import exp
 
 from gpu_mte.errors import ExportError
 from gpu_mte.runtimes.sql.dialect import Dialect, Sql
-from gpu_mte.runtimes.symbolic import Symbolic
 
 MAX_JOINS = 30
 """In a step. SQLite allows 63, and the time to plan grows faster than their number."""
@@ -64,11 +63,6 @@ class Query:
             self._worked_out_once.add(step)
         return self._add(_Value(step, expression, False))
 
-    def define_all(self, values: Any, once: bool = False) -> Symbolic:
-        """`define` for each term of a `Symbolic`. Numbers stay as they are."""
-        each = np.frompyfunc(lambda term: term if isinstance(term, float) else self.define(term, once), 1, 1)
-        return Symbolic(each(values.terms if isinstance(values, Symbolic) else values), self.sql)
-
     def add_table(self, label: str, columns: Mapping[str, Any], index: Sequence[str]) -> str:
         """Its name ends in a digest of its content, so a query never meets the tables of another fit."""
         table = pa.table({name: pa.array(values, from_pandas=True) for name, values in columns.items()})
@@ -80,22 +74,33 @@ class Query:
         self.tables[name], self.indexes[name] = table, tuple(index)
         return name
 
-    def join_equal(self, label: str, keys: Mapping[str, tuple[Any, Sql]], values: Sequence[Any]) -> list[Sql]:
+    def join(
+        self,
+        label: str,
+        keys: Mapping[str, tuple[Any, Sql]],
+        values: Sequence[Any],
+        since: tuple[Any, Sql] | None = None,
+    ) -> list[Sql]:
         """Each row's entry of each array in `values`, or NULL.
 
-        `keys` has, for each key column of the table, its content and what it must equal.
+        `keys` has, for each key column of the table, its content and what it must equal. Of the lines that match, a
+        row gets the last whose `since` is not after its own.
         """
-        wanted = {name: value for name, (_, value) in keys.items()}
-        contents = {name: content for name, (content, _) in keys.items()}
-        return self._join(label, contents, lambda table: self.sql.join_equal(table, wanted), values)
-
-    def join_as_of(
-        self, label: str, keys: Mapping[str, tuple[Any, Sql]], since: tuple[Any, Sql], values: Sequence[Any]
-    ) -> list[Sql]:
-        """Of the lines whose `keys` are equal, each row gets the last whose `since` is not after its own."""
-        wanted = {name: value for name, (_, value) in keys.items()}
-        contents = {name: content for name, (content, _) in keys.items()} | {"since": since[0]}
-        return self._join(label, contents, lambda table: self.sql.join_as_of(table, wanted, "since", since[1]), values)
+        wanted, found = {name: value for name, (_, value) in keys.items()}, []
+        index = {name: content for name, (content, _) in keys.items()} | ({"since": since[0]} if since else {})
+        for start in range(0, len(values), MAX_TABLE_COLUMNS):
+            columns = {f"v{number}": values[number] for number in range(len(values))[start:][:MAX_TABLE_COLUMNS]}
+            alias, self._n_joins = f"t{self._n_joins}", self._n_joins + 1
+            table = exp.table_(self.add_table(label, index | columns, list(index)), alias=alias)
+            join = (
+                self.sql.join_as_of(table, wanted, "since", since[1]) if since else self.sql.join_equal(table, wanted)
+            )
+            step = self._first_step(join)
+            while len(self._joins[step]) == MAX_JOINS:
+                step += 1
+            self._joins[step].append(join)
+            found += [self._add(_Value(step, exp.column(column, alias), True)) for column in columns]
+        return found
 
     def select(self, outputs: Sequence[tuple[str, Sql]]) -> str:
         """The SQL text. It is built from the last step back, so that each hands on only what later ones use."""
@@ -115,22 +120,6 @@ class Query:
             merged = n_joins[step] if is_barrier else merged
             query.with_(self._step_name(step), select, materialized=is_barrier or None, copy=False)
         return str(query.sql(self.sql.name, pretty=True, copy=False))
-
-    def _join(
-        self, label: str, keys: Mapping[str, Any], join_to: Callable[[Sql], Sql], values: Sequence[Any]
-    ) -> list[Sql]:
-        found = []
-        for start in range(0, len(values), MAX_TABLE_COLUMNS):
-            columns = {f"v{number}": values[number] for number in range(len(values))[start:][:MAX_TABLE_COLUMNS]}
-            name = self.add_table(label, {**keys, **columns}, list(keys))
-            alias, self._n_joins = f"t{self._n_joins}", self._n_joins + 1
-            join = join_to(exp.table_(name, alias=alias))
-            step = self._first_step(join)
-            while len(self._joins[step]) == MAX_JOINS:
-                step += 1
-            self._joins[step].append(join)
-            found += [self._add(_Value(step, exp.column(column, alias), True)) for column in columns]
-        return found
 
     def _step(self, step: int, columns: Sequence[tuple[Sql, Sql]]) -> tuple[Sql, list[str]]:
         """One SELECT, and the values that it needs from the step before."""

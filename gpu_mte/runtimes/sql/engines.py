@@ -1,0 +1,225 @@
+"""DuckDB, PostgreSQL 14 and later (whose EXTRACT is exact), and SQLite 3.38 and later."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from sqlglot import exp
+
+from gpu_mte.arrays import Array
+from gpu_mte.runtimes.sql.dialect import Dialect, Sql, rows_of
+
+
+class DuckDB(Dialect):
+    name, title = "duckdb", "DuckDB"
+    repeats_expressions = False
+
+    def join_as_of(self, table: Sql, wanted: Mapping[str, Sql], since: str, time: Sql) -> Sql:
+        is_earlier = self("t >= own", t=time, own=exp.column(since, table.alias))
+        return exp.Join(
+            this=table, side="LEFT", method="ASOF", on=exp.and_(*self._equal(table.alias, wanted), is_earlier)
+        )
+
+    def fail(self, message: str, x: Sql) -> Sql:
+        return self("ERROR(CONCAT(message, x))", message=message, x=x)
+
+    def is_missing(self, x: Sql, may_be_nan: bool) -> Sql:
+        nan = " OR (TYPEOF(x) IN ('DOUBLE', 'FLOAT') AND ISNAN(TRY_CAST(x AS DOUBLE)))"
+        return self("x IS NULL" + nan * may_be_nan, x=x)
+
+    def text(self, x: Sql, fail: Sql) -> Sql:
+        is_other = "TYPEOF(x) NOT IN ('VARCHAR', 'UUID') AND TYPEOF(x) NOT LIKE 'ENUM%'"
+        return self('text COLLATE "binary"', text=self._unless(is_other, "CAST(x AS TEXT)", x, fail))
+
+    def exact_number(self, x: Sql, type: pa.DataType, fail: Sql) -> Sql:
+        cast = f"TRY_CAST(x AS {self.column_type(type)})"
+        return self._unless("TYPEOF(x) = 'VARCHAR'", f"CASE WHEN {cast} = x THEN {cast} END", x, fail)
+
+    def as_double(self, x: Sql, fail: Sql) -> Sql:
+        return self._unless("TYPEOF(x) = 'VARCHAR'", "CAST(x AS DOUBLE)", x, fail)
+
+    def is_rounded(self, x: Sql, double: Sql) -> Sql:
+        return self("ABS(d) > 1e15 AND TRY_CAST(d AS HUGEINT) <> TRY_CAST(x AS HUGEINT)", x=x, d=double)
+
+    def ticks(self, x: Sql, kind: str, is_zoned: bool, unit: str, fail: Sql) -> Sql:
+        is_other = f"TYPEOF(x) {'<>' if is_zoned else '='} 'TIMESTAMP WITH TIME ZONE'"
+        return self._unless(is_other, f"EPOCH_{unit}(x)", x, fail)
+
+    def is_finer(self, x: Sql) -> Sql:
+        return self("CASE WHEN TYPEOF(x) = 'TIMESTAMP_NS' THEN EPOCH_NS(x) % 1000 <> 0 ELSE FALSE END", x=x)
+
+    def load(self, connection: Any, name: str, table: pa.Table, index: Sequence[str]) -> None:
+        connection.execute(f"DROP TABLE IF EXISTS {name}")
+        connection.from_arrow(table).create(name)
+
+
+class Postgres(Dialect):
+    name, title = "postgres", "PostgreSQL"
+    max_columns = 1664
+    max_name_bytes = 63
+    ignores_case = False
+    has_nanoseconds = False
+    has_nul = False
+
+    def as_float32(self, double: Sql) -> Sql:
+        return self("CAST(CASE WHEN ABS(d) < 1e-45 THEN 0 ELSE d END AS REAL)", d=double)  # It will not round to 0.
+
+    def fail(self, message: str, x: Sql) -> Sql:
+        # A query cannot raise, but a failed cast quotes its text.
+        return self("CAST(CONCAT(message, x) AS BIGINT)", message=message, x=x)
+
+    def is_missing(self, x: Sql, may_be_nan: bool) -> Sql:
+        nan = f" OR ({_is_of('float4', 'float8', 'numeric')} AND CAST(x AS TEXT) = 'NaN')"
+        return self("x IS NULL" + nan * may_be_nan, x=x)
+
+    def text(self, x: Sql, fail: Sql) -> Sql:
+        is_other = _is_of("int2", "int4", "int8", "float4", "float8", "numeric", "bool", "bytea", "date", "timestamp")
+        text = self._unless(is_other, "CAST(x AS TEXT)", x, self("CAST(fail AS TEXT)", fail=fail))
+        return self('text COLLATE "default"', text=text)
+
+    def exact_number(self, x: Sql, type: pa.DataType, fail: Sql) -> Sql:
+        if pa.types.is_decimal(type):
+            return self("CAST(x + 0 AS NUMERIC)", x=x)
+        # A NaN is larger than any number. The inner CASE keeps the cast from being tried first.
+        exact = "CASE WHEN CAST(x AS BIGINT) = x THEN CAST(x AS BIGINT) END"
+        return self(f"CASE WHEN x >= -9223372036854775808 AND x < 9223372036854775808 THEN {exact} END", x=x)
+
+    def as_double(self, x: Sql, fail: Sql) -> Sql:
+        return self("CAST(x + 0 AS DOUBLE PRECISION)", x=x)  # The sum refuses text.
+
+    def boolean(self, x: Sql, fail: Sql) -> Sql:
+        ones = "CASE WHEN CAST(x AS TEXT) IN ('true', '1') THEN 1 WHEN CAST(x AS TEXT) IN ('false', '0') THEN 0 END"
+        return self._unless(_is_of("text", "varchar"), ones, x, fail)
+
+    def is_rounded(self, x: Sql, double: Sql) -> Sql:
+        is_changed = "CASE WHEN ABS(d) < 9223372036854775808 THEN CAST(d AS BIGINT) <> x ELSE TRUE END"
+        return self(f"CASE WHEN {_is_of('int8')} THEN {is_changed} ELSE FALSE END", x=x, d=double)
+
+    def ticks(self, x: Sql, kind: str, is_zoned: bool, unit: str, fail: Sql) -> Sql:
+        count = f"CAST(EXTRACT(EPOCH FROM x) * {10**6 if unit == 'us' else 10**9} AS BIGINT)"
+        return self._unless("NOT " * is_zoned + _is_of("timestamptz"), count, x, fail)
+
+    def column_type(self, type: pa.DataType) -> str:
+        return "BYTEA" if type == pa.large_binary() else super().column_type(type)
+
+    def load(self, connection: Any, name: str, table: pa.Table, index: Sequence[str]) -> None:
+        self._create(connection, name, table)
+        with connection.cursor() as cursor, cursor.copy(f"COPY {name} FROM STDIN") as copy:
+            for row in rows_of(table):
+                copy.write_row(row)
+        if index:
+            # A B-tree refuses long text, and has at most 32 columns.
+            is_text = table[index[0]].type in (pa.large_string(), pa.large_binary())
+            connection.execute(f"CREATE INDEX ON {name} {'USING hash' * is_text} ({', '.join(index[:32])})")
+        connection.execute(f"ANALYZE {name}")
+
+
+def _is_of(*types: str) -> str:
+    return f"PG_TYPEOF(x) IN ({', '.join(f'CAST({name!r} AS REGTYPE)' for name in types)})"
+
+
+# Without its fraction, which SQLite would round to milliseconds and so perhaps to the next second.
+_SECONDS = "UNIXEPOCH(SUBSTR(x, 1, 19) || LTRIM(SUBSTR(x, 20), '.0123456789'))"
+_NANOSECONDS = "CASE WHEN SUBSTR(x, 20, 1) = '.' THEN CAST(ROUND(SUBSTR(x, 20) * 1e9) AS INTEGER) ELSE 0 END"
+_IS_NO_TIME = f"TYPEOF(x) <> 'text' OR {_SECONDS} IS NULL"
+_IS_NO_NUMBER = "TYPEOF(x) NOT IN ('integer', 'real')"
+_DATE_PARTS = {
+    "hour": "STRFTIME('%H', x, 'unixepoch') + 0",
+    "weekday": "(STRFTIME('%w', x, 'unixepoch') + 6) % 7",
+    "day": "STRFTIME('%d', x, 'unixepoch') + 0",
+    "week": "(STRFTIME('%j', x, 'unixepoch', '-3 days', 'weekday 4') + 6) / 7",  # That of the week's Thursday.
+    "month": "STRFTIME('%m', x, 'unixepoch') + 0",
+    "year": "STRFTIME('%Y', x, 'unixepoch') + 0",
+    "date": "UNIXEPOCH(x, 'unixepoch', 'start of day') / 86400",
+}
+_ZONE_DAYS = np.arange("1900", "2101", dtype="M8[D]").astype("M8[s]").view("int64")
+
+
+class SQLite(Dialect):
+    """It has no types for times, which are taken to be ISO 8601 text, and no time zones."""
+
+    name, title = "sqlite", "SQLite"
+    max_columns = 2000
+    has_decimals = False
+    time_types = ("datetime", "time")
+
+    def double(self, value: float) -> Sql:
+        return self(repr(value).replace("inf", "9e999"))
+
+    def exact_double(self, value: float) -> Sql:
+        """SQLite may read a decimal fraction to the neighbouring float."""
+        if math.isinf(value) or (value.is_integer() and abs(value) < 1e15):
+            return self.double(value)
+        fraction, exponent = math.frexp(value)
+        exponent, whole = (exponent - 53, fraction * 2**53) if exponent > -1021 else (-1074, math.ldexp(value, 1074))
+        return self("whole * POWER(2, exponent)", whole=int(whole), exponent=exponent)
+
+    def fail(self, message: str, x: Sql) -> Sql:
+        # A query cannot raise, but a bad JSON path is quoted.
+        path = self("message || QUOTE(x)", message=message, x=x)
+        return exp.Anonymous(this="JSON_EXTRACT", expressions=[exp.Literal.string("{}"), path])
+
+    def is_missing(self, x: Sql, may_be_nan: bool) -> Sql:
+        return self("x IS NULL", x=x)
+
+    def text(self, x: Sql, fail: Sql) -> Sql:
+        return self._unless("TYPEOF(x) <> 'text'", "x", x, fail)  # A CASE sheds the column's collation.
+
+    def binary(self, x: Sql, fail: Sql) -> Sql:
+        return self._unless("TYPEOF(x) <> 'blob'", "x", x, fail)
+
+    def exact_number(self, x: Sql, type: pa.DataType, fail: Sql) -> Sql:
+        return self._unless(_IS_NO_NUMBER, "x", x, fail)  # SQLite compares integers with floats exactly.
+
+    def as_double(self, x: Sql, fail: Sql) -> Sql:
+        return self._unless(_IS_NO_NUMBER, "CAST(x AS REAL)", x, fail)
+
+    def is_rounded(self, x: Sql, double: Sql) -> Sql:
+        return self("x <> d", x=x, d=double)
+
+    def ticks(self, x: Sql, kind: str, is_zoned: bool, unit: str, fail: Sql) -> Sql:
+        x = self("'1970-01-01 ' || x", x=x) if kind == "time" else x
+        scale = 1000 if unit == "us" else 1
+        return self._unless(_IS_NO_TIME, f"{_SECONDS} * {10**9 // scale} + {_NANOSECONDS} / {scale}", x, fail)
+
+    def is_finer(self, x: Sql) -> Sql:
+        return self(f"{_NANOSECONDS} % 1000 <> 0", x=x)
+
+    def wall_clock(self, x: Sql, zone: str | int | None, fail: Sql) -> Sql:
+        """In seconds since 1970, once the offset is added."""
+        return self._unless(_IS_NO_TIME, _SECONDS, x, fail)
+
+    def date_part(self, clock: Sql, zone: str | int | None, part: str) -> Sql:
+        offset = self._offset(clock, zone) if isinstance(zone, str) else zone
+        return self(_DATE_PARTS[part], x=self("x + seconds", x=clock, seconds=offset) if offset else clock)
+
+    def column_type(self, type: pa.DataType) -> str:
+        return "REAL" if type == pa.float64() else super().column_type(type)
+
+    def load(self, connection: Any, name: str, table: pa.Table, index: Sequence[str]) -> None:
+        self._create(connection, name, table)
+        connection.executemany(f"INSERT INTO {name} VALUES ({', '.join('?' * table.num_columns)})", rows_of(table))
+        if index:
+            connection.execute(f"CREATE INDEX {name}_index ON {name} ({', '.join(index)})")
+
+    def _offset(self, seconds: Sql, zone: str) -> Sql:
+        """The zone's offset, from the instants at which it changes."""
+        daily = _offsets(_ZONE_DAYS, zone)
+        changes = np.flatnonzero(np.diff(daily))
+        if not len(changes):
+            return self.literal(int(daily[0]))
+        before, after = _ZONE_DAYS[changes], _ZONE_DAYS[changes + 1]
+        while (after - before > 1).any():
+            middle = (before + after) // 2
+            is_before = _offsets(middle, zone) == daily[changes]
+            before, after = np.where(is_before, middle, before), np.where(is_before, after, middle)
+        fail = self.fail(f"The query knows the clocks of {zone} from 1900 to 2100 only, not at second ", seconds)
+        steps = [int(_ZONE_DAYS[0]), *after.tolist(), int(_ZONE_DAYS[-1])]
+        return self.step_function(seconds, steps, [fail, int(daily[0]), *daily[changes + 1].tolist(), fail])
+
+
+def _offsets(seconds: Array, zone: str) -> Array:
+    return pc.local_timestamp(pa.array(seconds, pa.timestamp("s", zone))).cast("int64").to_numpy() - seconds

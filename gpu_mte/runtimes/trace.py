@@ -1,0 +1,233 @@
+"""Running the formula on terms in place of arrays, which records it as a graph of element-wise operations.
+
+One row, SQL and ONNX each translate that graph, so none has a formula of its own. An operation is a NumPy function by
+name, or one of these:
+
+| Operation | `data` | Value |
+|---|---|---|
+| constant | (width,) | That, in every row |
+| code | a key | The row's code |
+| number | a column's name | Its value as a float, or NaN |
+| time | a field of `RowTimes` | That |
+| take | a (cells, width) table | The line that its argument names |
+| searchsorted | sorted values, and a side | The place of its argument among them |
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from gpu_mte.arrays import Array
+from gpu_mte.backends import UNKNOWN
+from gpu_mte.encoding.as_of import AsOf, RowTimes
+from gpu_mte.encoding.evidence import Evidence
+from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.lookup import Lookup
+from gpu_mte.encoding.output import Formula, Layout
+from gpu_mte.encoding.state import State
+from gpu_mte.encoding.statistics import Statistic, TargetStatistic
+from gpu_mte.errors import ExportError
+
+_ARITHMETIC = {"add", "subtract", "multiply", "divide"}
+_TESTS = {"greater", "greater_equal", "less", "less_equal", "equal", "isnan"}
+
+
+class Term(NDArrayOperatorsMixin):
+    """`width` numbers for each row. It has no axis of rows, so transposing it or adding an axis changes nothing."""
+
+    def __init__(self, trace: "Trace", operation: str, args: Sequence["Term"] = (), data: Any = None) -> None:
+        self.trace, self.operation, self.args, self.data = trace, operation, args, data
+        self._slices: dict[range, Term] = {}
+        has_values = operation in ("constant", "take")
+        self.width: int = data.shape[-1] if has_values else max((arg.width for arg in args), default=1)
+        is_logic = operation.startswith("bitwise") and args[0].is_flag
+        self.is_flag: bool = data.dtype == bool if has_values else operation in _TESTS or is_logic
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> "Term":
+        return self.trace.apply(ufunc.__name__ if method == "__call__" else method, *operands)
+
+    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> "Term":
+        if function is np.searchsorted:
+            table, side = operands[0], options.get("side", "left")
+            return self.trace.term("searchsorted", [self], (table, side), (id(table), side))
+        return self.trace.apply(function.__name__, *operands)
+
+    def __getitem__(self, index: Any) -> "Term":
+        """Only the last index counts, which chooses columns."""
+        last = index[-1] if isinstance(index, tuple) else index
+        if last is None or self.width == 1:
+            return self
+        columns = range(self.width)[last] if isinstance(last, slice) else range(last, last + 1)
+        if columns not in self._slices:
+            part = slice(columns.start, columns.stop)
+            if self.operation in ("constant", "take"):
+                self._slices[columns] = Term(self.trace, self.operation, self.args, self.data[..., part])
+            else:
+                self._slices[columns] = self.trace.apply(self.operation, *(arg[part] for arg in self.args))
+        return self._slices[columns]
+
+    @property
+    def columns(self) -> list["Term"]:
+        return [self[column] for column in range(self.width)]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return 1, self.width
+
+    def _unchanged(self, *_: Any, **__: Any) -> Self:
+        return self
+
+    T, reshape, astype = property(_unchanged), _unchanged, _unchanged
+
+    def clip(self, low: float | None, high: float | None) -> "Term":
+        raised = self if low is None else self.trace.apply("maximum", self, low)
+        return raised if high is None else self.trace.apply("minimum", raised, high)
+
+    def take_from(self, table: Array, axis: int = 0) -> "Term":
+        """`table.take(self, axis)`."""
+        lines = np.moveaxis(table, axis, 0).reshape(table.shape[axis], -1)
+        return self.trace.term("take", [self], lines, id(table), table)
+
+
+class Trace:
+    """The terms of one state. Equal ones are made once, and what a key's code alone decides is worked out ahead."""
+
+    def __init__(self, state: State, most_cells: float = math.inf) -> None:
+        """A key is worked out from its sums, row by row, if its table of features would have over `most_cells`.
+
+        The combined keys count as one table.
+        """
+        self.state, self.layout = state, Layout.of(state.schema, state.settings, state.targets)
+        self._terms: dict[Hashable, tuple[Term, Any]] = {}
+        self.codes = {key: self.term("code", (), key, key) for key in state.schema.keys}
+        self.times = RowTimes(*(self.term("time", (), name, name) for name in RowTimes._fields))
+        cells = {key: state.codebooks[key].size * self.layout.key_width for key in self.codes}
+        of_combined = sum(own for key, own in cells.items() if key.parts)
+        self._tabled = {key for key, own in cells.items() if (of_combined if key.parts else own) <= most_cells}
+
+    def features(self, source: Mapping[Key, Lookup] | AsOf) -> list[Term]:
+        """The output columns, as terms of any width."""
+        formula = _TracedFormula(self)
+        if isinstance(source, AsOf):
+            overall = source.overall_at(self.times)
+            for key, code in self.codes.items():
+                source.write(formula, key, code, overall)
+        else:
+            for key, code in self.codes.items():
+                source[key].write_rows(formula, code)
+        formula.apply_policies()
+        return [formula.part(key, *part) for key in self.layout.keys for part in self.layout.parts]
+
+    def term(self, operation: str, args: Sequence[Term], data: Any, name: Hashable = None, owner: Any = None) -> Term:
+        """`name` tells `data` from other data. If it is the id of an `owner`, that is kept alive."""
+        identity = operation, name, *map(id, args)
+        if identity not in self._terms:
+            self._terms[identity] = Term(self, operation, args, data), owner
+        return self._terms[identity][0]
+
+    def apply(self, operation: str, *operands: Any) -> Term:
+        args = [operand if isinstance(operand, Term) else self._constant(operand) for operand in operands]
+        if operation in _ARITHMETIC:
+            args = [self.apply("where", arg, 1.0, 0.0) if arg.is_flag else arg for arg in args]
+        if operation == "where" and args[0].operation == "constant" and args[0].width == 1:
+            chosen = args[1 if args[0].data[0] else 2]
+            if chosen.width == max(arg.width for arg in args):
+                return chosen
+        first, *others = [arg for arg in args if arg.operation != "constant"] or args
+        is_by_code = first.operation == "take" and first.args[0].operation == "code"
+        if is_by_code and first.args[0].data in self._tabled and all(_is_beside(first, other) for other in others):
+            tables = [arg.data.astype(float) if arg.data.dtype.kind == "u" else arg.data for arg in args]
+            return Term(self, "take", first.args, getattr(np, operation)(*tables))
+        return self.term(operation, args, None)
+
+    def worked_out_ahead(self, key: Key, term: Term) -> Term:
+        """A combination that was seen decides the codes of its parts, and so all of a term that has no time in it."""
+        if not key.parts or self.state.history is not None or not self._tabled.issuperset([key, *key.ancestors]):
+            return term
+        lines, code = {}, self.codes[key]
+
+        def find_parts(own: Key, codes: Array) -> None:
+            lines[self.codes[own]] = codes[:, None]
+            for part, table in zip(own.parts, self.state.codebooks[own].part_codes() if own.parts else (), strict=True):
+                find_parts(part, table[codes])
+
+        find_parts(key, np.arange(self.state.codebooks[key].size))
+        seen = code.take_from(evaluate(term, lines))
+        return self.apply("where", code == UNKNOWN, evaluate(term, {code: np.full((1, 1), UNKNOWN)}), seen)
+
+    def _constant(self, values: Array) -> Term:
+        values = np.ravel(values)
+        return self.term("constant", (), values, (values.dtype, values.tobytes()))
+
+
+class _TracedFormula(Formula):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace.layout, trace.state.settings)
+        self._trace, self._written = trace, dict[tuple[Key, Statistic, int], Term]()
+
+    def part(self, key: Key, stat: Statistic, track: int) -> Term:
+        return self._written[key, stat, track]
+
+    def put(self, key: Key, stat: Statistic, track: int, values: Term) -> None:
+        self._written[key, stat, track] = values
+
+    def _evaluate(self, key: Key, stat: TargetStatistic, track: int, evidence: Evidence) -> tuple[Term, bool]:
+        return self._trace.worked_out_ahead(key, super()._evaluate(key, stat, track, evidence)[0]), False
+
+
+def in_order(outputs: Iterable[Term], is_leaf: Callable[[Term], bool] = lambda term: False) -> list[Term]:
+    """Every term that the outputs need, each after its arguments."""
+    ordered: dict[Term, None] = {}
+
+    def visit(term: Term) -> None:
+        if term not in ordered:
+            for arg in () if is_leaf(term) else term.args:
+                visit(arg)
+            ordered[term] = None
+
+    for output in outputs:
+        visit(output)
+    return list(ordered)
+
+
+def count_uses(terms: Iterable[Term], outputs: Iterable[Term]) -> Counter[Term]:
+    """How often each is written out. A maximum or a minimum is a choice, and so has its arguments twice."""
+    repeats = {"maximum": 2, "minimum": 2}
+    return Counter([*outputs, *(arg for term in terms for arg in [*term.args] * repeats.get(term.operation, 1))])
+
+
+def evaluate(output: Term, inputs: Mapping[Term, Array]) -> Any:
+    """With (rows, 1) arrays for some inputs. The result is an array if it needs no others, and else a term."""
+    values: dict[Term, Any] = dict(inputs)
+    for term in in_order([output]):
+        args = [values[arg] for arg in term.args]
+        if term.operation == "constant":
+            values[term] = term.data
+        elif all(value is arg for value, arg in zip(args, term.args, strict=True)):
+            values.setdefault(term, term)
+        elif term.operation == "take":
+            lines = term.data[args[0][:, 0]]
+            values[term] = lines.astype(float) if lines.dtype.kind == "u" else lines
+        elif term.operation == "searchsorted":
+            values[term] = np.searchsorted(term.data[0], args[0], side=term.data[1])
+        else:
+            values[term] = getattr(np, term.operation)(*args)
+    return values[output]
+
+
+def spelling(operations: Mapping[str, str], term: Term) -> str:
+    """How a runtime writes the term's operation."""
+    if term.operation not in operations:
+        raise ExportError(f"A statistic uses {term.operation}, which cannot be written here. Leave it out of stats.")
+    return operations[term.operation]
+
+
+def _is_beside(take: Term, other: Term) -> bool:
+    return other.operation == "take" and other.args[0] is take.args[0]
