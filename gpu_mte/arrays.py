@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-Array: TypeAlias = Any
-"""A NumPy or CuPy array."""
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]] | Any
+"""A NumPy or CuPy array. CuPy has no types, so mypy checks each use of one against NumPy's."""
 
 Values: TypeAlias = Any
 """Keys without gaps: an `Array`, an Arrow large string or binary array, or a cuDF string Series."""

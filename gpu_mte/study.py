@@ -169,7 +169,7 @@ def _trial(
     record = {"score": curve[-1], "gap": on_train - curve[-1]}
     if data.n_classes:
         counts = metrics.ConfusionMatrix().update(y_test, predicted.argmax(axis=1))
-        record |= {"accuracy": counts.accuracy(), "macro_f1": counts.f1("macro")}
+        record |= {"accuracy": counts.accuracy(), "macro_f1": float(counts.f1("macro"))}
     record |= {"features": X_train.shape[1], "encode_seconds": encode_seconds, "train_seconds": train_seconds}
     return record, np.array(curve)
 

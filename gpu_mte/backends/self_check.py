@@ -17,7 +17,7 @@ SWITCH = "GPU_MTE_SELF_CHECK"
 def check_once(backend: Backend) -> None:
     """Raise `BackendCheckError` unless the backend agrees with NumPy. One success serves the whole process."""
     if os.environ.get(SWITCH) != "0":
-        _check(type(backend))
+        _check(type(backend))  # type: ignore[arg-type]  # mypy misses that classes are hashable.
 
 
 @cache

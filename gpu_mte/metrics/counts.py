@@ -103,7 +103,7 @@ def count_small_integers(batch: Batch) -> Tally | None:
 
 def tally_integers(matrix: Array, occupied: Array, on_device: bool) -> Tally:
     """From a matrix indexed by the labels themselves. Labels without an `occupied` cell are dropped."""
-    values = (occupied.any(axis=0) | occupied.any(axis=1)).nonzero()[0]
+    values = np.flatnonzero(occupied.any(axis=0) | occupied.any(axis=1))
     return Tally(Vocabulary(INTEGER, values), _compact(_submatrix(matrix, values)), on_device)
 
 

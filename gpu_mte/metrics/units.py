@@ -214,7 +214,7 @@ class Groups(Units):
         shape = len(self._cells.labels), self._n_groups
         return csr_array((values, (classes, self._cells.group_codes)), shape=shape)
 
-    def _shares(self, side: int, is_pooled: bool) -> Array:
+    def _shares(self, side: int, is_pooled: bool) -> csr_array:
         """Shape (classes, groups), sparse: each group's share of the class. Pooled, all rows are of class 0."""
         classes = self._cells.codes[side] * (not is_pooled)
         return self._by_class(self._cells.counts / np.bincount(classes, self._cells.counts)[classes], classes)

@@ -73,7 +73,8 @@ class LazyDeal:
 
     def _deal(self, file: str, kernel: str, table: tuple[Any, ...], item: Any) -> None:
         n_rows, ids = self._n_rows, cupy.empty(self._n_rows, dtype="uint8")
-        n_threads, rows = n_rows, (None, n_rows, 0, None, None)
+        n_threads = n_rows
+        rows: tuple[Any, ...] = (None, n_rows, 0, None, None)
         if self._strata:
             counts = self._strata.counts
             n_threads = counts.shape[1] * WARP_THREADS

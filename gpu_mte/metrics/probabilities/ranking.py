@@ -95,7 +95,7 @@ class _PackedRanking:
         counts = backend.map(lambda span: int(backend.xp.count_nonzero(_labels(keys[span]))), spans)
         self._blocks = list(zip(spans, np.cumsum([0, *counts]).tolist(), strict=False))
         self.positives: float = sum(counts)
-        self.negatives = len(keys) - self.positives
+        self.negatives: float = len(keys) - self.positives
 
     def curve(self) -> Curve:
         def part(keys: Array, start: int, true_before: int) -> Curve:
