@@ -10,7 +10,7 @@ from pathlib import Path
 
 N_ROWS = 4_000_000
 PEERS = ("polars", "category_encoders", "scikit-learn")
-PARTS = ("main_workload", "other_workloads", "features", "growth", "serving", "first_calls", "release", "macro_f1")
+PARTS = ("main_workload", "other_workloads", "features", "growth", "serving", "first_calls", "macro_f1")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -21,12 +21,12 @@ def main(argv: Sequence[str]) -> None:
         return
     import joblib
 
-    from benchmarks import encoding, first_calls, growth, metrics, release, report
+    from benchmarks import encoding, first_calls, growth, metrics, report
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--rows", type=int, default=N_ROWS)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--jobs", nargs="+", default=(), help="only these, in growth, first_calls and release")
+    parser.add_argument("--jobs", nargs="+", default=(), help="only these, in growth and first_calls")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="the folder for the files")
     args = parser.parse_args(argv)
@@ -34,7 +34,6 @@ def main(argv: Sequence[str]) -> None:
     others = {
         "growth": lambda: growth.compare(args.rows, args.jobs),
         "first_calls": lambda: first_calls.compare(args.rows, args.jobs),
-        "release": lambda: release.compare(args.rows, release.unpack_release(args.out / "release"), args.jobs),
         "macro_f1": lambda: metrics.time_macro_f1(args.rows * 5 // 2),
     }
     results = []

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import ablations, first_calls, past, quality, release
+from benchmarks import ablations, first_calls, past, quality
 from benchmarks.__main__ import PARTS, main
 from tests.test_manual import run
 
 
 def test_speed(tmp_path, capsys):
-    parts = [part for part in PARTS if part not in ("first_calls", "release")]  # These start many processes.
+    parts = [part for part in PARTS if part != "first_calls"]  # That starts many processes.
     main(["--rows", "2000", "--out", str(tmp_path), "--parts", *parts])
     results = json.loads((tmp_path / "speed.json").read_text())["results"]
     assert {"numba", "numpy", "polars", "scikit-learn"} <= {row["library"] for row in results}
@@ -24,12 +24,6 @@ def test_first_calls(monkeypatch):
     rows = list(first_calls.compare(1000, ["f1_score"], n_turns=1))
     assert [row["library"] for row in rows] == ["empty compile cache", "full compile cache", "scikit-learn"]
     assert {row["job"] for row in rows} == {"first call, f1_score, 1,000 rows"}
-
-
-def test_the_comparison_with_a_release():
-    """This tree stands in for it, since a checkout may have no history."""
-    rows = list(release.compare(2000, release.ROOT.resolve(), ["defaults"], n_turns=1))
-    assert [row["library"] for row in rows] == ["this tree", release.RELEASE]
 
 
 @pytest.mark.filterwarnings("ignore:The first rows")
