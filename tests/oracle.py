@@ -11,16 +11,16 @@ class Nested(tuple):
     """A key of a child column and then its parents, where a plain tuple is a cross."""
 
 
-def statistic(stat, own, everyone, smooth, prior=None, toward=None):
+def statistic(stat, own, everyone, smooth, prior=None, toward=None, first_prior=math.nan):
     """One encoding. `own` and `everyone` are lists of (target, weight); `toward` is a cross's parent value."""
     own, everyone = ([(y, w) for y, w in rows if y == y and w > 0] for rows in (own, everyone))
     n, total = (sum(w for _, w in rows) for rows in (own, everyone))
     if smooth == "auto":
         variance = _squares(everyone) / total if everyone else 0
         smooth = _squares(own) / n / variance if own and variance > 1e-20 else 0
-    fallback = math.nan if prior is None else prior
+    fallback = first_prior if prior is None else prior
     if stat in ("min", "max"):
-        toward = statistic("mean", [], everyone, 0, prior, toward)
+        toward = statistic("mean", [], everyone, 0, prior, toward, first_prior)
         return {"min": min, "max": max}[stat](y for y, _ in own) if own else toward
     if stat == "std":
         if toward is None:
@@ -49,6 +49,7 @@ def encode(
     skip_missing=False,
     strength_from=None,
     seen=None,
+    kind="continuous",
 ):
     """Encode `rows` (tuples of key values, None for missing) from `train` and its numeric `targets` columns.
 
@@ -57,6 +58,7 @@ def encode(
     `seen(i)` gives the rows that it counts, if not all.
     """
     weights = [1] * len(train) if weights is None else weights
+    first_prior = {"continuous": math.nan, "binary": 1 / 2, "multiclass": 1 / len(targets)}[kind]  # With no label.
     keys = [(column,) for column in range(len(train[0]))] if keys is None else keys
 
     def matches(key, row):
@@ -92,7 +94,7 @@ def encode(
         same = matches(key, row)
         everyone = {j: (y[j], weights[j] * factor) for j, factor in allowed.items()}
         own = [pair for j, pair in everyone.items() if j in same]
-        return statistic(stat, own, list(everyone.values()), strength(stat, key, y, i), prior, toward)
+        return statistic(stat, own, list(everyone.values()), strength(stat, key, y, i), prior, toward, first_prior)
 
     def count(stat, key, i):
         counted = range(len(train)) if seen is None else seen(i)

@@ -211,9 +211,14 @@ class SweptTarget(NamedTuple):
     """In the order in which they become usable."""
     is_amount: bool
     prior: Array | None
-    """(width,), or None for the mean of the labels that a row may use."""
+    """(1, width), or None for the mean of the labels that a row may use."""
     stops: list[int]
     """Numbers of labels. A new "bayes" strength is estimated at each but the last, which is for the fitted sums."""
+
+    @property
+    def n_outcomes(self) -> int:
+        """A row with no usable label gets one over this for its prior. It is 0 for amounts, which get NaN."""
+        return 0 if self.is_amount else self.labels.n_classes or 2
 
 
 class SweepJob(NamedTuple):
@@ -236,20 +241,17 @@ class SweepJob(NamedTuple):
         return (any(self.rates) or self.has_activity) and len(self.rates) <= 16
 
 
-class MeansOut(Protocol):
-    """Where a key's means of one target go. Each array has a row for each half-life, and rows in input order."""
+class MeanSpace(NamedTuple):
+    """Where a key's means of one target go, under all half-lives at once. Rows are in input order."""
 
-    @property
-    def values(self) -> Array:
-        """float64 (half-lives * width, rows), to fill in."""
-
-    @property
-    def is_known(self) -> Array | None:
-        """(half-lives, rows), to fill in: whether a row's category has any weight that it may use."""
-
-    @property
-    def toward(self) -> Array | None:
-        """Like `values`: what each row shrinks to, in place of the prior."""
+    values: Array
+    """(half-lives * width, rows), float32 or float64, to fill in."""
+    is_known: Array | None
+    """(half-lives, rows), to fill in if the key is a parent: whether a row's category has any weight it may use."""
+    parents: Sequence[Sequence[Parent]]
+    """For each half-life, what the key shrinks toward in place of the prior. Empty if it has no parents."""
+    is_output: bool
+    """Whether `values` are a part of the output itself."""
 
 
 class SweptKey(NamedTuple):
@@ -273,7 +275,7 @@ class Sweeps(Protocol):
 
     def encode_key(
         self, codes: Array, size: int, first_used: int, centres: Sequence[tuple[Array, Array]],
-        means: Sequence[MeansOut | None], activity: Sequence[Array | None],
+        means: Sequence[MeanSpace | None], activity: Sequence[Array | None],
     ) -> SweptKey:  # fmt: skip
         """Fill in `means` for each target, and `activity`: the count, recent counts and idle time, as (columns, rows).
 

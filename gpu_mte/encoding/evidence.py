@@ -29,7 +29,9 @@ class Baseline:
     def prior(self) -> Array:
         if self.fixed_prior is not None:
             return namespace(self.summary.sums).zeros(self.summary.sums[..., 1:].shape) + self.fixed_prior
-        return self.where_known(self.summary.mean, float("nan"))
+        # Before any label is usable, all classes are equally likely. Nothing can be said of an amount.
+        n_classes = 2 if self.target_type == "binary" else self.summary.sums.shape[-1] - 1
+        return self.where_known(self.summary.mean, float("nan") if self.target_type == "continuous" else 1 / n_classes)
 
     @cached_property
     def variance(self) -> Array:

@@ -5,10 +5,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add, or_
-from typing import NamedTuple
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends import Backend, Parent, parents_prior, scramble
+from gpu_mte.backends import Backend, MeanSpace, Parent, scramble
 from gpu_mte.encoding.evidence import Activity, Evidence, without_rare
 from gpu_mte.encoding.keys.base import ColumnKey, Key, rows_to_blank
 from gpu_mte.encoding.schema import Schema
@@ -79,7 +78,11 @@ class Layout:
         return [key.label(labels) + suffix for key in self.keys for suffix in suffixes]
 
     def _half_life_suffixes(self, stat: Statistic) -> list[str]:
-        return [f"_{span}" for span in self.half_lives] if stat.fades and len(self.half_lives) > 1 else [""]
+        return self._named_half_lives if stat.fades and len(self.half_lives) > 1 else [""]
+
+    @cached_property
+    def _named_half_lives(self) -> list[str]:
+        return [f"_{span}" for span in self.half_lives]
 
     def _suffixes(self) -> Iterator[str]:
         for stat, number in self.parts:
@@ -94,16 +97,6 @@ class Layout:
                 yield from (f"{suffix}_{label}" for label in target.classes.to_numpy())
             else:
                 yield suffix
-
-
-class MeanSpace(NamedTuple):
-    values: Array
-    """float64 (half-lives * width, rows), to fill in."""
-    is_known: Array | None
-    """(half-lives, rows), to fill in if the key is a parent: as `Evidence.is_known`."""
-    toward: Array | None
-    """Like `values`, if the key has parents: what each row shrinks to."""
-    is_output: bool
 
 
 class Formula:
@@ -234,14 +227,14 @@ class Features(Formula):
             return None
         xp, mean, tracks = self.backend.xp, MEAN, range(target, len(self.layout.tracks), len(self.layout.targets))
         n_columns, first = len(tracks) * self.layout.targets[target].width, self._direct_part(key, mean, target)
-        is_output = first is not None and first.dtype == "float64" and 1 in (len(tracks), len(self.layout.targets))
+        is_output = first is not None and 1 in (len(tracks), len(self.layout.targets))
         if is_output:
             values = self.block[self._starts[key] + self.layout.parts[mean, target].start :][:n_columns]
         else:
             values = xp.empty((n_columns, self.n_rows))
-        towards = [parents_prior(self._parent_values(key, mean, track)) for track in tracks if key.parents]
+        parents = [self._parent_values(key, mean, track) for track in tracks if key.parents]
         is_known = xp.empty((len(tracks), self.n_rows), dtype=bool) if key in self._parents else None
-        return MeanSpace(values, is_known, xp.concatenate(towards) if towards else None, is_output)
+        return MeanSpace(values, is_known, parents, is_output)
 
     def write_means(self, key: Key, target: int, filled: MeanSpace) -> None:
         for h, values in enumerate(filled.values.reshape(-1, self.layout.targets[target].width, self.n_rows)):

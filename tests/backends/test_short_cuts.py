@@ -22,9 +22,10 @@ SCHEMES = {
 }
 
 
-def by_the_oracle(scheme, y, stat):
-    targets = [[float(label == one) for label in y] for one in range(3)] if y.dtype == int else [y.astype(float)]
-    shared = {"keys": [(0,)], "stats": [stat], "smooth": 3}
+def by_the_oracle(scheme, kind, stat):
+    y = TARGETS[kind]
+    targets = [[float(label == one) for label in y] for one in range(3)] if kind == "multiclass" else [y.astype(float)]
+    shared = {"keys": [(0,)], "stats": [stat], "smooth": 3, "kind": kind}
     if scheme == "folds":
         return oracle.encode(ROWS, targets, ROWS, oracle.other_folds(FOLDS), **shared)
     rule = time_oracle.Rule(half_lives=(SCHEMES[scheme][0].half_life or np.inf,))
@@ -40,7 +41,7 @@ def test_each_statistic_alone(backend, scheme, kind):
     stats += ["recent_count", "since_last"] * (scheme == "time as a column")
     for stat in stats:
         actual = TargetEncoder(["key"], stats=stat, smooth=3, cv=cv, backend=backend).fit_transform(X, y, **arguments)
-        assert_allclose(actual, by_the_oracle(scheme, y, stat), rtol=1e-6, atol=1e-7, err_msg=stat)
+        assert_allclose(actual, by_the_oracle(scheme, kind, stat), rtol=1e-6, atol=1e-7, err_msg=stat)
 
 
 @pytest.mark.parametrize("stat", ["std", "var"])

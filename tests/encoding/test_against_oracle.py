@@ -53,6 +53,7 @@ class Job:
             skip_missing=skip_missing,
             strength_from=strength_from,
             seen=seen,
+            kind=self.params["target_type"],
             **shared,
         )
 

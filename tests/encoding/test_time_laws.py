@@ -54,6 +54,7 @@ class History:
             self.rule,
             keys=keys + params["crosses"],
             weights=self.weights and frame["w"].tolist(),
+            kind=params["target_type"],
             skip_missing=params["handle_missing"] == "prior",
             **{name: params[name] for name in ("stats", "smooth", "prior")},
         )

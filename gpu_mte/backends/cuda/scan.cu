@@ -193,18 +193,19 @@ KERNEL read_sums(const int64* tags, int64 n_rows, const double* numbers, const i
     });
 }
 
-// For a scan of one key, and in the order of `rows`: each row's mean or NaN, and how many of `stops` it may use, the
-// last aside. `sums`, (n_stops, 1 + width), gets the sums at each stop.
+// For a scan of one key, and in the order of `rows`: each row's prior, and how many of `stops` it may use, the last
+// aside. Without a usable label, the prior is one over `n_outcomes`, or NaN if that is 0. `sums`, (n_stops, 1 + width),
+// gets the sums at each stop.
 KERNEL read_priors(const int64* tags, int64 n_rows, const double* numbers, const int* labels, const double* weights,
                    int64 n_classes, const Item* times, const double* half_lives_per_tick, double* runs, int64 n_runs,
-                   const int* n_usable, const int* rows, const int64* stops, int64 n_stops, double* priors,
-                   uint8* phases, double* sums) {
+                   const int* n_usable, const int* rows, const int64* stops, int64 n_stops, int64 n_outcomes,
+                   double* priors, uint8* phases, double* sums) {
     Scan scan = SCAN_OF_ARGUMENTS;
     int64 width = scan.response.width();
     for_each_reader(scan, scan.tags, n_usable, [&](int position, Cursor& cursor, int code, int64 stop) {
         Effect read = cursor.read(code, stop, scan.time_of_stop(stop));
         int64 row = rows ? rows[position] : position;
-        priors[row * width + cursor.column] = read.total / read.n;
+        priors[row * width + cursor.column] = read.n > 0 || !n_outcomes ? read.total / read.n : 1.0 / n_outcomes;
         if (!cursor.column) phases[row] = Tags{stops, n_stops - 1}.count_below(stop + 1, 0);
     });
     GRID_STRIDE(entry, n_stops * width) {

@@ -9,7 +9,7 @@ import cupy
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import launch, packed, packed_response
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.types import ROUNDING_MARGIN, SIZE_BINS, Decay, MeansOut, Response, SweepJob, Sweeps, SweptKey
+from gpu_mte.backends.types import ROUNDING_MARGIN, SIZE_BINS, Decay, MeanSpace, Response, SweepJob, Sweeps, SweptKey
 
 MOST_RUNS = 2**18
 _SHORTEST_RUN = 4
@@ -84,7 +84,10 @@ class _Sweeps:
         sums = cupy.empty((len(rates), n_stops, 1 + labels.width))
         squares = cupy.zeros((len(rates), n_stops, 1)) if is_amount else None
         for h, rate in enumerate(rates):
-            scan, outputs = self._scan(None, labels, rate), (priors[h], phases, sums[h])
+            scan, outputs = (
+                self._scan(None, labels, rate),
+                (self._job.targets[target].n_outcomes, priors[h], phases, sums[h]),
+            )
             scan.launch("read_priors", scan.n_threads, self._n_usable, self._rows, stops, n_stops, *outputs)
             if squares is not None:
                 scan.launch("square_stops", n_rows, stops, n_stops, sums[h], squares[h])
@@ -92,7 +95,7 @@ class _Sweeps:
 
     def encode_key(
         self, codes: Array, size: int, first_used: int, centres: Sequence[tuple[Array, Array]],
-        means: Sequence[MeansOut | None], activity: Sequence[Array | None],
+        means: Sequence[MeanSpace | None], activity: Sequence[Array | None],
     ) -> SweptKey:  # fmt: skip
         tags, counts = sorted_tags(codes, self._rows), cupy.empty(size)
         totals, strengths = [list[Array]() for _ in means], [list[Array]() for _ in means]
@@ -116,15 +119,16 @@ class _Sweeps:
                 self._write_means(target, h, sums, by_phase, out)
         return SweptKey(totals, strengths, counts)
 
-    def _write_means(self, target: int, h: int, sums: Array, strengths: Array, out: MeansOut) -> None:
+    def _write_means(self, target: int, h: int, sums: Array, strengths: Array, out: MeanSpace) -> None:
         fixed, width = self._job.targets[target].prior, strengths.shape[1]
         columns, phases = slice(h * width, (h + 1) * width), self._phases[target] if len(strengths) > 1 else None
-        prior, by_row = self._priors[target][h], True
-        if out.toward is not None:
-            prior = out.toward[columns].T
-        elif fixed is not None:
-            prior, by_row = cupy.zeros(strengths.shape) + fixed, False
-        self._backend.smoothed_means(sums, None, phases, prior, by_row, strengths, out.values[columns])
+        table, values = (sums, None, phases), out.values[columns]
+        if out.parents:
+            self._backend.means_toward_parents(*table, out.parents[h], strengths, values)
+        elif fixed is None:
+            self._backend.smoothed_means(*table, self._priors[target][h], True, strengths, values)
+        else:
+            self._backend.smoothed_means(*table, cupy.zeros(strengths.shape) + fixed, False, strengths, values)
         if out.is_known is not None:
             out.is_known[h] = sums[:, 0, 0] > 0
 

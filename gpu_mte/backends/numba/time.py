@@ -17,11 +17,12 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numba.jit import AHEAD, CACHED, frozen, helper, kernel, prefetch
 from gpu_mte.backends.numpy import time as reference
+from gpu_mte.backends.numpy.smoothing import parents_prior
 from gpu_mte.backends.threads import Threads, blocks
 from gpu_mte.backends.types import (
     ROUNDING_MARGIN,
     UNKNOWN,
-    MeansOut,
+    MeanSpace,
     Response,
     SweepJob,
     Sweeps,
@@ -87,7 +88,7 @@ class _Sweeps:
 
     def encode_key(
         self, codes: Array, size: int, first_used: int, centres: Sequence[tuple[Array, Array]],
-        means: Sequence[MeansOut | None], activity: Sequence[Array | None],
+        means: Sequence[MeanSpace | None], activity: Sequence[Array | None],
     ) -> SweptKey:  # fmt: skip
         order, label_order = self._timeline.order, self._timeline.labels.order
         reading = order.arrange(codes)
@@ -112,7 +113,7 @@ class _Sweeps:
 
     def _write_means(
         self, reading: Array, joining: Array, size: int, first_used: int, target: int, centres: tuple[Array, Array],
-        out: MeansOut | None,
+        out: MeanSpace | None,
     ) -> tuple[Array, Array]:  # fmt: skip
         """Returns the totals and the strengths. The sweep pauses at each checkpoint for a new strength."""
         timeline, backend, rates, labels = self._timeline, self._backend, self._job.rates, self._labels[target]
@@ -121,7 +122,11 @@ class _Sweeps:
         strengths = np.full((len(rates), labels.width), self._job.strength)
         if out is not None:
             values, is_known = map(self._ordered_space, (out.values, out.is_known))
-            toward = self._toward(out, self._job.targets[target].prior)
+            toward, n_outcomes = (
+                self._toward(out, self._job.targets[target].prior),
+                self._job.targets[target].n_outcomes,
+            )
+            first_prior = 1 / n_outcomes if n_outcomes else math.nan
         starts = timeline.first_rows(timeline.n_usable, [stop for stop, _ in checkpoints])
         for phase, rows in enumerate(pairwise([0, *starts, len(reading)])):
             if phase:
@@ -130,15 +135,16 @@ class _Sweeps:
                 profiles = [backend.size_profile(own[:, None], mean[h : h + 1]) for h, own in enumerate(sums)]
                 strengths = backend.likeliest_strength(np.concatenate(profiles), squares)
             if out is not None:
-                sweep.write_means(readers, slice(*rows), first_used, strengths, toward, values, is_known)
+                sweep.write_means(readers, slice(*rows), first_used, strengths, first_prior, toward, values, is_known)
         if out is not None:
             self._restore((values, is_known), (out.values, out.is_known))
         return sweep.sums_at(*last), strengths
 
-    def _toward(self, out: MeansOut, prior: Array | None) -> Array | None:
+    def _toward(self, out: MeanSpace, prior: Array | None) -> Array | None:
         rows = self._timeline.order.rows
-        if out.toward is not None:
-            return out.toward if rows is None else out.toward.take(rows, axis=1)
+        if out.parents:
+            toward = np.concatenate([parents_prior(parents) for parents in out.parents])
+            return toward if rows is None else toward.take(rows, axis=1)
         return None if prior is None else np.tile(prior, len(self._job.rates)).reshape(-1, 1)
 
     def _write_activity(
@@ -158,13 +164,17 @@ class _Sweeps:
         return counts, recent, idle * tick
 
     def _ordered_space(self, columns: Array | None) -> Array | None:
-        return columns if columns is None or self._timeline.order.rows is None else np.empty_like(columns)
+        """Where the loops write these columns. They are compiled for float64 alone."""
+        if columns is None or (self._timeline.order.rows is None and columns.dtype != "float32"):
+            return columns
+        return np.empty(columns.shape, bool if columns.dtype == bool else "float64")
 
     def _restore(self, ordered: Sequence[Array | None], spaces: Sequence[Array | None]) -> None:
+        positions = self._timeline.order.positions
         for columns, space in zip(ordered, spaces, strict=True):
             if columns is not None and space is not None and columns is not space:
                 for values, out in zip(columns, space, strict=True):
-                    out[...] = self._backend.take(values, self._timeline.order.positions)
+                    out[...] = values if positions is None else self._backend.take(values, positions)
 
 
 class _Loops:
@@ -224,6 +234,7 @@ class _LabelSweep:
         rows: slice,
         first_used: int,
         strengths: Array,
+        first_prior: float,
         toward: Array | None,
         out: Array,
         is_known: Array | None,
@@ -231,14 +242,14 @@ class _LabelSweep:
         """Fill these readers' part of `out`, (half-lives * width, rows), and of `is_known`, (half-lives, rows).
 
         `strengths` is (half-lives, width). `toward` is like `out`, or the same for all rows. None is the mean of
-        all usable labels.
+        all usable labels, or `first_prior` while there is none.
         """
-        smoothing = first_used, frozen(strengths).reshape(-1), _or(toward, frozen(_NO_COLUMNS))
+        smoothing = first_used, frozen(strengths).reshape(-1), first_prior, _or(toward, frozen(_NO_COLUMNS))
         self._run(0, *_reading(readers, rows), *smoothing, out, _NO_FLAGS if is_known is None else is_known)
 
     def sums_at(self, stop: int, times: Sequence[float], margin: float = 1.0, only_used: bool = False) -> Array:
         """`_Loops.faded` of the first `stop` labels, times `margin`: for each code, or for those that have a label."""
-        self._run(stop, *_NO_READING, 0, _NO_NUMBERS, frozen(_NO_COLUMNS), _NO_COLUMNS, _NO_FLAGS)
+        self._run(stop, *_NO_READING, 0, _NO_NUMBERS, 0.0, frozen(_NO_COLUMNS), _NO_COLUMNS, _NO_FLAGS)
         cells = self._table[: self._size]
         if only_used and 32 * stop < self._size:
             cells = cells.take(np.unique(self._codes[:stop]), axis=0)
@@ -351,7 +362,7 @@ def sweep_labels(
     table: Array, spans: Any, roots: Array, epochs_per_tick: float, n_classes: int | None, has_spread: bool,
     codes: Array, times: Array, growth: Array, labels: Array, weights: Array, n_added: int, last: int,
     readers: Array, cutoffs: Array, read_growth: Array, usable: Array, start: int, stop: int,
-    first_used: int, strengths: Array, toward: Array, out: Array, is_known: Array,
+    first_used: int, strengths: Array, first_prior: float, toward: Array, out: Array, is_known: Array,
 ) -> int:  # fmt: skip
     """Serves the readers from `start` to `stop`, then adds labels up to `last`. Returns how many are added by then."""
     width = _1 if n_classes is None else np.uint64(n_classes)
@@ -392,7 +403,7 @@ def sweep_labels(
                 if len(toward):
                     prior = toward[column, row if toward.shape[1] > 1 else np.uint64(0)]
                 else:
-                    prior = table[overall + at + k] / table[overall + at]
+                    prior = table[overall + at + k] / table[overall + at] if table[overall + at] > 0 else first_prior
                 strength = strengths[column] * grown
                 mean = (table[cell + at + k] * root * root + strength * prior) / (n + strength)
                 out[column, row] = mean if has_rows else prior
