@@ -26,14 +26,14 @@ test-all: test test-slow test-emulator test-lowest
 test-slow: $(VENV)/.has-test
 	$(PYTEST) -m "slow and not device" $(ARGS)
 
-# Every test of the GPU backends, on each CuPy. The second run is as on an H100 where cuDF was never imported.
+# Every test of the GPU backends, on each CuPy. The second run is compiled for an H100.
 test-emulator: $(VENV)/.has-test emulator-colab emulator-newest
 	$(PYTEST) --emulator=colab -m device $(ARGS)
-	$(PYTEST) --emulator=newest --emulator-pool --emulator-sm=90 -m device $(ARGS)
+	$(PYTEST) --emulator=newest --emulator-sm=90 -m device $(ARGS)
 
-# On the versions that Kaggle has, in an environment of its own, and compiled for its P100.
+# On the versions that Kaggle has, in an environment of its own, and as on its P100, where cuDF is never imported.
 test-lowest:
-	PIP_CONSTRAINT="$$PIP_CONSTRAINT tests/lowest.txt" $(MAKE) test VENV=$(VENV)/lowest ARGS='--emulator-sm=60 $(ARGS)'
+	PIP_CONSTRAINT="$$PIP_CONSTRAINT tests/lowest.txt" $(MAKE) test VENV=$(VENV)/lowest ARGS='--emulator-sm=60 --emulator-pool $(ARGS)'
 
 # This one installs nothing: it uses the Python that has your CuPy.
 test-gpu:

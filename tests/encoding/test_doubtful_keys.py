@@ -19,7 +19,7 @@ from gpu_mte.errors import warning_from_here
 from tests import public_tables
 from tests.containers import CONTAINERS, column
 from tests.data_warnings import only_warning
-from tests.doubles import gpu_libraries, recording
+from tests.doubles import recording
 from tests.released.cases import KEY_KINDS
 
 pytestmark = pytest.mark.filterwarnings("error::gpu_mte.DataWarning")
@@ -97,13 +97,10 @@ def test_a_column_that_was_all_gaps_in_training():
 
 @pytest.mark.parametrize("dtype", ["str", "category"])
 @pytest.mark.parametrize("name", ["cupy", "cudf"])
-def test_in_cudf_frames(name, dtype):
-    with gpu_libraries("cudf"):
-        import cudf
-
-        old, new = (cudf.from_pandas(pd.DataFrame({"k": [key, "a"] * 30}, dtype=dtype)) for key in ("N/A", None))
-        encoder = TargetEncoder(backend=name).fit(old, np.arange(60) % 2)
-        only_warning(lambda: encoder.transform(new), "has missing .* where training had 'N/A'")
+def test_in_cudf_frames(cudf, name, dtype):
+    old, new = (cudf.from_pandas(pd.DataFrame({"k": [key, "a"] * 30}, dtype=dtype)) for key in ("N/A", None))
+    encoder = TargetEncoder(backend=name).fit(old, np.arange(60) % 2)
+    only_warning(lambda: encoder.transform(new), "has missing .* where training had 'N/A'")
 
 
 def test_when_rows_are_encoded_as_of_their_time():
@@ -319,18 +316,15 @@ def test_the_sample_is_bounded_whatever_the_size_of_the_call():
     assert 1024 <= min(sizes) < max(sizes) <= 4096
 
 
-def test_a_gpu_is_waited_for_only_in_full_checks():
-    with gpu_libraries("cupy"):
-        import cupy
-
-        ids = cupy.arange(3000) % 10
-        encoder = TargetEncoder(smooth=0).fit(ids, ids % 2)
-        encoder.transform(ids)
-        with recording() as ledger:
-            for _ in range(FULL_CHECK_EVERY - 1):
-                encoder.transform(ids + 100)
-        assert ledger.synchronisations == 0
-        only_warning(lambda: encoder.transform(ids + 100), r"such as 100, 10\d, 10\d")
+def test_a_gpu_is_waited_for_only_in_full_checks(cupy):
+    ids = cupy.arange(3000) % 10
+    encoder = TargetEncoder(smooth=0).fit(ids, ids % 2)
+    encoder.transform(ids)
+    with recording() as ledger:
+        for _ in range(FULL_CHECK_EVERY - 1):
+            encoder.transform(ids + 100)
+    assert ledger.synchronisations == 0
+    only_warning(lambda: encoder.transform(ids + 100), r"such as 100, 10\d, 10\d")
 
 
 def test_a_warning_made_an_error_leaves_the_encoder_unfitted():

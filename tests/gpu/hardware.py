@@ -49,6 +49,17 @@ def pytest_load_initial_conftests():
     builtins.__import__ = import_or_stand_in
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """The package itself asks for an optional dependency with these words."""
+    try:
+        return (yield)
+    except ImportError as error:
+        if "pip install" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
 def main(arguments):
     if not has_gpu():
         sys.exit(f"No GPU works with the CuPy of {sys.executable}. Install CuPy there, or set PYTHON. See docs/gpu.md.")

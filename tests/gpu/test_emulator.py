@@ -15,7 +15,7 @@ WARPS = WORDS.reshape(2, 32)
 LANE_BITS = 1 << np.arange(32)
 
 
-def run(cupy, body, words=WORDS, n_threads=64, shared_bytes=0):
+def run(cupy, body, words=WORDS):
     """What one block makes of `out`, where `i` is a thread's number and `x` its word."""
     code = f"""extern "C" __global__ void test(const int* in, int* out) {{
         extern __shared__ int shared[];
@@ -23,8 +23,10 @@ def run(cupy, body, words=WORDS, n_threads=64, shared_bytes=0):
         int i = threadIdx.x, x = in[i];
         {body};
     }}"""
-    out = cupy.zeros(64, dtype="int32")
-    cupy.RawKernel(code, "test")((1,), (n_threads,), (cupy.asarray(words), out), shared_mem=shared_bytes)
+    # Arrays from a pool have no guard pages between them.
+    with cupy.cuda.using_allocator(lambda n_bytes: cupy.cuda.MemoryPointer(cupy.cuda.Memory(n_bytes), 0)):
+        words, out = cupy.asarray(words), cupy.zeros(64, dtype="int32")
+    cupy.RawKernel(code, "test")((1,), (64,), (words, out), shared_mem=256)
     return out.get()
 
 
@@ -50,7 +52,7 @@ CASES = {
 @pytest.mark.parametrize("body", CASES)
 def test_warps_blocks_and_wide_loads(cupy, body):
     """On a GPU this checks the expected values."""
-    assert_array_equal(run(cupy, body, shared_bytes=256), CASES[body].ravel().astype("int64").astype("int32"))
+    assert_array_equal(run(cupy, body), CASES[body].ravel().astype("int64").astype("int32"))
 
 
 def test_functions_that_cuda_builds_from_single_instructions(cupy):
@@ -74,7 +76,7 @@ def test_functions_that_cuda_builds_from_single_instructions(cupy):
 )
 def test_planted_faults_are_reported(cupy, body, message):
     with pytest.raises(KernelError, match=message):
-        run(cupy, body, shared_bytes=256)
+        run(cupy, body)
 
 
 @on_the_emulator
@@ -90,7 +92,7 @@ def test_a_freed_array_cannot_be_read(cupy):
 
 @on_the_emulator
 def test_planted_races_give_wrong_values(cupy):
-    without_a_barrier = run(cupy, "shared[i] = x; __syncwarp(); out[i] = shared[63 - i]", shared_bytes=256)
+    without_a_barrier = run(cupy, "shared[i] = x; __syncwarp(); out[i] = shared[63 - i]")
     assert (without_a_barrier != WORDS[::-1]).any()
     lost_updates = run(cupy, "atomicExch(out, out[0] + 1)")
     assert 0 < lost_updates[0] < 64

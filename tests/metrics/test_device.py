@@ -32,7 +32,7 @@ def test_small_integers_take_one_count_and_few_waits(backend):
     rows = placed(TRUE, backend), placed(PREDICTED, backend)
     with recording() as ledger:
         metrics.f1_score(*rows, average="macro")
-    assert ledger.calls.count("cupy.bincount" if backend == "cudf" else "confusion") == 1
+    assert ledger.calls.count("cupy_bincount_kernel" if backend == "cudf" else "confusion") == 1
     assert ledger.synchronisations <= 4
 
 
