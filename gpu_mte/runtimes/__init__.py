@@ -3,11 +3,37 @@
 `sql/` and `onnx/` import libraries that are extras, so call `require_extra` before importing either.
 """
 
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from typing import NamedTuple
 
-from gpu_mte.backends import MISSING, UNKNOWN
+from gpu_mte.backends import MISSING, UNKNOWN, NumpyBackend
+from gpu_mte.encoding.as_of import AsOf
 from gpu_mte.encoding.keys.base import SingleKey
+from gpu_mte.encoding.lookup import build_lookups
+from gpu_mte.encoding.pruning import compacted
 from gpu_mte.encoding.state import State
+from gpu_mte.runtimes.fitted import Fitted
+from gpu_mte.runtimes.trace import Term, Trace
+
+
+class Export(NamedTuple):
+    """What an encoder hands to `to_sql` and `to_onnx`."""
+
+    fitted: Fitted
+    names: Sequence[str]
+    model: Callable[[Trace, list[Term]], list[Term]] | None = None
+    """Gives the output columns from the keys' own features, unless those are the output."""
+
+    def traced(self, as_of: AsOf | None = None) -> tuple[Trace, list[Term]]:
+        """A model goes by the codes as they are. Without one, crosses that begin alike can share that beginning."""
+        trace = Trace(self.fitted.served if self.model or as_of else compacted(self.fitted.served))
+        features = trace.features(as_of or build_lookups(trace.state, NumpyBackend()))
+        return trace, self.model(trace, features) if self.model else features
+
+
+def as_export(export: Export | Fitted) -> Export:
+    return export if isinstance(export, Export) else Export(export, export.names)
 
 
 def require_extra(extra: str, module: str) -> None:

@@ -125,7 +125,7 @@ class RowEncoder:
 def compile_terms(inputs: Sequence[Term], outputs: Sequence[Term], names: Sequence[str]) -> Callable[..., Any]:
     """A function from one row's inputs to a dict of its outputs. Data reaches it as variables, never as source."""
     outputs = [part for term in outputs for part in (term.columns if term.width <= MOST_UNROLLED else [term])]
-    terms, lines = in_order(outputs), []
+    terms, lines = in_order(outputs), list[str]()
     scope = {"np": np, "bisect_left": bisect_left, "bisect_right": bisect_right, "log": math.log, "sqrt": math.sqrt}
     texts = {term: f"x{number}" for number, term in enumerate(inputs)}
     uses = count_uses(terms, outputs)

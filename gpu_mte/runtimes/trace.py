@@ -7,7 +7,8 @@ name, or one of these:
 |---|---|---|
 | constant | (width,) | That, in every row |
 | code | a key | The row's code |
-| number | a column's name | Its value as a float, or NaN |
+| number | a `Number` | The column's value as a float, or NaN |
+| missing | a `Number` | Whether it has none |
 | time | a field of `RowTimes` | That |
 | take | a (cells, width) table | The line that its argument names |
 | searchsorted | sorted values, and a side | The place of its argument among them |
@@ -16,7 +17,7 @@ name, or one of these:
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -33,7 +34,15 @@ from gpu_mte.encoding.statistics import Statistic, TargetStatistic
 from gpu_mte.errors import ExportError
 
 _ARITHMETIC = {"add", "subtract", "multiply", "divide"}
-_TESTS = {"greater", "greater_equal", "less", "less_equal", "equal", "isnan"}
+_TESTS = {"greater", "greater_equal", "less", "less_equal", "equal", "isnan", "missing"}
+
+
+class Number(NamedTuple):
+    column: Hashable
+    kind: str
+    """The `ValueType.kind` of its training values. Times count in seconds."""
+    is_finite: bool = False
+    """Whether an infinity is an error."""
 
 
 class Term(NDArrayOperatorsMixin):
@@ -106,6 +115,8 @@ class Trace:
         """
         self.state, self.layout = state, Layout.of(state.schema, state.settings, state.targets)
         self._terms: dict[Hashable, tuple[Term, Any]] = {}
+        self.kinds: dict[Hashable, str] = {}
+        """Of the columns that `read` was asked for."""
         self.codes = {key: self.term("code", (), key, key) for key in state.schema.keys}
         self.times = RowTimes(*(self.term("time", (), name, name) for name in RowTimes._fields))
         cells = {key: state.codebooks[key].size * self.layout.key_width for key in self.codes}
@@ -125,6 +136,11 @@ class Trace:
         formula.apply_policies()
         return [formula.part(key, *part) for key in self.layout.keys for part in self.layout.parts]
 
+    def read(self, operation: str, column: Hashable, kind: str, is_finite: bool = False) -> Term:
+        """The input "number" or "missing"."""
+        self.kinds[column] = kind
+        return self.term(operation, (), number := Number(column, kind, is_finite), number)
+
     def term(self, operation: str, args: Sequence[Term], data: Any, name: Hashable = None, owner: Any = None) -> Term:
         """`name` tells `data` from other data. If it is the id of an `owner`, that is kept alive."""
         identity = operation, name, *map(id, args)
@@ -134,6 +150,11 @@ class Trace:
 
     def apply(self, operation: str, *operands: Any) -> Term:
         args = [operand if isinstance(operand, Term) else self._constant(operand) for operand in operands]
+        if operation == "isinf":
+            return self.apply("equal", np.maximum(args[0], -args[0]), math.inf)
+        if operation == "arcsinh":  # Not every runtime has it.
+            size = self.apply("maximum", args[0], -args[0])
+            return self.apply("multiply", np.where(args[0] < 0, -1.0, 1.0), np.log(size + np.sqrt(size * size + 1)))
         if operation in _ARITHMETIC:
             args = [self.apply("where", arg, 1.0, 0.0) if arg.is_flag else arg for arg in args]
         if operation == "where" and args[0].operation == "constant" and args[0].width == 1:
@@ -195,6 +216,12 @@ def in_order(outputs: Iterable[Term], is_leaf: Callable[[Term], bool] = lambda t
     for output in outputs:
         visit(output)
     return list(ordered)
+
+
+def total(terms: Sequence[Term]) -> Term:
+    """Their sum, added in pairs so that the graph stays shallow."""
+    half = len(terms) // 2
+    return terms[0].trace.apply("add", total(terms[:half]), total(terms[half:])) if half else terms[0]
 
 
 def count_uses(terms: Iterable[Term], outputs: Iterable[Term]) -> Counter[Term]:

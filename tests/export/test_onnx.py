@@ -160,12 +160,31 @@ def test_skl2onnx_takes_the_types_from_a_frame():
     [
         ([TYPES[0], ("id", FloatTensorType([None, 1])), TYPES[2]], "'id' has categories that float32 cannot hold"),
         ([TYPES[0], ("id", StringTensorType([None, 1])), TYPES[2]], "'id' must be numbers"),
-        (TYPES[:2], "inputs have 2 columns"),
+        (TYPES[:2], r"called \['home town', 'id'\], but the encoder needs .*'size'"),
+        ([("X", FloatTensorType([None, 2]))], "inputs have 2 columns"),
+        ([("place", TYPES[0][1]), *TYPES[1:]], "Name each input for its column"),
     ],
 )
 def test_inputs_that_would_not_match_are_refused(types, message):
     with pytest.raises(ExportError, match=message):
         skl2onnx.convert_sklearn(TargetEncoder().fit(X, Y), initial_types=types)
+
+
+def test_inputs_are_matched_by_the_names_that_skl2onnx_gives_them():
+    rows = pd.DataFrame({"from town": list("aabb"), "2nd town": list("abbb")})
+    encoder = TargetEncoder(smooth=0).fit(rows, [1.0, 3, 5, 7])
+    types = [(name, StringTensorType([None, 1])) for name in ("_2nd_town", "from_town")]
+    model = skl2onnx.convert_sklearn(encoder, initial_types=types)
+    assert_allclose(run_onnx(model, {"from_town": ["a"], "_2nd_town": ["b"]}), [[2, 5]])
+
+
+def test_float32_values_on_an_edge_stay_in_their_bin_or_are_refused():
+    rows, types = pd.DataFrame({"price": [4.99, 9.99, 19.99, 19.99]}), [("price", FloatTensorType([None, 1]))]
+    learned = TargetEncoder([Bins("price", 3)], smooth=0).fit(rows, [1.0, 2, 3, 3])
+    assert_allclose(run_onnx(skl2onnx.convert_sklearn(learned, initial_types=types), rows).ravel(), [1, 2, 3, 3])
+    given = TargetEncoder([Bins("price", [9.99, 19.99])]).fit(rows, [1.0, 2, 3, 3])
+    with pytest.raises(ExportError, match=r"'price' has edges of bins that float32 cannot hold.*DoubleTensorType"):
+        skl2onnx.convert_sklearn(given, initial_types=types)
 
 
 def test_skl2onnx_names_an_encoder_that_it_cannot_convert():

@@ -5,16 +5,21 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+from zoneinfo import ZoneInfo
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_mte.arrays import to_host
+from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, Backend
 from gpu_mte.data.column import EMPTY, NANOSECONDS, Column, ValueType, require_same_kind
 from gpu_mte.data.frames import read_column
 from gpu_mte.encoding.keys.base import Calibration, SingleKey
 from gpu_mte.errors import ColumnTypeError
+
+_EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
+_PYTHONS_RANGE = np.array(["0001-01-03", "9999-12-29"], "M8[s]").astype("int64").tolist()
 
 # For each part: how to take it from an Arrow array, and from one datetime.
 _PARTS: dict[str, tuple[Callable[[Any], Any], Callable[[dt.datetime], Any]]] = {
@@ -68,16 +73,31 @@ class DatePart(SingleKey):
         tick = NANOSECONDS[column.type.unit]
         step = max(tick, (60 if zone else 3600) * 10**9)
         codes, steps = backend.factorize(backend.asarray(column.decoded().values) // (step // tick))
-        moments = pa.array(to_host(steps) * (step // 10**9)).cast(pa.timestamp("s", zone or None))
-        parts = read_column(_PARTS[self.part][0](pc.local_timestamp(moments)), column.name)
+        seconds = to_host(steps) * (step // 10**9)
+        on_the_wall = pa.array(seconds + utc_offsets(seconds, zone) if zone else seconds).cast(pa.timestamp("s"))
+        parts = read_column(_PARTS[self.part][0](on_the_wall), column.name)
         return Column(column.name, parts.type, backend.asarray(parts.values), column.missing, codes - FIRST)
 
     def categorise_one(self, value: Any, calibration: Calibration) -> Any:
         if not isinstance(value, dt.datetime) or not calibration or bool(calibration[0]) != bool(value.tzinfo):
             return NotImplemented
-        return _PARTS[self.part][1](value.astimezone(_zone(calibration[0])) if value.tzinfo else value)
+        return _PARTS[self.part][1](value.astimezone(time_zone(calibration[0])) if value.tzinfo else value)
 
 
 @cache
-def _zone(name: str) -> Any:
-    return pa.scalar(0, pa.timestamp("s", name)).as_py().tzinfo
+def time_zone(name: str) -> dt.tzinfo:
+    """From a name such as "Europe/Oslo" or "+05:30"."""
+    return (name[0] in "+-" and dt.datetime.strptime(name, "%z").tzinfo) or ZoneInfo(name)
+
+
+def utc_offsets(seconds: Array, zone: str) -> Array:
+    """In seconds, at each of these Unix times. Arrow and pytz would know no summer time after 2037."""
+
+    def at(moments: Array) -> Array:
+        local = (_EPOCH + dt.timedelta(seconds=second) for second in moments.clip(*_PYTHONS_RANGE).tolist())
+        return np.array([moment.astimezone(time_zone(zone)).utcoffset() for moment in local], "m8[s]").astype("int64")
+
+    days, positions = np.unique(seconds // 86_400, return_inverse=True)
+    offsets, next_day = at(days * 86_400)[positions], at((days + 1) * 86_400)[positions]
+    offsets[offsets != next_day] = at(seconds[offsets != next_day])
+    return offsets

@@ -66,7 +66,9 @@ class Graph:
         written: dict[Term, str] = {}
         for term in in_order(outputs, is_leaf=lambda term: term.operation == "take"):
             if term in inputs:
-                written[term] = self("Unsqueeze", self.cast(inputs[term], "float64"), [1])
+                written[term] = self("Unsqueeze", self.cast(inputs[term], "bool" if term.is_flag else "float64"), [1])
+            elif term.operation == "isnan":
+                written[term] = self("Not", self("Equal", written[term.args[0]], written[term.args[0]]))
             elif term.operation in ("constant", "take"):
                 values = self.constant(term.data if term.is_flag else term.data.astype("float64"))
                 written[term] = self("Gather", values, inputs[term.args[0]]) if term.args else values
@@ -75,7 +77,12 @@ class Graph:
                 written[term] = self("Or", self("Greater", *args), self("Equal", *args))
             else:
                 written[term] = self(spelling(_OPERATORS, term), *(written[arg] for arg in term.args))
-        return self("Concat", *(written[term] for term in outputs), axis=1)
+        columns = [self.cast(written[term], "float64") if term.is_flag else written[term] for term in outputs]
+        return self("Concat", *columns, axis=1)
+
+    def unless(self, flags: str, message: str, tensor: str, dtype: str) -> str:
+        """The tensor, or an error if a flag is set. A graph cannot raise, but an index out of bounds is an error."""
+        return self("Add", tensor, self("Gather", np.zeros(1, dtype), self.cast(flags, "int64"), note=message))
 
     def find(self, tensor: str, keys: list[Any], values: Any, default: int) -> str:
         """The value of each element among `keys`, which are text or integers."""

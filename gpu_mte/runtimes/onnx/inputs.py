@@ -1,15 +1,15 @@
 """The type of each input, what stands for a missing value in it, and the nodes that give the rows their codes."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from functools import singledispatch
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpu_mte.arrays import to_host
+from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, UNKNOWN, NumpyBackend
-from gpu_mte.data.column import EMPTY, FLOAT, INTEGER
+from gpu_mte.data.column import EMPTY, FLOAT, INTEGER, ValueType
 from gpu_mte.data.frames import read_column
 from gpu_mte.data.vocabulary import Vocabulary, convert
 from gpu_mte.encoding.keys.base import Calibration, ColumnKey, Key, SingleKey
@@ -18,6 +18,7 @@ from gpu_mte.encoding.state import State
 from gpu_mte.errors import DataWarning, ExportError, warn
 from gpu_mte.runtimes import code_of_missing, refusals
 from gpu_mte.runtimes.onnx.graph import Graph
+from gpu_mte.runtimes.trace import Term, Trace, in_order
 
 
 class Input(NamedTuple):
@@ -32,6 +33,10 @@ class Input(NamedTuple):
     def as_double(self, graph: Graph) -> str:
         return self.tensor if self.dtype == "float64" else graph.cast(self.tensor, "float64")
 
+    def as_number(self, graph: Graph) -> str:
+        """Doubles, with NaN for a missing value."""
+        return graph.choose(self.is_missing(graph), np.nan, self.as_double(graph))
+
     def is_missing(self, graph: Graph) -> str:
         if self.dtype == "string":
             return graph.cast(graph.find(self.tensor, [self.missing], [1], 0), "bool")
@@ -40,7 +45,23 @@ class Input(NamedTuple):
         return graph("Not", graph("Equal", self.tensor, self.tensor))
 
 
-def code_keys(state: State, inputs: Mapping[Hashable, Input], graph: Graph) -> dict[Key, str]:
+def write_inputs(
+    trace: Trace, outputs: Sequence[Term], inputs: Mapping[Hashable, Input], graph: Graph
+) -> dict[Term, str]:
+    """A tensor for each input of the traced formula."""
+    tensors = {trace.codes[key]: codes for key, codes in _code_keys(trace.state, inputs, graph).items()}
+    for term in in_order(outputs):
+        if term.operation == "missing":
+            tensors[term] = inputs[term.data.column].is_missing(graph)
+        elif term.operation == "number":
+            tensors[term] = number = inputs[term.data.column].as_number(graph)
+            if term.data.is_finite:
+                message = f"Column {trace.state.schema.labels[term.data.column]} has infinite values"
+                tensors[term] = graph.unless(graph("Equal", graph("Abs", number), np.inf), message, number, "float64")
+    return tensors
+
+
+def _code_keys(state: State, inputs: Mapping[Hashable, Input], graph: Graph) -> dict[Key, str]:
     codes: dict[Key, str] = {}
     found: dict[tuple[str, str, int], str] = {}  # Crosses that begin alike share those steps.
     for key in state.schema.keys:
@@ -64,10 +85,7 @@ def _code_single(key: SingleKey, state: State, column: Input, graph: Graph) -> s
     known = _find(key, state.codebooks[key], state.schema.calibrations.get(key, ()), column, graph)
     codes = graph.choose(column.is_missing(graph), code_of_missing(key, state), known)
     for code, message in refusals(key, state).items():
-        # A graph cannot raise, but an index out of bounds is an error.
-        codes = graph(
-            "Add", codes, graph("Gather", [0], graph.cast(graph("Equal", codes, code), "int64"), note=message)
-        )
+        codes = graph.unless(graph("Equal", codes, code), message, codes, "int64")
     return codes
 
 
@@ -105,7 +123,24 @@ def _column(key: ColumnKey, vocabulary: Vocabulary, calibration: Calibration, co
 def _bins(key: Bins, vocabulary: Vocabulary, calibration: Calibration, column: Input, graph: Graph) -> Any:
     edges, codes = np.array(calibration, dtype=float), np.full(len(calibration) + 1, UNKNOWN)
     codes[np.searchsorted(edges, to_host(vocabulary.values), side="right")] = np.arange(FIRST, vocabulary.size)
+    if column.dtype == "float32":
+        edges = _as_float32(key, edges)
     return graph("Gather", codes, graph.count_at_or_below(column.as_double(graph), edges))
+
+
+def _as_float32(key: Bins, edges: Array) -> Array:
+    """A value on an edge stays on it if both are rounded alike.
+
+    A given edge that rounds down is refused: `transform` puts the float64 9.99 above 9.99, and the float32 below.
+    """
+    with np.errstate(over="ignore"):
+        rounded = edges.astype("float32").astype("float64")
+    if (rounded[1:] == rounded[:-1]).any() or (not key.samples_rows and (rounded < edges).any()):
+        raise ExportError(
+            f"Column {key.column!r} has edges of bins that float32 cannot hold, so values on them would fall into the "
+            "wrong bin. Give its input the type DoubleTensorType."
+        )
+    return rounded
 
 
 def unsupported_key(key: Key) -> ExportError:
@@ -127,14 +162,13 @@ def require_timeless(state: State) -> None:
         )
 
 
-def natural_dtype(name: Hashable, state: State) -> str:
+def natural_dtype(name: Hashable, trace: Trace) -> str:
     """A column that is only binned, or passes through, is taken for floats."""
-    for key in state.schema.single_keys:
+    for key in trace.state.schema.single_keys:
         if key.column == name and not isinstance(key, ColumnKey | Bins):
             raise unsupported_key(key)
-    if (vocabulary := _vocabulary(name, state)) is None:
-        return "float64"
-    type = vocabulary.type
+    vocabulary, kind = _vocabulary(name, trace.state), trace.kinds.get(name, "number")
+    type = vocabulary.type if vocabulary is not None else FLOAT if kind == "number" else ValueType(kind)
     if type.name not in _DTYPES and type.kind != "number":
         raise ExportError(
             f"Column {name!r} holds {type.kind} values, for which ONNX has no type. Convert it to text or to integers "
@@ -143,9 +177,9 @@ def natural_dtype(name: Hashable, state: State) -> str:
     return _DTYPES.get(type.name, "int64")
 
 
-def require_same_kind(name: Hashable, dtype: str, state: State) -> None:
-    vocabulary = _vocabulary(name, state)
-    is_text = natural_dtype(name, state) == "string"
+def require_same_kind(name: Hashable, dtype: str, trace: Trace) -> None:
+    vocabulary = _vocabulary(name, trace.state)
+    is_text = natural_dtype(name, trace) == "string"
     if is_text != (dtype == "string") and (vocabulary is None or vocabulary.type != EMPTY):
         raise ExportError(
             f"Column {name!r} must be {'text' if is_text else 'numbers'} here, but its ONNX input is {dtype}. Give "

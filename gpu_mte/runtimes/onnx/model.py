@@ -5,18 +5,16 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import ModelProto, TensorProto, helper
 
-from gpu_mte.backends import NumpyBackend
-from gpu_mte.encoding.lookup import build_lookups
 from gpu_mte.encoding.naming import clear_of
-from gpu_mte.encoding.pruning import compacted
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.errors import ExportError
+from gpu_mte.runtimes import Export, as_export
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.onnx.graph import ML_DOMAIN, ML_OPSET, OPSET, Graph
-from gpu_mte.runtimes.onnx.inputs import Input, code_keys, natural_dtype, require_timeless, stand_in
-from gpu_mte.runtimes.trace import Trace
+from gpu_mte.runtimes.onnx.inputs import Input, natural_dtype, require_timeless, stand_in, write_inputs
+from gpu_mte.runtimes.trace import Term, Trace
 
 _TYPES = {
     "string": TensorProto.STRING,
@@ -26,9 +24,11 @@ _TYPES = {
 }
 
 
-def to_onnx(fitted: Fitted, missing: Mapping[Any, Any], features_only: bool) -> Any:
-    state, schema, labels = fitted.served, fitted.schema, fitted.schema.labels
-    require_timeless(state)
+def to_onnx(export: Export | Fitted, missing: Mapping[Any, Any], features_only: bool) -> ModelProto:
+    export = as_export(export)
+    require_timeless(export.fitted.served)
+    (trace, outputs), schema = export.traced(), export.fitted.schema
+    state, labels = trace.state, schema.labels
     beside = [] if features_only else columns_beside(schema)
     columns = [name for name in schema.names if name in beside or name in schema.read_columns]
     if unread := [name for name in missing if name not in columns]:
@@ -40,18 +40,21 @@ def to_onnx(fitted: Fitted, missing: Mapping[Any, Any], features_only: bool) -> 
         prefix += "_"
     graph, inputs = Graph(prefix), {}
     for name in columns:
-        dtype = natural_dtype(name, state)
+        dtype = natural_dtype(name, trace)
         inputs[name] = Input(
             graph("Squeeze", labels[name], [1]), dtype, stand_in(name, dtype, state, missing.get(name))
         )
     dtype = "float64" if beside else state.settings.dtype
-    matrix, (output,) = write_output(fitted, inputs, beside, dtype, graph), clear_of(["features"], input_names, ())
+    matrix, (output,) = (
+        write_output(trace, outputs, inputs, beside, dtype, graph),
+        clear_of(["features"], input_names, ()),
+    )
 
     own = [labels[name] for name in beside]
-    names = [*own, *fitted.names] if schema.keeps_all else [*fitted.names, *own]
+    names = [*own, *export.names] if schema.keeps_all else [*export.names, *own]
     body = helper.make_graph(
         [*graph.nodes, helper.make_node("Identity", [matrix], [output])],
-        "TargetEncoder",
+        "gpu_mte",
         [helper.make_tensor_value_info(labels[name], _TYPES[inputs[name].dtype], ["rows", 1]) for name in columns],
         [helper.make_tensor_value_info(output, _TYPES[dtype], ["rows", len(names)])],
         graph.constants,
@@ -64,20 +67,23 @@ def to_onnx(fitted: Fitted, missing: Mapping[Any, Any], features_only: bool) -> 
 
 
 def write_output(
-    fitted: Fitted, inputs: Mapping[Hashable, Input], beside: Sequence[Hashable], dtype: str, graph: Graph
+    trace: Trace,
+    outputs: Sequence[Term],
+    inputs: Mapping[Hashable, Input],
+    beside: Sequence[Hashable],
+    dtype: str,
+    graph: Graph,
 ) -> str:
     """The matrix that `transform` gives, where `beside` are the columns that are kept or pass through."""
+    state = trace.state
     if texts := [name for name in beside if inputs[name].dtype == "string"]:
         raise ExportError(
-            f"remainder={fitted.settings.remainder!r} would put the text column {texts[0]!r} in a matrix of numbers. "
+            f"remainder={state.settings.remainder!r} would put the text column {texts[0]!r} in a matrix of numbers. "
             "Use remainder='drop' in a ColumnTransformer, or to_onnx(features_only=True)."
         )
-    trace = Trace(state := compacted(fitted.served))
-    tensors = {trace.codes[key]: codes for key, codes in code_keys(state, inputs, graph).items()}
-    features = graph.write_terms(trace.features(build_lookups(state, NumpyBackend())), tensors)
+    features = graph.write_terms(outputs, write_inputs(trace, outputs, inputs, graph))
     features = graph.cast(graph.cast(features, state.settings.dtype), dtype)
-    numbers = [graph.choose(inputs[name].is_missing(graph), np.nan, inputs[name].as_double(graph)) for name in beside]
-    own = [graph.cast(graph("Unsqueeze", column, [1]), dtype) for column in numbers]
+    own = [graph.cast(graph("Unsqueeze", inputs[name].as_number(graph), [1]), dtype) for name in beside]
     return graph("Concat", *([*own, features] if state.schema.keeps_all else [features, *own]), axis=1)
 
 

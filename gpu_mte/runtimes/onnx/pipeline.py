@@ -1,12 +1,15 @@
 """The encoder as a step of a pipeline that skl2onnx converts. The user has chosen the inputs' types and shapes."""
 
+import re
 from collections.abc import Hashable
 from typing import Any
 
 from onnx import helper
 from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
 
+from gpu_mte.encoding.schema import Schema
 from gpu_mte.errors import ExportError
+from gpu_mte.runtimes import Export, as_export
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.onnx.graph import ML_DOMAIN, ML_OPSET, OPSET, Graph
 from gpu_mte.runtimes.onnx.inputs import Input, require_same_kind, require_timeless, stand_in
@@ -15,9 +18,10 @@ from gpu_mte.runtimes.onnx.model import columns_beside, write_output
 _DTYPES = {"String": "string", "Float": "float32", "Double": "float64"}
 
 
-def parse(fitted: Fitted, scope: Any, inputs: list[Any]) -> list[Any]:
+def parse(export: Export | Fitted, scope: Any, inputs: list[Any]) -> list[Any]:
     """Declares the output. It is float32, which is all that ONNX's classifiers take, unless every input is double."""
-    require_timeless(fitted.served)
+    export = as_export(export)
+    require_timeless(export.fitted.served)
     operators = list(scope.operators.values())
     # A ColumnTransformer joins its columns into one tensor, which fails for mixed types and rounds large ids.
     for operator in operators:
@@ -29,26 +33,28 @@ def parse(fitted: Fitted, scope: Any, inputs: list[Any]) -> list[Any]:
             inputs = operators[-1].inputs = list(operator.inputs)
             del scope.operators[operator.onnx_name], scope.variables[operator.outputs[0].onnx_name]
     is_double = all(isinstance(item.type, DoubleTensorType) for item in inputs)
-    shape = [None, len(fitted.names) + len(columns_beside(fitted.schema))]
+    shape = [None, len(export.names) + len(columns_beside(export.fitted.schema))]
     return [scope.declare_local_variable("features", (DoubleTensorType if is_double else FloatTensorType)(shape))]
 
 
-def convert(fitted: Fitted, scope: Any, operator: Any, container: Any) -> None:
+def convert(export: Export | Fitted, scope: Any, operator: Any, container: Any) -> None:
     if container.target_opset < OPSET:
-        raise ExportError(f"TargetEncoder needs a target_opset of {OPSET} or more, got {container.target_opset}.")
-    graph, state, beside = Graph(f"{operator.outputs[0].full_name}_"), fitted.served, columns_beside(fitted.schema)
-    inputs = {}
-    for name, (variable, position) in _match(fitted, operator.inputs).items():
-        if name in beside or name in fitted.schema.read_columns:
+        raise ExportError(f"The encoder needs a target_opset of {OPSET} or more, got {container.target_opset}.")
+    trace, outputs = as_export(export).traced()
+    state, schema = trace.state, trace.state.schema
+    graph, beside, inputs = Graph(f"{operator.outputs[0].full_name}_"), columns_beside(schema), {}
+    are_named = all(variable in scope.input_variables for variable in operator.inputs)
+    for name, (variable, position) in _match(schema, operator.inputs, are_named).items():
+        if name in beside or name in schema.read_columns:
             dtype = _DTYPES.get(type(variable.type).__name__.removesuffix("TensorType"), "int64")
-            require_same_kind(name, dtype, state)
+            require_same_kind(name, dtype, trace)
             is_flat = len(variable.type.shape) == 1
             tensor = variable.full_name if is_flat else graph("Gather", variable.full_name, position, axis=1)
             tensor = graph.cast(tensor, dtype) if dtype == "int64" else tensor
             inputs[name] = Input(tensor, dtype, stand_in(name, dtype, state))
     output = operator.outputs[0]
     matrix = write_output(
-        fitted, inputs, beside, "float64" if isinstance(output.type, DoubleTensorType) else "float32", graph
+        trace, outputs, inputs, beside, "float64" if isinstance(output.type, DoubleTensorType) else "float32", graph
     )
 
     for constant in graph.constants:
@@ -62,9 +68,11 @@ def convert(fitted: Fitted, scope: Any, operator: Any, container: Any) -> None:
     container.add_node("Identity", [matrix], [output.full_name], name=scope.get_unique_operator_name("Identity"))
 
 
-def _match(fitted: Fitted, variables: list[Any]) -> dict[Hashable, tuple[Any, int]]:
-    """Each column's variable, and its position there. As for frames: by name if the names allow, else by position."""
-    schema = fitted.schema
+def _match(schema: Schema, variables: list[Any], are_named: bool) -> dict[Hashable, tuple[Any, int]]:
+    """Each column's variable, and its position there. As for frames: by name if both sides have names.
+
+    The user has named the variables if they are the model's inputs, and not those that an earlier step gives.
+    """
     needed = [*schema.read_columns, *columns_beside(schema)]
     own = [name for name in schema.names if name not in schema.side_columns]
     unstated = len(own) if len(variables) == 1 else 1
@@ -73,9 +81,17 @@ def _match(fitted: Fitted, variables: list[Any]) -> dict[Hashable, tuple[Any, in
         for variable in variables
         for position in range(1 if len(variable.type.shape) == 1 else variable.type.shape[1] or unstated)
     ]
-    by_name = {variable.raw_name: (variable, 0) for variable in variables}
-    if len(columns) == len(variables) and all(schema.labels[name] in by_name for name in needed):
-        return {name: by_name[schema.labels[name]] for name in needed}
+    if len(columns) == len(variables):
+        for spell in (str, _as_skl2onnx_spells):
+            by_name = {spell(variable.raw_name): (variable, 0) for variable in variables}
+            wanted = {name: spell(schema.labels[name]) for name in needed}
+            if len(by_name) == len(variables) and len(by_name.keys() & wanted.values()) == len(wanted):
+                return {name: by_name[label] for name, label in wanted.items()}
+        if are_named and schema.has_names and len(own) > 1:
+            raise ExportError(
+                f"The ONNX inputs are called {[variable.raw_name for variable in variables]}, but the encoder needs "
+                f"{list(wanted)}. Name each input for its column."
+            )
     for names in (own, schema.names):
         if len(names) == len(columns):
             return dict(zip(names, columns, strict=True))
@@ -83,3 +99,7 @@ def _match(fitted: Fitted, variables: list[Any]) -> dict[Hashable, tuple[Any, in
         f"The ONNX inputs have {len(columns)} columns, but the encoder was fitted on {list(schema.names)}. Give an "
         "input for each, by name or in that order."
     )
+
+
+def _as_skl2onnx_spells(name: str) -> str:
+    return re.sub(r"[^\w+]|^(?=[0-9])", "_", name)

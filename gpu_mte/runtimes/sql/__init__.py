@@ -11,13 +11,13 @@ from sqlglot import exp
 
 from gpu_mte.encoding.naming import clear_of
 from gpu_mte.errors import ExportError
+from gpu_mte.runtimes import Export, as_export
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.sql.dialect import Dialect
 from gpu_mte.runtimes.sql.engines import DuckDB, Postgres, SQLite
 from gpu_mte.runtimes.sql.inputs import type_for
 from gpu_mte.runtimes.sql.query import Query
 from gpu_mte.runtimes.sql.terms import without_underflow, write_terms
-from gpu_mte.runtimes.trace import Trace
 
 DIALECTS: dict[str, Dialect] = {dialect.name: dialect for dialect in (DuckDB(), SQLite(), Postgres())}
 
@@ -43,22 +43,24 @@ class SqlExport:
             DIALECTS[self.dialect].load(connection, name, table, self.indexes[name])
 
 
-def to_sql(fitted: Fitted, table: str | Sequence[str], dialect: str, keep: Any, prefix: str) -> SqlExport:
+def to_sql(export: Export | Fitted, table: str | Sequence[str], dialect: str, keep: Any, prefix: str) -> SqlExport:
     if not isinstance(dialect, str) or dialect not in DIALECTS:
         raise ValueError(f"dialect must be one of {tuple(DIALECTS)}, got {dialect!r}.")
     if not isinstance(prefix, str) or not re.fullmatch("[a-z_][a-z0-9_]{0,19}", prefix):
         raise ValueError(
             f"prefix must be up to 20 lower-case letters, digits or _, and no digit first, got {prefix!r}."
         )
+    export = as_export(export)
+    fitted = export.fitted
     sql, state, labels = DIALECTS[dialect], fitted.served, fitted.schema.labels
     kept = _kept_columns(fitted, keep)
     require_distinct([*(labels[name] for name in state.schema.read_columns), *kept], sql)
-    names = clear_of(fitted.names, kept, {key.label(labels) for key in state.schema.output_keys})
+    names = clear_of(export.names, kept, () if export.model else {key.label(labels) for key in state.schema.keys})
     columns = [within_limit(name, sql) for name in [*kept, *names]]
 
-    query, trace = Query(_source(table, sql), sql, prefix), Trace(state)
-    as_of = state.history and without_underflow(fitted.as_of(type_for(state, sql)))
-    features = write_terms(trace, trace.features(as_of or fitted.lookups()), as_of, query)
+    query = Query(_source(table, sql), sql, prefix)
+    as_of = None if state.history is None else without_underflow(fitted.as_of(type_for(state, sql)))
+    features = write_terms(*export.traced(as_of), as_of, query)
     features = [sql.as_float32(value) if state.settings.dtype == "float32" else value for value in features]
     text = query.select(list(zip(columns, [*map(query.read, kept), *features], strict=True)))
     return SqlExport(text, query.tables, columns, dialect, query.indexes)

@@ -13,8 +13,13 @@ import pyarrow as pa
 import sqlglot
 from sqlglot import exp
 
+from gpu_mte.arrays import Array
+from gpu_mte.data.column import ValueType
+
 Sql: TypeAlias = Any
 """A sqlglot expression."""
+
+ZONED = ValueType("datetime", "s", "UTC").kind
 
 OPERATIONS = {
     "add": "a + b",
@@ -32,6 +37,7 @@ OPERATIONS = {
     "greater_equal": "a >= b",
     "less": "a < b",
     "equal": "a = b",
+    "isnan": "a IS NULL",
     "bitwise_and": "a AND b",
     "bitwise_or": "a OR b",
     "where": "CASE WHEN a THEN b ELSE c END",
@@ -50,6 +56,7 @@ class Dialect(ABC):
     has_nanoseconds: ClassVar[bool] = True
     has_nul: ClassVar[bool] = True
     """Whether text can hold a zero byte."""
+    zone_prefix: ClassVar[str] = ""
     repeats_expressions: ClassVar[bool] = True
     """Whether a step's expression is worked out again wherever a later step uses it."""
 
@@ -109,25 +116,35 @@ class Dialect(ABC):
         return self("CAST(d AS REAL)", d=double)
 
     @abstractmethod
+    def stop(self, message: Sql) -> Sql:
+        """A number that, when a row needs it, stops the query with this text."""
+
     def fail(self, message: str, x: Sql) -> Sql:
-        """A number that, when a row needs it, stops the query with the message and that row's `x`."""
+        """`stop`, quoting the start of the row's `x`."""
+        template = "message || COALESCE(SUBSTR(CAST(x AS TEXT), 1, 80), 'NULL')"
+        return self.stop(self(template, message=message, x=x))
+
+    @abstractmethod
+    def is_other_kind(self, kind: str) -> str:
+        """A template that tests whether the driver would give `x` as other values than those of a `ValueType.kind`."""
 
     @abstractmethod
     def is_missing(self, x: Sql, may_be_nan: bool) -> Sql: ...
 
     @abstractmethod
     def text(self, x: Sql, fail: Sql) -> Sql:
-        """It compares byte for byte, whatever the column's collation."""
+        """As the driver gives it. It compares byte for byte, whatever the column's collation."""
 
     def binary(self, x: Sql, fail: Sql) -> Sql:
-        return x
+        return self._if_of_kind("bytes", "x", x, fail)
 
     @abstractmethod
     def exact_number(self, x: Sql, type: pa.DataType, fail: Sql) -> Sql:
         """As an integer or decimal type, or NULL if that would round it. A plain `=` could compare ids as floats."""
 
-    @abstractmethod
-    def as_double(self, x: Sql, fail: Sql) -> Sql: ...
+    def as_double(self, x: Sql, fail: Sql, fitted: Array = ()) -> Sql:
+        """`fitted` has the values that it will be compared with."""
+        return self._if_of_kind("number", "CAST(x AS DOUBLE)", x, fail)
 
     def boolean(self, x: Sql, fail: Sql) -> Sql:
         """0 or 1."""
@@ -138,7 +155,7 @@ class Dialect(ABC):
         """Whether `x` is an integer that a float cannot hold."""
 
     @abstractmethod
-    def ticks(self, x: Sql, kind: str, is_zoned: bool, unit: str, fail: Sql) -> Sql:
+    def ticks(self, x: Sql, kind: str, unit: str, fail: Sql) -> Sql:
         """A datetime, time or duration as a count of "us" or "ns"."""
 
     def is_finer(self, x: Sql) -> Sql | None:
@@ -150,8 +167,8 @@ class Dialect(ABC):
         if isinstance(zone, int):
             x_there = self("(x AT TIME ZONE 'UTC') + seconds * INTERVAL '1 second'", x=x, seconds=zone)
         else:
-            x_there = self("x AT TIME ZONE place", x=x, place=zone) if zone else x
-        ticks = self.ticks(x, "datetime", zone is not None, "us", fail)
+            x_there = self("x AT TIME ZONE place", x=x, place=self.zone_prefix + zone) if zone else x
+        ticks = self.ticks(x, "datetime" if zone is None else ZONED, "us", fail)
         return self("CASE WHEN ticks IS NOT NULL THEN CAST(there AS TIMESTAMP) END", ticks=ticks, there=x_there)
 
     def date_part(self, clock: Sql, zone: str | int | None, part: str) -> Sql:
@@ -176,9 +193,10 @@ class Dialect(ABC):
         connection.execute(f"DROP TABLE IF EXISTS {name}")
         connection.execute(f"CREATE TABLE {name} ({columns})")
 
-    def _unless(self, is_other_kind: str, value: str, x: Sql, fail: Sql) -> Sql:
+    def _if_of_kind(self, kind: str, value: str, x: Sql, fail: Sql) -> Sql:
         """An engine would convert a column of another kind, and so lose zeros or zones. `transform` refuses it."""
-        return self(f"CASE WHEN x IS NOT NULL AND ({is_other_kind}) THEN fail ELSE {value} END", x=x, fail=fail)
+        template = f"CASE WHEN x IS NOT NULL AND ({self.is_other_kind(kind)}) THEN fail ELSE {value} END"
+        return self(template, x=x, fail=fail)
 
 
 def rows_of(table: pa.Table) -> Iterator[tuple[Any, ...]]:

@@ -6,11 +6,32 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from sqlglot import exp
 
 from gpu_mte.arrays import Array
-from gpu_mte.runtimes.sql.dialect import Dialect, Sql, rows_of
+from gpu_mte.encoding.keys.date_part import utc_offsets
+from gpu_mte.runtimes.sql.dialect import ZONED, Dialect, Sql, rows_of
+
+_INTEGERS = [sign + name for sign in ("", "U") for name in ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "HUGEINT")]
+_DUCKDB_TYPES = {
+    "text": ["VARCHAR", "UUID", "ENUM", "JSON"],
+    "bytes": ["BLOB"],
+    "number": ["BOOLEAN", *_INTEGERS, "FLOAT", "DOUBLE", "DECIMAL"],
+    "datetime": ["DATE", "TIMESTAMP", "TIMESTAMP_S", "TIMESTAMP_MS", "TIMESTAMP_NS"],
+    ZONED: ["TIMESTAMP WITH TIME ZONE"],
+    "time": ["TIME"],
+    "duration": ["INTERVAL"],
+}
+_POSTGRES_TYPES = {
+    "bytes": ["bytea"],
+    "number": ["bool", "int2", "int4", "int8", "oid", "float4", "float8", "numeric"],
+    "datetime": ["date", "timestamp"],
+    ZONED: ["timestamptz"],
+    "time": ["time"],
+    "duration": ["interval"],
+    "parsed": ["json", "jsonb", "timetz", "inet", "cidr"],
+}
+"""Drivers give any other type as text, such as an enum or one from an extension."""
 
 
 class DuckDB(Dialect):
@@ -23,30 +44,28 @@ class DuckDB(Dialect):
             this=table, side="LEFT", method="ASOF", on=exp.and_(*self._equal(table.alias, wanted), is_earlier)
         )
 
-    def fail(self, message: str, x: Sql) -> Sql:
-        return self("ERROR(CONCAT(message, x))", message=message, x=x)
+    def stop(self, message: Sql) -> Sql:
+        return self("ERROR(message)", message=message)
+
+    def is_other_kind(self, kind: str) -> str:
+        return f"SPLIT_PART(TYPEOF(x), '(', 1) NOT IN ({', '.join(map(repr, _DUCKDB_TYPES[kind]))})"
 
     def is_missing(self, x: Sql, may_be_nan: bool) -> Sql:
         nan = " OR (TYPEOF(x) IN ('DOUBLE', 'FLOAT') AND ISNAN(TRY_CAST(x AS DOUBLE)))"
         return self("x IS NULL" + nan * may_be_nan, x=x)
 
     def text(self, x: Sql, fail: Sql) -> Sql:
-        is_other = "TYPEOF(x) NOT IN ('VARCHAR', 'UUID') AND TYPEOF(x) NOT LIKE 'ENUM%'"
-        return self('text COLLATE "binary"', text=self._unless(is_other, "CAST(x AS TEXT)", x, fail))
+        return self('text COLLATE "binary"', text=self._if_of_kind("text", "CAST(x AS TEXT)", x, fail))
 
     def exact_number(self, x: Sql, type: pa.DataType, fail: Sql) -> Sql:
         cast = f"TRY_CAST(x AS {self.column_type(type)})"
-        return self._unless("TYPEOF(x) = 'VARCHAR'", f"CASE WHEN {cast} = x THEN {cast} END", x, fail)
-
-    def as_double(self, x: Sql, fail: Sql) -> Sql:
-        return self._unless("TYPEOF(x) = 'VARCHAR'", "CAST(x AS DOUBLE)", x, fail)
+        return self._if_of_kind("number", f"CASE WHEN {cast} = x THEN {cast} END", x, fail)
 
     def is_rounded(self, x: Sql, double: Sql) -> Sql:
         return self("ABS(d) > 1e15 AND TRY_CAST(d AS HUGEINT) <> TRY_CAST(x AS HUGEINT)", x=x, d=double)
 
-    def ticks(self, x: Sql, kind: str, is_zoned: bool, unit: str, fail: Sql) -> Sql:
-        is_other = f"TYPEOF(x) {'<>' if is_zoned else '='} 'TIMESTAMP WITH TIME ZONE'"
-        return self._unless(is_other, f"EPOCH_{unit}(x)", x, fail)
+    def ticks(self, x: Sql, kind: str, unit: str, fail: Sql) -> Sql:
+        return self._if_of_kind(kind, f"EPOCH_{unit}(x)", x, fail)
 
     def is_finer(self, x: Sql) -> Sql:
         return self("CASE WHEN TYPEOF(x) = 'TIMESTAMP_NS' THEN EPOCH_NS(x) % 1000 <> 0 ELSE FALSE END", x=x)
@@ -63,21 +82,27 @@ class Postgres(Dialect):
     ignores_case = False
     has_nanoseconds = False
     has_nul = False
+    zone_prefix = ":"  # Without it, a zone such as CET is taken for the abbreviation, which has no summer time.
 
     def as_float32(self, double: Sql) -> Sql:
         return self("CAST(CASE WHEN ABS(d) < 1e-45 THEN 0 ELSE d END AS REAL)", d=double)  # It will not round to 0.
 
-    def fail(self, message: str, x: Sql) -> Sql:
-        # A query cannot raise, but a failed cast quotes its text.
-        return self("CAST(CONCAT(message, x) AS BIGINT)", message=message, x=x)
+    def stop(self, message: Sql) -> Sql:
+        return self("CAST(message AS BIGINT)", message=message)  # A query cannot raise, but a failed cast quotes text.
+
+    def is_other_kind(self, kind: str) -> str:
+        if kind == "text":
+            return _is_of(*(name for names in _POSTGRES_TYPES.values() for name in names))
+        return f"NOT {_is_of(*_POSTGRES_TYPES[kind])}"
 
     def is_missing(self, x: Sql, may_be_nan: bool) -> Sql:
         nan = f" OR ({_is_of('float4', 'float8', 'numeric')} AND CAST(x AS TEXT) = 'NaN')"
         return self("x IS NULL" + nan * may_be_nan, x=x)
 
     def text(self, x: Sql, fail: Sql) -> Sql:
-        is_other = _is_of("int2", "int4", "int8", "float4", "float8", "numeric", "bool", "bytea", "date", "timestamp")
-        text = self._unless(is_other, "CAST(x AS TEXT)", x, self("CAST(fail AS TEXT)", fail=fail))
+        # A cast would strip the spaces that pad a char(n).
+        value = "CASE WHEN x IS NOT NULL THEN FORMAT('%s', x) END"
+        text = self._if_of_kind("text", value, x, self("CAST(fail AS TEXT)", fail=fail))
         return self('text COLLATE "default"', text=text)
 
     def exact_number(self, x: Sql, type: pa.DataType, fail: Sql) -> Sql:
@@ -87,20 +112,30 @@ class Postgres(Dialect):
         exact = "CASE WHEN CAST(x AS BIGINT) = x THEN CAST(x AS BIGINT) END"
         return self(f"CASE WHEN x >= -9223372036854775808 AND x < 9223372036854775808 THEN {exact} END", x=x)
 
-    def as_double(self, x: Sql, fail: Sql) -> Sql:
-        return self("CAST(x + 0 AS DOUBLE PRECISION)", x=x)  # The sum refuses text.
+    def binary(self, x: Sql, fail: Sql) -> Sql:
+        return super().binary(x, self("CAST(CAST(fail AS TEXT) AS BYTEA)", fail=fail))
+
+    def as_double(self, x: Sql, fail: Sql, fitted: Array = ()) -> Sql:
+        """psycopg gives the `real` 0.1 as 0.1, and Arrow as 0.10000000149. The fitted values show which it was."""
+        double = "CAST(x + 0 AS DOUBLE PRECISION)"  # The sum refuses text.
+        with np.errstate(over="ignore"):
+            singles = np.array(fitted, "float32")[np.array(fitted, "float32") == np.array(fitted, "float64")]
+        if any(float(str(single)) != float(single) for single in singles[:: 1 + len(singles) // 1000]):
+            return self(double, x=x)
+        return self(f"CASE WHEN {_is_of('float4')} THEN CAST(CAST(x AS TEXT) AS FLOAT8) ELSE {double} END", x=x)
 
     def boolean(self, x: Sql, fail: Sql) -> Sql:
         ones = "CASE WHEN CAST(x AS TEXT) IN ('true', '1') THEN 1 WHEN CAST(x AS TEXT) IN ('false', '0') THEN 0 END"
-        return self._unless(_is_of("text", "varchar"), ones, x, fail)
+        return self._if_of_kind("number", ones, x, fail)
 
     def is_rounded(self, x: Sql, double: Sql) -> Sql:
         is_changed = "CASE WHEN ABS(d) < 9223372036854775808 THEN CAST(d AS BIGINT) <> x ELSE TRUE END"
         return self(f"CASE WHEN {_is_of('int8')} THEN {is_changed} ELSE FALSE END", x=x, d=double)
 
-    def ticks(self, x: Sql, kind: str, is_zoned: bool, unit: str, fail: Sql) -> Sql:
-        count = f"CAST(EXTRACT(EPOCH FROM x) * {10**6 if unit == 'us' else 10**9} AS BIGINT)"
-        return self._unless("NOT " * is_zoned + _is_of("timestamptz"), count, x, fail)
+    def ticks(self, x: Sql, kind: str, unit: str, fail: Sql) -> Sql:
+        # An interval's year has 365.25 days here, and 365 once psycopg has read it.
+        seconds = "EXTRACT(EPOCH FROM x)" + " - 21600 * EXTRACT(YEAR FROM x)" * (kind == "duration")
+        return self._if_of_kind(kind, f"CAST(({seconds}) * {10**6 if unit == 'us' else 10**9} AS BIGINT)", x, fail)
 
     def column_type(self, type: pa.DataType) -> str:
         return "BYTEA" if type == pa.large_binary() else super().column_type(type)
@@ -118,14 +153,22 @@ class Postgres(Dialect):
 
 
 def _is_of(*types: str) -> str:
-    return f"PG_TYPEOF(x) IN ({', '.join(f'CAST({name!r} AS REGTYPE)' for name in types)})"
+    """The COALESCE turns a domain into its base type."""
+    return f"PG_TYPEOF(COALESCE(x, NULL)) IN ({', '.join(f'CAST({name!r} AS REGTYPE)' for name in types)})"
 
 
 # Without its fraction, which SQLite would round to milliseconds and so perhaps to the next second.
 _SECONDS = "UNIXEPOCH(SUBSTR(x, 1, 19) || LTRIM(SUBSTR(x, 20), '.0123456789'))"
 _NANOSECONDS = "CASE WHEN SUBSTR(x, 20, 1) = '.' THEN CAST(ROUND(SUBSTR(x, 20) * 1e9) AS INTEGER) ELSE 0 END"
 _IS_NO_TIME = f"TYPEOF(x) <> 'text' OR {_SECONDS} IS NULL"
-_IS_NO_NUMBER = "TYPEOF(x) NOT IN ('integer', 'real')"
+_HAS_ZONE = "SUBSTR(x, 11) GLOB '*[-+Zz]*'"
+_OTHER_KINDS = {
+    "text": "TYPEOF(x) <> 'text'",
+    "bytes": "TYPEOF(x) <> 'blob'",
+    "number": "TYPEOF(x) NOT IN ('integer', 'real')",
+    "datetime": f"{_IS_NO_TIME} OR {_HAS_ZONE}",
+    ZONED: f"{_IS_NO_TIME} OR NOT {_HAS_ZONE}",
+}
 _DATE_PARTS = {
     "hour": "STRFTIME('%H', x, 'unixepoch') + 0",
     "weekday": "(STRFTIME('%w', x, 'unixepoch') + 6) % 7",
@@ -157,40 +200,37 @@ class SQLite(Dialect):
         exponent, whole = (exponent - 53, fraction * 2**53) if exponent > -1021 else (-1074, math.ldexp(value, 1074))
         return self("whole * POWER(2, exponent)", whole=int(whole), exponent=exponent)
 
-    def fail(self, message: str, x: Sql) -> Sql:
+    def stop(self, message: Sql) -> Sql:
         # A query cannot raise, but a bad JSON path is quoted.
-        path = self("message || QUOTE(x)", message=message, x=x)
-        return exp.Anonymous(this="JSON_EXTRACT", expressions=[exp.Literal.string("{}"), path])
+        return exp.Anonymous(this="JSON_EXTRACT", expressions=[exp.Literal.string("{}"), message])
+
+    def is_other_kind(self, kind: str) -> str:
+        return _OTHER_KINDS[kind]
 
     def is_missing(self, x: Sql, may_be_nan: bool) -> Sql:
         return self("x IS NULL", x=x)
 
     def text(self, x: Sql, fail: Sql) -> Sql:
-        return self._unless("TYPEOF(x) <> 'text'", "x", x, fail)  # A CASE sheds the column's collation.
-
-    def binary(self, x: Sql, fail: Sql) -> Sql:
-        return self._unless("TYPEOF(x) <> 'blob'", "x", x, fail)
+        return self._if_of_kind("text", "x", x, fail)  # A CASE sheds the column's collation.
 
     def exact_number(self, x: Sql, type: pa.DataType, fail: Sql) -> Sql:
-        return self._unless(_IS_NO_NUMBER, "x", x, fail)  # SQLite compares integers with floats exactly.
-
-    def as_double(self, x: Sql, fail: Sql) -> Sql:
-        return self._unless(_IS_NO_NUMBER, "CAST(x AS REAL)", x, fail)
+        return self._if_of_kind("number", "x", x, fail)  # SQLite compares integers with floats exactly.
 
     def is_rounded(self, x: Sql, double: Sql) -> Sql:
         return self("x <> d", x=x, d=double)
 
-    def ticks(self, x: Sql, kind: str, is_zoned: bool, unit: str, fail: Sql) -> Sql:
-        x = self("'1970-01-01 ' || x", x=x) if kind == "time" else x
+    def ticks(self, x: Sql, kind: str, unit: str, fail: Sql) -> Sql:
+        if kind == "time":
+            x, kind = self("'1970-01-01 ' || x", x=x), "datetime"
         scale = 1000 if unit == "us" else 1
-        return self._unless(_IS_NO_TIME, f"{_SECONDS} * {10**9 // scale} + {_NANOSECONDS} / {scale}", x, fail)
+        return self._if_of_kind(kind, f"{_SECONDS} * {10**9 // scale} + {_NANOSECONDS} / {scale}", x, fail)
 
     def is_finer(self, x: Sql) -> Sql:
         return self(f"{_NANOSECONDS} % 1000 <> 0", x=x)
 
     def wall_clock(self, x: Sql, zone: str | int | None, fail: Sql) -> Sql:
         """In seconds since 1970, once the offset is added."""
-        return self._unless(_IS_NO_TIME, _SECONDS, x, fail)
+        return self._if_of_kind("datetime" if zone is None else ZONED, _SECONDS, x, fail)
 
     def date_part(self, clock: Sql, zone: str | int | None, part: str) -> Sql:
         offset = self._offset(clock, zone) if isinstance(zone, str) else zone
@@ -207,19 +247,15 @@ class SQLite(Dialect):
 
     def _offset(self, seconds: Sql, zone: str) -> Sql:
         """The zone's offset, from the instants at which it changes."""
-        daily = _offsets(_ZONE_DAYS, zone)
+        daily = utc_offsets(_ZONE_DAYS, zone)
         changes = np.flatnonzero(np.diff(daily))
         if not len(changes):
             return self.literal(int(daily[0]))
         before, after = _ZONE_DAYS[changes], _ZONE_DAYS[changes + 1]
         while (after - before > 1).any():
             middle = (before + after) // 2
-            is_before = _offsets(middle, zone) == daily[changes]
+            is_before = utc_offsets(middle, zone) == daily[changes]
             before, after = np.where(is_before, middle, before), np.where(is_before, after, middle)
         fail = self.fail(f"The query knows the clocks of {zone} from 1900 to 2100 only, not at second ", seconds)
         steps = [int(_ZONE_DAYS[0]), *after.tolist(), int(_ZONE_DAYS[-1])]
         return self.step_function(seconds, steps, [fail, int(daily[0]), *daily[changes + 1].tolist(), fail])
-
-
-def _offsets(seconds: Array, zone: str) -> Array:
-    return pc.local_timestamp(pa.array(seconds, pa.timestamp("s", zone))).cast("int64").to_numpy() - seconds

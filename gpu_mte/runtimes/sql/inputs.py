@@ -1,8 +1,6 @@
 """From the columns of the user's table to a row's categories and its time."""
 
-import datetime as dt
 import math
-import re
 from dataclasses import replace
 from decimal import Decimal
 from functools import singledispatch
@@ -13,18 +11,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.data.column import DECIMAL, FLOAT, INTEGER, ValueType
+from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, ValueType
 from gpu_mte.data.vocabulary import Vocabulary, convert
 from gpu_mte.encoding.as_of import AsOf, RowTimes
 from gpu_mte.encoding.keys.base import Calibration, ColumnKey, SingleKey
 from gpu_mte.encoding.keys.bins import Bins
-from gpu_mte.encoding.keys.date_part import DatePart
+from gpu_mte.encoding.keys.date_part import DatePart, utc_offsets
 from gpu_mte.encoding.merging import history_of
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.times import LAST_TICK
 from gpu_mte.errors import ExportError
-from gpu_mte.runtimes.sql.dialect import OPERATIONS, Dialect, Sql
+from gpu_mte.runtimes.sql.dialect import OPERATIONS, ZONED, Dialect, Sql
 from gpu_mte.runtimes.sql.query import Query
+from gpu_mte.runtimes.trace import Number
 
 
 class Categories(NamedTuple):
@@ -51,7 +50,7 @@ def _column(key: ColumnKey, vocabulary: Vocabulary, calibration: Calibration, x:
     if type.name == "bool":
         return Categories(pa.array(values.astype("int64")), sql.boolean(x, fail))
     if type.name == "float64":
-        double = sql.as_double(x, fail)
+        double = sql.as_double(x, fail, values)
         if (np.isfinite(values) & (np.abs(values) >= 2**53)).any():
             double = query.define(double)
             double = sql("CASE WHEN rounded THEN NULL ELSE d END", rounded=sql.is_rounded(x, double), d=double)
@@ -60,12 +59,12 @@ def _column(key: ColumnKey, vocabulary: Vocabulary, calibration: Calibration, x:
         numbers = _exact_numbers(key, type, values, sql)
         return Categories(numbers, sql.exact_number(x, numbers.type, fail))
     if type.name not in sql.time_types:
-        raise _no_type(key, f"{type.kind} values", sql)
+        raise _no_type(key.column, f"{type.kind} values", sql)
     counts, are_whole = convert(values, type, ValueType(type.name, "us"))
     if not are_whole.all() and not (type.unit == "ns" and sql.has_nanoseconds):
-        raise _no_type(key, "times that are no whole microseconds", sql)
+        raise _no_type(key.column, "times that are no whole microseconds", sql)
     unit = "us" if are_whole.all() else "ns"
-    ticks = sql.ticks(x, type.name, bool(type.zone), unit, fail)
+    ticks = sql.ticks(x, type.kind, unit, fail)
     if unit == "us" and type.name == "datetime" and (is_finer := sql.is_finer(x)) is not None:
         ticks = sql("CASE WHEN finer THEN NULL ELSE ticks END", finer=is_finer, ticks=ticks)
     return Categories(pa.array(counts if unit == "us" else values), ticks)
@@ -75,23 +74,37 @@ def _column(key: ColumnKey, vocabulary: Vocabulary, calibration: Calibration, x:
 def _bins(key: Bins, vocabulary: Vocabulary, calibration: Calibration, x: Sql, query: Query) -> Categories:
     """A bin goes by its number."""
     sql = query.sql
-    double = query.define(sql.as_double(x, wrong_kind(key.column, "number", x, sql)))
-    number = sql.step_function(double, [sql.exact_double(edge) for edge in calibration], range(len(calibration) + 1))
+    double = query.define(sql.as_double(x, wrong_kind(key.column, "number", x, sql), calibration))
+    own = sql.step_function(double, [sql.exact_double(edge) for edge in calibration], range(len(calibration) + 1))
     numbers = np.searchsorted(calibration, to_host(vocabulary.values), side="right")
-    return Categories(
-        pa.array(numbers), sql("CASE WHEN nan THEN NULL ELSE n END", nan=sql.is_missing(x, True), n=number)
-    )
+    return Categories(pa.array(numbers), sql("CASE WHEN nan THEN NULL ELSE n END", nan=sql.is_missing(x, True), n=own))
 
 
 @categories.register
 def _date_part(key: DatePart, vocabulary: Vocabulary, calibration: Calibration, x: Sql, query: Query) -> Categories:
     sql, name = query.sql, calibration[0] if calibration else ""
     zone: str | int | None = name or None
-    if re.fullmatch(r"[+-][\d:]+", name):  # In SQL the sign of such a zone would mean the opposite.
-        zone = int(dt.datetime.strptime(name, "%z").utcoffset().total_seconds())  # type: ignore[union-attr]
+    if name.startswith(("+", "-")):  # In SQL the sign of such a zone would mean the opposite.
+        zone = int(utc_offsets(np.zeros(1, "int64"), name)[0])
     fail = wrong_kind(key.column, ValueType("datetime", "s", name).kind, x, sql)
     clock = query.define(sql.wall_clock(x, zone, fail))
     return Categories(pa.array(to_host(vocabulary.values).astype("int64")), sql.date_part(clock, zone, key.part))
+
+
+def number(term: Number, label: str, query: Query) -> Sql:
+    """A double, or NULL for a missing value."""
+    sql, x, kind = query.sql, query.read(label), "number" if term.kind == EMPTY.kind else term.kind
+    fail = wrong_kind(label, kind, x, sql)
+    if kind == "number":
+        double = sql("CASE WHEN NOT gap THEN d END", gap=sql.is_missing(x, True), d=sql.as_double(x, fail))
+    elif kind == ZONED or kind in sql.time_types:
+        double = sql("CAST(ticks AS DOUBLE PRECISION) / 1000000", ticks=sql.ticks(x, kind, "us", fail))
+    else:
+        raise _no_type(term.column, f"{kind} values", sql)
+    if term.is_finite:
+        double, fail = query.define(double), sql.fail(f"Column {label} has infinite values: ", x)
+        double = sql("CASE WHEN ABS(d) = endless THEN fail ELSE d END", d=double, endless=math.inf, fail=fail)
+    return query.define(double)
 
 
 def wrong_kind(column: object, kind: str, x: Sql, sql: Dialect) -> Sql:
@@ -103,17 +116,17 @@ def _exact_numbers(key: ColumnKey, type: ValueType, values: Array, sql: Dialect)
     if are_exact.all():
         return pa.array(whole.astype("int64"))
     if not sql.has_decimals:
-        raise _no_type(key, "decimals or integers past 2**63", sql)
+        raise _no_type(key.column, "decimals or integers past 2**63", sql)
     decimals = [Decimal(value) for value in (values.to_pylist() if type == DECIMAL else values.tolist())]
     numbers = pa.array(decimals) if all(value.is_finite() and len(f"{value:f}") < 38 for value in decimals) else None
     if numbers is None or numbers.type.precision > 38:
-        raise _no_type(key, "numbers of that many digits", sql)
+        raise _no_type(key.column, "numbers of that many digits", sql)
     return numbers
 
 
-def _no_type(key: ColumnKey, what: str, sql: Dialect) -> ExportError:
+def _no_type(column: object, what: str, sql: Dialect) -> ExportError:
     return ExportError(
-        f"Column {key.column!r} holds {what}, for which {sql.title} has no exact type. Convert it to text or to "
+        f"Column {column!r} holds {what}, for which {sql.title} has no exact type. Convert it to text or to "
         "integers, there and before the fit."
     )
 
@@ -171,10 +184,10 @@ def _ticks(as_of: AsOf, query: Query) -> Sql:
         double = query.define(sql.as_double(x, fail))
         ticks, needed = sql("CASE WHEN ABS(d) < endless THEN d END", d=double, endless=math.inf), "a finite time"
     elif type == INTEGER:
-        number = query.define(sql.exact_number(x, pa.int64(), fail))
-        ticks, needed = sql("CASE WHEN n = CAST(n AS BIGINT) THEN CAST(n AS BIGINT) END", n=number), "a whole number"
+        whole = query.define(sql.exact_number(x, pa.int64(), fail))
+        ticks, needed = sql("CASE WHEN n = CAST(n AS BIGINT) THEN CAST(n AS BIGINT) END", n=whole), "a whole number"
     else:
-        ticks, needed = sql.ticks(x, type.name, bool(type.zone), type.unit, fail), "a time"
+        ticks, needed = sql.ticks(x, type.kind, type.unit, fail), "a time"
         if type.unit == "us" and type.name == "datetime" and (is_finer := sql.is_finer(x)) is not None:
             ticks = sql("CASE WHEN finer THEN NULL ELSE ticks END", finer=is_finer, ticks=ticks)
             needed = "a time in whole microseconds"

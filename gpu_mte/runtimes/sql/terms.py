@@ -18,7 +18,7 @@ from gpu_mte.encoding.keys.base import Key, SingleKey
 from gpu_mte.encoding.state import State
 from gpu_mte.runtimes import code_of_missing, refusals
 from gpu_mte.runtimes.sql.dialect import OPERATIONS, Dialect, Sql
-from gpu_mte.runtimes.sql.inputs import categories, row_times
+from gpu_mte.runtimes.sql.inputs import categories, number, row_times
 from gpu_mte.runtimes.sql.query import Query
 from gpu_mte.runtimes.trace import Term, Trace, count_uses, evaluate, in_order, spelling
 
@@ -35,7 +35,8 @@ _SHORT, _LONG, _COSTLY = 2, 40, 150
 
 def write_terms(trace: Trace, outputs: Sequence[Term], as_of: AsOf | None, query: Query) -> list[Sql]:
     """An expression for each column of the outputs."""
-    sql, columns = query.sql, [column for term in outputs for column in term.columns]
+    sql, labels = query.sql, trace.state.schema.labels
+    columns = [column for term in outputs for column in term.columns]
     terms = in_order(columns, is_leaf=lambda term: term.operation == "take")
     written = _join_tables(trace, [term for term in terms if term.operation == "take"], as_of, query)
     uses, lengths, costs = count_uses(terms, columns), Counter[Term](), Counter[Term]()
@@ -43,6 +44,10 @@ def write_terms(trace: Trace, outputs: Sequence[Term], as_of: AsOf | None, query
         if term.operation == "constant":
             value = term.data.item()
             written[term] = sql.exact_double(value) if isinstance(value, float) and value == value else value
+        elif term.operation == "number":
+            written[term] = number(term.data, labels[term.data.column], query)
+        elif term.operation == "missing":
+            written[term] = sql.is_missing(query.read(labels[term.data.column]), may_be_nan=True)
         elif term not in written:
             written[term] = sql.apply(spelling(OPERATIONS, term), *(written[arg] for arg in term.args))
             lengths[term], costs[term] = (1 + sum(own[arg] for arg in term.args) for own in (lengths, costs))
@@ -50,7 +55,7 @@ def write_terms(trace: Trace, outputs: Sequence[Term], as_of: AsOf | None, query
                 is_costly = costs[term] > _COSTLY and uses[term] > 1
                 written[term] = query.define(written[term], once=is_costly)
                 lengths[term], costs[term] = 0, 0 if is_costly else costs[term]
-    return [written[column] for column in columns]
+    return [sql.apply(OPERATIONS["where"], written[own], 1.0, 0.0) if own.is_flag else written[own] for own in columns]
 
 
 def _join_tables(trace: Trace, takes: Sequence[Term], as_of: AsOf | None, query: Query) -> dict[Term, Sql]:
@@ -66,13 +71,13 @@ def _join_tables(trace: Trace, takes: Sequence[Term], as_of: AsOf | None, query:
         written.update(zip(own, found, strict=True))
     if as_of is not None:
         written.update(zip(trace.times, row_times(as_of, query), strict=True))
-        for key, own in by_key.items():
-            codes, since = as_of.changes(as_of.overall if key is None else as_of.keys[key])
+        for owner, own in by_key.items():
+            codes, since = as_of.changes(as_of.overall if owner is None else as_of.keys[owner])
             lines, keys = {trace.times.cutoff_ticks: since[:, None]}, {}
-            if key is not None:
-                lines[trace.codes[key]], keys = codes[:, None], {"code": (codes, written[trace.codes[key]])}
+            if owner is not None:
+                lines[trace.codes[owner]], keys = codes[:, None], {"code": (codes, written[trace.codes[owner]])}
             cells = {index: evaluate(index, lines)[:, 0] for index in {take.args[0] for take in own}}
-            label = "all rows" if key is None else key.label(state.schema.labels)
+            label = "all rows" if owner is None else owner.label(state.schema.labels)
             table = [take.data[cells[take.args[0]], 0].astype(float) for take in own]
             found = query.join(f"{label} as of", keys, table, (since, written[trace.times.cutoff_ticks]))
             written.update(zip(own, found, strict=True))
@@ -92,8 +97,8 @@ def _join_by_code(key: Key, state: State, part_codes: Sequence[Sql], table: Sequ
             codes = codes[values.is_valid().to_numpy(zero_copy_only=False)]
             keys = {"category": (values.drop_null(), query.define(of_row))}
     else:
-        for number, (in_part, of_row) in enumerate(zip(codebook.part_codes(), part_codes, strict=True)):
-            keys[f"part{number}"] = in_part[codes].astype("int64"), of_row
+        for position, (in_part, of_row) in enumerate(zip(codebook.part_codes(), part_codes, strict=True)):
+            keys[f"part{position}"] = in_part[codes].astype("int64"), of_row
     found, *columns = [exp.cast(exp.Null(), "bigint"), *[exp.cast(exp.Null(), "double")] * len(table)]
     if len(codes):
         found, *columns = query.join(key.label(state.schema.labels), keys, [codes, *(own[codes] for own in table)])
