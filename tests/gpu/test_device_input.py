@@ -120,8 +120,12 @@ prices, grades = frame["price"], frame["grade"]
 for proxy in (frame, prices, grades):
     proxy.as_cpu_object()
 
+def upload(proxy):
+    uploads.append(type(proxy))
+    raise RuntimeError("cudf.pandas falls back to the host on any error")
+
 uploads = []
-fast_slow_proxy._FastSlowProxy._fsproxy_fast = property(uploads.append)
+fast_slow_proxy._FastSlowProxy._fsproxy_fast = property(upload)
 results = [TargetEncoder(smooth=0).fit(X, y).transform(X) for X, y in [(frame, "grade"), (prices, grades)]]
 assert metrics.accuracy_score(grades, grades) == 1
 assert not uploads, uploads
