@@ -143,12 +143,12 @@ class _WeightedRanking:
             false[1:][rows] = own - true[1:][rows]
 
         def accumulate(totals: Array) -> None:
-            for rows in blocks(len(order), len(order) if backend.on_device else block_size(len(order))):
+            for rows in blocks(len(order), block_size(len(order))):
                 overlapping = slice(rows.start, rows.stop + 1)  # It starts with the total so far.
                 totals[overlapping] = totals[overlapping].cumsum()
 
         each_block(gather, order, backend)
-        backend.map(accumulate, [true, false])
+        backend.map(_accumulate_on_device if backend.on_device else accumulate, [true, false])
         if (values[1:] == values[:-1]).any():
             ends = _ends_of_ties(values)
             values, true, false = values[ends], _from_zero(true[1:][ends]), _from_zero(false[1:][ends])
@@ -166,6 +166,15 @@ class _WeightedRanking:
             return float(term(Steps(*(side[rows] for side in steps))).sum())
 
         return math.fsum(each_block(part, steps.true, self._backend))
+
+
+def _accumulate_on_device(terms: Array) -> None:
+    """A parallel scan rounds each total in its own way, so a curve would dip at a zero. Zeros are left out of it."""
+    is_added = terms != 0
+    n_added = is_added.cumsum()
+    added = namespace(terms).zeros(len(terms) + 1)
+    added[n_added * is_added] = terms
+    added.cumsum().take(n_added, out=terms)
 
 
 def _falling_order(values: Array, backend: Backend) -> tuple[Array, Array]:
