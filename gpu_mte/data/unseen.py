@@ -82,8 +82,13 @@ class ColumnWatch:
             or self._mostly_unseen(unseen, len(codes))
         )
 
-    def check_value(self, value: str | None) -> str | None:
-        """One value can show only another spelling. To keep `transform_one` quick, few values are compared."""
+    def check_value(self, value: Hashable) -> str | None:
+        """One value can show only another spelling, or rounding. To keep `transform_one` quick, few are compared."""
+        if isinstance(value, float) and 2**53 <= abs(value) < math.inf and self._n_single_values <= 16:
+            self._n_single_values += 1
+            return self._respelled(Counter([value]), 1, FLOAT)
+        if value is not None and not isinstance(value, str):
+            return None
         self._n_single_values += 1
         if means_missing(value) and value not in self._markers_met:
             self._markers_met.add(value)
@@ -216,7 +221,7 @@ class Watches:
         """For an unseen value that is served alone. None stands for missing."""
         if name not in self._warned:
             watch = self._watch(name)
-            message = watch.check_value(value) if value is None or isinstance(value, str) else None
+            message = watch.check_value(value)
             self._warn(name, message or watch.check_window(1, lambda: [value], self.n_pooled_rows))
 
     @contextmanager

@@ -23,9 +23,13 @@ from gpu_mte.encoding.schemes.timeline import Queue, Timeline
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums, State
 from gpu_mte.encoding.targets import fixed_priors
-from gpu_mte.encoding.times import LAST_TICK, Times
-from gpu_mte.errors import DataWarning, warn
+from gpu_mte.encoding.times import LAST_TICK
 from gpu_mte.limits import MOST_HALF_LIVES
+
+TOO_EARLY = (
+    "The encoder has seen their future, so their features would leak. Use fit_transform for training rows, or fit "
+    "with Expanding(earlier='latest') for traffic that arrives a little late."
+)
 
 POSITION_BITS = 32
 POSITION_MASK = 2**POSITION_BITS - 1
@@ -61,6 +65,12 @@ class Steps:
     def table(self, settled: Array, by_row: Array) -> Array:
         return namespace(settled).concatenate([settled, by_row])
 
+    def after_zeros(self, by_row: Array) -> Array:
+        """Zeros that are never written take no memory."""
+        table = namespace(by_row).zeros(self.size + len(by_row))
+        table[self.size :] = by_row
+        return table
+
 
 @dataclass
 class LabelSteps:
@@ -83,7 +93,7 @@ class LabelSteps:
         own = summarise_windows(steps.window(stamps, rate), faded, settled.parts, track.backend, unfaded=labels)
         table = Summary.join([settled, own + settled.take(steps.codes).faded(xp.exp2(-stamps * rate)[:, None])])
         table.clear(steps.table(xp.arange(steps.size), steps.codes) < (first_used or 0))
-        return cls(table, steps.table(xp.zeros(steps.size), stamps), rate)
+        return cls(table, steps.after_zeros(stamps), rate)
 
     def at(self, cells: Array, cutoffs: Array, most_half_lives: float | None = None) -> Summary:
         summary = self.table.take(cells)
@@ -133,7 +143,7 @@ class SeenSteps:
             earlier = -settled.idle / tick
             own = xp.where(earlier.take(steps.codes) > queue.times, earlier.take(steps.codes), queue.times)
             latest = steps.table(earlier, xp.where(steps.codes == UNKNOWN, float("nan"), own))
-        return cls(weigh(settled.counts, 0.0), recent, latest, steps.table(xp.zeros(steps.size), queue.stamps))
+        return cls(weigh(settled.counts, 0.0), recent, latest, steps.after_zeros(queue.stamps))
 
 
 @dataclass(frozen=True)
@@ -273,8 +283,11 @@ class AsOf:
         return self.state.sums[key].waiting
 
     def no_earlier_than_latest(self, ticks: Array) -> Array:
-        if n_old := int((ticks < self.latest).sum()):
-            warn_of_old_rows(self.rows.times, n_old, self.latest)
+        times = self.rows.times
+        if self.timeline.rule.earlier == "error" and (n_early := int((ticks < self.latest).sum())):
+            raise ValueError(
+                f"{times.name!r} is before as_of_, {times.value(self.latest)}, in {n_early:,} of the rows. {TOO_EARLY}"
+            )
         return self.backend.xp.maximum(ticks, self.latest)
 
     def _activity(self, steps: KeySteps, codes: Array, overall: Overall) -> Activity:
@@ -322,11 +335,3 @@ def require_servable(settings: Settings) -> None:
             "Medians and quantiles cannot be served as of a row's time, since they need all of history. Drop them "
             "from stats, use only fit_transform, or pass time= to fit in place of Expanding(time=...)."
         )
-
-
-def warn_of_old_rows(times: Times, n_old: int, latest: float) -> None:
-    warn(
-        f"{times.name!r} is before as_of_, {times.value(latest)}, in {n_old:,} rows. They are encoded as of that "
-        "time, from their own future. Use fit_transform for training rows, or fit on earlier rows only.",
-        DataWarning,
-    )

@@ -3,8 +3,8 @@
 import datetime as dt
 import re
 from collections.abc import Hashable, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Any, Literal
 
 import numpy as np
 
@@ -36,6 +36,9 @@ class Expanding:
     refresh : number or duration, optional
         How often the served table is rebuilt. A row then knows only what was known at the last multiple of
         this, counted from zero or from the Unix epoch.
+    earlier : "error" or "latest", default "error"
+        What a served row from before `as_of_` gets. The sums hold its future, so it is refused. "latest" encodes
+        it as of `as_of_`, for traffic that arrives a little late.
 
     Lengths are numbers for numeric times or row order. For datetimes they are a `timedelta`, a
     `numpy.timedelta64` or text that pandas reads, such as "7D".
@@ -47,6 +50,7 @@ class Expanding:
     time: Hashable = None
     label_time: Hashable = None
     refresh: Length | None = None
+    earlier: Literal["error", "latest"] = "error"
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Lets scikit-learn list these as `cv__half_life` and so on."""
@@ -76,6 +80,8 @@ class TimeRule:
     refresh: Span | None = None
     time: Hashable = None
     label_time: Hashable = None
+    earlier: str = field(default="latest", compare=False)
+    """It changes no sum, so states that differ in it can merge. Files of format 2 do not say."""
 
 
 def check_expanding(cv: Any) -> tuple[TimeRule, tuple[Span, ...]]:
@@ -92,7 +98,9 @@ def check_expanding(cv: Any) -> tuple[TimeRule, tuple[Span, ...]]:
     require(all(span.length > 0 for span in half_lives), "half_life", "above zero", cv.half_life)
     delay, refresh = check_span(cv.delay, "delay"), check_span(cv.refresh, "refresh")
     require(refresh is None or refresh.length > 0, "refresh", "above zero", cv.refresh)
-    return TimeRule(delay if delay and delay.length else None, refresh, cv.time, cv.label_time), half_lives
+    is_known = isinstance(cv.earlier, str) and cv.earlier in ("error", "latest")
+    require(is_known, "earlier", "'error' or 'latest'", cv.earlier)
+    return TimeRule(delay if delay and delay.length else None, refresh, cv.time, cv.label_time, cv.earlier), half_lives
 
 
 def check_span(value: Any, name: str) -> Span | None:

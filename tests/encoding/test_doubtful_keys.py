@@ -332,3 +332,10 @@ def test_a_warning_made_an_error_leaves_the_encoder_unfitted():
     with warnings.catch_warnings(action="error"), pytest.raises(DataWarning):
         encoder.fit(np.arange(100) / 7, np.arange(100) % 2)
     assert not hasattr(encoder, "categories_")
+
+
+def test_one_id_that_a_float_has_rounded_warns_as_a_frame_does():
+    rows = pd.DataFrame({"u": 2**60 + 1 + 1024 * np.arange(2000).repeat(2)})
+    for serve in (lambda e, row: e.transform(pd.DataFrame([row])), TargetEncoder.transform_one):
+        with pytest.warns(DataWarning, match="Column 'u' has .* where training had 1152921504606846977"):
+            serve(TargetEncoder().fit(rows, np.arange(4000.0)), {"u": float(2**60 + 1)})

@@ -125,14 +125,19 @@ def test_doubtful_times_get_warnings():
         assert np.isnan(encoder(prior=None, time="t").fit_transform(rows, "y").iloc[0, 0])
 
 
-def test_old_rows_warn_and_point_to_fit_transform():
+def test_rows_from_before_as_of_are_refused_or_encoded_as_of_then():
     rows = stream(50)
-    fitted = encoder(time="t").fit(rows, "y")
-    with pytest.warns(DataWarning, match="'t' is before as_of_, 49, in 49 rows.*fit_transform"):
-        old = fitted.transform(rows)
-    assert_array_equal(old, fitted.transform(rows.assign(t=49)))
-    with pytest.warns(DataWarning, match="before as_of_"):
-        fitted.transform_one({"k": 1, "t": 3})
+    strict, lenient = encoder(time="t").fit(rows, "y"), encoder(time="t", earlier="latest").fit(rows, "y")
+    with pytest.raises(
+        ValueError, match=r"'t' is before as_of_, 49, in 49 of the rows.*fit_transform.*earlier='latest'"
+    ):
+        strict.transform(rows)
+    with pytest.raises(ValueError, match="before as_of_"):
+        strict.transform_one({"k": 1, "t": 48.5})
+    assert_array_equal(lenient.transform(rows), strict.transform(rows.assign(t=49)))
+    assert lenient.transform_one({"k": 1, "t": 3}) == strict.transform_one({"k": 1, "t": 49})
+    with pytest.raises(ValueError, match="earlier must be 'error' or 'latest'"):
+        encoder(time="t", earlier="prior").fit(rows, "y")
 
 
 def test_a_late_batch_is_exact_with_a_number_and_refused_under_bayes():

@@ -96,4 +96,4 @@ def encoders(draw, keys, time=None):
     cv["label_time"] = draw(st.sampled_from(["known", None]))
     train = train.append_column("when", column(steps)).append_column("known", column(steps + rng.integers(0, 20, 30)))
     new = new.append_column("when", column(np.append(rng.integers(17, 55, 58), [400, 50_000])))
-    return encoder.set_params(cv=Expanding(time="when", **cv)).fit(train, y, **arguments), new
+    return encoder.set_params(cv=Expanding(time="when", earlier="latest", **cv)).fit(train, y, **arguments), new

@@ -82,8 +82,8 @@ def test_the_joint_encoder_copies_no_rows_to_the_host(cudf, target, smooth):
     assert_copies_do_not_grow(cudf, job)
 
 
-@pytest.mark.filterwarnings("ignore:The first rows in time", "ignore:'time' is before as_of_")
-@pytest.mark.parametrize("cv", [5, Expanding(half_life=10**5, time="time")])
+@pytest.mark.filterwarnings("ignore:The first rows in time")
+@pytest.mark.parametrize("cv", [5, Expanding(half_life=10**5, time="time", earlier="latest")])
 def test_keys_of_every_kind_copy_no_rows_to_the_host(cudf, cv):
     def job(frame):
         keys = [Bins("weight", 4), DatePart("day", "weekday"), Within("text", "group")]

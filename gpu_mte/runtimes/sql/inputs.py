@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, ValueType
 from gpu_mte.data.vocabulary import Vocabulary, convert
-from gpu_mte.encoding.as_of import AsOf, RowTimes
+from gpu_mte.encoding.as_of import TOO_EARLY, AsOf, RowTimes
 from gpu_mte.encoding.keys.base import Calibration, ColumnKey, SingleKey
 from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.keys.date_part import DatePart, utc_offsets
@@ -152,10 +152,15 @@ def type_for(state: State, sql: Dialect) -> ValueType:
 
 
 def row_times(as_of: AsOf, query: Query) -> RowTimes:
-    """As in `transform`, a row from before the latest time fitted is encoded as of that time."""
     sql, timeline = query.sql, as_of.timeline
     own, latest = _ticks(as_of, query), tick_literal(as_of.latest, sql)
-    ticks = query.define(sql("CASE WHEN t < latest THEN latest ELSE t END", t=own, latest=latest), once=True)
+    early, name = latest, as_of.state.schema.labels[timeline.rule.time]
+    if timeline.rule.earlier == "error":
+        message = f"Column {name} is before as_of_, {as_of.rows.times.value(as_of.latest)}, in some rows. {TOO_EARLY}"
+        early = sql.fail(f"{message} One holds ", query.read(name))
+    ticks = query.define(
+        sql("CASE WHEN t < latest THEN early ELSE t END", t=own, latest=latest, early=early), once=True
+    )
     cutoff = ticks
     if timeline.refresh and as_of.rows.times.type == FLOAT:
         cutoff = _last_float_multiple(ticks, float(timeline.refresh), query)
