@@ -49,11 +49,12 @@ Members = tuple[Key, ...]
 
 
 def search_crosses(
-    codes: Mapping[Key, Array], targets: Sequence[Target], seed: int, backend: Backend
+    codes: Mapping[Key, Array], targets: Sequence[Target], seed: int, backend: Backend, order: Array | None = None
 ) -> tuple[Key, ...]:
-    """The chosen crosses, best first."""
+    """The chosen crosses, best first. The sample is drawn from the rows as `order` lists them, if it is given."""
     n_rows = len(targets[0].response.values)
     rows = backend.asarray(np.random.default_rng(seed).choice(n_rows, min(n_rows, MAX_SAMPLE), replace=False))
+    rows = rows if order is None else order[rows]
     host = NumpyBackend() if backend.on_device else backend
     regression = _Regression([_sample_response(target.response, rows) for target in targets], host)
     if n_rows < 4 * _N_FOLDS or not regression.residuals.any():

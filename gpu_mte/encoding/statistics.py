@@ -186,7 +186,3 @@ def _level(name: str) -> float | None:
     if name == "median":
         return 0.5
     return float(name[1:]) if re.fullmatch(r"q(0?\.\d+|[01](\.0*)?)", name) else None
-
-
-def Mean() -> TargetStatistic:
-    return MEAN

@@ -1,8 +1,11 @@
 """What `JointEncoder` and `TableEncoder` share: both need all rows at once, and learn a model besides sums."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -10,15 +13,19 @@ import pyarrow as pa
 from gpu_mte.arrays import Array, is_dask
 from gpu_mte.backends import Backend, select_backend
 from gpu_mte.base import BaseEncoder
-from gpu_mte.data.frames import read_frame
+from gpu_mte.data.frames import Frame, read_frame
 from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding.batch import Inputs, read_inputs
 from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.encoding.naming import final_names, with_kept_columns
-from gpu_mte.encoding.settings import check_parameters
+from gpu_mte.encoding.schema import Schema
+from gpu_mte.encoding.settings import Settings, check_parameters
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.storage import Saved
 from gpu_mte.storage.parameters import SavedNames
+
+if TYPE_CHECKING:
+    from gpu_mte.base import Table, TableLike
 
 USUAL_SWEEPS = 10
 SAVED_PER_VALUE = 3e-8
@@ -38,13 +45,35 @@ def _refused(method: str, reason: str) -> property:
     return property(refuse)
 
 
+@dataclass(frozen=True, eq=False)
+class _Served:
+    """A model with its output names. It has as much of `Fitted` as the tasks of a Dask `transform` use."""
+
+    model: Any
+    names: list[str]
+    schema: Schema
+    settings: Settings
+
+    @classmethod
+    def of(cls, model: Any, rule: Any) -> _Served:
+        return cls(model, _output_names(model, rule), model.fitted.schema, model.fitted.settings)
+
+    def build(self, frame: Frame, block: Array) -> Any:
+        return self.schema.build(frame, block.astype(self.settings.dtype, copy=False), self.names)
+
+    def transform(self, frame: Frame, backend: Backend) -> Any:
+        with explain_memory_errors(backend.on_device, "Transform the rows in batches."):
+            return self.build(frame, self.model.encode(frame, backend))
+
+
 class ModelEncoder(BaseEncoder, ABC):
     _kind: ClassVar[str]
     """The encoder's name in the saved file."""
     _model_class: ClassVar[Any]
     _model: Any
     """A `JointModel` or a `TableModel`. It names, computes and saves the output columns, and never changes."""
-    _learned_attributes = ("_learned", "_model", "_names_rule", "_output_names")
+    _learned_attributes = ("_learned", "_model", "_names_rule", "_served")
+    _served: Any
     names: Any
 
     partial_fit = _refused("partial_fit", f"its model needs all rows at once, not batches. {_ON_A_SAMPLE}")
@@ -58,41 +87,41 @@ class ModelEncoder(BaseEncoder, ABC):
         """The crosses that are used, as tuples of columns or keys."""
         return [key.given for key in self._fitted.schema.keys if isinstance(key, Cross)]
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: TableLike) -> Table:
         """Encode new rows from all training rows. On the training rows themselves this leaks the target."""
-        fitted = self._fitted
+        self._fitted  # noqa: B018  Raises NotFittedError.
         if self._stays_lazy(X):
             return self._transform_lazily(X)
-        self._refuse_dask(X, "Give transform one partition at a time, as with X.map_partitions(encoder.transform).")
-        frame = read_frame(X)
-        backend = self._backend_for(frame)
-        with explain_memory_errors(backend.on_device, "Transform the rows in batches."):
-            block = self._model.encode(frame, backend).astype(fitted.settings.dtype, copy=False)
-            return self._as_configured(fitted.schema.build(frame, block, self._output_names))
+        if is_dask(X):
+            from gpu_mte.distributed import transform_partitions
 
-    def transform_one(self, row: Mapping[Any, Any]) -> dict[str, float]:
+            return self._as_configured(transform_partitions(self._served, X, self.backend))
+        frame = read_frame(X)
+        return self._as_configured(self._served.transform(frame, self._backend_for(frame)))
+
+    def transform_one(self, row: Mapping[Any, object]) -> dict[str, float]:
         """Encode one row, a dict from column name to raw value. The first call builds the lookups."""
         values = self._fitted_model.encode_one(row)
         if self._fitted.settings.dtype == "float32":
             values = np.array(values, dtype="float32").tolist()
-        return dict(zip(self._output_names, values, strict=True))
+        return dict(zip(self._served.names, values, strict=True))
 
     @abstractmethod
     def _train(self, inputs: Inputs, backend: Backend, encodes_rows: bool) -> tuple[Any, Array | None]:
         """The model and, if asked for, the training rows' own (columns, rows) features."""
 
     def _fit(self, X: Any, y: Any, encodes_rows: bool, **extras: Any) -> Any:
-        self._refuse_dask(X, _ON_A_SAMPLE)
+        if is_dask(X):
+            raise TypeError(f"{type(self).__name__} cannot be fitted on a Dask collection. {_ON_A_SAMPLE}")
         inputs = read_inputs(X, y, **extras)
         frame = inputs.frame
         n_values = USUAL_SWEEPS * frame.n_rows * len(frame.names)
         backend = select_backend(self.backend, frame.place, n_values, self.n_jobs, saved_per_value=SAVED_PER_VALUE)
         with explain_memory_errors(backend.on_device, _ON_A_SAMPLE):
             model, block = self._train(inputs, backend, encodes_rows)
-            names, encoded = _output_names(model, self.names), None
-            if block is not None:
-                encoded = model.fitted.schema.build(frame, block.astype(model.fitted.settings.dtype, copy=False), names)
-        self._learned, self._model, self._names_rule, self._output_names = model.fitted, model, self.names, names
+            served = _Served.of(model, self.names)
+            encoded = None if block is None else served.build(frame, block)
+        self._learned, self._model, self._names_rule, self._served = model.fitted, model, self.names, served
         return self._as_configured(encoded) if encodes_rows else None
 
     def _model_to_save(self) -> tuple[dict[str, Any], dict[str, pa.Array]]:
@@ -105,7 +134,7 @@ class ModelEncoder(BaseEncoder, ABC):
         model = self._model_class.from_parts(saved.fitted, saved.header["model"], saved.arrays)
         rule = saved.header["output_names"]
         self.names = self._names_rule = SavedNames(rule) if isinstance(rule, dict) else rule
-        self._learned, self._model, self._output_names = saved.fitted, model, _output_names(model, self.names)
+        self._learned, self._model, self._served = saved.fitted, model, _Served.of(model, self.names)
 
     def _key_params(self, **chosen: Any) -> dict[str, Any]:
         """The parameters of the `TargetEncoder` whose keys, targets and folds these are."""
@@ -120,10 +149,6 @@ class ModelEncoder(BaseEncoder, ABC):
 
     def _feature_names(self, labels: Mapping[Hashable, str]) -> list[str]:
         return with_kept_columns(_output_names(self._model, self._names_rule, labels), self._fitted.schema, labels)
-
-    def _refuse_dask(self, X: Any, remedy: str) -> None:
-        if is_dask(X):
-            raise TypeError(f"{type(self).__name__} does not take a Dask collection. {remedy}")
 
 
 def _output_names(model: Any, rule: Any, labels: Mapping[Hashable, str] | None = None) -> list[str]:

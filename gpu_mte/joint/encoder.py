@@ -1,9 +1,11 @@
 """The public estimator."""
 
-from collections.abc import Hashable
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends import Backend
@@ -21,6 +23,11 @@ from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import Stopping
 from gpu_mte.joint.training import fit_joint, joint_folds
 from gpu_mte.runtimes.fitted import Fitted, warn_of_measurements
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from gpu_mte.base import ColumnLike, Columns, Crosses, Names, Seed, Splits, Table, TableLike
 
 
 class JointEncoder(ModelEncoder):
@@ -64,21 +71,21 @@ class JointEncoder(ModelEncoder):
 
     def __init__(
         self,
-        columns: Any = None,
+        columns: Columns = None,
         *,
-        crosses: Any = None,
-        numeric: Any = None,
+        crosses: Crosses = None,
+        numeric: Sequence[Hashable] | None = None,
         smooth: float | str = "bayes",
-        cv: Any = 5,
-        target_type: Any = "auto",
+        cv: Splits = 5,
+        target_type: str | Sequence[str] = "auto",
         backend: str = "auto",
         max_iter: int = Stopping().max_iter,
         tol: float = Stopping().tol,
         shuffle: bool = True,
-        random_state: Any = 0,
+        random_state: Seed = 0,
         remainder: str = "drop",
-        names: Any = None,
-        dtype: Any = "float64",
+        names: Names = None,
+        dtype: DTypeLike = "float64",
         n_jobs: int | None = None,
         verbose: bool = False,
     ) -> None:
@@ -100,20 +107,32 @@ class JointEncoder(ModelEncoder):
         self.verbose = verbose
 
     def fit(
-        self, X: Any, y: Any = None, *, sample_weight: Any = None, groups: Any = None, fold_ids: Any = None
+        self,
+        X: TableLike,
+        y: ColumnLike = None,
+        *,
+        sample_weight: ColumnLike = None,
+        groups: ColumnLike = None,
+        fold_ids: ColumnLike = None,
     ) -> Self:
         """Learn from all rows, for `transform` on other rows. The arguments are those of `fit_transform`."""
         self._fit(X, y, False, sample_weight=sample_weight, groups=groups, fold_ids=fold_ids)
         return self
 
     def fit_transform(
-        self, X: Any, y: Any = None, *, sample_weight: Any = None, groups: Any = None, fold_ids: Any = None
-    ) -> Any:
+        self,
+        X: TableLike,
+        y: ColumnLike = None,
+        *,
+        sample_weight: ColumnLike = None,
+        groups: ColumnLike = None,
+        fold_ids: ColumnLike = None,
+    ) -> Table:
         """Learn from all rows, and encode each from the other folds. See `TargetEncoder.fit_transform`."""
         return self._fit(X, y, True, sample_weight=sample_weight, groups=groups, fold_ids=fold_ids)
 
     @property
-    def smooth_(self) -> Any:
+    def smooth_(self) -> dict[Hashable, float] | list[dict[Hashable, float]]:
         """A dict from each key to the strength that `transform` uses. The classes of a target share theirs."""
         model = self._fitted_model
         keys = [key.given for key in (*model.keys, *model.words)]

@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, UNKNOWN, Backend
-from gpu_mte.data.column import EMPTY, TEXT
+from gpu_mte.data.column import TEXT
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.keys.base import Coder, ColumnKey, Key
-from gpu_mte.encoding.keys.words import Words
+from gpu_mte.encoding.keys.words import NO_WORDS, Words
 from gpu_mte.encoding.output import Layout
-from gpu_mte.encoding.statistics import Mean
+from gpu_mte.encoding.statistics import MEAN
 from gpu_mte.joint.design import Term, spans
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.runtimes.fitted import Fitted
@@ -39,20 +39,22 @@ class JointModel:
     strengths: Array
     """(targets, keys and words)."""
     n_sweeps: int
+    keeps_marks: bool = True
+    """How texts are split; see `Words.split`."""
 
     @cached_property
     def tables(self) -> dict[Key | Quantity, Array]:
         """`effects`, cut into (target columns, codes) for each key and text, and (target columns, 1) for each slope."""
-        codebooks = self.fitted.state.codebooks | dict(self.words)
-        sizes = [codebooks[key].size for key in (*self.keys, *self.words)] + [1] * len(self.quantities)
+        sizes = [self.fitted.state.codebooks[key].size for key in self.keys]
+        sizes += [words.size for words in self.words.values()] + [1] * len(self.quantities)
         if sum(sizes) != self.effects.shape[1]:
             raise ValueError("the joint model has the wrong number of effects")
-        terms = (*self.keys, *self.words, *self.quantities)
+        terms: list[Key | Quantity] = [*self.keys, *self.words, *self.quantities]
         return {term: self.effects[:, span] for term, span in zip(terms, spans(sizes), strict=True)}
 
     def default_names(self, labels: Mapping[Hashable, str]) -> list[str]:
         """Those that the means of a column called "joint" would have."""
-        return Layout([ColumnKey("joint")], [Mean()], self.fitted.targets).names({"joint": "joint"})
+        return Layout([ColumnKey("joint")], [MEAN], self.fitted.targets).names({"joint": "joint"})
 
     def encode(self, frame: Frame, backend: Backend) -> Array:
         """(target columns, rows)."""
@@ -70,7 +72,7 @@ class JointModel:
         for key in self.keys:
             out += tables[key].take(coder.codes[key], axis=1)
         for key, vocabulary in self.words.items():
-            texts = Term(*key.bag(coder.column(key.column), vocabulary, backend))
+            texts = Term(*key.bag(coder.column(key.column), vocabulary, backend, self.keeps_marks))
             out += texts.to_codes(tables[key], backend).take(texts.codes, axis=1)
         for quantity in self.quantities:
             out += tables[quantity] * quantity.standardised(quantity.values(coder.column(quantity.column), backend))
@@ -83,7 +85,8 @@ class JointModel:
         """`codes` are the row's, in the order of the schema's keys."""
         out = self.intercepts + sum(table[codes[position]] for position, table in self._key_tables)
         for key, known in self._word_codes.items():
-            words = [known.get(word, UNKNOWN) for word in key.split_value(coder.value(row, key.column))]
+            split = key.split_value(coder.value(row, key.column), self.keeps_marks)
+            words = [known.get(word, UNKNOWN) for word in split]
             out += self.tables[key].take(np.array(words, "int64"), axis=1).sum(axis=1) / max(len(words), 1) ** 0.5
         values = [one.standardised(one.value(coder.value(row, one.column))) for one in self.quantities]
         return out + self.effects[:, self.effects.shape[1] - len(values) :] @ values
@@ -96,6 +99,7 @@ class JointModel:
             "intercepts": self.intercepts.tolist(),
             "strengths": self.strengths.tolist(),
             "n_sweeps": self.n_sweeps,
+            "keeps_marks": self.keeps_marks,
         }
         arrays = {f"joint/words{at}": pa.array(to_host(words.values)) for at, words in enumerate(self.words.values())}
         return description, arrays | {"joint/effects": pa.array(self.effects.reshape(-1))}
@@ -108,15 +112,15 @@ class JointModel:
             values = arrays[f"joint/words{number}"]
             if values.null_count or (len(values) and values.type != pa.large_string()):
                 raise ValueError("a list of words has gaps, or is not text")
-            words[key] = Vocabulary(TEXT, values) if len(values) else Vocabulary(EMPTY, np.empty(0, dtype="int64"))
+            words[key] = Vocabulary(TEXT, values) if len(values) else NO_WORDS
         quantities = [Quantity(*from_json(entry)) for entry in saved["quantities"]]
         if {term.column for term in (*words, *quantities)} - set(fitted.schema.also_read):
             raise ValueError("the joint model reads a column that the schema lacks")
         width = sum(spec.width for spec in fitted.targets)
         effects = arrays["joint/effects"].cast(pa.float64()).to_numpy().reshape(width, -1)
         intercepts, strengths = np.array(saved["intercepts"], "float64").reshape(width), np.array(saved["strengths"])
-        keys = from_json(saved["keys"])
-        model = cls(fitted, keys, words, quantities, effects, intercepts, strengths, saved["n_sweeps"])
+        keys, keeps_marks = from_json(saved["keys"]), saved.get("keeps_marks", False)
+        model = cls(fitted, keys, words, quantities, effects, intercepts, strengths, saved["n_sweeps"], keeps_marks)
         model.tables  # noqa: B018  Checks the number of effects.
         return model
 

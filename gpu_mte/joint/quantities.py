@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.backends import Backend, NumpyBackend
@@ -31,6 +33,8 @@ class Quantity:
     """What infinities become. None refuses them."""
     fences: tuple[float, float] | None = None
     """A slope sees no value beyond these, so that a stray 999999 neither flattens it nor gives a wild prediction."""
+    origin: float = 0.0
+    """What `TableEncoder` subtracts from the column that it outputs."""
 
     @classmethod
     def learn(cls, column: Column, weights: Array | None, backend: Backend, is_lenient: bool) -> "Quantity":
@@ -50,6 +54,11 @@ class Quantity:
         if gap is None:
             return cls(column.name, column.type.kind, mean, spread, mean)
         return cls(column.name, column.type.kind, mean, spread, gap, (low, high), fences)
+
+    def for_dtype(self, dtype: Any) -> "Quantity":
+        """float32 cannot tell large numbers apart that lie close together, as times do. They count from the lowest."""
+        low, high = self.extremes or (0, 0)
+        return replace(self, origin=low) if np.dtype(dtype) == "float32" and low > max(2**24, high - low) else self
 
     def values(self, column: Column, backend: Backend) -> Array:
         if column.type != EMPTY and self.kind not in (column.type.kind, EMPTY.kind):

@@ -82,8 +82,7 @@ def solve(
     groups = [slice(None)] if is_together else [slice(model, model + 1) for model in range(n_models)]
     directions = xp.zeros(sides.shape)
     descents = [
-        _Descent(design, *(part[models] for part in (sides, directions, diagonal, centres, totals)), smooth)
-        for models in groups
+        _Descent(design, sides[at], directions[at], diagonal[at], centres[at], totals[at], smooth) for at in groups
     ]
     n_sweeps, has_converged = 0, False
     while n_sweeps < stopping.max_iter and not has_converged:
@@ -212,7 +211,8 @@ class _Descent:
 def _target_moments(design: Design, response: Response, sample: Sample) -> tuple[Array, Array, Array]:
     """For each model: its weight, the mean of each target column, and the root of their total variance."""
     sums = design.sums(None, 1, response, sample)
-    totals, means, squares = sums[:, :1], sums[:, 1:] / sums[:, :1], 1.0
+    totals, means = sums[:, :1], sums[:, 1:] / sums[:, :1]
+    squares: float | Array = 1.0
     if not response.n_classes:
         squared = Response(response.values.astype("float64") ** 2, response.weights)
         squares = design.sums(None, 1, squared, sample)[:, 1:] / totals

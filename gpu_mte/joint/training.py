@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, MAX_FOLDS, scramble
-from gpu_mte.data.column import NANOSECONDS
+from gpu_mte.data.column import TEXT
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.keys.base import Codebook, Key
 from gpu_mte.encoding.keys.words import Words
@@ -25,6 +25,9 @@ from gpu_mte.joint.solver import N_TABLES, Solution, Stopping, solve
 from gpu_mte.limits import require_host_memory, require_summable
 from gpu_mte.runtimes.fitted import Fitted
 
+MAX_JOINT_FOLDS = 1000
+ROWS_PER_WHITENED_NUMBER = 10
+
 
 def joint_folds(batch: Batch) -> Folds:
     if is_leave_one_out(batch.options.cv) and batch.inputs.fold_ids is None:
@@ -33,7 +36,13 @@ def joint_folds(batch: Batch) -> Folds:
         width = sum(spec.width for spec in batch.specs)
         what = f"{width:,} joint columns for {batch.n_rows:,} rows"
         require_host_memory(16 * width * batch.n_rows, what, "Group the rare classes, or fit on a sample.")
-    return make_folds(batch)
+    folds = make_folds(batch)
+    if folds.count > MAX_JOINT_FOLDS:
+        raise ValueError(
+            f"Each of the {folds.count:,} folds would take a joint model, and the limit is {MAX_JOINT_FOLDS:,}. Use "
+            "5 to 20 folds: more buy almost nothing."
+        )
+    return folds
 
 
 def fit_joint(
@@ -54,6 +63,7 @@ def fit_joint(
     numbers = xp.empty((len(quantities), batch.n_rows))
     for position, quantity in enumerate(quantities):
         numbers[position] = quantity.standardised(quantity.values(coder.column(quantity.column), backend))
+    whitening, numbers = _whitened(numbers, batch)
     key_terms = [Term(coder.codes[key], coder.codebooks[key].size) for key in keys]
     design = Design([*key_terms, *(Term(*bag) for bag in bags.values())], numbers, backend)
     smooth: float | Array = batch.settings.smooth
@@ -76,6 +86,8 @@ def fit_joint(
                 for is_tested, sample in _each_split(folds, weights, batch):
                     xp.copyto(predictions[-1], design.predict(*fit(sample)[:2]), where=is_tested)
     effects = np.concatenate([to_host(solution.effects[-1]) for solution in solutions])
+    slopes = effects[:, effects.shape[1] - len(quantities) :]
+    slopes[...] = slopes @ whitening
     intercepts = np.concatenate([to_host(solution.intercepts[-1]) for solution in solutions])
     strengths = np.array([solution.strengths[:-1] for solution in solutions])
     n_sweeps = max(solution.n_sweeps for solution in solutions)
@@ -83,8 +95,27 @@ def fit_joint(
     return model, xp.concatenate(predictions) if predictions else None
 
 
+def _whitened(numbers: Array, batch: Batch) -> tuple[Array, Array]:
+    """The symmetric matrix that makes the numbers uncorrelated, on the host, and its product with them.
+
+    Otherwise the penalty would wipe out a small difference of large numbers, such as a trip's end less its start.
+    """
+    backend, xp, weights = batch.backend, batch.backend.xp, batch.weights
+    if not 1 < len(numbers) <= batch.n_rows / ROWS_PER_WHITENED_NUMBER:
+        return np.eye(len(numbers)), numbers
+
+    def product(a: Array, b: Array) -> Array:  # On a GPU, loading cuBLAS would take longer than the whole fit.
+        return xp.stack([(row[:, None] * b).sum(axis=0) for row in a]) if backend.on_device else a @ b
+
+    weighted = numbers / batch.n_rows if weights is None else numbers * (weights / weights.sum())
+    variances, axes = np.linalg.eigh(to_host(product(weighted, numbers.T)))
+    is_real = variances > 1e-12
+    whitening = (axes[:, is_real] / np.sqrt(variances[is_real])) @ axes[:, is_real].T
+    return whitening, product(backend.asarray(whitening), numbers)
+
+
 def hash_codes(keys: Sequence[Key], codebooks: Mapping[Key, Codebook]) -> list[Array]:
-    """For each key, a hash of each code's category, on the host. Unlike a code, it ignores the order of the rows."""
+    """For each key, a hash of each code's category, on the host. Unlike a code, it ignores row order and units."""
 
     @cache
     def hashes(key: Key) -> Array:
@@ -93,12 +124,11 @@ def hash_codes(keys: Sequence[Key], codebooks: Mapping[Key, Codebook]) -> list[A
             for part, codes in zip(key.parts, codebook.part_codes(), strict=True):
                 combined = scramble(combined + hashes(part)[codes])
             return combined
-        values = to_host(codebook.values)
-        if isinstance(values, pa.Array):
-            words = np.fromiter(map(zlib.crc32, values.cast(pa.large_binary()).to_pylist()), "int64", len(values))
+        if codebook.type == TEXT:
+            texts = to_host(codebook.values).cast(pa.large_binary()).to_pylist()
+            words = np.fromiter(map(zlib.crc32, texts), "int64", len(texts))
         else:
-            words = (values.astype("float64") * NANOSECONDS.get(codebook.type.unit, 1)).view("int64")
-            words = scramble(words >> 32) + words
+            words = codebook.sorted()[1].astype("int64") + FIRST
         return np.append(np.arange(FIRST), scramble(words))
 
     return list(map(hashes, keys))

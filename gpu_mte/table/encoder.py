@@ -1,36 +1,48 @@
-"""The public estimator."""
+"""The public estimator, and its fit: from the treatment of each column to keys, crosses, means and the joint model."""
+
+from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 from tqdm import tqdm
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends import FIRST, MISSING, Backend
-from gpu_mte.data.frames import table_in
+from gpu_mte.data.frames import read_frame, table_in
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding import training
 from gpu_mte.encoding.batch import Batch, Inputs
 from gpu_mte.encoding.cross_search import search_crosses
-from gpu_mte.encoding.keys.base import ColumnKey
+from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.bins import Bins
+from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.encoding.merging import settle
-from gpu_mte.encoding.schema import build_schema, resolve_columns
+from gpu_mte.encoding.schema import Schema, build_schema, resolve_columns, resolve_crosses, wants_search
 from gpu_mte.encoding.schemes import fold_scheme
 from gpu_mte.encoding.time_settings import Expanding
-from gpu_mte.errors import NoTargetError
+from gpu_mte.errors import DataWarning, NoTargetError, quote, warn
 from gpu_mte.joint.base import ModelEncoder
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import Stopping
-from gpu_mte.joint.training import fit_joint, joint_folds
+from gpu_mte.joint.training import fit_joint, hash_codes, joint_folds
+from gpu_mte.runtimes.describe import describe_keys
 from gpu_mte.runtimes.fitted import Fitted
+from gpu_mte.storage import Saved
+from gpu_mte.storage.state import saved_bytes
 from gpu_mte.table.model import Flag, TableModel
-from gpu_mte.table.parsing import ParsedFrame, choose_parsing, warn_if_spoiled
-from gpu_mte.table.planning import KINDS, MIN_ROWS, Treatment, choose_treatment, describe
+from gpu_mte.table.parsing import ParsedFrame, choose_parsing, parse, parse_target, read_raw, spell
+from gpu_mte.table.planning import KINDS, Profile, Treatment, choose_treatment, columns_of, confirm, describe, read_plan
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from gpu_mte.base import ColumnLike, Crosses, Names, Seed, Splits, Table, TableLike
 
 MAX_FLAGS = 16
+STOPPING = Stopping()
 
 
 class TableEncoder(ModelEncoder):
@@ -47,9 +59,18 @@ class TableEncoder(ModelEncoder):
     cv : int, splitter, (train, test) pairs or Expanding, default 5
         Which rows each training row is encoded from. `Expanding` leaves the joint column out.
     kinds : dict, optional
-        For the columns that it would get wrong: from a name to "category", "number", "text" or "drop".
+        For the columns that it would get wrong: from a name to "drop", or to any kind that `plan_` shows, such as
+        "category", "number", "number or code", "date" or "text".
+    decimal : "." or ",", optional
+        For amounts written as text that fit both, such as "1,659". Otherwise the whole column shows it.
+    dayfirst : bool, optional
+        Likewise for dates such as "01/02/2024".
+    crosses : "auto", list of tuples of columns, or None, default "auto"
+        "auto" keeps the pairs and triples that add out-of-fold signal. A number is crossed by its bins.
+    plan : frame, optional
+        An earlier encoder's `plan_`, to get the same output columns in the same order.
     prior : float or list of float, optional
-        What the means shrink to. Under `Expanding` without it, the means of the first rows are NaN.
+        What the means shrink to.
     target_type, backend, shuffle, random_state, names, dtype, n_jobs, verbose
         As for `TargetEncoder`.
 
@@ -66,15 +87,19 @@ class TableEncoder(ModelEncoder):
     def __init__(
         self,
         *,
-        target_type: Any = "auto",
-        cv: Any = 5,
+        target_type: str | Sequence[str] = "auto",
+        cv: Splits = 5,
         backend: str = "auto",
         kinds: Mapping[Any, str] | None = None,
-        prior: Any = None,
+        decimal: str | None = None,
+        dayfirst: bool | None = None,
+        crosses: Crosses = "auto",
+        plan: Table | None = None,
+        prior: float | Sequence[float] | None = None,
         shuffle: bool = True,
-        random_state: Any = 0,
-        names: Any = None,
-        dtype: Any = "float64",
+        random_state: Seed = 0,
+        names: Names = None,
+        dtype: DTypeLike = "float64",
         n_jobs: int | None = None,
         verbose: bool = False,
     ) -> None:
@@ -82,6 +107,10 @@ class TableEncoder(ModelEncoder):
         self.cv = cv
         self.backend = backend
         self.kinds = kinds
+        self.decimal = decimal
+        self.dayfirst = dayfirst
+        self.crosses = crosses
+        self.plan = plan
         self.prior = prior
         self.shuffle = shuffle
         self.random_state = random_state
@@ -92,13 +121,13 @@ class TableEncoder(ModelEncoder):
 
     def fit(
         self,
-        X: Any,
-        y: Any = None,
+        X: TableLike,
+        y: ColumnLike = None,
         *,
-        sample_weight: Any = None,
-        groups: Any = None,
-        fold_ids: Any = None,
-        time: Any = None,
+        sample_weight: ColumnLike = None,
+        groups: ColumnLike = None,
+        fold_ids: ColumnLike = None,
+        time: ColumnLike = None,
     ) -> Self:
         """Learn from all rows, for `transform` on other rows. The arguments are those of `fit_transform`."""
         self._fit(X, y, False, sample_weight=sample_weight, groups=groups, fold_ids=fold_ids, time=time)
@@ -106,113 +135,199 @@ class TableEncoder(ModelEncoder):
 
     def fit_transform(
         self,
-        X: Any,
-        y: Any = None,
+        X: TableLike,
+        y: ColumnLike = None,
         *,
-        sample_weight: Any = None,
-        groups: Any = None,
-        fold_ids: Any = None,
-        time: Any = None,
-    ) -> Any:
+        sample_weight: ColumnLike = None,
+        groups: ColumnLike = None,
+        fold_ids: ColumnLike = None,
+        time: ColumnLike = None,
+    ) -> Table:
         """Learn from all rows, and encode each from the rows that `cv` allows it. See `TargetEncoder.fit_transform`."""
         return self._fit(X, y, True, sample_weight=sample_weight, groups=groups, fold_ids=fold_ids, time=time)
 
     @property
-    def plan_(self) -> Any:
+    def plan_(self) -> Table:
         """A frame with a row for each input column: what it was taken for, and what was done with it."""
         return table_in(self._fitted.schema.library, pa.table(self._fitted_model.plan))
 
-    def _train(self, inputs: Inputs, backend: Backend, encodes_rows: bool) -> tuple[TableModel, Array | None]:
-        params = self._key_params(stats=["mean", "count"])
-        names = build_schema(inputs.frame, None, None, "drop", inputs.side_columns).read_columns
-        kinds, unparsed = self._resolve_kinds(inputs), ParsedFrame(inputs.frame, {})
-        times = (self.cv.time, self.cv.label_time) if isinstance(self.cv, Expanding) else (None, None)
-        if times[1] not in (None, times[0]):  # When its label arrives is not known when a row is served.
-            kinds[times[1]] = "drop"
-        parsings = {
-            name: parsing
-            for name in names
-            if (name in times or kinds.get(name) in (None, "number"))
-            and (parsing := choose_parsing(unparsed.column(name), as_number=kinds.get(name) == "number"))
-        }
-        frame = ParsedFrame(unparsed, parsings)
-        treatments = [
-            Treatment(name, "drop")
-            if kinds.get(name) == "drop"
-            else choose_treatment(frame.column(name), kinds.get(name), backend)
-            for name in tqdm(names, unit="column", disable=not self.verbose)
-        ]
-        for treatment in treatments:
-            if treatment.kind == "id":
-                warn_if_spoiled(frame.column(treatment.column))
+    def summary(self, X: TableLike | None = None) -> Table:
+        """A frame with a row for each key, with bins and crosses. See `TargetEncoder.summary`."""
+        state, new_rows = self._fitted.state, None
+        if X is not None:
+            frame = read_frame(X)
+            new_rows = self._model.parsed(frame, self._backend_for(frame)), self._backend_for(frame)
+        schema = replace(state.schema, columns=tuple(state.schema.keys), crosses=(), unwritten=())
+        every_key = Fitted([replace(state, schema=schema)], self.backend_)
+        return table_in(schema.library, pa.table(describe_keys(every_key, saved_bytes(state), new_rows)))
 
-        inputs = replace(inputs, frame=frame)
-        has_joint, verbose = not isinstance(params["cv"], Expanding), params["verbose"]
-        if not has_joint:
-            treatments = [treatment._replace(details=(), words=()) for treatment in treatments]
-        keys = [key for treatment in treatments for key in (*treatment.means, *treatment.levels, *treatment.details)]
-        also_read = [treatment.column for treatment in treatments if treatment.is_number or treatment.words]
-        if inputs.frame.n_rows and not keys and not also_read:
-            raise NoTargetError(
-                f"There is nothing to encode: with n_samples={inputs.frame.n_rows}, every column is empty, constant or "
-                "an id. Pass more rows, or say what a column is with kinds={name: 'category'}."
+    def _train(self, inputs: Inputs, backend: Backend, encodes_rows: bool) -> tuple[TableModel, Array | None]:
+        params, has_joint = self._key_params(stats=["mean", "count"]), not isinstance(self.cv, Expanding)
+        if self.decimal not in (None, ".", ",") or self.dayfirst not in (None, True, False):
+            raise ValueError(
+                f"decimal must be None, '.' or ',', and dayfirst None, True or False, got {quote(self.decimal)} and "
+                f"{quote(self.dayfirst)}."
             )
-        batch = Batch.first(params | {"columns": keys}, inputs, backend, also_read).with_codes()
+        schema = build_schema(inputs.frame, None, None, "drop", inputs.side_columns)
+        planned, edited, crosses = ([], {}, None) if self.plan is None else read_plan(self.plan, schema.labels)
+        treatments, profiles = self._treat_columns(inputs, schema, planned, edited, backend)
+        if not wants_search(self.crosses):
+            crosses = _given_crosses(self.crosses, treatments, schema)
+        elif crosses:
+            used = {one.column for one in treatments if one.keys}
+            crosses = [cross for cross in crosses if used.issuperset(columns_of(cross))]
+
+        frame = ParsedFrame(inputs.frame, {name: profile.column for name, profile in profiles.items()})
+        is_inferred = isinstance(self.target_type, str) and self.target_type in ("auto", "continuous")
+        targets = [parse_target(one, self.decimal, backend) if is_inferred else one for one in inputs.targets]
+        params |= {"columns": _keys_of(treatments, frame.n_rows), "crosses": crosses and [key.given for key in crosses]}
+        also_read = [one.column for one in treatments if one.is_read_directly]
+        batch = Batch.first(params, replace(inputs, frame=frame, targets=targets), backend, also_read).with_codes()
         folds = joint_folds(batch) if encodes_rows and has_joint else None
-        flags = _choose_flags(batch, treatments)
-        batch = _with_crosses(batch, treatments, {flag.column for flag in flags}, has_joint)
-        numbers = [
-            Quantity.learn(inputs.frame.column(treatment.column), batch.weights, backend, is_lenient=True)
-            for treatment in treatments
-            if treatment.is_number
-        ]
-        gaps = [treatment.column for treatment in treatments if treatment.is_number and treatment.missing]
+        treatments = [one if one in planned else _with_one_hot(confirm(one, batch), batch) for one in treatments]
+        crosses = _search_crosses(batch, treatments) if crosses is None else crosses
+        batch = _with_output_keys(batch, treatments, crosses, has_joint)
 
         if encodes_rows:
-            state, means = training.fit_transform(batch, verbose, None if folds is None else fold_scheme(batch, folds))
+            scheme = None if folds is None else fold_scheme(batch, folds)
+            state, means = training.fit_transform(batch, self.verbose, scheme)
         else:
-            state = training.fit(batch, verbose)
+            state = training.fit(batch, self.verbose)
         fitted, joint, predictions = Fitted([settle(state, backend)], backend.name), None, None
-        words = [key for treatment in treatments for key in treatment.words]
-        terms = batch.schema.keys, words, numbers if batch.n_rows >= MIN_ROWS else []
+        numbers = {
+            one: Quantity.learn(frame.column(one), batch.weights, backend, is_lenient=True).for_dtype(self.dtype)
+            for one in (treatment.column for treatment in treatments if treatment.is_number)
+        }
+        words = [key for one in treatments for key in one.words]
+        terms = batch.schema.keys, words, [numbers[one.column] for one in treatments if one.has_slope]
         if has_joint and any(terms):
-            joint, predictions = fit_joint(batch, fitted, terms, folds, Stopping(), verbose)
+            joint, predictions = fit_joint(batch, fitted, terms, folds, STOPPING, self.verbose)
 
-        plan = describe(treatments, parsings, {flag.column for flag in flags}, batch.schema, has_joint)
-        used = {name: parsing for name, parsing in parsings.items() if name in batch.schema.read_columns}
-        model = TableModel(fitted, used, numbers, gaps, flags, joint, plan)
+        has_amounts = any(spec.type == "continuous" for spec in batch.specs)
+        model = TableModel(
+            fitted,
+            {one.column: one.parsing for one in treatments if one.parsing and one.column in batch.schema.read_columns},
+            list(numbers.values()),
+            [one.column for one in treatments if one.flags_gaps],
+            [flag for one in treatments if one.one_hot for flag in _flags(one, batch)],
+            joint,
+            describe(treatments, profiles, crosses, schema.labels, has_joint),
+            fills_means=not has_joint and self.prior is None and has_amounts and bool(batch.schema.output_keys),
+        )
         return model, model.assemble(batch.coder(), means, predictions) if encodes_rows else None
 
-    def _resolve_kinds(self, inputs: Inputs) -> dict[Hashable, str]:
+    def _treat_columns(
+        self, inputs: Inputs, schema: Schema, planned: list[Treatment], edited: dict[Hashable, str], backend: Backend
+    ) -> tuple[list[Treatment], dict[Hashable, Profile]]:
+        """The treatment of each column, and the parsed values of those that are read."""
+        kinds, earlier = self._resolve_kinds(inputs, edited), {one.column: one for one in planned}
+        time, label_time = (self.cv.time, self.cv.label_time) if isinstance(self.cv, Expanding) else (None, None)
+        if label_time not in (None, time):  # When its label arrives is not known when a row is served.
+            kinds[label_time] = "drop"
+        treatments, profiles = [], {}
+        for name in tqdm(dict.fromkeys([*earlier, *schema.read_columns]), unit="column", disable=not self.verbose):
+            asked, treatment = kinds.get(name), earlier.get(name)
+            if asked in ("drop", "constant", "empty") or (self.plan is not None and not asked and not treatment):
+                treatment = Treatment(name, asked or "drop")
+            elif treatment and asked not in (None, treatment.kind):
+                treatment = None
+            is_time = name in (time, label_time)
+            if treatment is None or treatment.keys or treatment.is_read_directly or is_time:
+                column, parsing = read_raw(inputs.frame, name, backend), treatment and treatment.parsing
+                parsing = parsing or choose_parsing(
+                    column, None if is_time else asked, self.decimal, self.dayfirst, backend
+                )
+                profiles[name] = Profile.of(*parse(column, parsing, None, backend), backend)
+                treatment = treatment or choose_treatment(profiles[name], parsing, asked, backend)
+                treatment = treatment._replace(parsing=parsing)
+            if isinstance(self.cv, Expanding) and (treatment.details or treatment.words):
+                if treatment.words and not treatment.means:
+                    warn(
+                        f"Column {name!r} is free text, and under Expanding there is no joint model to use its words. "
+                        f"Use folds, or confirm it with kinds={{{name!r}: 'drop'}}.",
+                        DataWarning,
+                    )
+                treatment = treatment._replace(details=[], words=[])
+            treatments.append(treatment)
+        return treatments, profiles
+
+    def _resolve_kinds(self, inputs: Inputs, edited: Mapping[Hashable, str]) -> dict[Hashable, str]:
         kinds = {} if self.kinds is None else self.kinds
-        if not isinstance(kinds, Mapping) or not all(
-            isinstance(kind, str) and kind in KINDS for kind in kinds.values()
-        ):
-            raise ValueError(f"kinds must be a dict from column names to one of {KINDS}, got {kinds!r}.")
+        listed = [*kinds.values(), *edited.values()] if isinstance(kinds, Mapping) else [None]
+        if not all(isinstance(kind, str) and kind in KINDS for kind in listed):
+            raise ValueError(f"kinds must be a dict from column names to one of {KINDS}, got {quote(kinds or edited)}.")
         keys = resolve_columns(list(kinds), inputs.frame.names, "kinds")
-        return {key.given: kind for key, kind in zip(keys, kinds.values(), strict=True)}
+        return {**edited, **{key.given: kind for key, kind in zip(keys, kinds.values(), strict=True)}}
+
+    def _params_to_save(self) -> dict[str, Any]:
+        """`_restore` takes the plan, and the kind of each column that `kinds` names, from the fitted plan."""
+        crosses = self.crosses if self.crosses is None or wants_search(self.crosses) else self.crosses_
+        return super()._params_to_save() | {"plan": self.plan is not None or None, "crosses": crosses}
+
+    def _restore(self, saved: Saved) -> None:
+        super()._restore(saved)
+        schema, plan = saved.fitted.schema, self._model.plan
+        if saved.params.get("plan"):
+            self.plan = self.plan_
+        if (named := saved.params.get("kinds")) is not None:
+            kinds = dict(zip(plan["column"], plan["kind"], strict=True))
+            keys = resolve_columns(named, schema.names)
+            self.kinds = {
+                name: kinds.get(schema.labels[key.given], "drop") for name, key in zip(named, keys, strict=True)
+            }
 
 
-def _choose_flags(batch: Batch, treatments: Sequence[Treatment]) -> list[Flag]:
-    """Flags say all that means would and carry no noise, so they stand in wherever they take no more columns."""
-    most = min(MAX_FLAGS, 1 + sum(spec.width for spec in batch.specs))
-    flags = []
-    for name in (treatment.column for treatment in treatments if treatment.kind == "category"):
-        vocabulary: Vocabulary = batch.coded[ColumnKey(name)][0]
-        if len(vocabulary) + vocabulary.has_missing <= most:
-            labels = vocabulary.to_numpy()
-            own = [Flag(name, FIRST + int(at), str(labels[at])) for at in vocabulary.sorted_positions()]
-            own += [Flag(name, MISSING, "missing")] * vocabulary.has_missing
-            flags += own[1:] if len(own) == 2 else own
-    return flags
+def _keys_of(treatments: Sequence[Treatment], n_rows: int) -> list[Key]:
+    keys = [key for treatment in treatments for key in treatment.keys]
+    if n_rows and not keys and not any(treatment.is_read_directly for treatment in treatments):
+        raise NoTargetError(
+            f"There is nothing to encode: with n_samples={n_rows}, every column is empty, constant or an id. Pass "
+            "more rows, or say what a column is with kinds={name: 'category'}."
+        )
+    return keys
 
 
-def _with_crosses(batch: Batch, treatments: Sequence[Treatment], flagged: set[Hashable], has_joint: bool) -> Batch:
-    """With the crosses that add signal, and with output for only those keys whose means are wanted."""
-    codes = {key: batch.coded[key][1] for treatment in treatments for key in (*treatment.means, *treatment.levels)}
-    crosses = search_crosses(codes, batch.targets, batch.options.seed, batch.backend) if len(codes) > 1 else ()
-    means = tuple(key for treatment in treatments if treatment.column not in flagged for key in treatment.means)
+def _with_one_hot(treatment: Treatment, batch: Batch) -> Treatment:
+    """One-hot columns say all that means would and carry no noise, so they stand in where they take no more room."""
+    if treatment.kind != "category":
+        return treatment
+    vocabulary: Vocabulary = batch.coded[treatment.means[0]][0]
+    if len(vocabulary) + vocabulary.has_missing > min(MAX_FLAGS, 1 + sum(spec.width for spec in batch.specs)):
+        return treatment
+    labels = [*map(spell, vocabulary.to_numpy()[vocabulary.sorted_positions()]), *[None] * vocabulary.has_missing]
+    return treatment._replace(one_hot=labels[1:] if len(labels) == 2 else labels)
+
+
+def _flags(treatment: Treatment, batch: Batch) -> list[Flag]:
+    """A category of an earlier plan that these rows lack gets a code that no row has."""
+    vocabulary: Vocabulary = batch.coded[treatment.means[0]][0]
+    codes = {None: MISSING} | {spell(label): code for code, label in enumerate(vocabulary.to_numpy(), FIRST)}
+    return [Flag(treatment.column, codes.get(label, -1), label or "missing") for label in treatment.one_hot]
+
+
+def _given_crosses(crosses: Any, treatments: Sequence[Treatment], schema: Schema) -> list[Key]:
+    """A number with many values stands for its bins."""
+    bins = {one.column: one.levels[0].given for one in treatments if one.kind == "number" and one.levels}
+    return [Cross(*(bins.get(part, part) for part in key.given)) for key in resolve_crosses(crosses, schema.names)]
+
+
+def _search_crosses(batch: Batch, treatments: Sequence[Treatment]) -> list[Key]:
+    keys, backend = [key for one in treatments for key in (*one.means, *one.levels)], batch.backend
+    if len(keys) < 2:
+        return []
+    # The search samples the rows in an order of their contents, so that shuffling the table changes nothing.
+    codes, hashes = {key: batch.coded[key][1] for key in keys}, backend.xp.zeros(batch.n_rows, dtype="int64")
+    for key, by_code in zip(keys, hash_codes(keys, {key: batch.coded[key][0] for key in keys}), strict=True):
+        hashes = hashes * 1_000_003 + backend.asarray(by_code).take(codes[key])
+    order = backend.xp.argsort(batch.targets[0].response.values, kind="stable")
+    order = order[backend.xp.argsort(hashes[order], kind="stable")]
+    return list(search_crosses(codes, batch.targets, batch.options.seed, backend, order))
+
+
+def _with_output_keys(batch: Batch, treatments: Sequence[Treatment], crosses: Sequence[Key], has_joint: bool) -> Batch:
+    """With codes for the crosses, and with output for only those keys whose means are wanted."""
+    means = tuple(key for treatment in treatments if not treatment.one_hot for key in treatment.means)
     # Trees cross numbers better than bins do, and are misled by such means. So these serve the joint model alone.
     written = tuple(cross for cross in crosses if not (has_joint and any(isinstance(key, Bins) for key in cross.parts)))
-    unwritten = tuple(key for key in (*batch.schema.columns, *crosses) if key not in means and key not in written)
+    unwritten = tuple(key for key in (*_keys_of(treatments, batch.n_rows), *crosses) if key not in (*means, *written))
     return batch.with_schema(replace(batch.schema, columns=means, crosses=written, unwritten=unwritten)).with_codes()

@@ -1,5 +1,6 @@
 """A fitted `TableEncoder`: features that need no target, then means and counts, then the joint model."""
 
+import math
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends import Backend
+from gpu_mte.data.column import TEXT
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.plain_columns import is_missing
 from gpu_mte.encoding.keys.base import Coder, ColumnKey
@@ -19,8 +21,9 @@ from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.python import RowCoder
 from gpu_mte.sharing import cached_property
 from gpu_mte.storage.parameters import from_json, to_json
-from gpu_mte.table.parsing import ParsedFrame, parse_one
+from gpu_mte.table.parsing import ParsedFrame, Parsing, parse, parse_one, plain_form, read_raw
 
+MAX_SPELLINGS = 100_000
 SMALLEST_SHARE = 0.01
 """About where the log odds of a class go over to a gentler curve, since the joint model can pass 0 and 1."""
 
@@ -36,13 +39,15 @@ class Flag(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class TableModel:
     fitted: Fitted
-    parsings: Mapping[Hashable, str]
+    parsings: Mapping[Hashable, Parsing]
     numbers: Sequence[Quantity]
     gaps: Sequence[Hashable]
-    """The numbers that have a column which is 1 where they are missing."""
+    """The columns that have a flag which is 1 where they are missing."""
     flags: Sequence[Flag]
     joint: JointModel | None
     plan: Mapping[str, list[Any]]
+    fills_means: bool = False
+    """In time, the means of amounts are NaN until a label is known. Whether they become 0, with a flag after them."""
 
     def default_names(self, labels: Mapping[Hashable, str]) -> list[str]:
         state = self.fitted.state
@@ -54,14 +59,22 @@ class TableModel:
             *means, count = replace(layout, keys=[key]).names(labels)
             start = key.label(labels)
             names += [*(f"{start}_mean{name.removeprefix(start)}" for name in means), count]
+        names += ["mean_missing"] * self.fills_means
         return _distinct(names + ([] if self.joint is None else self.joint.default_names(labels)))
 
+    def parsed(self, frame: Frame, backend: Backend) -> Frame:
+        """New rows, with each column read as its fitted kind."""
+        names, columns = self.fitted.schema.match(frame), {}
+        for name, parsing in self.parsings.items():
+            column = read_raw(frame, names[name], backend)
+            columns[names[name]], _ = parse(column, parsing, self._spellings.get(name), backend)
+        return ParsedFrame(frame, columns)
+
     def encode(self, frame: Frame, backend: Backend) -> Array:
-        state = self.fitted.state
-        names = state.schema.match(frame)
-        frame = ParsedFrame(frame, {names[name]: parsing for name, parsing in self.parsings.items()})
+        """(output columns, rows)."""
+        frame = self.parsed(frame, backend)
         with self.fitted.watched_coder(frame, backend) as coder:
-            coder.kept = set(state.schema.keys)
+            coder.kept = set(self.fitted.schema.keys)
             means = self.fitted.encode(frame, coder)
         return self.assemble(coder, means, None if self.joint is None else self.joint.predict(coder, frame.n_rows))
 
@@ -73,7 +86,7 @@ class TableModel:
         )
         positions = iter(range(len(block)))
         for quantity in self.numbers:
-            block[next(positions)] = quantity.values(coder.column(quantity.column), backend)
+            block[next(positions)] = quantity.values(coder.column(quantity.column), backend) - quantity.origin
         for name in self.gaps:
             missing = coder.column(name).missing
             block[next(positions)] = 0 if missing is None else backend.asarray(missing)
@@ -81,20 +94,28 @@ class TableModel:
             block[next(positions)] = coder.codes[ColumnKey(flag.column)] == flag.code
         start = len(self.numbers) + len(self.gaps) + len(self.flags)
         block[start : start + len(means)] = means
+        if self.fills_means:
+            is_gap = backend.xp.isnan(means)
+            block[start : start + len(means)][is_gap], block[start + len(means)] = 0, is_gap.any(axis=0)
         if joint is not None:
             block[start + len(means) :] = self._on_output_scale(joint)
         return block
 
     def encode_one(self, row: Mapping[Any, Any]) -> list[float]:
         coder, flag_keys = self._serving
-        if self.parsings:
-            parsed = {name: parse_one(coder.value(row, name), name, how) for name, how in self.parsings.items()}
-            row = {**row, **parsed}
+        parsed = {
+            name: parse_one(coder.value(row, name), name, parsing, self._spellings.get(name))
+            for name, parsing in self.parsings.items()
+        }
+        row = {**row, **parsed}
         codes = coder.codes(row)
-        values = [quantity.value(coder.value(row, quantity.column)) for quantity in self.numbers]
+        values = [quantity.value(coder.value(row, quantity.column)) - quantity.origin for quantity in self.numbers]
         values += [float(is_missing(coder.value(row, name))) for name in self.gaps]
         values += [float(codes[key] == flag.code) for key, flag in zip(flag_keys, self.flags, strict=True)]
-        values += self.fitted.row_encoder.encode(row).values()
+        means = list(self.fitted.row_encoder.encode(row).values())
+        if self.fills_means:
+            means = [*(0.0 if math.isnan(mean) else mean for mean in means), float(any(map(math.isnan, means)))]
+        values += means
         if self.joint is not None:
             values += self._on_output_scale(self.joint.predict_one(row, coder, codes)).tolist()
         return values
@@ -106,6 +127,7 @@ class TableModel:
             "numbers": list(map(astuple, self.numbers)),
             "gaps": self.gaps,
             "flags": self.flags,
+            "fills_means": self.fills_means,
             "plan": list(self.plan.items()),
         }
         return {name: to_json(entry) for name, entry in entries.items()} | {"joint": joint}, arrays
@@ -114,12 +136,16 @@ class TableModel:
     def from_parts(cls, fitted: Fitted, saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -> Self:
         return cls(
             fitted,
-            dict(from_json(saved["parsings"])),
+            {
+                name: Parsing.from_format_2(parsing) if isinstance(parsing, str) else Parsing(*parsing)
+                for name, parsing in from_json(saved["parsings"])
+            },
             [Quantity(*entry) for entry in from_json(saved["numbers"])],
             from_json(saved["gaps"]),
             [Flag(*entry) for entry in from_json(saved["flags"])],
             saved["joint"] and JointModel.from_parts(fitted, saved["joint"], arrays),
             dict(from_json(saved["plan"])),
+            saved.get("fills_means", False),
         )
 
     def _on_output_scale(self, joint: Array) -> Array:
@@ -137,6 +163,18 @@ class TableModel:
     def _serving(self) -> tuple[RowCoder, list[int]]:
         state = self.fitted.state
         return RowCoder(state), [state.schema.keys.index(ColumnKey(flag.column)) for flag in self.flags]
+
+    @cached_property
+    def _spellings(self) -> dict[Hashable, dict[str, str]]:
+        """For text keys: from each category and its plain form to the category, unless two share a plain form."""
+        spellings = {}
+        for key in self.fitted.schema.plain_keys:
+            vocabulary = self.fitted.state.codebooks[key]
+            if vocabulary.type == TEXT and len(vocabulary) <= MAX_SPELLINGS:
+                texts = vocabulary.to_numpy().tolist()
+                if len(forms := {plain_form(text): text for text in texts}) == len(texts):
+                    spellings[key.column] = forms | dict(zip(texts, texts, strict=True))
+        return spellings
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

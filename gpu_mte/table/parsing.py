@@ -1,102 +1,78 @@
-"""Columns that are not yet what they stand for: dates and amounts written as text, and lengths of time.
-
-A parsing is named in words, as `plan_` shows it: "amounts", "amounts in $", "datetimes like %d.%m.%Y".
-"""
+"""Reading a column as its kind, whatever type it arrives in. Each distinct cell is read once, on the host."""
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpu_mte.arrays import to_host
-from gpu_mte.backends import Backend
-from gpu_mte.data.column import FLOAT, NANOSECONDS, TEXT, Column, to_arrow
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends import FIRST, Backend, NumpyBackend
+from gpu_mte.data.column import EMPTY, FLOAT, NANOSECONDS, TEXT, Column, categorical_column, exact_text, to_python
 from gpu_mte.data.frames import Frame, read_column
-from gpu_mte.data.plain_columns import read_arrow
+from gpu_mte.data.plain_columns import is_missing
 from gpu_mte.data.spelling import means_missing
-from gpu_mte.errors import ColumnTypeError, DataWarning, warn
+from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.errors import ColumnTypeError, DataWarning, quote, warn
 
-_SECONDS, _AMOUNTS, _IN, _LIKE = "seconds", "amounts", "amounts in ", "datetimes like "
-_ISO = {"datetimes": pa.timestamp("us"), "zoned datetimes": pa.timestamp("us", "UTC")}
-_DATES = ("%m/%d/%Y", "%d/%m/%Y", "%m-%d-%Y", "%d-%m-%Y", "%d.%m.%Y", "%Y/%m/%d", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y")
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-_UNITS = "$€£¥₹%"
-_WITH_THOUSANDS = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
-_HAS_YEAR = re.compile(r"^\d{4}/|[-/. ]\d{4}( |$)")
-_N_TRIED = 100  # Arrow is slow to fail on many rows.
-_NEARLY_ALL = 0.9
+COMMA, MONTH_FIRST, DAY_FIRST, YEAR_FIRST = "a decimal comma", "the month first", "the day first", "the year first"
 
-
-def choose_parsing(column: Column, as_number: bool = False) -> str | None:
-    """What all of a column can be read as. Dates that fit both day first and month first are not guessed at."""
-    if column.type.name in ("duration", "time"):
-        return _SECONDS
-    if column.type != TEXT or (column.indices is not None and not as_number):
-        return None
-    sample = _first_texts(column)
-    if len(sample) and not _parsings_of(sample):
-        return None
-    texts = _present(column)
-    fitting = _parsings_of(texts[:_N_TRIED]) if len(texts) else []
-    fitting = [parsing for parsing in fitting if _fits(texts, parsing)]
-    if len(fitting) != 1 or (fitting == [_AMOUNTS] and not as_number and _may_be_codes(texts)):
-        return None
-    return fitting[0]
-
-
-def warn_if_spoiled(column: Column) -> None:
-    """For a column that is dropped as an id: a few stray values may be all that kept it from being parsed."""
-    if column.type != TEXT:
-        return
-    sample = _first_texts(column)
-    fitting = Counter(parsing for row in range(len(sample)) for parsing in _parsings_of(sample[row : row + 1]))
-    for parsing, count in fitting.most_common(1):
-        if count < _NEARLY_ALL * len(sample) or (parsing == _AMOUNTS and not _has_marks(sample)):
-            return
-        stray = _first_misfit(_present(column), parsing)
-        if stray is not None:
-            warn(
-                f"Column {column.name!r} looks like {parsing}, but {stray!r} is not one, so the column is taken for "
-                "an id and dropped. Mend such values, or make them missing.",
-                DataWarning,
-            )
+_AMOUNT = re.compile(
+    r"""(?P<before>[-+(\ ]* (?P<prefix>[A-Z]{0,3}[$¢-¥฿₠-⃀%]|[A-Z]{3}\ |(Rs|Rp|RM|kr|Fr)[.,]?)? [-+(\ ]*)
+    (?=\.?\d) (?P<digits>(\d*|[1-9]\d{0,2}([,'\ ]\d\d\d?)*[,'\ ]\d{3}) (\.-|\.\d*)? ([eE][-+]?\d{1,3})?)
+    (?P<after>\)?\ ? (?P<suffix>[^\d\s.,()+-][^\d()+-]{0,11}[23]?)? [-+)\ ]*)""",
+    re.VERBOSE,
+)
+_SWAP_MARKS = str.maketrans(".,", ",.")
+_SIGNS = str.maketrans("\u2212\u2013\u2019\u066b\u066c\u066a年月", "--'.,%--", "日\u200e\u200f")
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_NUMERIC_DATE = r"^(\d\d?)[-/.](\d\d?)[-/.](\d\d|\d{4})\b"
+_TO_ISO = {MONTH_FIRST: r"\3-\1-\2", YEAR_FIRST: r"\3-\1-\2", DAY_FIRST: r"\3-\2-\1"}
+_SHORT_YEAR = r"^((?:\d\d?|[A-Za-z]+)[-/. ]\w+[-/., ]+|[A-Za-z]{3}-)"
+# pandas makes a date of nearly anything. It is given only those that start with year and month, or name the month.
+_DATE = r"(?i)^\d{4}[-/.](0?[1-9]|1[0-2])([-/.]\d|$)|^\d{8}$|(\b|\d)(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)"
+_UNTIDY = r"^$|^ | $|[^ -~]"
+_ZONE = r":\d\d(\.\d+)? ?(Z|[-+]\d\d)"
+_LIKE_A_TIME = r"^\d\d?[-/. ]+[\pL\d]+[-/. ]+\d{4}\b|^\d{4}-\d\d?-\d\d?( |T|$)|(^| )\d+:\d\d(:\d\d)?( |$)"
+_TYPED = dict.fromkeys(("amounts", "seconds", "booleans"), "number")
+_TYPED |= {"datetimes": "datetime", "zoned datetimes": "datetime with a time zone"}
+_ASKED = {"number": ("amounts", "seconds"), "date": ("datetimes", "zoned datetimes"), "boolean": ("booleans",)}
+_ASKED["number or code"] = _ASKED["number"]
+_NEARLY_ALL, _N_SAMPLED, _FEW = 0.9, 200, 32
 
 
-def parse(column: Column, parsing: str) -> Column:
-    """A column that needs no parsing, or cannot be meant for it, is left as it is."""
-    if parsing == _SECONDS and column.type.name in ("duration", "time"):
-        return replace(column, type=FLOAT, values=column.values * (NANOSECONDS[column.type.unit] / 1e9))
-    if parsing == _SECONDS or column.type != TEXT:
-        return column
-    texts = _texts(column)
-    try:
-        return read_arrow(_convert(texts, parsing), column.name)
-    except pa.ArrowInvalid:
-        raise ColumnTypeError(
-            f"Column {column.name!r} held {parsing} as text in training, but {_first_misfit(texts, parsing)!r} is not "
-            "one. Mend that value, or make it missing."
-        ) from None
+class Parsing(NamedTuple):
+    kind: str
+    """One of "text", "booleans", "amounts", "seconds", "datetimes" and "zoned datetimes"."""
+    unit: str = ""
+    convention: str = ""
+    from_text: bool = False
+    """Whether the training column needed it. Otherwise it serves later batches alone."""
+    misfits: float = 0.0
+    """The share of the training cells that did not fit."""
 
+    def __str__(self) -> str:
+        return self.kind + f" in {self.unit}" * bool(self.unit) + f" with {self.convention}" * bool(self.convention)
 
-def parse_one(value: Any, name: Hashable, parsing: str) -> Any:
-    column = read_column([value], name)
-    parsed = parse(column, parsing)
-    if parsed is column:
-        return value
-    return None if parsed.missing is not None else to_arrow(parsed.type, parsed.values)[0].as_py()
+    @classmethod
+    def from_format_2(cls, saved: str) -> "Parsing":
+        """From words such as "amounts in $" or "datetimes like %d.%m.%Y"."""
+        words, _, form = saved.partition(" like ")
+        kind, _, unit = words.partition(" in ")
+        return cls(kind, unit, form and (DAY_FIRST if form.startswith("%d") else MONTH_FIRST), kind != "seconds")
 
 
 class ParsedFrame(Frame):
-    """A frame whose columns are read and parsed once, however many keys use them."""
+    """A frame with some columns replaced by their parsed values."""
 
-    def __init__(self, frame: Frame, parsings: Mapping[Hashable, str]) -> None:
-        self._frame, self._parsings, self._columns = frame, parsings, dict[Hashable, Column]()
-        self._data = frame.native
+    def __init__(self, frame: Frame, columns: Mapping[Hashable, Column]) -> None:
+        self._frame, self._columns, self._data = frame, columns, frame.native
         self.place, self.has_names, self.library = frame.place, frame.has_names, frame.library
         self._describe(frame.names, frame.n_rows)
 
@@ -104,84 +80,325 @@ class ParsedFrame(Frame):
         return self._frame.native_column(position)
 
     def column(self, name: Hashable, backend: Backend | None = None) -> Column:
-        if name not in self._columns:
-            column = self._frame.column(name, backend)
-            self._columns[name] = parse(column, self._parsings[name]) if name in self._parsings else column
-        return self._columns[name]
+        return self._columns[name] if name in self._columns else self._frame.column(name, backend)
 
 
-def _parsings_of(texts: pa.Array) -> list[str]:
-    first = texts[0].as_py()
-    candidates = [_AMOUNTS, *(_IN + unit for unit in _UNITS if unit in first)]
-    if sum(map(str.isdigit, first)) >= 5:
-        candidates += _ISO
-    if _HAS_YEAR.search(first):
-        candidates += [_LIKE + date + clock for date in _DATES for clock in _CLOCKS]
-    return [parsing for parsing in candidates if _fits(texts, parsing)]
-
-
-def _convert(texts: pa.Array, parsing: str) -> pa.Array:
-    """Raises `ArrowInvalid` unless every text fits."""
-    if parsing in _ISO:
-        return texts.cast(_ISO[parsing])
-    if parsing.startswith(_LIKE):
-        moments = pc.strptime(texts, parsing.removeprefix(_LIKE), "us")
-        if pc.any(pc.less(pc.year(moments), 1000)).as_py():
-            raise pa.ArrowInvalid("A year of two digits has no century.")
-        return moments
-    if parsing.startswith(_IN):
-        texts = pc.utf8_trim_whitespace(pc.replace_substring(texts, parsing.removeprefix(_IN), "", max_replacements=1))
-    if pc.any(pc.match_substring(texts, ",")).as_py():
-        texts = pc.if_else(
-            pc.match_substring_regex(texts, _WITH_THOUSANDS), pc.replace_substring(texts, ",", ""), texts
-        )
-    return texts.cast(pa.float64())
-
-
-def _fits(texts: pa.Array, parsing: str) -> bool:
+def read_raw(frame: Frame, name: Hashable, backend: Backend) -> Column:
+    """Numbers or dates beside text, as a spreadsheet gives them, all become text."""
     try:
-        _convert(texts, parsing)
-    except pa.ArrowInvalid:
+        return frame.column(name, backend)
+    except ColumnTypeError:
+        cells = [None if is_missing(cell) else cell for cell in frame.native_column(frame.position(name))]
+        texts = [cell for cell in cells if isinstance(cell, str)]
+        # Beside "007", a number may have lost its zeros.
+        if (
+            not texts
+            or any(isinstance(cell, list | dict) for cell in cells)
+            or any(re.fullmatch(r"0\d+", text) for text in texts)
+        ):
+            raise
+        return read_column([None if cell is None else spell(cell) for cell in cells], name)
+
+
+def choose_parsing(
+    column: Column, asked: str | None, decimal: str | None, dayfirst: bool | None, backend: Backend
+) -> Parsing | None:
+    """How a training column is read. `asked` is its entry in `kinds`. None leaves bytes, UUIDs and the like alone."""
+    mark = None if decimal is None else COMMA if decimal == "," else ""
+    order = None if dayfirst is None else DAY_FIRST if dayfirst else MONTH_FIRST
+    type = column.type
+    if type.name == "datetime":
+        return Parsing("zoned datetimes" if type.zone else "datetimes", convention=order or "")
+    if type.name in ("bool", "duration", "time"):
+        return Parsing("booleans" if type.name == "bool" else "seconds")
+    if type == EMPTY or (type != TEXT and asked != "date"):
+        return Parsing("amounts", convention=mark or "") if type.kind == "number" else None
+    cells, _, counts = _distinct_cells(column, backend)
+    if (asked is None or asked in _ASKED) and (parsing := _best_parsing(column, cells, counts, asked, (mark, order))):
+        return parsing
+    if asked in _ASKED:
+        raise ColumnTypeError(f"kinds calls column {column.name!r} a {asked}, but no cell reads as one. Convert it.")
+    if asked is None and len(cells) <= 100:
+        _warn_of_two_spellings(column.name, cells.to_pylist())
+    untidy = cells.filter(_matches(cells, _UNTIDY)).to_pylist()
+    return Parsing("text", from_text=any(_read_text(text, None) != text for text in untidy))
+
+
+def _best_parsing(
+    column: Column, cells: pa.Array, counts: Array, asked: str | None, preferred: Collection[str | None]
+) -> Parsing | None:
+    """The parsing that most rows fit, or None to leave them as text. `preferred` are the conventions in the options."""
+    texts = _tidy(cells)
+    is_present = _matches(texts, r"\d")
+    if is_present.any() or len(texts) <= _FEW:
+        is_present[~is_present] = [not means_missing(text) for text in texts.filter(~is_present).to_pylist()]
+    texts, counts = texts.filter(is_present), counts[is_present]
+    candidates, resemblance = _candidates(texts, asked) if len(texts) else ([], 0.0)
+    if not candidates:
+        return None
+    values = {one: _read(texts, one) for one in candidates}
+    shares = {one: float(counts[_is_valid(values[one])].sum() / counts.sum()) for one in candidates}
+    ranks = {one: (one.convention in preferred and share >= _NEARLY_ALL, share) for one, share in shares.items()}
+    tied = [one for one in candidates if ranks[one] == max(ranks.values())]
+    if len(tied) > 1 and tied[-1].convention == YEAR_FIRST:  # Days that are taken for years span three decades.
+        *others, own = (np.ptp(values[one].drop_null().cast("int64")) for one in tied)
+        tied = tied[-1:] if 2 * own < min(others) else tied[:-1]
+    best = tied[0]._replace(from_text=True, misfits=1 - shares[tied[0]])
+
+    if asked is None and _stays_text(column, texts, counts, ~_is_valid(values[tied[0]]), best, resemblance):
+        return None
+    if rival := next((one for one in tied if not values[one].equals(values[tied[0]])), None):
+        options = "decimal='.' or decimal=','" if best.kind == "amounts" else "dayfirst=True or dayfirst=False"
+        ours, theirs = (one.convention or "a decimal point" for one in (best, rival))
+        warn(f"Column {column.name!r} is read with {ours}, but fits {theirs} as well. Set {options}.", DataWarning)
+    return best
+
+
+def _stays_text(
+    column: Column, texts: pa.Array, counts: Array, is_misfit: Array, parsing: Parsing, resemblance: float
+) -> bool:
+    """Whether parsing would lose too many cells, or merge codes. A near miss gets a warning."""
+    repeats, strays = counts.sum() >= 2 * len(texts), texts.filter(is_misfit)
+    loses_cells = 1 - parsing.misfits < _NEARLY_ALL
+    loses_codes = repeats and (counts[is_misfit] > 1).sum() > min(3, len(texts) / 10)
+    if parsing.kind == "amounts" and re.fullmatch("([A-Z]{3})?", parsing.unit):
+        is_label = column.indices is not None and not _matches(texts, r"[.,]").any()
+        if is_label or _matches(texts, r"^([A-Z]{3} )?(0\d+|\d{19,})$").any():
+            return True
+        padded = texts.filter(_matches(texts, r"^\d+\.\d*[1-9]0+$"))
+        if repeats and len(versions := padded.filter(pc.is_in(pc.utf8_rtrim(padded, "0"), texts))):  # 1.1 and 1.10.
+            strays, loses_codes = versions, True
+    if not loses_cells and not loses_codes:
         return False
+    if len(texts) > _FEW and max(1 - parsing.misfits, resemblance * (not repeats)) >= 0.5:
+        kind = "date" if "datetimes" in parsing.kind else "number"
+        warn(
+            f"Column {column.name!r} looks like {parsing}, but is left as text because of cells like "
+            f"{quote(pc.min(strays).as_py())}. Mend those, or settle it with kinds={{{column.name!r}: {kind!r}}}, "
+            "which makes a gap of what does not fit, or with 'category' or 'drop'.",
+            DataWarning,
+        )
     return True
 
 
-def _first_misfit(texts: pa.Array, parsing: str) -> str | None:
-    while len(texts) > 1:
-        half = len(texts) // 2
-        texts = texts[half:] if _fits(texts[:half], parsing) else texts[:half]
-    return None if _fits(texts, parsing) else str(texts[0].as_py())
+def _candidates(texts: pa.Array, asked: str | None) -> tuple[list[Parsing], float]:
+    """The parsings that do best on a sample, likeliest first; and the share of it that resembles any number or time."""
+    sample = texts.take(np.arange(0, len(texts), -(-len(texts) // _N_SAMPLED)))
+    if asked == "boolean" or (asked is None and _matches(texts, "(?i)^(true|false)$").all()):
+        return [Parsing("booleans")], 1.0
+    if not _matches(sample, r"\d").any():
+        return [], 0.0
+    found = (_AMOUNT.fullmatch(text) or _AMOUNT.fullmatch(text.translate(_SWAP_MARKS)) for text in sample.to_pylist())
+    units = [unit for unit, _ in Counter(map(_unit, filter(None, found))).most_common(5)]
+    # 950 beside 1.250 is likelier to be 1250.
+    has_point, has_comma = _matches(texts, r"\."), _matches(texts, ",")
+    marks = [COMMA, ""] if has_point.any() and not has_point.all() and not has_comma.any() else ["", COMMA]
+    orders = [MONTH_FIRST, DAY_FIRST, YEAR_FIRST] if _matches(texts, _NUMERIC_DATE).any() else [""]
+    dates = "zoned datetimes" if _matches(sample, _ZONE + "|UTC|GMT").mean() > 0.5 else "datetimes"
+    candidates = [Parsing("amounts", unit, mark) for unit in units for mark in marks]
+    candidates += [Parsing("seconds"), *(Parsing(dates, "", order) for order in orders)]
+    fits = {one: _is_valid(_read(sample, one)) for one in candidates if asked is None or one.kind in _ASKED[asked]}
+    resemblance = np.any([*fits.values(), _matches(sample, _LIKE_A_TIME)], axis=0).mean()
+    most = max(map(np.sum, fits.values()))
+    if not most:
+        return [Parsing(dates)] if asked is None and resemblance >= 0.5 else [], resemblance
+    is_promising = asked is not None or resemblance >= 0.3
+    return [one for one, own in fits.items() if is_promising and own.sum() >= 0.7 * most], resemblance
 
 
-def _has_marks(texts: pa.Array) -> bool:
-    return bool(pc.any(pc.match_substring_regex(texts, "[.,]")).as_py())
+def _warn_of_two_spellings(name: Hashable, cells: list[str]) -> None:
+    first: dict[str, str] = {}
+    for text in sorted({_read_text(cell, None) or "" for cell in cells}):
+        if first.setdefault(plain_form(text), text) != text and any(map(str.isalpha, text)):
+            return warn(
+                f"Column {name!r} has both {quote(first[plain_form(text)])} and {quote(text)}, which are kept apart. "
+                f"Spell them alike, or confirm it with kinds={{{name!r}: 'category'}}.",
+                DataWarning,
+            )
 
 
-def _may_be_codes(texts: pa.Array) -> bool:
-    """Digits alone stay text if they repeat, are padded like "007", or are too many for a float."""
-    if _has_marks(texts):
-        return False
-    is_code = pc.match_substring_regex(texts, r"^0\d|\d{16}|[^-\d]")
-    return bool(pc.any(is_code).as_py() or len(texts.unique()) < max(_NEARLY_ALL * len(texts), _N_TRIED))
+def parse(
+    column: Column, parsing: Parsing | None, known: Mapping[str, str] | None, backend: Backend
+) -> tuple[Column, int]:
+    """The column as its kind, and how many cells did not fit and are gaps. `known` is for `_read_text`."""
+    if parsing is None or column.type == EMPTY or column.type.kind == _TYPED.get(parsing.kind):
+        return column, 0
+    if parsing.kind == "seconds" and column.type.name in ("duration", "time"):
+        return replace(column, type=FLOAT, values=column.values * (NANOSECONDS[column.type.unit] / 1e9)), 0
+    cells, codes, counts = _distinct_cells(column, backend)
+    if parsing.kind == "text":
+        if column.type == TEXT and known is None and not _matches(cells, _UNTIDY).any():
+            return column, 0
+        values, n_misfits = pa.array([_read_text(cell, known) for cell in cells.to_pylist()], pa.large_string()), 0
+    else:
+        values = _read(_tidy(cells), parsing)
+        n_misfits = _count_misfits(column.name, cells, values, counts, parsing)
+    parsed = read_column(values, column.name)
+    if parsing.kind != "text":
+        parsed = replace(parsed, values=backend.asarray(parsed.values))
+    parsed = categorical_column(parsed, codes - FIRST, codes < FIRST)
+    return parsed if parsing.kind == "text" else parsed.decoded(), n_misfits
 
 
-def _texts(column: Column) -> pa.Array:
-    """One for each row, and null for a gap."""
-    texts = _without_blanks(to_host(column.decoded().values))
-    return texts if column.missing is None else pc.if_else(to_host(column.missing), None, texts)
+def parse_target(column: Column, decimal: str | None, backend: Backend) -> Column:
+    """Many distinct amounts written as text, such as "8.90%", are not classes."""
+    if column.type != TEXT or column.indices is not None:
+        return column
+    cells, _, counts = _distinct_cells(column, backend)
+    if len(cells) <= 20 or _matches(cells, r"[.,%\p{Sc}]").mean() <= 0.5:
+        return column
+    parsing = _best_parsing(column, cells, counts, None, [{".": "", ",": COMMA}.get(decimal or "")])
+    if parsing is None or parsing.kind != "amounts":
+        return column
+    if parsing.misfits:
+        raise ColumnTypeError(
+            f"Target {column.name!r} holds {parsing} as text, but some cells are not. Mend those or make them missing; "
+            "or if these are classes, set target_type='multiclass'."
+        )
+    parsed, _ = parse(column, parsing, None, backend)
+    return replace(parsed, type=FLOAT, values=parsed.values.astype("float64"))
 
 
-def _present(column: Column) -> pa.Array:
-    return _texts(column).drop_null()
+def parse_one(value: Any, name: Hashable, parsing: Parsing, known: Mapping[str, str] | None) -> Any:
+    """`parse` for one cell."""
+    if value is None or (type(value) in (int, float, bool) and _TYPED.get(parsing.kind) == "number"):
+        return value
+    if isinstance(value, str) and parsing.kind == "text":
+        return _read_text(value, known)
+    column = read_column([value], name)
+    parsed, _ = parse(column, parsing, known, NumpyBackend())
+    if parsed is column or parsed.missing is not None:
+        return value if parsed is column else None
+    return to_python(parsed.type, parsed.decoded().values)[0]
 
 
-def _first_texts(column: Column) -> pa.Array:
-    """Most columns fail on these, and so never leave a device."""
-    return _without_blanks(to_host(column.take(np.arange(min(len(column), _N_TRIED))).decoded().values)).drop_null()
+def _distinct_cells(column: Column, backend: Backend) -> tuple[pa.Array, Array, Array]:
+    """The distinct cells as text, each row's code, and on the host the number of rows of each cell."""
+    distinct, codes = Vocabulary.learn(column, backend)
+    cells = to_host(distinct.values)
+    if column.type != TEXT:
+        cells = pa.array(map(spell, to_python(distinct.type, cells)), pa.large_string())
+    return cells, codes, to_host(backend.xp.bincount(codes, minlength=distinct.size))[FIRST:]
 
 
-def _without_blanks(texts: pa.Array) -> pa.Array:
-    texts = pc.utf8_trim_whitespace(texts)
-    wordy = texts.filter(pc.invert(pc.match_substring_regex(texts, r"\d"))).unique().to_pylist()
-    blanks = list(filter(means_missing, wordy))
-    return pc.if_else(pc.is_in(texts, pa.array(blanks, texts.type)), None, texts) if blanks else texts
+def spell(value: object) -> str:
+    """As a file held it before a reader took it for a number."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _read_text(text: str, known: Mapping[str, str] | None) -> str | None:
+    """Trimmed, with accents composed. `known` leads from each category, and from its `plain_form`, to that category."""
+    text = normalize("NFC", text.strip())
+    return (text if known is None else known.get(text) or known.get(plain_form(text), text)) or None
+
+
+def plain_form(text: str) -> str:
+    """What is left of a category if case, character width, a final period and padding zeros are ignored."""
+    text = normalize("NFKC", text).casefold().removesuffix(".")
+    return exact_text(text) if re.fullmatch(r"[-+]?\d+(\.\d+)?", text) else text
+
+
+def _read(texts: pa.Array, parsing: Parsing) -> pa.Array:
+    """Null where a cell does not fit."""
+    if parsing.kind.endswith("datetimes"):
+        return _read_datetimes(texts, parsing)
+    if parsing.kind == "seconds":
+        return _read_seconds(texts)
+    if parsing.kind == "booleans":
+        return pa.array([_BOOLEANS.get(text.lower()) for text in texts.to_pylist()], pa.bool_())
+    amounts = [_read_amount(text, parsing) for text in texts.to_pylist()]
+    with suppress(pa.ArrowInvalid, OverflowError):
+        return pa.array(amounts)  # Whole numbers stay exact.
+    return pa.array([None if amount is None else float(amount) for amount in amounts])
+
+
+def _tidy(cells: pa.Array) -> pa.Array:
+    """Trimmed, and with the digits and signs of other scripts in ASCII."""
+    if not pc.all(pc.string_is_ascii(cells)).as_py():
+        texts = (normalize("NFKC", text).translate(_SIGNS) for text in cells.to_pylist())
+        cells = pa.array((re.sub(r"(?![0-9])\d", lambda digit: str(int(digit[0])), text) for text in texts), cells.type)
+    return pc.utf8_trim_whitespace(cells)
+
+
+def _is_valid(values: pa.Array) -> Array:
+    return values.is_valid().to_numpy(zero_copy_only=False)
+
+
+def _matches(texts: pa.Array, pattern: str) -> Array:
+    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+
+
+def _unit(match: re.Match[str]) -> str:
+    return ((match["prefix"] or "") + (match["suffix"] or "")).replace(",", "").replace(".", "").strip()
+
+
+def _read_amount(text: str, parsing: Parsing) -> float | None:
+    match = _AMOUNT.fullmatch(text.translate(_SWAP_MARKS) if parsing.convention == COMMA else text)
+    if match is None:
+        return float(text) if re.fullmatch(r"(?i)[-+]?inf(inity)?", text) else None
+    digits, unit, marks = re.sub("[,' ]|-$", "", match["digits"]), _unit(match), match["before"] + match["after"]
+    amount = int(digits) if digits.isdigit() and len(digits) < 20 else float(digits)
+    # A symbol may be left out, but not letters: 950 beside 1.2k is not 950k.
+    if unit != parsing.unit and (unit or (amount and parsing.unit[-1].isalpha())):
+        return None
+    return -amount if "-" in marks or "(" in marks else amount
+
+
+def _read_datetimes(texts: pa.Array, parsing: Parsing) -> pa.Array:
+    import pandas as pd
+
+    type = pa.timestamp("us", None if parsing.kind == "datetimes" else "UTC")
+    with suppress(pa.ArrowInvalid):
+        return texts.cast(type)  # Clean ISO text, ten times as fast.
+    if parsing.convention == YEAR_FIRST:
+        texts = _replace(texts, (r"^(\d\d)[-/.](\d\d?)[-/.](\d\d?)\b", r"\2/\3/\1"))
+    texts = _replace(
+        texts,
+        (_SHORT_YEAR + r"(69|[7-9]\d)([ ,T]|$)", r"\119\2\3"),
+        (_SHORT_YEAR + r"(\d\d)([ ,T]|$)", r"\120\2\3"),
+        (_NUMERIC_DATE, _TO_ISO.get(parsing.convention, "")),
+        (r" ?(UTC|GMT)$", "Z"),
+        (r" [A-Z]{1,2}[SDE]T\b", ""),  # EST and the like name no one offset, so the clock's time is kept.
+    )
+    texts, is_afternoon = _without_am_pm(texts)
+    fits = _matches(texts, _DATE) & _matches(texts, r"\d{4}") & (_matches(texts, _ZONE) == bool(type.tz))
+    moments = pd.to_datetime(pc.if_else(fits, texts, None).to_pandas(), format="mixed", utc=True, errors="coerce")
+    return pa.array(moments + pd.to_timedelta(12 * is_afternoon, "h")).cast(type, safe=False)
+
+
+def _read_seconds(texts: pa.Array) -> pa.Array:
+    """Times of day and lengths of time."""
+    import pandas as pd
+
+    texts, is_afternoon = _without_am_pm(texts)
+    texts = _replace(texts, (r"^([01]?\d|2[0-3]):\d\d$", r"\0:00"))
+    lengths = pd.to_timedelta(pc.if_else(_matches(texts, r"\d:\d\d:\d\d"), texts, None).to_pandas(), errors="coerce")
+    return pa.array(lengths.dt.total_seconds() + 12 * 3600 * is_afternoon)
+
+
+def _without_am_pm(texts: pa.Array) -> tuple[pa.Array, Array]:
+    """The clocks from 0 to 11 o'clock, and flags for the afternoon. pandas is slow at AM and PM."""
+    clock, noon = r"(?i)\b(?:12|(0?\d|1[01]))(:\d\d[\d:.]*) ?", r"\.?m\b\.?"
+    plain = _replace(texts, (clock + "[ap]" + noon, r"00\1\2"), (r"\b0*(\d\d:\d\d)", r"\1"))
+    return plain, _matches(texts, clock + "p" + noon)
+
+
+def _replace(texts: pa.Array, *rules: tuple[str, str]) -> pa.Array:
+    for pattern, replacement in rules:
+        texts = pc.replace_substring_regex(texts, pattern, replacement)
+    return texts
+
+
+def _count_misfits(name: Hashable, cells: pa.Array, values: pa.Array, counts: Array, parsing: Parsing) -> int:
+    misfits = [at for at in np.flatnonzero(~_is_valid(values)) if not means_missing(cells[at].as_py())]
+    n_misfits = int(counts[misfits].sum())
+    n_cells = n_misfits + int(counts[_is_valid(values)].sum())
+    if n_misfits > (parsing.misfits + 0.1) * n_cells:
+        message = (
+            f"Column {name!r} held {parsing} in training, but {n_misfits:,} of {n_cells:,} cells now do not read as "
+            f"such, like {quote(cells[misfits[0]].as_py())}. Write them as in training, or make them missing."
+        )
+        if n_misfits >= 5 and n_misfits > (parsing.misfits + 0.2) * n_cells:
+            raise ColumnTypeError(message)
+        warn(f"{message} They are encoded as gaps.", DataWarning)
+    return n_misfits

@@ -1,26 +1,27 @@
-"""Deciding what to do with each column of a raw table, and describing that in `plan_`."""
+"""Deciding what to do with each column of a raw table; and `plan_`, which records that and can repeat it."""
 
+import json
 import re
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, Backend
-from gpu_mte.data.column import EMPTY, TEXT, Column
+from gpu_mte.data.column import EMPTY, TEXT, Column, to_python
+from gpu_mte.data.frames import read_frame
 from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.keys.base import ColumnKey, Key, SingleKey
 from gpu_mte.encoding.keys.bins import Bins
-from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.encoding.keys.date_part import DatePart
 from gpu_mte.encoding.keys.words import Words, require_text
-from gpu_mte.encoding.schema import Schema
-from gpu_mte.errors import ColumnTypeError
-from gpu_mte.joint.quantities import to_floats
+from gpu_mte.errors import ColumnTypeError, quote
+from gpu_mte.storage.parameters import from_json, to_json
+from gpu_mte.table.parsing import Parsing
 
-KINDS = ("category", "number", "text", "drop")
-"""Those that a user can ask for."""
+KINDS = ("category", "text", "number", "number or code", "boolean", "date", "id", "constant", "empty", "drop")
 
 MIN_ROWS_FOR_IDS = 50
 """With fewer, that no value repeats says little."""
@@ -28,16 +29,16 @@ MIN_ROWS = 100
 """With fewer, numbers are only kept: they get no bins or slopes."""
 COARSE_BINS, FINE_BINS = 8, 32
 MIN_ROWS_FOR_FINE_BINS = 500
-ROWS_PER_CATEGORY = 3
-"""From this many rows for each distinct value, whole numbers and dates may be categories, and get a mean."""
+ROWS_PER_DATE_PART = 3
 MIN_REPEATED = 0.1
-"""A column is a key only if this share of the rows have a value that occurs again."""
+"""A column is a key, whatever the target, if this share of the rows have a value that occurs again."""
+MIN_REPEATS, MIN_Z = 10, 2.5
+"""With this many repeats, the target is asked whether a number or an id is a code; and the z-score that says yes."""
 MIN_TEXTS, MIN_WORDS = 20, 1.3
 """Free text has more distinct values than the first, and on average more words than the second."""
 MAX_LETTERS, MAX_LETTERS_IN_ALL = 60, 3_000_000
 """Longer texts, or more of them, are not cut into letters."""
 _N_SAMPLED_TEXTS = 2000
-_EXACT = 2**53
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]")
 """Thai, Lao, Japanese and Chinese put no spaces between words."""
 
@@ -47,9 +48,7 @@ class Treatment(NamedTuple):
 
     column: Hashable
     kind: str
-    n_distinct: int | None = None
-    missing: float | None = None
-    """A share of the rows. A column that the user drops is not even read."""
+    parsing: Parsing | None = None
     means: Sequence[Key] = ()
     """Keys whose mean and count are output."""
     levels: Sequence[Key] = ()
@@ -58,155 +57,247 @@ class Treatment(NamedTuple):
     """Keys that are neither output nor crossed."""
     words: Sequence[Words] = ()
     is_number: bool = False
-    """Whether the column itself is output, and gets a slope."""
+    """Whether the column itself is output."""
+    has_slope: bool = False
+    flags_gaps: bool = False
+    one_hot: Sequence[str | None] = ()
+    """The categories that get a column each, in place of the means. None stands for missing."""
+    is_tentative: bool = False
+    """Whether `means` depends on what `confirm` finds."""
+
+    @property
+    def keys(self) -> list[Key]:
+        return [*self.means, *self.levels, *self.details]
+
+    @property
+    def is_read_directly(self) -> bool:
+        return self.is_number or self.flags_gaps or bool(self.words)
 
 
-class _Profile(NamedTuple):
+class Profile(NamedTuple):
     column: Column
     distinct: Vocabulary
     n_present: int
     repeated: float
     """The share of the rows with a value whose value occurs again."""
+    n_misfits: int
+
+    @classmethod
+    def of(cls, column: Column, n_misfits: int, backend: Backend) -> "Profile":
+        distinct, codes = Vocabulary.learn(column, backend)
+        sizes = backend.xp.bincount(codes, minlength=distinct.size)[FIRST:]
+        n_present = int(sizes.sum())
+        return cls(column, distinct, n_present, 1 - int((sizes == 1).sum()) / max(n_present, 1), n_misfits)
+
+    @property
+    def has_repeats(self) -> bool:
+        return self.n_present - len(self.distinct) >= MIN_REPEATS
 
 
-def choose_treatment(column: Column, asked: str | None, backend: Backend) -> Treatment:
-    """`asked` is one of `KINDS`, or None to go by the values."""
-    profile = _profile(column, backend)
-    name, n_distinct, type = column.name, len(profile.distinct), column.type
-    plain = Treatment(name, "", n_distinct, 1 - profile.n_present / max(len(column), 1))
-    if type == EMPTY:
-        return plain._replace(kind="empty")
-    if asked is None and n_distinct == 1 and column.missing is None:
+def choose_treatment(profile: Profile, parsing: Parsing | None, asked: str | None, backend: Backend) -> Treatment:
+    """`asked` is one of `KINDS`, or None to go by the values. The target has no say yet."""
+    column, type, key = profile.column, profile.column.type, ColumnKey(profile.column.name)
+    plain = Treatment(column.name, asked or "", parsing, flags_gaps=column.missing is not None)
+    if type == EMPTY and asked in (None, "id"):
+        return Treatment(column.name, asked or "empty")
+    if asked is None and len(profile.distinct) == 1 and column.missing is None:
         return plain._replace(kind="constant")
+    if asked == "id":
+        return plain
     if asked == "category":
-        return plain._replace(kind="category", means=[ColumnKey(name)])
+        return plain._replace(means=[key], flags_gaps=False)
     if asked == "text":
         require_text(column)
-        return _as_text(plain, profile, is_forced=True)
-    if asked == "number" and type.kind != "number":
-        raise ColumnTypeError(f"kinds calls column {name!r} a number, but it holds {type}. Convert it first.")
+        return _as_text(plain, profile)
+    fitting = ("datetime",) if asked == "date" else ("number",)
+    if asked is not None and type != EMPTY and type.kind.split()[0] not in fitting:
+        raise ColumnTypeError(f"kinds calls column {column.name!r} a {asked}, but it holds {type}. Convert it first.")
+    number = plain._replace(is_number=True, has_slope=len(column) >= MIN_ROWS)
     if type.name == "datetime":
-        return _as_date(plain, profile, backend)
-    if type.name == "bool":
-        return plain._replace(kind="boolean", levels=[ColumnKey(name)] * (len(column) >= MIN_ROWS), is_number=True)
-    if type.kind == "number" and (column.indices is None or asked == "number"):
-        return _as_number(plain, profile, asked is None, backend)
-    return _as_text(plain, profile, is_forced=False)
+        return number._replace(kind="date", means=_date_parts(profile, backend))
+    if asked == "boolean" or (asked is None and type.name == "bool"):
+        return number._replace(kind="boolean", levels=[key] * number.has_slope)
+    if asked is not None or (type.kind == "number" and column.indices is None):
+        return plain._replace(kind="id") if asked is None and _is_row_number(profile) else _as_number(number, profile)
+    return _as_text(plain, profile)
 
 
-def _profile(column: Column, backend: Backend) -> _Profile:
-    distinct, codes = Vocabulary.learn(column, backend)
-    sizes = backend.xp.bincount(codes, minlength=distinct.size)[FIRST:]
-    n_present = int(sizes.sum())
-    return _Profile(column, distinct, n_present, 1 - int((sizes == 1).sum()) / max(n_present, 1))
+def _is_row_number(profile: Profile) -> bool:
+    if len(profile.distinct) < max(len(profile.column), MIN_ROWS_FOR_IDS) or profile.column.type.name == "decimal":
+        return False
+    values = profile.distinct.values
+    first = float(values.min())
+    return first in (0, 1) and float(values.max()) == first + len(values) - 1 and not bool((values % 1).any())
 
 
-def _as_number(plain: Treatment, profile: _Profile, may_be_code: bool, backend: Backend) -> Treatment:
-    name, n_rows, key = plain.column, profile.n_present, ColumnKey(plain.column)
-    number = plain._replace(kind="number", is_number=True)
-    values = to_floats(Column(name, profile.distinct.type, profile.distinct.values), backend)
-    is_whole = bool((backend.xp.isfinite(values) & (values == backend.xp.floor(values))).all())
-    if is_whole and may_be_code and n_rows >= MIN_ROWS_FOR_IDS and _can_only_be_codes(profile, values):
-        return _as_text(plain, profile, is_forced=False)
-    if len(profile.column) < MIN_ROWS:
+def _as_number(number: Treatment, profile: Profile) -> Treatment:
+    name, asked, key = number.column, number.kind, ColumnKey(number.column)
+    number = number._replace(kind=asked or "number", means=[key] * (asked == "number or code"))
+    if not number.has_slope:
         return number
-    if is_whole and len(profile.distinct) <= FINE_BINS:
-        return number._replace(levels=[key])
-    fine = [Bins(name, FINE_BINS)] * (n_rows >= MIN_ROWS_FOR_FINE_BINS and len(profile.distinct) > COARSE_BINS)
+    if len(profile.distinct) <= FINE_BINS:
+        return number._replace(levels=[key] * (not number.means))
+    fine = [Bins(name, FINE_BINS)] * (profile.n_present >= MIN_ROWS_FOR_FINE_BINS)
     number = number._replace(levels=[Bins(name, COARSE_BINS)], details=fine)
-    if not is_whole or not may_be_code:
-        return number
-    if n_rows >= ROWS_PER_CATEGORY * len(profile.distinct):
-        return number._replace(kind="number or code", means=[key])
-    return number._replace(details=[*fine, key]) if profile.repeated >= MIN_REPEATED else number
+    return number._replace(means=[key], is_tentative=True) if profile.has_repeats and not asked else number
 
 
-def _can_only_be_codes(profile: _Profile, values: Array) -> bool:
-    """Whole numbers too large for a float, or all distinct where, had they been measured, ten pairs would be equal."""
-    if profile.column.type.name != "float64" and float(abs(values).max()) > _EXACT:
-        return True
-    ordered = values.copy()
-    ordered.sort()
-    width = 2 * float(ordered[3 * len(values) // 4] - ordered[len(values) // 4])
-    return not profile.repeated and len(values) ** 2 / 2 >= 10 * width
-
-
-def _as_date(plain: Treatment, profile: _Profile, backend: Backend) -> Treatment:
-    moments = Column(plain.column, profile.distinct.type, profile.distinct.values)
-    counts = {}
+def _date_parts(profile: Profile, backend: Backend) -> list[Key]:
+    """Those that vary and repeat."""
+    moments, parts = Column(profile.column.name, profile.distinct.type, profile.distinct.values), list[Key]()
     for part in ("hour", "weekday", "day", "month", "year", "date"):
-        key = DatePart(plain.column, part)
-        counts[key] = len(Vocabulary.learn(key.categorise(moments, (), backend), backend)[0])
-    parts = [key for key, count in counts.items() if 1 < count <= profile.n_present / ROWS_PER_CATEGORY]
-    return plain._replace(kind="date", means=parts, is_number=True)
+        key = DatePart(moments.name, part)
+        n_values = len(Vocabulary.learn(key.categorise(moments, (), backend), backend)[0])
+        parts += [key] * (1 < n_values <= profile.n_present / ROWS_PER_DATE_PART)
+    return parts
 
 
-def _as_text(plain: Treatment, profile: _Profile, is_forced: bool) -> Treatment:
-    name, distinct = plain.column, profile.distinct
-    is_key = profile.repeated >= MIN_REPEATED or profile.n_present < MIN_ROWS_FOR_IDS
-    category = plain._replace(kind="category", means=[ColumnKey(name)]) if is_key else plain._replace(kind="id")
-    if distinct.type != TEXT or (len(distinct) <= MIN_TEXTS and not is_forced):
-        return category
+def _as_text(plain: Treatment, profile: Profile) -> Treatment:
+    name, distinct, is_asked = plain.column, profile.distinct, bool(plain.kind)
+    if profile.repeated >= MIN_REPEATED or profile.n_present < MIN_ROWS_FOR_IDS:
+        fallback = plain = plain._replace(kind="category", means=[ColumnKey(name)], flags_gaps=False)
+    else:
+        fallback = plain._replace(kind="id", means=[ColumnKey(name)] * profile.has_repeats)
+        fallback = fallback._replace(is_tentative=profile.has_repeats)
+    if not is_asked and (distinct.type != TEXT or len(distinct) <= MIN_TEXTS):
+        return fallback
     # Rows, unlike codes, have the same order on every backend.
     rows = np.arange(0, len(profile.column), max(1, len(profile.column) // (10 * _N_SAMPLED_TEXTS)))
     sample = distinct.values if len(distinct) <= _N_SAMPLED_TEXTS else profile.column.take(rows).decoded().values
-    texts, words = to_host(sample).unique().to_pylist(), Words(name)
+    texts, words = to_host(sample).unique().to_pylist() if len(distinct) else [""], Words(name)
     # Words with digits are not counted, or "user-123" and a UUID would pass for text.
-    n_words = sum(word.replace("_", "").isalpha() for text in texts for word in words.split(text))
+    n_words = sum(not re.search(r"\d", word) for text in texts for word in words.split(text))
     n_words += sum(len(_UNSPACED.findall(text)) for text in texts) // 3
-    if n_words <= MIN_WORDS * len(texts) and not is_forced:
-        return category
+    if n_words <= MIN_WORDS * len(texts) and not is_asked:
+        return fallback
     length = sum(map(len, texts)) / len(texts)
     is_short = length <= MAX_LETTERS and length * len(distinct) <= MAX_LETTERS_IN_ALL
-    return category._replace(kind="text", words=[words, Words(name, "pairs"), *[Words(name, "letters")] * is_short])
+    return plain._replace(kind="text", words=[words, *[Words(name, "letters")] * is_short])
+
+
+def confirm(treatment: Treatment, batch: Batch) -> Treatment:
+    """A number or an id is a code if rows with one value are more alike in the target than rows of adjacent values."""
+    if not treatment.is_tentative:
+        return treatment
+    (vocabulary, codes), treatment = batch.coded[treatment.means[0]], treatment._replace(is_tentative=False)
+    order, xp = vocabulary.sorted_positions() + FIRST, batch.backend.xp
+    for values, weights, n_classes in (target.response for target in batch.targets):
+        rows = codes >= FIRST if weights is None else (codes >= FIRST) & (weights > 0)
+        own_codes, values = codes[rows], values[rows]
+        if not len(values):
+            continue
+        commonest = np.argsort(-to_host(xp.bincount(values)), kind="stable")[:3].tolist() if n_classes else []
+        for column in [values == label for label in commonest] or [values]:
+            if _z_of_values(own_codes, order, column.astype("float64"), batch.backend) > MIN_Z:
+                kind = "number or code" if treatment.is_number else "category"
+                return treatment._replace(kind=kind, flags_gaps=treatment.flags_gaps and treatment.is_number)
+    return treatment._replace(means=())
+
+
+def _z_of_values(codes: Array, order: Array, target: Array, backend: Backend) -> float:
+    """An F-test of each value's mean against that of its two neighbours in `order`, so that a trend does not count."""
+    target = target - target.mean()
+    target = (target / (float(target.std()) or 1.0)).clip(-4, 4)  # Heavy tails would drown the rest.
+    moments = [backend.xp.bincount(codes, target**power, len(order) + FIRST) for power in (0, 1, 2)]
+    counts, sums, squares = to_host(backend.xp.stack(moments))[:, order]
+    counts, sums, squares = (part[counts > 0] for part in (counts, sums, squares))
+    means, is_repeated, n_repeats = sums / counts, counts[1:-1] > 1, (counts - 1).sum()
+    if n_repeats < MIN_REPEATS or not is_repeated.any() or not squares.any():
+        return 0.0
+    bends = means[1:-1] - (means[:-2] + means[2:]) / 2
+    between = (bends**2 / (1 / counts[1:-1] + (1 / counts[:-2] + 1 / counts[2:]) / 4))[is_repeated].mean()
+    within, variance = (squares - sums * means).sum() / n_repeats, squares.sum() / counts.sum()
+    ratio = min((between + 0.01 * variance) / (within + 0.01 * variance), 20)
+    kurtosis = max(float((target**4).mean()) / variance**2 - 3, 0)
+    return float(np.log(ratio) / np.sqrt((2 + 2 * kurtosis) / n_repeats + 4 / is_repeated.sum()))
 
 
 def describe(
     treatments: Sequence[Treatment],
-    parsings: Mapping[Hashable, str],
-    flagged: Collection[Hashable],
-    schema: Schema,
+    profiles: Mapping[Hashable, Profile],
+    crosses: Sequence[Key],
+    labels: Mapping[Hashable, str],
     has_joint: bool,
 ) -> dict[str, list[Any]]:
-    """The columns of a table with a row for each treatment."""
-    crosses = [key for key in schema.keys if isinstance(key, Cross)]
+    """The columns of `plan_`. A column that is dropped unread has no profile."""
+    crossed = list(map(columns_of, crosses))
+    rows = []
+    for treatment in treatments:
+        name, profile = treatment.column, profiles.get(treatment.column)
+        partners = dict.fromkeys(other for group in crossed if name in group for other in group if other != name)
+        own = [
+            (rank, cross.resolved(labels.__getitem__)) for rank, cross in enumerate(crosses) if crossed[rank][0] == name
+        ]
+        rows.append(
+            {
+                "column": labels[name],
+                "kind": treatment.kind,
+                "distinct": profile and len(profile.distinct),
+                "missing": profile and 1 - profile.n_present / len(profile.column),
+                "misfits": profile and profile.n_misfits,
+                "treatment": _in_words(treatment, has_joint),
+                "crossed_with": ", ".join(labels[other] for other in partners),
+                "recipe": json.dumps(to_json([list(_renamed(treatment, labels.__getitem__)), own])),
+            }
+        )
+    return {name: [row[name] for row in rows] for name in rows[0]}
 
-    def in_words(treatment: Treatment) -> str:
-        steps = []
-        if treatment.is_number:
-            steps.append("kept as seconds since 1970" if treatment.kind == "date" else "kept")
-            steps += ["gaps filled with the median and flagged"] * bool(treatment.missing)
-        if treatment.column in flagged:
-            steps.append("one-hot")
-        elif treatment.means:
-            steps.append(f"mean and count by {_listed(treatment.means)}")
-        keys = [*treatment.means, *treatment.levels, *treatment.details, *treatment.words]
-        if keys and has_joint:
-            steps.append(f"joint model by {_listed(keys)}")
-        if steps and treatment.column in parsings:
-            steps.insert(0, f"read as {parsings[treatment.column]}")
-        return "; ".join(steps) or "dropped"
 
-    def partners(name: Hashable) -> str:
-        groups = [[part.column for part in cross.parts if isinstance(part, SingleKey)] for cross in crosses]
-        others = dict.fromkeys(other for group in groups if name in group for other in group if other != name)
-        return ", ".join(schema.labels[other] for other in others)
+def read_plan(plan: Any, labels: Mapping[Hashable, str]) -> tuple[list[Treatment], dict[Hashable, str], list[Key]]:
+    """The treatments in an earlier `plan_`, the kinds that were edited in it since, and its crosses."""
+    try:
+        table = read_frame(plan)
+        kinds, recipes = (to_python(TEXT, table.column(name).decoded().values) for name in ("kind", "recipe"))
+        entries = [from_json(json.loads(recipe)) for recipe in recipes]
+        saved = [Treatment(name, kind, how and Parsing(*how), *rest) for (name, kind, how, *rest), _ in entries]
+    except (TypeError, ValueError, LookupError) as error:
+        raise ValueError(
+            f"plan must be the plan_ of a TableEncoder, with its 'kind' and 'recipe' columns, got {quote(plan)}. "
+            "An encoder from before plan= has no recipes: fit it once more."
+        ) from error
+    names: dict[Hashable, Hashable] = {label: name for name, label in labels.items()}
+    if absent := [one.column for one in saved if one.column not in names and (one.keys or one.is_read_directly)]:
+        raise ValueError(
+            f"X lacks the columns {quote(absent)}, which the plan uses. Add them, or drop their rows of it."
+        )
+    present = [(one, kind) for one, kind in zip(saved, kinds, strict=True) if one.column in names]
+    edited = {names[one.column]: kind for one, kind in present if kind != one.kind}
+    listed = {one.column for one, _ in present}
+    crosses = [cross for _, cross in sorted(entry for _, own in entries for entry in own)]
+    crosses = [cross for cross in crosses if listed.issuperset(columns_of(cross))]
+    treatments = [_renamed(one, names.__getitem__) for one, _ in present]
+    return treatments, edited, [cross.resolved(names.__getitem__) for cross in crosses]
 
-    return {
-        "column": [schema.labels[treatment.column] for treatment in treatments],
-        "kind": [treatment.kind for treatment in treatments],
-        "distinct": [treatment.n_distinct for treatment in treatments],
-        "missing": [treatment.missing for treatment in treatments],
-        "treatment": list(map(in_words, treatments)),
-        "crossed_with": [partners(treatment.column) for treatment in treatments],
-    }
+
+def columns_of(cross: Key) -> list[Hashable]:
+    return [leaf.column for leaf in cross.leaves if isinstance(leaf, SingleKey)]
+
+
+def _renamed(treatment: Treatment, rename: Callable[[Any], Hashable]) -> Treatment:
+    fields = ("means", "levels", "details", "words")
+    keys: dict[str, Any] = {field: [key.resolved(rename) for key in getattr(treatment, field)] for field in fields}
+    return treatment._replace(column=rename(treatment.column), **keys)
+
+
+def _in_words(treatment: Treatment, has_joint: bool) -> str:
+    steps = []
+    if treatment.is_number:
+        steps.append("kept as seconds" if treatment.kind == "date" else "kept")
+    if treatment.flags_gaps:
+        steps.append("gaps filled with the median and flagged" if treatment.is_number else "gaps flagged")
+    if treatment.means:
+        steps.append("one-hot" if treatment.one_hot else f"mean and count by {_listed(treatment.means)}")
+    if has_joint and (keys := [*treatment.keys, *treatment.words]):
+        steps.append(f"joint model by {_listed(keys)}")
+    if steps and treatment.parsing and (treatment.parsing.from_text or treatment.parsing.kind == "seconds"):
+        steps.insert(0, f"read as {'trimmed ' * (treatment.parsing.kind == 'text')}{treatment.parsing}")
+    return "; ".join(steps) or "dropped"
 
 
 def _listed(keys: Sequence[Key]) -> str:
-    return ", ".join(map(_name, keys))
+    def name(key: Key) -> str:
+        if isinstance(key, Bins):
+            return f"{key.bins} bins"
+        return key.part if isinstance(key, DatePart) else key.unit if isinstance(key, Words) else "value"
 
-
-def _name(key: Key) -> str:
-    if isinstance(key, Bins):
-        return f"{key.bins} bins"
-    return key.part if isinstance(key, DatePart) else key.unit if isinstance(key, Words) else "value"
+    return ", ".join(map(name, keys))

@@ -118,7 +118,7 @@ def test_doubtful_keys_are_warned_of(encoder):
     X, y = make_messy(200)
     encoder.fit(X, y)
     with pytest.warns(DataWarning, match="'city'"):
-        encoder.transform(X.assign(city=X["city"].str.upper()))
+        encoder.transform(X.assign(city=X["city"].str.replace(" ", "  ")))
 
 
 @each_encoder
@@ -129,12 +129,17 @@ def test_batches_dask_and_exports_are_refused_with_the_remedy(encoder):
     partitions = dd.from_pandas(X.assign(y=y), 2)
     with pytest.raises(TypeError, match=r"Dask.*sample.*TargetEncoder"):
         encoder.fit_transform(partitions, "y")
-    with pytest.raises(TypeError, match="map_partitions"):
-        encoder.fit(X, y).transform(partitions)
     for method in ("partial_fit", "merge", "to_sql", "to_onnx"):
         assert not hasattr(encoder, method)
         with pytest.raises(NotImplementedError, match=f"no {method}.*TargetEncoder"):
             getattr(encoder, method)(X, y)
+
+
+@each_encoder
+def test_transform_takes_a_dask_frame(encoder):
+    X, y = make_messy(160)
+    encoder.fit(X[:120], y[:120])
+    pd.testing.assert_frame_equal(encoder.transform(dd.from_pandas(X[120:], 3)).compute(), encoder.transform(X[120:]))
 
 
 @each_encoder

@@ -6,10 +6,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.model_selection import GroupKFold, KFold, LeaveOneOut
 
-from gpu_mte import Bins, ColumnTypeError, DatePart, Expanding, JointEncoder, TargetEncoder, Within, Words
+from gpu_mte import Bins, ColumnTypeError, DatePart, Expanding, JointEncoder, TargetEncoder, Within, Words, load
+from gpu_mte.storage.container import read_container, write_container
 
 WORDS = np.array(["red", "big", "old", "wet", "fox", "hen", "cow", "élan"])
 
@@ -206,6 +207,46 @@ def test_it_warns_if_it_has_not_converged():
 )
 def test_units_of_text(unit, expected):
     assert (Words("t", unit).split("AB, É1-ab!"), Words("t", unit).split(" ?")) == (expected, [])
+
+
+def test_words_keep_their_combining_marks():
+    assert Words("t").split("किताब, कातिब! Re\u0301sume\u0301 résumé") == ["किताब", "कातिब", "résumé"]
+
+
+def test_a_model_of_format_2_splits_words_as_it_did(tmp_path):
+    path, X = tmp_path / "encoder.mte", pd.DataFrame({"t": ["क", "ब"] * 10})
+    encoder = JointEncoder([Words("t")]).fit(X, [1.0, 5.0] * 10)
+    encoder.save(path)
+    header, arrays = read_container(path)
+    del header["model"]["keeps_marks"]
+    write_container(path, header, arrays)
+    assert (
+        load(path).transform_one({"t": "कि"}) == encoder.transform_one({"t": "क"}) != encoder.transform_one({"t": "कि"})
+    )
+
+
+def test_only_the_commonest_words_get_an_effect(monkeypatch):
+    X = pd.DataFrame({"t": ["often"] * 4 + ["thrice"] * 3 + ["twice", "twice", "once", None, None]})
+
+    def known():
+        encoder = JointEncoder([Words("t")], smooth=1).fit(X, np.arange(12.0) ** 2)
+        unseen = encoder.transform_one({"t": "never"})
+        return [word for word in X["t"].dropna().unique() if encoder.transform_one({"t": word}) != unseen]
+
+    assert known() == ["often", "thrice", "twice"]
+    monkeypatch.setattr("gpu_mte.encoding.keys.words.MAX_WORDS", 2)
+    assert known() == ["often", "thrice"]
+
+
+def test_a_small_difference_of_large_numbers_is_learned(backend):
+    rng = np.random.default_rng(0)
+    start, length = rng.random(400) * 3e7, rng.random(400) * 3600
+    X = pd.DataFrame({"k": rng.integers(0, 5, 400), "start": start, "end": start + length, "twin": start})
+    y = length + rng.normal(0, 180, 400)
+    encoder = JointEncoder(["k"], numeric=["start", "end", "twin"], backend=backend)
+    least_squares = LinearRegression().fit(np.c_[start / 1e4, length], y).predict(np.c_[start / 1e4, length])
+    assert_allclose(encoder.fit_transform(X, y)["joint"], least_squares, atol=60)
+    assert_allclose(encoder.transform(X)["joint"], least_squares, atol=30)
 
 
 @pytest.mark.parametrize(

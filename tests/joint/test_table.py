@@ -9,7 +9,7 @@ from sklearn.metrics import r2_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from gpu_mte import ColumnTypeError, Expanding, TableEncoder, TargetEncoder, load
+from gpu_mte import ColumnTypeError, DataWarning, Expanding, TableEncoder, TargetEncoder, load
 from tests.joint.messy import make_messy
 
 
@@ -41,8 +41,8 @@ def test_the_plan_says_what_each_column_is(fitted):
         "note": "text",
     }
     assert list(plan.index[plan["treatment"] == "dropped"]) == ["row", "uuid", "same", "nothing"]
-    assert plan.loc["note", "treatment"] == "joint model by words, pairs, letters"
-    assert plan.loc["stamp", "treatment"].startswith("read as datetimes; kept as seconds since 1970; mean and count")
+    assert plan.loc["note", "treatment"] == "joint model by words, letters"
+    assert plan.loc["stamp", "treatment"].startswith("read as datetimes; kept as seconds; mean and count")
     assert (plan.loc["city", "distinct"], plan.loc["city", "crossed_with"]) == (X["city"].nunique(), "rooms")
     assert_allclose(plan["missing"], X.isna().mean())
 
@@ -82,7 +82,7 @@ def test_new_rows_may_be_messier_than_the_training_rows(fitted):
     assert np.isfinite(encoder.transform(blank).to_numpy()).all()
     parsed = X.assign(stamp=pd.to_datetime(X["stamp"]), amount=X["amount"].astype(float))
     assert_allclose(encoder.transform(parsed), encoder.transform(X))
-    with pytest.raises(ColumnTypeError, match=r"'stamp' held datetimes as text.*soon"):
+    with pytest.raises(ColumnTypeError, match=r"'stamp' held datetimes in training.*soon"):
         encoder.transform(X.assign(stamp="soon"))
     with pytest.raises(ColumnTypeError, match="'price'"):
         encoder.transform(X.assign(price=X["at"]))
@@ -125,6 +125,7 @@ def test_classes_get_log_odds_and_few_categories_are_one_hot():
 
 def test_expanding_leaves_the_joint_column_out():
     X, y = make_messy(300)
+    X = X.drop(columns="note")
     encoder, time = TableEncoder(cv=Expanding(), prior=1), np.arange(300)
     features = encoder.fit_transform(X, y, time=time)
     expected = TargetEncoder(["city"], cv=Expanding(), prior=1, stats=["mean", "count"]).fit_transform(X, y, time=time)
@@ -132,6 +133,27 @@ def test_expanding_leaves_the_joint_column_out():
     assert "joint" not in features
     assert list(encoder.transform(X)) == list(features)
     assert not encoder.plan_["treatment"].str.contains("joint").any()
+
+
+def test_in_time_the_first_means_of_amounts_are_filled_and_flagged():
+    X, y = pd.DataFrame({"shop": np.resize(list("abcd"), 60), "day": np.arange(60) // 3 + 5}), np.arange(60.0) + 100
+    encoder = TableEncoder(cv=Expanding(time="day"), crosses=None)
+    features = encoder.fit_transform(X, y)
+    expected = TargetEncoder(["shop"], cv=Expanding(time="day")).fit_transform(X, y)["shop"]
+    assert_array_equal(features["mean_missing"], np.arange(60) < 3)
+    assert_allclose(features["shop_mean"], expected.fillna(0))
+    assert encoder.transform_one({"shop": "a", "day": 30})["mean_missing"] == 0
+
+
+def test_in_time_free_text_is_not_dropped_in_silence():
+    X, y = make_messy(100)
+    with pytest.warns(DataWarning, match="'note' is free text"):
+        TableEncoder(cv=Expanding()).fit(X[["city", "note"]], y, time=np.arange(100))
+
+
+def test_too_many_folds_are_refused():
+    with pytest.raises(ValueError, match=r"10,000 folds.*limit is 1,000"):
+        TableEncoder(cv=10_000).fit_transform(np.arange(20_000) % 7, np.arange(20_000.0))
 
 
 def test_under_a_named_time_new_rows_are_encoded_as_of_theirs(tmp_path):
@@ -174,19 +196,6 @@ def test_kinds_overrule_the_plan():
 def test_bad_kinds(kinds, message):
     with pytest.raises(ValueError, match=message):
         TableEncoder(kinds=kinds).fit(*make_messy(60))
-
-
-def test_whole_numbers_are_ids_only_if_chance_would_have_repeated_them():
-    rng = np.random.default_rng(0)
-    X = pd.DataFrame(
-        {
-            "sampled ids": 10**6 + rng.choice(5000, 400, replace=False),
-            "populations": rng.choice(10**8, 400, replace=False),
-            "hashes": rng.integers(2**60, 2**62, 400),
-            "repeated hashes": rng.choice(rng.integers(2**60, 2**62, 50), 400),
-        }
-    )
-    assert list(TableEncoder().fit(X, rng.random(400)).plan_["kind"]) == ["id", "number", "id", "category"]
 
 
 def test_a_table_with_nothing_to_encode_is_refused():

@@ -1,8 +1,10 @@
 """The words of a text. A row has several, so only a joint model can use them."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import FIRST, Backend
+from gpu_mte.backends import FIRST, UNKNOWN, Backend
 from gpu_mte.data.column import EMPTY, TEXT, Column
 from gpu_mte.data.frames import read_column
 from gpu_mte.data.vocabulary import Vocabulary
@@ -19,6 +21,15 @@ from gpu_mte.errors import ColumnTypeError
 
 _TEXTS_AT_ONCE = 2**10  # As Python objects, words take ten times the memory that they take in Arrow.
 _WORD = re.compile(r"\w+")
+MAX_WORDS = 30_000
+NO_WORDS = Vocabulary(EMPTY, np.empty(0, dtype="int64"))
+
+
+@cache
+def _word_with_marks() -> re.Pattern[str]:
+    """Python's `\\w` leaves out combining marks, which in many scripts are the vowels."""
+    marks = "".join(mark for mark in map(chr, range(0x300, 0x1F000)) if unicodedata.category(mark).startswith("M"))
+    return re.compile(rf"\w[\w{marks}]*")
 
 
 def _letter_triples(words: list[str]) -> list[str]:
@@ -49,7 +60,8 @@ class Words(SingleKey):
     Parameters
     ----------
     column : name or position
-        A column of text. A word is a run of letters, digits and underscores. A missing text has none.
+        A column of text. A word is a run of letters, their marks, digits and underscores. A missing text has none.
+        Words that are in two rows or more get an effect, and of those at most the 30,000 commonest.
     unit : "words", "pairs" or "letters", default "words"
         "pairs" takes two neighbouring words for one, and "letters" three neighbouring letters, which
         ties a word to its misspellings and endings.
@@ -68,30 +80,39 @@ class Words(SingleKey):
         if not isinstance(self.unit, str) or self.unit not in _UNITS:
             raise ValueError(f"The unit of Words({self.column!r}) must be one of {list(_UNITS)}, got {self.unit!r}.")
 
-    def split(self, text: str) -> list[str]:
-        return list(dict.fromkeys(_UNITS[self.unit](_WORD.findall(text.lower()))))
+    def split(self, text: str, keeps_marks: bool = True) -> list[str]:
+        """Models in files of format 2 were fitted without `keeps_marks`."""
+        if keeps_marks and not text.isascii():
+            words = _word_with_marks().findall(unicodedata.normalize("NFC", text.lower()))
+        else:
+            words = _WORD.findall(text.lower())
+        return list(dict.fromkeys(_UNITS[self.unit](words)))
 
-    def split_value(self, value: Any) -> list[str]:
+    def split_value(self, value: Any, keeps_marks: bool) -> list[str]:
         """`split` for one cell, which may be missing."""
         if isinstance(value, str):
-            return self.split(value)
+            return self.split(value, keeps_marks)
         require_text(read_column([value], self.column))
         return []
 
-    def bag(self, column: Column, known: Vocabulary | None, backend: Backend) -> tuple[Array, int, Bag]:
+    def bag(
+        self, column: Column, known: Vocabulary | None, backend: Backend, keeps_marks: bool = True
+    ) -> tuple[Array, int, Bag]:
         """Each row's code, the number of codes, and their words. The words' vocabulary is learned unless `known`."""
         require_text(column)
         distinct, codes = Vocabulary.learn(column, backend)
         texts, chunks, counts = to_host(distinct.values), [], list[int]()
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            split = list(map(self.split, texts[start : start + _TEXTS_AT_ONCE].to_pylist()))
+            split = [self.split(text, keeps_marks) for text in texts[start : start + _TEXTS_AT_ONCE].to_pylist()]
             chunks.append(pa.array(list(chain.from_iterable(split)), pa.large_string()))
             counts += map(len, split)
         words = read_column(pa.chunked_array(chunks, pa.large_string()), self.column)
-        known, word_codes = Vocabulary.learn(words, backend) if known is None else (known, known.find(words, backend))
-        owners = np.arange(FIRST, distinct.size, dtype="int32").repeat(counts)
-        shares = (np.maximum(counts, 1) ** -0.5).repeat(counts)
-        return codes, distinct.size, Bag(backend.asarray(owners), word_codes, backend.asarray(shares), known)
+        owners = backend.asarray(np.arange(FIRST, distinct.size, dtype="int32").repeat(counts))
+        if known is None:
+            known = _common_words(words, backend.xp.bincount(codes, minlength=distinct.size)[owners], backend)
+        word_codes, shares = known.find(words, backend), backend.asarray((np.maximum(counts, 1) ** -0.5).repeat(counts))
+        is_known = word_codes != UNKNOWN
+        return codes, distinct.size, Bag(owners[is_known], word_codes[is_known], shares[is_known], known)
 
     def label(self, labels: Mapping[Hashable, str]) -> str:
         return f"{labels[self.column]}_{self.unit}"
@@ -101,6 +122,14 @@ class Words(SingleKey):
             f"Words({self.column!r}) gives a row several categories, so it has no mean and cannot be crossed. "
             "List it in the columns of a JointEncoder, or use TableEncoder."
         )
+
+
+def _common_words(words: Column, n_rows: Array, backend: Backend) -> Vocabulary:
+    """`n_rows` is the number of rows that each entry of `words` stands for."""
+    seen, codes = Vocabulary.learn(words, backend)
+    uses = to_host(backend.xp.bincount(codes, n_rows, seen.size))[FIRST:] if len(seen) else np.zeros(0)
+    kept = np.flatnonzero(uses > (np.sort(uses)[-MAX_WORDS - 1] if len(uses) > MAX_WORDS else 1))
+    return Vocabulary(TEXT, to_host(seen.values).take(kept)) if len(kept) else NO_WORDS
 
 
 def require_text(column: Column) -> None:
