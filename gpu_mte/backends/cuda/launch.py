@@ -101,9 +101,6 @@ def _count_processors(device: int) -> int:
 
 @cache
 def _kernel(file: str, kernel: str, item: str) -> Any:
-    return _module(file, item).get_function(kernel)
-
-
-@cache
-def _module(file: str, item: str) -> Any:
-    return cupy.RawModule(code=source(file, item))
+    """The file's other kernels become unused functions, so that a job compiles only what it launches."""
+    code = re.sub(rf"^KERNEL (?!{kernel}\()", "__device__ inline void ", source(file, item), flags=re.MULTILINE)
+    return cupy.RawModule(code=code).get_function(kernel)
