@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import io
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -20,8 +20,9 @@ from sklearn.exceptions import NotFittedError
 from gpu_mte.arrays import is_instance, to_host
 from gpu_mte.backends import Backend, select_backend
 from gpu_mte.data.frames import Frame, convert_output
+from gpu_mte.encoding.leaks import FEWEST_ROWS_REFUSED, MOST_OWN_SHARE, TrainingRows
 from gpu_mte.encoding.time_settings import Expanding
-from gpu_mte.errors import BackendUnavailableError, quote, warn
+from gpu_mte.errors import BackendUnavailableError, LeakError, quote, warn
 from gpu_mte.runtimes import require_extra
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.storage import Saved, encoder_contents, read_encoder
@@ -67,6 +68,8 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
     _learned: Fitted
     _learned_attributes: ClassVar[tuple[str, ...]] = ("_learned",)
     """Those that `_restore` sets."""
+    _training_rows: TrainingRows | None = None
+    """Of the last `fit` or `partial_fit`, so that `transform` can refuse them. They are never stored."""
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_learned")
@@ -231,6 +234,12 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
 
         return partial(convert, self._fitted)
 
+    def _params(self) -> dict[str, Any]:
+        """The parameters for a fit. An iterator of crosses becomes a list, since a second fit would find it empty."""
+        if isinstance(crosses := getattr(self, "crosses", None), Iterator):
+            vars(self)["crosses"] = list(crosses)
+        return dict(self.get_params(deep=False))
+
     def _params_to_save(self) -> dict[str, Any]:
         return dict(self.get_params(deep=False))
 
@@ -277,6 +286,28 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
                 )
         return output
 
+    def _remember_rows(self, X: TableLike, frame: Frame | None) -> None:
+        """After `fit` or `partial_fit` has learned from X. `frame` is None where X was not read into memory."""
+        schema, settings = self._fitted.schema, self._fitted.settings
+        n_rows = (self._fitted.state.n_rows or 0) if frame is None else frame.n_rows
+        is_meant = getattr(self, "cv", 0) is None or settings.smooth == 0 or not settings.reads_target
+        is_guarded = n_rows >= FEWEST_ROWS_REFUSED and not is_meant
+        self._training_rows = TrainingRows.of(X, frame, schema) if is_guarded else None
+
+    def _refuse_training_rows(self, X: TableLike, frame: Frame | None) -> None:
+        fitted, rows = self._fitted, self._training_rows
+        if rows is None or not rows.are(X, frame, fitted.schema):
+            return
+        backend = Backend() if frame is None else self._backend_for(frame)
+        for key in fitted.schema.keys:
+            if (share := fitted.own_target_share(key, backend)) >= MOST_OWN_SHARE:
+                raise LeakError(
+                    f"These are the rows that were just fitted, so transform would leak their targets: in "
+                    f"{quote(key.given)}, a row's own makes up {share:.0%} of its value. Encode training rows with "
+                    "fit_transform, or in batches with fold_ids. For plain in-sample means, set cv=None."
+                )
+        self._training_rows = None  # They are harmless, so later calls need not look.
+
     def _backend_for(self, frame: Frame) -> Backend:
         return select_backend(self.backend, frame.place, frame.n_rows * len(frame.names), self.n_jobs)
 
@@ -289,6 +320,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         """What is learned goes as the bytes of the saved file, so skops needs to trust none of its classes."""
         state = dict(super().__getstate__())
+        state.pop("_training_rows", None)
         if not self.__sklearn_is_fitted__():
             return state
         try:

@@ -15,14 +15,14 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from gpu_mte.arrays import is_dask
 from gpu_mte.backends import select_backend
 from gpu_mte.base import BaseEncoder
-from gpu_mte.data.frames import read_frame, table_in
+from gpu_mte.data.frames import Frame, read_frame, table_in
 from gpu_mte.encoding import training
 from gpu_mte.encoding.as_of import require_servable
 from gpu_mte.encoding.batch import Batch, Plan, read_inputs, settle_names
 from gpu_mte.encoding.merging import merge_settled, require_mergeable, settle
 from gpu_mte.encoding.naming import output_names, with_kept_columns
 from gpu_mte.encoding.pruning import compacted, prune
-from gpu_mte.encoding.schema import resolve_columns, resolve_crosses, wants_search
+from gpu_mte.encoding.schema import resolve_columns, resolve_keys, wants_search
 from gpu_mte.encoding.schemes import choose_scheme
 from gpu_mte.encoding.settings import check_min_count, check_parameters
 from gpu_mte.encoding.state import State
@@ -30,7 +30,7 @@ from gpu_mte.encoding.targets import fixed_priors, warn_of_doubtful_targets
 from gpu_mte.errors import quote
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.runtimes.describe import describe_keys
-from gpu_mte.runtimes.fitted import Fitted, warn_of_measurements
+from gpu_mte.runtimes.fitted import Fitted, warn_of_training_rows
 from gpu_mte.sharing import lock_of
 from gpu_mte.storage.parameters import listed_categories
 from gpu_mte.storage.state import saved_bytes
@@ -53,14 +53,14 @@ class TargetEncoder(BaseEncoder):
         Combinations to encode as well. "auto" keeps the pairs and triples that add out-of-fold signal.
     stats : str or list of str, default "mean"
         From "mean", "count", "frequency", "std", "var", "min", "max", "logit", "median" and quantiles such as
-        "q0.9"; and with time, "recent_count" and "since_last".
+        "q0.9"; and with time, "recent_count" and "since_last". Counts are of other rows, and ignore weights.
     smooth : float, "auto" or "bayes", default "bayes"
         How many rows' worth of the prior each category gets. "bayes" estimates one strength for each
         key and target column by maximum likelihood; "auto" is scikit-learn's rule.
     prior : float or list of float, optional
         What small categories shrink to. None is the mean of the rows that may be used.
-    cv : int, splitter, (train, test) pairs or Expanding, default 5
-        Which rows each training row is encoded from.
+    cv : int, splitter, (train, test) pairs, Expanding or None, default 5
+        Which rows each training row is encoded from. None is all rows, itself included: plain mean encoding.
     shuffle : bool, default True
         With False, a fold count gives contiguous blocks and `Expanding` takes row order for time.
     random_state : int, NumPy generator or None, default 0
@@ -90,6 +90,9 @@ class TargetEncoder(BaseEncoder):
         A category with fewer usable rows is unknown, in training as in serving.
     names : "safe" or a callable, optional
         "safe" gives the features distinct names of letters, digits and `_`. A callable makes each from its default.
+    copies : "auto" or "keep", default "auto"
+        "auto" finds rows that were copied with their target, as by oversampling, keeps them in one fold and counts
+        them once. "keep" takes every row for an observation of its own.
 
     Examples
     --------
@@ -121,6 +124,7 @@ class TargetEncoder(BaseEncoder):
         verbose: bool = False,
         min_count: float | None = None,
         names: Names = None,
+        copies: str = "auto",
     ) -> None:
         self.columns = columns
         self.crosses = crosses
@@ -142,6 +146,7 @@ class TargetEncoder(BaseEncoder):
         self.verbose = verbose
         self.min_count = min_count
         self.names = names
+        self.copies = copies
 
     def fit(
         self,
@@ -155,9 +160,10 @@ class TargetEncoder(BaseEncoder):
     ) -> Self:
         """Learn from all rows, for `transform` on other rows. The arguments are those of `fit_transform`."""
         arguments = {"y": y, "sample_weight": sample_weight, "groups": groups, "fold_ids": fold_ids, "time": time}
-        fitted = self._learn(X, arguments)
+        fitted, frame = self._learn(X, arguments)
         fixed_priors(fitted.settings, fitted.targets)  # Refuses a prior that does not suit the classes.
         self._start_from(fitted)
+        self._remember_rows(X, frame)
         return self
 
     def fit_transform(
@@ -176,9 +182,10 @@ class TargetEncoder(BaseEncoder):
         ----------
         X : frame, Series, array or list, shape (rows, columns) or (rows,)
         y : shape (rows,) or (rows, targets)
-            A row whose target is missing is left out of the sums, and is still encoded.
+            A row whose target is missing is left out of the sums, and is encoded from all labelled rows.
+            Counts need no y.
         sample_weight : shape (rows,), optional
-            A weight of w counts as w rows.
+            A whole weight counts as that many rows. Under "bayes", any others are relative.
         groups : shape (rows,), optional
             Rows with one label stay in one fold.
         fold_ids : shape (rows,), optional
@@ -196,7 +203,7 @@ class TargetEncoder(BaseEncoder):
         if is_dask(X):
             from gpu_mte.distributed import cross_fit_partitions
 
-            fitted, encoded = cross_fit_partitions(self.get_params(deep=False), X, arguments)
+            fitted, encoded = cross_fit_partitions(self._params(), X, arguments)
         else:
             with self._first_batch(X, arguments) as batch:
                 # Split: decide which rows each row may use.
@@ -210,20 +217,21 @@ class TargetEncoder(BaseEncoder):
         return self._as_configured(encoded)
 
     def transform(self, X: TableLike) -> Table:
-        """Encode new rows from all training rows. On the training rows themselves this leaks the target.
+        """Encode new rows from all training rows. The rows that `fit` was just given raise a `LeakError`.
 
         A Dask frame or a Polars `LazyFrame` gives one of its kind, and nothing is read until that is computed.
         Under `Expanding(time=...)`, each row gets what was known at its own time.
         """
         fitted = self._fitted
-        if self._stays_lazy(X):
-            return self._transform_lazily(X)
+        frame = None if is_dask(X) or self._stays_lazy(X) else read_frame(X)
+        self._refuse_training_rows(X, frame)
+        if frame is not None:
+            return self._as_configured(fitted.transform(frame, self._backend_for(frame)))
         if is_dask(X):
             from gpu_mte.distributed import transform_partitions
 
             return self._as_configured(transform_partitions(fitted, X, self.backend))
-        frame = read_frame(X)
-        return self._as_configured(fitted.transform(frame, self._backend_for(frame)))
+        return self._transform_lazily(X)
 
     def partial_fit(
         self,
@@ -235,7 +243,7 @@ class TargetEncoder(BaseEncoder):
     ) -> Self:
         """Add a batch of rows. The result equals one `fit` on all batches so far. Calls from threads take turns."""
         with lock_of(self):
-            self._add_batch(X, {"y": y, "sample_weight": sample_weight, "time": time})
+            self._remember_rows(X, self._add_batch(X, {"y": y, "sample_weight": sample_weight, "time": time}))
         return self
 
     def merge(self, other: TargetEncoder) -> Self:
@@ -325,12 +333,13 @@ class TargetEncoder(BaseEncoder):
         return with_kept_columns(names, fitted.schema, labels)
 
     def _start_from(self, fitted: Fitted) -> None:
-        warn_of_measurements(fitted.state)
+        warn_of_training_rows(fitted.state)
         fitted.categories = self.categories
-        self._learned = fitted
+        self._learned, self._training_rows = fitted, None
 
-    def _add_batch(self, X: TableLike, arguments: dict[str, Any]) -> None:
-        settings, options = check_parameters(self.get_params(deep=False))
+    def _add_batch(self, X: TableLike, arguments: dict[str, Any]) -> Frame | None:
+        """Returns X as it was read, unless it is lazy."""
+        settings, options = check_parameters(self._params())
         if not self.__sklearn_is_fitted__():
             require_mergeable(settings, settings)
             if wants_search(self.crosses):
@@ -338,8 +347,9 @@ class TargetEncoder(BaseEncoder):
                     "crosses='auto' chooses on all rows, so it cannot start from a batch. Call fit on a sample, "
                     "then pass its crosses_ as crosses."
                 )
-            self._start_from(self._learn(X, arguments))
-            return
+            fitted, frame = self._learn(X, arguments)
+            self._start_from(fitted)
+            return frame
         fitted = self._fitted
         require_mergeable(fitted.settings, settings)
         self._require_same_keys()
@@ -348,8 +358,8 @@ class TargetEncoder(BaseEncoder):
         if is_dask(X):
             from gpu_mte.distributed import extend_by_partitions
 
-            self._learned = extend_by_partitions(fitted, plan, self.get_params(deep=False), X, arguments)
-            return
+            self._learned = extend_by_partitions(fitted, plan, self._params(), X, arguments)
+            return None
         inputs = read_inputs(X, **arguments)
         if inputs.frame.n_rows:
             plan = replace(plan, declared=fitted.declared(self.categories))
@@ -359,6 +369,7 @@ class TargetEncoder(BaseEncoder):
                 batch.warn_of_doubtful_times()
                 self._learned = fitted.extended(training.fit(batch), backend)
             self._learned.categories = self.categories
+        return inputs.frame
 
     def _with_state(self, state: State) -> Self:
         other = copy.copy(self)
@@ -366,15 +377,16 @@ class TargetEncoder(BaseEncoder):
         other._learned = Fitted([state], self.backend_)
         return other
 
-    def _learn(self, X: TableLike, arguments: dict[str, Any]) -> Fitted:
+    def _learn(self, X: TableLike, arguments: dict[str, Any]) -> tuple[Fitted, Frame | None]:
         if is_dask(X):
             from gpu_mte.distributed import fit_partitions
 
-            return fit_partitions(self.get_params(deep=False), X, arguments)
+            return fit_partitions(self._params(), X, arguments), None
         with self._first_batch(X, arguments) as batch:
             if batch.settings.as_of:
                 require_servable(batch.settings)
-            return Fitted([settle(training.fit(batch, self.verbose), batch.backend)], batch.backend.name)
+            state = settle(training.fit(batch, self.verbose), batch.backend)
+            return Fitted([state], batch.backend.name), batch.inputs.frame
 
     @contextmanager
     def _first_batch(self, X: TableLike, arguments: dict[str, Any]) -> Iterator[Batch]:
@@ -382,13 +394,17 @@ class TargetEncoder(BaseEncoder):
         inputs = read_inputs(X, **arguments)
         backend = self._backend_for(inputs.frame)
         with explain_memory_errors(backend.on_device):
-            yield Batch.first(self.get_params(deep=False), inputs, backend)
+            yield Batch.first(self._params(), inputs, backend)
 
     def _require_same_keys(self) -> None:
         """Refuses a batch if `columns` or `crosses` were changed since the first."""
         schema = self._fitted.schema
         is_implicit = self.columns is None or callable(self.columns)
         columns = schema.columns if is_implicit else resolve_columns(self.columns, schema.names)
-        crosses = schema.crosses if wants_search(self.crosses) else resolve_crosses(self.crosses, schema.names)
-        if (columns, crosses) != (schema.columns, schema.crosses):
+        if wants_search(self.crosses):
+            is_same = columns == schema.columns
+        else:
+            fitted = resolve_keys(schema.columns, [cross.given for cross in schema.crosses], schema.names)
+            is_same = resolve_keys(columns, self.crosses, schema.names) == fitted
+        if not is_same:
             raise ValueError("columns or crosses differ from those of the earlier batches. Restore them, or fit again.")

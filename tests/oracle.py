@@ -55,9 +55,9 @@ def encode(
 
     `usable(i)` gives, for row i, a dict from each training row that it may use to a factor on its weight.
     `strength_from(i)` gives the same for the "bayes" strength where that differs, or None for a strength of 1.
-    `seen(i)` gives the rows that it counts, if not all.
+    `seen(i)` gives the rows that it counts, if not all, or for training rows all but itself.
     """
-    weights = [1] * len(train) if weights is None else weights
+    weights = [1] * len(train) if weights is None else as_counted(weights, targets[0], smooth)
     first_prior = {"continuous": math.nan, "binary": 1 / 2, "multiclass": 1 / len(targets)}[kind]  # With no label.
     keys = [(column,) for column in range(len(train[0]))] if keys is None else keys
 
@@ -97,10 +97,10 @@ def encode(
         return statistic(stat, own, list(everyone.values()), strength(stat, key, y, i), prior, toward, first_prior)
 
     def count(stat, key, i):
-        counted = range(len(train)) if seen is None else seen(i)
+        counted = [j for j in range(len(train)) if j != i or rows is not train] if seen is None else seen(i)
         same = matches(key, rows[i]) if len(key) > 1 else {j for j in counted if train[j][key[0]] == rows[i][key[0]]}
-        own = sum(weights[j] for j in counted if j in same)
-        return own if stat == "count" else own and own / sum(weights[j] for j in counted)
+        own = sum(j in same for j in counted)
+        return own if stat == "count" else own and own / len(counted)
 
     result = []
     for i in range(len(rows)):
@@ -113,6 +113,14 @@ def encode(
                     line += [value(stat, key, i, y, allowed) for y in targets]
         result.append(line)
     return np.array(result)
+
+
+def as_counted(weights, y, smooth):
+    """Under "bayes", weights that are not all whole are brought to a mean of 1 over the rows that count."""
+    counted = [w for w, target in zip(weights, y, strict=True) if w > 0 and target == target]
+    if smooth != "bayes" or all(w == int(w) for w in counted):
+        return weights
+    return [w * len(counted) / math.fsum(counted) for w in weights]
 
 
 def all_rows(n_rows):

@@ -1,4 +1,5 @@
 import datetime as dt
+import io
 import os
 import pickle
 import subprocess
@@ -101,6 +102,20 @@ def test_version_1_still_opens():
     assert_allclose(encoder.encodings_[0], [2.2 / 5, 2.2 / 3, 2.2 / 3])
 
 
+def test_files_objects_and_bytes_serve_as_paths_do(path):
+    encoder, stream = load(path), io.BytesIO()
+    encoder.save(stream)
+    stream.seek(0)
+    with path.open("rb") as file:
+        for source in (file, stream, stream.getvalue(), memoryview(stream.getvalue())):
+            pd.testing.assert_frame_equal(load(source).transform(X), encoder.transform(X))
+        assert not file.closed
+    with pytest.raises(TypeError, match="binary mode"):
+        load(io.StringIO())
+    with pytest.raises(TypeError, match="binary mode"):
+        encoder.save(io.StringIO())
+
+
 def test_every_cut_is_refused(path):
     data = path.read_bytes()
     for length in (0, 3, 20, 56, len(data) // 2, len(data) - 1):
@@ -119,8 +134,8 @@ def test_every_altered_byte_is_refused(path):
 
 def test_newer_and_foreign_files_are_refused(path):
     data = path.read_bytes()
-    path.write_bytes(data[:8] + b"\x03" + data[9:])
-    with pytest.raises(ValueError, match=r"version 3, newer .* Upgrade"):
+    path.write_bytes(data[:8] + b"\x04" + data[9:])
+    with pytest.raises(ValueError, match=r"version 4, newer .* Upgrade"):
         load(path)
     path.write_bytes(pickle.dumps(TargetEncoder()))
     with pytest.raises(ValueError, match="not a gpu_mte file"):

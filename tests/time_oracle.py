@@ -23,7 +23,7 @@ class Rule:
 
 def encode(train, times, label_times, targets, rows, at, rule, *, keys, stats, weights=None, **params):
     """The features of `rows` at the times `at`. The other arguments are those of `oracle.encode`."""
-    weights = weights or [1] * len(train)
+    weights = oracle.as_counted(weights or [1] * len(train), targets[0], params.get("smooth"))
     cutoffs = [rule.cutoff(time) for time in at]
 
     def usable(half_life):
@@ -58,9 +58,8 @@ def encode(train, times, label_times, targets, rows, at, rule, *, keys, stats, w
         if stat == "since_last":
             return at[i] - max(times[j] for j in own) if own else math.nan
         if stat == "recent_count":
-            return sum(weights[j] * 0.5 ** ((cutoffs[i] - times[j]) / half_life) for j in own)
-        count = sum(weights[j] for j in own)
-        return count if stat == "count" else count and count / sum(weights[j] for j in seen)
+            return sum(0.5 ** ((cutoffs[i] - times[j]) / half_life) for j in own)
+        return len(own) if stat == "count" else len(own) and len(own) / len(seen)
 
     columns = []
     for key in keys:

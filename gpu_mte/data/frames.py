@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import issparse
 
-from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, to_host, unproxied
+from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, take, to_host, unproxied
 from gpu_mte.backends import Backend, Place, select_backend
 from gpu_mte.data.column import (
     Column,
@@ -162,6 +162,13 @@ class Frame:
 
     def column(self, name: Hashable, backend: Backend | None = None) -> Column:
         return read_column(self.native_column(self.position(name)), name, backend)
+
+    def sample(self, rows: Array) -> Callable[[Hashable], Column]:
+        """A function that reads a column on the host, at these rising row numbers only."""
+        if self.place == "host":
+            return lambda name: read_column(_take(self.native_column(self.position(name)), rows), name)
+        taken = take(self.native, rows) if is_cudf(self.native) else self.native[sys.modules["cupy"].asarray(rows)]
+        return read_frame(taken.to_pandas() if is_cudf(taken) else to_host(taken)).column
 
     def __contains__(self, name: Hashable) -> bool:
         return name in self._positions
@@ -351,6 +358,20 @@ class _ArrayFrame(Frame):
                 )
             encoded, columns = encoded.astype(object), [column.astype(object) for column in columns]
         return xp.concatenate(_in_order([encoded], [xp.stack(columns, axis=1)], kept_first), axis=1)
+
+
+def _take(data: Any, rows: Array) -> Any:
+    data = getattr(data, "array", data)
+    data = pa.array(data) if is_instance(data, "pandas.arrays", "ArrowExtensionArray") else data
+    if not isinstance(data, pa.Array | pa.ChunkedArray):
+        return data[rows]
+    chunks = getattr(data, "chunks", [data])  # Arrow's own `take` would first join them all.
+    starts = np.cumsum([0, *map(len, chunks[:-1])])
+    pieces = zip(chunks, np.split(rows, rows.searchsorted(starts[1:])), starts, strict=True)
+    try:
+        return pa.chunked_array([chunk.take(own - start) for chunk, own, start in pieces])
+    except pa.ArrowNotImplementedError:  # As for string views.
+        return read_arrow(data, "").take(rows)
 
 
 def _as_proxy(result: Any) -> Any:

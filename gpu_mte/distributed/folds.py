@@ -38,12 +38,17 @@ class FoldRule:
     """For contiguous blocks: each partition's first row, then the number of rows."""
 
     def folds(self, batch: Batch, number: int) -> Folds:
+        return in_memory.keep_twins_together(self._assign(batch, number), batch)
+
+    def _assign(self, batch: Batch, number: int) -> Folds:
         backend, inputs = batch.backend, batch.inputs
         if self.labels is not None:
             column = inputs.groups if inputs.fold_ids is None else inputs.fold_ids
             assert column is not None
             vocabulary, table = self.labels
             return Folds(backend.take(backend.asarray(table), vocabulary.find(column, backend)), self.count)
+        if self.count == 1:
+            return Folds.of(backend.xp.zeros(batch.n_rows), 1)
         if self.starts is not None:
             return in_memory.block_folds(self.starts[number], batch.n_rows, self.starts[-1], self.count, backend)
         seed = partition_seed(batch, number)
@@ -56,6 +61,8 @@ def partition_seed(batch: Batch, number: int) -> int:
 
 def choose_rule(parts: list[Any], plan: Plan, backend_name: str, groups: Any, fold_ids: Any) -> FoldRule:
     cv = plan.options.cv
+    if cv is None and fold_ids is None and groups is None:
+        return FoldRule(1)
     if fold_ids is None and not isinstance(cv, int | np.integer):
         raise ValueError(
             "On Dask, cv must be a fold count or Expanding(): a splitter needs all rows in one place. "
@@ -97,7 +104,8 @@ def drop_folds(state: State) -> State:
         return KeySums(sums.counts, tuple(split(own)[1] for own in sums.summaries))
 
     for spec, summary in zip(state.targets, state.overall.summaries, strict=True):
-        require_other_rows(spec, state.settings, split(summary)[0])
+        if summary.sums.shape[1] > 1:  # With cv=None there is one fold, which uses itself.
+            require_other_rows(spec, state.settings, split(summary)[0])
     sums = {key: over_all_folds(sums) for key, sums in state.sums.items()}
     return replace(state, sums=sums, overall=over_all_folds(state.overall))
 

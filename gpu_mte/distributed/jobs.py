@@ -35,7 +35,7 @@ from gpu_mte.encoding.merging import merge_states, require_mergeable
 from gpu_mte.encoding.schemes import refuse_folds_with_expanding
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.encoding.state import State
-from gpu_mte.encoding.targets import warn_of_doubtful_targets
+from gpu_mte.encoding.targets import WeightScale, warn_of_doubtful_targets
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.encoding.times import warn_of_rows_without_past
 from gpu_mte.errors import NoTargetError, warning_from_here
@@ -159,7 +159,11 @@ def _first_plan(params: dict[str, Any], parts: Sequence[Any]) -> tuple[Plan, str
     require_mergeable(settings, settings)
     for part in parts:
         with suppress(NoTargetError):
-            plan, backend_name = delayed(_read_plan)(part, _opaque(params)).compute()
+            plan, backend_name, has_weights = delayed(_read_plan)(part, _opaque(params)).compute()
+            if has_weights and settings.smooth == "bayes" and isinstance(plan.options.cv, Expanding):
+                # Early rows are encoded before later partitions are merged, so all must share one unit of weight.
+                scales = compute(*(delayed(_weight_scale)(own, _opaque(plan), params["backend"]) for own in parts))
+                plan = replace(plan, weight_unit=reduce(WeightScale.united, filter(None, scales)).unit)
             if any(key.samples_rows for key in plan.schema.single_keys):
                 plan = delayed(_calibrated)(_opaque(plan), sample_parts(parts), params["backend"]).compute()
             return plan, backend_name
@@ -168,10 +172,14 @@ def _first_plan(params: dict[str, Any], parts: Sequence[Any]) -> tuple[Plan, str
     )
 
 
-def _read_plan(part: Part, params: dict[str, Any]) -> tuple[Plan, str]:
+def _read_plan(part: Part, params: dict[str, Any]) -> tuple[Plan, str, bool]:
     inputs = part.read()
     batch = Batch.first(params, inputs, task_backend(params["backend"], inputs.frame), warns=False)
-    return replace(batch.plan, known_targets=batch.specs), batch.backend.name
+    return replace(batch.plan, known_targets=batch.specs), batch.backend.name, batch.weights is not None
+
+
+def _weight_scale(part: Part, plan: Plan, backend_name: str) -> WeightScale | None:
+    return part.batch(plan, backend_name).weight_scale if len(part) else None
 
 
 def _calibrated(plan: Plan, sample: Part, backend_name: str) -> Plan:

@@ -48,7 +48,7 @@ def encode_after(part: Part, plan: Plan, backend_name: str, number: int, past: S
     if plan.options.noise:
         stds = [baseline.variance.T**0.5 for baseline in moments.baselines]
         add_noise(features, stds, plan.options.noise, partition_seed(batch, number))
-    return features.finish()
+    return batch.shared_by_twins(features.finish())
 
 
 def _held_back(batch: Batch) -> State:

@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import and_
 from typing import Any
 
 import numpy as np
 
-from gpu_mte.arrays import Array, is_instance
+from gpu_mte.arrays import Array, is_instance, to_host
 from gpu_mte.backends import Backend
-from gpu_mte.data.column import Column, require_length
+from gpu_mte.data.column import FLOAT, Column, require_length
 from gpu_mte.data.frames import Frame, read_column, read_frame, read_weights
 from gpu_mte.encoding.accumulators import SPREAD
 from gpu_mte.encoding.cross_search import search_crosses
@@ -21,12 +23,13 @@ from gpu_mte.encoding.keys.base import (
     calibration_rows,
     fixed_vocabularies,
 )
+from gpu_mte.encoding.leaks import Copies, find_copies
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.schema import Schema, build_schema, wants_search
 from gpu_mte.encoding.settings import Settings, TrainingOptions, check_parameters
-from gpu_mte.encoding.targets import Target, TargetSpec, read_targets, warn_of_doubtful_targets
+from gpu_mte.encoding.targets import Target, TargetSpec, WeightScale, read_targets, warn_of_doubtful_targets
 from gpu_mte.encoding.time_settings import Expanding, TimeRule
-from gpu_mte.encoding.times import Times, warn_of_far_time, warn_of_long_wait
+from gpu_mte.encoding.times import ROW_ORDER, Times, warn_of_far_time, warn_of_long_wait
 from gpu_mte.errors import DataWarning, NoTargetError, quote, warn
 from gpu_mte.limits import IN_BATCHES, require_host_memory
 from gpu_mte.sharing import cached_property
@@ -53,8 +56,6 @@ class Inputs:
 def read_inputs(X: Any, y: Any, **extras: Any) -> Inputs:
     """`extras` are `sample_weight`, `groups`, `fold_ids` and `time`."""
     frame = read_frame(X)
-    if y is None:
-        raise ValueError("TargetEncoder requires y to be passed, but the target y is None.")
     side_columns = list(_target_names(y, frame))
     targets, has_names = ([frame.column(name) for name in side_columns], True) if side_columns else _read_targets(y)
     columns = {}
@@ -109,6 +110,8 @@ def _target_names(y: Any, frame: Frame) -> list[Hashable]:
 
 def _read_targets(y: Any) -> tuple[list[Column], bool]:
     """The columns, and whether their names are the user's."""
+    if y is None:
+        return [], False
     if is_instance(y, "pandas", "Categorical"):  # As a table it would become plain objects.
         return [read_column(y, "y")], False
     table = read_frame(y)
@@ -132,6 +135,8 @@ class Plan:
     """Those of earlier batches, whose types and classes are carried on."""
     declared: Mapping[Key, Codebook] = field(default_factory=dict)
     """`categories` as an earlier batch read them, if they are sure to be the same."""
+    weight_unit: float | None = None
+    """What relative weights are divided by, where batches must agree on it. None is each batch's own mean."""
 
     @property
     def columns_read(self) -> list[Hashable]:
@@ -148,10 +153,13 @@ class Batch:
     frame_names: Mapping[Hashable, Hashable]
     """What this frame calls each column of the first."""
     weights: Array | None
+    """As given. Those in `targets` are scaled, and are 0 for copies and missing targets."""
     targets: tuple[Target, ...]
     times: Times | None
     coded: Mapping[Key, tuple[Codebook, Array]] = field(default_factory=dict)
     """Keys that have their codes already."""
+    copies: Copies | None = None
+    weight_scale: WeightScale | None = None
 
     @classmethod
     def read(cls, plan: Plan, inputs: Inputs, backend: Backend) -> "Batch":
@@ -159,11 +167,13 @@ class Batch:
         frame_names = plan.schema.match(inputs.frame, inputs.side_columns)
         weights = inputs.sample_weight
         weights = None if weights is None else read_weights(weights, inputs.frame.n_rows, backend)
-        targets = read_targets(
-            inputs.targets, weights, plan.settings, backend, plan.known_targets, plan.options.noise > 0
-        )
+        if not inputs.targets and plan.settings.reads_target:
+            raise ValueError("The encoder requires y to be passed, but the target y is None. Only counts need none.")
+        columns = inputs.targets or [Column("y", FLOAT, backend.xp.zeros(inputs.frame.n_rows))]
+        targets = read_targets(columns, weights, plan.settings, backend, plan.known_targets, plan.options.noise > 0)
         times = _read_times(plan, inputs, frame_names, targets, backend)
-        return cls(plan, inputs, backend, frame_names, weights, tuple(targets), times)
+        batch = cls(plan, inputs, backend, frame_names, weights, tuple(targets), times)
+        return batch._with_copies_counted_once()._with_relative_weights()
 
     @classmethod
     def first(
@@ -217,13 +227,28 @@ class Batch:
     def specs(self) -> tuple[TargetSpec, ...]:
         return tuple(target.spec for target in self.targets)
 
-    @property
-    def n_weighted_rows(self) -> int:
-        return self.n_rows if self.weights is None else int((self.weights > 0).sum())
+    @cached_property
+    def counted(self) -> Array | None:
+        """What each row adds to the counts, or None for 1. Weights have no say, since they may hold the label."""
+        return None if self.copies is None else self.copies.is_first.astype("float64")
 
     @cached_property
-    def total_weight(self) -> Array:
-        return self.n_rows if self.weights is None else self.weights.sum()
+    def n_counted(self) -> int:
+        return self.n_rows if self.copies is None else int(self.copies.is_first.sum())
+
+    @property
+    def n_copies(self) -> int:
+        return 0 if self.copies is None else int(self.copies.is_copy.sum())
+
+    @cached_property
+    def unlabelled(self) -> Array | None:
+        """Flags for the rows that lack every target, or None if some target is in all rows."""
+        flags = [target.missing for target in self.targets if target.missing is not None]
+        return reduce(and_, flags) if len(flags) == len(self.targets) else None
+
+    def shared_by_twins(self, block: Array) -> Array:
+        """`Expanding` has no fold to keep twins in, so there all get the (columns, rows) features of the first."""
+        return block[:, self.copies.first] if self.copies and isinstance(self.options.cv, Expanding) else block
 
     def warn_of_doubtful_times(self) -> None:
         if self.times is not None:
@@ -258,6 +283,32 @@ class Batch:
     def with_schema(self, schema: Schema) -> "Batch":
         return replace(self, plan=replace(self.plan, schema=schema))
 
+    def _with_copies_counted_once(self) -> "Batch":
+        inputs, times = self.inputs, self.times
+        if self.options.copies == "keep" or self.options.cv is None or not inputs.targets:
+            return self
+        names = [name for name in inputs.frame.names if name not in inputs.side_columns]
+        ticks = None if times is None or times.type == ROW_ORDER else times.ticks
+        copies = find_copies(inputs.frame, names, ticks, [target.response for target in self.targets], self.backend)
+        if copies is None:
+            return self
+        factors = 1.0 - copies.is_copy
+        return replace(self, copies=copies, targets=tuple(target.scaled(factors) for target in self.targets))
+
+    def _with_relative_weights(self) -> "Batch":
+        if self.settings.smooth != "bayes":
+            return self
+        xp, weights, has_label = self.backend.xp, self.weights, _has_label(self.targets)
+        if weights is None:
+            n_rows = self.n_rows if has_label is None else int(has_label.sum())
+            return replace(self, weight_scale=WeightScale.of(n_rows, n_rows, True))
+        weights = weights * has_label
+        facts = xp.stack([weights.sum(), (weights > 0).sum(), (weights == xp.floor(weights)).all()])
+        scale = WeightScale.of(*to_host(facts).tolist())
+        scale = scale._replace(unit=self.plan.weight_unit or scale.unit)
+        targets = self.targets if scale.unit == 1 else tuple(target.scaled(1 / scale.unit) for target in self.targets)
+        return replace(self, targets=targets, weight_scale=scale)
+
     def _with_chosen_crosses(self) -> "Batch":
         schema = self.schema
         members = schema.columns or tuple(
@@ -271,7 +322,7 @@ class Batch:
         return replace(self.with_schema(schema), coded={key: coded[key] for key in schema.keys if key in coded})
 
     def _require_targets(self) -> None:
-        if not float(self.total_weight):
+        if self.weights is not None and not bool(self.weights.any()):
             raise NoTargetError("Sample weights must contain at least one non-zero number, but all weights are zero.")
         for target in self.targets:
             if target.response.weights is not None and not bool(target.response.weights.any()):
@@ -348,7 +399,7 @@ def require_memory(batch: Batch, key: Key | None, size: int, n_folds: int, row_c
         copies = 1.0
         if n_folds > 1 and accumulators:
             copies = _COPIES_WITH_SPREAD if accumulators == (SPREAD,) else _COPIES_WITH_OTHERS
-        elif n_folds > 1 and spec.classes is not None and batch.weights is None:
+        elif n_folds > 1 and spec.classes is not None and batch.weights is None and batch.copies is None:
             copies = _COUNT_SHARE
         for_rows = max(for_rows, batch.n_rows * row_copies * summary_bytes)
         for_table = max(for_table, size * n_folds * copies * summary_bytes)

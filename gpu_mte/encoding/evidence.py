@@ -111,13 +111,17 @@ class Activity(NamedTuple):
     """What each row may know about how often its key occurs, targets aside. What no statistic reads may be None."""
 
     count: Array = None
-    """The weight of the key's rows."""
+    """The number of the key's rows."""
     total: Array = None
     """That of all rows."""
     recent: Array = None
     """(half-lives, rows): `count`, faded."""
     idle: Array = None
     """The time since the key's latest row, in seconds for datetimes, or NaN."""
+
+    def of_other_rows(self) -> "Activity":
+        """For training rows, which must not count themselves, since a served row does not."""
+        return self._replace(count=None if self.count is None else (self.count - 1).clip(0, None), total=self.total - 1)
 
 
 STRENGTH_WITHOUT_PAST = 1.0

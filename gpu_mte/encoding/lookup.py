@@ -40,12 +40,13 @@ class Lookup:
         return to_host(features.block)
 
     def write(self, features: Features, codes: Array, folds: Array | None = None) -> None:
-        """`folds` is for a state that has them."""
+        """`folds` is for the training rows of a state that has them."""
         sums, total = self.state.sums[self.key], self.state.overall.counts
         if isinstance(sums, PackedSums) and len(codes) <= len(sums.stored.counts):
             self.write_rows(features, codes)
             return
-        features.write_key(self.key, codes, sums.activity(codes, total, self.state.settings, features.backend))
+        activity = sums.activity(codes, total, self.state.settings, features.backend)
+        features.write_key(self.key, codes, activity if folds is None else activity.of_other_rows())
         for track, evidence in enumerate(self.evidence):
             features.write_target(
                 self.key, track, replace(evidence, table=evidence.table.map(widened)).at(codes, folds)

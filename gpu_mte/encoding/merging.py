@@ -48,7 +48,9 @@ def merge_states(a: State, b: State, backend: Backend) -> State:
         parts = [united[part] for part in key.parts]
         united[key] = key.unite(a.codebooks[key], b.codebooks[key], parts, a.settings, backend)
     a, b = restated(a, range(len(targets)), targets, backend), restated(b, positions, targets, backend)
-    merged = add_states(a, b, backend, united)
+    scale = a.weight_scale and b.weight_scale and a.weight_scale.united(b.weight_scale)
+    a, b = a.with_weight_scale(scale), b.with_weight_scale(scale)
+    merged = replace(add_states(a, b, backend, united), n_copies=a.n_copies + b.n_copies)
     n_rows = None if a.n_rows is None or b.n_rows is None else a.n_rows + b.n_rows
     if a.history is None or b.history is None:
         return replace(merged, n_rows=n_rows, strengths=a.strengths or b.strengths)

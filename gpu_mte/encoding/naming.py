@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any
 
 from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.settings import Settings
@@ -19,13 +20,21 @@ def output_names(
     schema: Schema, settings: Settings, targets: Sequence[TargetSpec], labels: Mapping[Hashable, str] | None = None
 ) -> list[str]:
     """The names of the encoded columns, or an error if there are too many or two are alike."""
-    layout, labels = Layout.of(schema, settings, targets), labels or schema.labels
+    layout, labels = Layout.of(schema, settings, targets), with_bin_details(schema, settings, labels or schema.labels)
     if (n_columns := len(layout.keys) * layout.key_width) > MAX_OUTPUT_COLUMNS:
         raise ValueError(
             f"The output would have {n_columns:,} columns, over the limit of {MAX_OUTPUT_COLUMNS:,}. "
             "Encode fewer columns or statistics at a time, or group the rare classes."
         )
     return final_names(layout.names(labels), settings.names, schema, labels, {key.label(labels) for key in layout.keys})
+
+
+def with_bin_details(schema: Schema, settings: Settings, labels: Mapping[Hashable, str]) -> Mapping[Hashable, str]:
+    """With the detail of each `Bins` that needs one to be told apart. "safe" numbers those instead."""
+    binned = [key for key in schema.output_keys if any(isinstance(leaf, Bins) for leaf in key.leaves)]
+    uses = Counter(key.label(labels) for key in binned if settings.names != "safe")
+    alike = [leaf for key in binned if uses[key.label(labels)] > 1 for leaf in key.leaves]
+    return {**labels, **{leaf: leaf.detail for leaf in alike if isinstance(leaf, Bins)}}
 
 
 def final_names(

@@ -88,22 +88,27 @@ class Schema:
             return {name: name for name in needed}
         if not frame.n_rows and frame.names == [0]:  # An empty list of records.
             return dict.fromkeys(needed, 0)
-        own = [name for name in self.names if name not in self.side_columns]
-        theirs = [name for name in frame.names if name not in side_columns]
-        if len(own) != len(theirs):
-            own, theirs = list(self.names), frame.names
-        if len(own) != len(theirs):
+        pairs = self.by_position(frame, side_columns)
+        if not pairs:
             raise ValueError(
-                f"X has {len(theirs)} features, but gpu_mte is expecting {len(own)} features as input. "
+                f"X has {len(frame.names)} features, but gpu_mte is expecting {len(self.names)} features as input. "
                 "Without names, columns are matched by position. Reshape your data, or pass a frame."
             )
-        if len(own) > 1 and all(isinstance(name, str) for name in own):
+        if len(pairs) > 1 and all(isinstance(name, str) for name in pairs):
             warn(
                 "X does not have valid feature names, but the encoder was fitted with feature names; "
                 "columns are matched by position.",
                 DataWarning,
             )
-        return dict(zip(own, theirs, strict=True))
+        return pairs
+
+    def by_position(self, frame: Frame, side_columns: Sequence[Hashable] = ()) -> dict[Hashable, Hashable]:
+        """Pairs the columns without the side columns or else with them. Empty if neither number agrees."""
+        own = [name for name in self.names if name not in self.side_columns]
+        theirs = [name for name in frame.names if name not in side_columns]
+        if len(own) != len(theirs):
+            own, theirs = list(self.names), frame.names
+        return dict(zip(own, theirs, strict=True)) if len(own) == len(theirs) else {}
 
     def build(self, frame: Frame, block: Array, names: Sequence[str]) -> Any:
         """The encoded block in the frame's kind of container, with the columns that are kept or pass through."""
@@ -157,7 +162,7 @@ def build_schema(
     if callable(columns):
         columns = [name for name in _select(columns, frame) if not _is_name(name, unlisted)]
     chosen = tuple(map(as_key, others)) if columns is None else resolve_columns(columns, frame.names)
-    keys = () if wants_search(crosses) else resolve_crosses(crosses, frame.names)
+    chosen, keys = resolve_keys(chosen, None if wants_search(crosses) else crosses, frame.names)
     encoded = set(chosen)
     kept = [name for name in others if ColumnKey(name) not in encoded] if remainder == "passthrough" else []
     schema = Schema(tuple(frame.names), frame.has_names, tuple(side_columns), chosen, keys, tuple(kept), frame.library)
@@ -196,16 +201,27 @@ def resolve_columns(columns: Any, names: Sequence[Hashable], parameter: str = "c
 
 
 def resolve_crosses(crosses: Any, names: Sequence[Hashable]) -> tuple[Key, ...]:
+    """The order of a cross's members makes no other cross, and a cross of one column is that column."""
     if crosses is None:
         return ()
-    if not _is_list(crosses) or not all(_is_list(cross) and len(cross) > 1 for cross in crosses):
+    if not _is_list(crosses) or not all(_is_list(cross) and len(cross) for cross in crosses):
         raise ValueError(
-            f"crosses must be None, 'auto' or a list of tuples of two or more columns, such as [('a', 'b')], "
-            f"got {quote(crosses)}."
+            f"crosses must be None, 'auto' or a list of tuples of columns, such as [('a', 'b')], got {quote(crosses)}."
         )
-    keys = tuple(_resolve_key(Cross(*cross), names, "crosses") for cross in crosses)
-    _refuse_repeats(keys, "crosses")
-    return keys
+    distinct: dict[frozenset[Key], Key] = {}
+    for cross in crosses:
+        key = _resolve_key(Cross(*cross), names, "crosses")
+        distinct.setdefault(frozenset(key.parts), key if len(key.parts) > 1 else key.parts[0])
+    return tuple(distinct.values())
+
+
+def resolve_keys(
+    columns: tuple[Key, ...], crosses: Any, names: Sequence[Hashable]
+) -> tuple[tuple[Key, ...], tuple[Key, ...]]:
+    """The columns, joined by any crosses of one column, and the other crosses."""
+    keys = resolve_crosses(crosses, names)
+    singles = [key for key in keys if not isinstance(key, Cross)]
+    return tuple(dict.fromkeys([*columns, *singles])), tuple(key for key in keys if isinstance(key, Cross))
 
 
 def _is_list(value: Any) -> bool:

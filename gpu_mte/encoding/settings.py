@@ -49,6 +49,10 @@ class Settings:
         return read | {"count"} if self.blanks_unseen else read
 
     @property
+    def reads_target(self) -> bool:
+        return not all(isinstance(stat, KeyStatistic) for stat in self.statistics)
+
+    @property
     def blanks_unseen(self) -> bool:
         """Whether a value is NaN until its first row is seen, as it would be when served."""
         return self.as_of is not None and self.handle_unknown == "nan"
@@ -82,13 +86,14 @@ class Settings:
 
 @dataclass(frozen=True)
 class TrainingOptions:
-    """The parameters that matter only while training rows are encoded."""
+    """The parameters that matter only while training rows are read and encoded."""
 
     cv: Any
     shuffle: bool
     seed: int
     noise: float
     rule: TimeRule
+    copies: str
 
 
 @cache
@@ -109,9 +114,9 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, TrainingOptio
     require(is_fixed or is_auto, "categories", "'auto' or a list with the values of each column", categories)
     is_splits = not isinstance(cv, str | type) and (hasattr(cv, "split") or hasattr(cv, "__iter__"))
     require(
-        is_splits or isinstance(cv, Expanding) or (is_whole(cv) and cv >= 2),
+        is_splits or isinstance(cv, Expanding | None) or (is_whole(cv) and cv >= 2),
         "cv",
-        "a fold count of 2 or more, a splitter, (train, test) pairs or Expanding()",
+        "a fold count of 2 or more, a splitter, (train, test) pairs, Expanding() or None",
         cv,
     )
     rule, half_lives = check_expanding(cv)
@@ -138,8 +143,8 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, TrainingOptio
         min_count=check_min_count(params.get("min_count")),
         names=_check_names(params.get("names")),
     )
-    seed = _seed(params["random_state"])
-    return settings, TrainingOptions(cv, bool(params["shuffle"]), seed, float(params["noise"]), rule)
+    seed, copies = _seed(params["random_state"]), _choose(params, "copies", "auto", "keep")
+    return settings, TrainingOptions(cv, bool(params["shuffle"]), seed, float(params["noise"]), rule, copies)
 
 
 def _choose(params: Mapping[str, Any], name: str, *options: str) -> str:

@@ -15,7 +15,7 @@ from gpu_mte.encoding.evidence import Activity
 from gpu_mte.encoding.keys.base import Codebook, Key
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.settings import Settings
-from gpu_mte.encoding.targets import TargetSpec
+from gpu_mte.encoding.targets import TargetSpec, WeightScale
 from gpu_mte.encoding.times import Clock, History
 from gpu_mte.limits import require_host_memory
 
@@ -23,7 +23,7 @@ from gpu_mte.limits import require_host_memory
 @dataclass(frozen=True)
 class KeySums:
     counts: Array
-    """The weight of each code's rows, with a target or not, never faded."""
+    """Each code's rows, with a target or not, unweighted and never faded. Formats 1 and 2 hold their weight."""
     summaries: tuple[Summary, ...]
     """(codes, 1) for each track. While a Dask job cross-fits, the second axis holds each fold's own rows."""
     recent: Array | None = None
@@ -143,11 +143,15 @@ class State:
     clock: Clock | None
     """Set where time matters to the sums, and some row is in them."""
     n_rows: int | None = None
-    """How many rows had any weight. Files of format 1 do not say."""
+    """How many rows count. Files of format 1 do not say."""
     strengths: Mapping[Key, tuple[Array, ...]] | None = None
     """The "bayes" strength of each key and track where the sums cannot give it: once pruned, or with a history."""
     history: History | None = None
     """Set where rows are encoded as of their own time."""
+    weight_scale: WeightScale | None = None
+    """None where weights count as they are: without "bayes", and in formats 1 and 2."""
+    n_copies: int = 0
+    """Rows that were left out as copies of others."""
 
     def __sizeof__(self) -> int:
         """Dask places and spills results by this."""
@@ -173,6 +177,20 @@ class State:
             return to_host(sums.counts)
         codes = np.zeros(len(self.history.rows), dtype=int) if sums.waiting is None else to_host(sums.waiting)
         return to_host(sums.counts) + np.bincount(codes, to_host(self.history.rows.weights), len(sums.counts))
+
+    def with_weight_scale(self, scale: WeightScale | None) -> "State":
+        """With all label weights in the unit of `scale`."""
+        factor = (self.weight_scale.unit if self.weight_scale else 1.0) / (scale.unit if scale else 1.0)
+        if factor == 1:
+            return replace(self, weight_scale=scale)
+
+        def scaled(sums: KeySums) -> KeySums:
+            return replace(sums.stored.unpacked(), summaries=tuple(summary.faded(factor) for summary in sums.summaries))
+
+        strengths = self.strengths and {key: tuple(row * factor for row in own) for key, own in self.strengths.items()}
+        sums, overall = {key: scaled(own) for key, own in self.sums.items()}, scaled(self.overall)
+        history = self.history and self.history.scaled(factor)
+        return replace(self, sums=sums, overall=overall, strengths=strengths, history=history, weight_scale=scale)
 
     def on(self, backend: Backend) -> "State":
         sums = {key: sums.on(backend) for key, sums in self.sums.items()}

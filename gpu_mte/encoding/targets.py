@@ -1,10 +1,11 @@
 """Turning a target column into numbers that can be summed, with warnings where it was probably misread."""
 
 import math
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, Column, as_floats, as_num
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.accumulators import SPREAD
 from gpu_mte.encoding.settings import Settings
-from gpu_mte.errors import ColumnTypeError, DataWarning, show, warn
+from gpu_mte.errors import ColumnTypeError, DataWarning, quote, show, warn
 from gpu_mte.limits import LARGEST_TARGET, MAX_OUTPUT_COLUMNS, require_summable
 
 _HOST = NumpyBackend()  # Classes are few.
@@ -57,6 +58,30 @@ class Target:
     """A row without a target has weight 0."""
     strata: Array | None = None
     """Each row's class number, or the number of classes for a row without one."""
+    missing: Array | None = None
+    """Flags for the rows without a target, if there are any."""
+
+    def scaled(self, factors: Array) -> "Target":
+        return replace(self, response=self.response.scaled(factors))
+
+
+class WeightScale(NamedTuple):
+    """Under "bayes", whole weights count as rows, and others are relative: they are summed in units of their mean."""
+
+    total: float
+    n_rows: float
+    """Those with a target and some weight."""
+    are_whole: bool
+    unit: float = 1.0
+    """What the weights were divided by."""
+
+    @classmethod
+    def of(cls, total: float, n_rows: float, are_whole: bool) -> "WeightScale":
+        return cls(total, n_rows, bool(are_whole), 1.0 if are_whole else total / n_rows)
+
+    def united(self, other: "WeightScale") -> "WeightScale":
+        both = self.of(self.total + other.total, self.n_rows + other.n_rows, self.are_whole and other.are_whole)
+        return both._replace(unit=self.unit) if self.unit == other.unit else both
 
 
 def read_targets(
@@ -79,16 +104,15 @@ def read_targets(
     targets = []
     for position, (column, type) in enumerate(zip(columns, types, strict=True)):
         earlier = known[position] if known else None
-        own_weights = weights
-        if column.missing is not None:
-            own_weights = backend.xp.where(backend.asarray(column.missing), 0.0, 1.0 if weights is None else weights)
+        missing = None if column.missing is None else backend.asarray(column.missing)
         if _is_continuous(column, type, earlier, settings):
-            values = as_floats(column, backend)
+            values, own_weights = as_floats(column, backend), _without(missing, weights)
             if weights is not None:
                 values = _without_weightless(values, own_weights)
             target, low, high = _read_numbers(column, values, own_weights, type, earlier)
+            target = replace(target, missing=missing)
         else:
-            target, low, high = _read_classes(column, own_weights, type, backend, earlier), 0.0, 1.0
+            target, low, high = _read_classes(column, weights, type, backend, earlier), 0.0, 1.0
         require_summable(column.name, max(-low, high), high - low, total_weight, takes_squares)
         _check_stats(target, settings)
         targets.append(target)
@@ -116,7 +140,7 @@ def match_targets(known: Sequence[TargetSpec], names: Sequence[Hashable]) -> lis
         return [0]
     expected = [spec.name for spec in known]
     if len(names) != len(expected) or set(names) != set(expected):
-        raise ValueError(f"The targets were {expected} before and are {list(names)} now. Use the same throughout.")
+        raise ValueError(f"The targets were {quote(expected)} before and are {quote(list(names))} now. Use the same.")
     return [names.index(name) for name in expected]
 
 
@@ -162,6 +186,11 @@ def _is_continuous(column: Column, type: str, earlier: TargetSpec | None, settin
     return column.type in (FLOAT, DECIMAL, EMPTY)
 
 
+def _without(missing: Array | None, weights: Array | None) -> Array | None:
+    """The weights, with 0 where the target is missing."""
+    return weights if missing is None else namespace(missing).where(missing, 0.0, 1.0 if weights is None else weights)
+
+
 def _without_weightless(values: Array, weights: Array) -> Array:
     """Rows of no weight get the value of one that counts, so that they do not decide the shift."""
     return namespace(values).where(weights > 0, values, values[weights.argmax()])
@@ -182,7 +211,7 @@ def _read_numbers(
     if heaviest != [0]:
         spec = _suited_to(spec, low, high)
     may_be_codes = column.type == FLOAT and low in (-1, 0, 1) and high - low in range(2, MAX_INFERRED_CLASSES)
-    if may_be_codes and column.missing is not None and requested == "auto" and not spec.warning:
+    if may_be_codes and requested == "auto" and not spec.warning:
         sample = to_host(take(values, np.unique(np.random.default_rng(0).integers(0, len(values), _ROWS_SAMPLED))))
         spec = replace(spec, warning=_warning_for_floats(column.name, [low, high, *sample.tolist()]))
     response = Response(values - spec.shift if spec.shift else values, weights)
@@ -203,24 +232,38 @@ def _read_classes(
 ) -> Target:
     seen, codes, first_code = _learn_classes(column, backend)
     is_guess = type == "auto" and column.indices is None and column.type.kind == "number" and column.type.name != "bool"
-    spec = _class_spec(column.name, seen, type, is_guess)
+    labels = _without_blanks(seen, earlier)
+    spec = _class_spec(column.name, labels, type, is_guess)
     if earlier is not None:
         spec = unite_targets(earlier, spec, type)
     assert spec.classes is not None
     n_classes = len(spec.classes)
     numbers = np.full(first_code + len(seen), n_classes, dtype=np.int32)
-    numbers[first_code:] = spec.classes.find(Column(column.name, seen.type, seen.values), _HOST) - FIRST
+    found = spec.classes.find(Column(column.name, seen.type, seen.values), _HOST)
+    numbers[first_code:] = np.where(found >= FIRST, found - FIRST, n_classes)
     is_numbered = not first_code and np.array_equal(numbers, np.arange(len(numbers)))
     strata = codes if is_numbered else backend.take(backend.asarray(numbers), codes)
     del codes
-    if spec.type == "binary":
-        if backend.on_device and n_classes == 2 and column.missing is None:
-            return Target(spec, Response(strata, weights), strata)
-        positives = np.append(spec.positives, 0).astype("int32" if backend.on_device else "uint8")
-        values = backend.take(backend.asarray(positives), strata)
-        return Target(spec, Response(values, weights), strata)
-    labels = strata if column.missing is None else backend.xp.minimum(strata, n_classes - 1)
-    return Target(spec, Response(labels, weights, n_classes), strata)
+    missing = None if column.missing is None and labels is seen else strata == n_classes
+    if spec.type == "multiclass":
+        values = strata if missing is None else backend.xp.minimum(strata, n_classes - 1)
+        return Target(spec, Response(values, _without(missing, weights), n_classes), strata, missing)
+    if backend.on_device and n_classes == 2 and missing is None:
+        return Target(spec, Response(strata, weights), strata)
+    positives = np.append(spec.positives, 0).astype("int32" if backend.on_device else "uint8")
+    values = backend.take(backend.asarray(positives), strata)
+    return Target(spec, Response(values, _without(missing, weights)), strata, missing)
+
+
+def _without_blanks(seen: Vocabulary, earlier: TargetSpec | None) -> Vocabulary:
+    """A blank label is missing, unless that leaves one class, as in a column of "x" and "". The first batch decides."""
+    if seen.type.name not in ("text", "bytes"):
+        return seen
+    known = _labels(earlier.classes if earlier else None)
+    is_label = [bool(label.strip()) or label in known for label in _labels(seen)]
+    if all(is_label) or (sum(is_label) == 1 and not known):
+        return seen
+    return replace(seen, values=seen.values.filter(is_label))
 
 
 def _learn_classes(column: Column, backend: Backend) -> tuple[Vocabulary, Array, int]:
@@ -275,6 +318,7 @@ MAX_INFERRED_CLASSES = 20
 
 # Fewer than for keys: "None", "NA", "?" and "-" are ordinary names of classes.
 _BLANKS = {"", "nan", "n/a", "#n/a", "<na>", "null", "\\n"}
+_UNIT_SIGNS = re.compile("[$€£¥%,]")
 _SAY_WHICH = "Set target_type='continuous' if these are amounts, or target_type='{}' to confirm that they are classes."
 
 
@@ -288,7 +332,7 @@ def _warning_for_classes(
     if len(classes) == len(earlier):
         return None
     if isinstance(classes[0], str | bytes):
-        checks = [_amounts_as_text, _blank_class] if is_inferred else [_blank_class]
+        checks = [_amounts_as_text] * is_inferred + [_blank_class, _respelled_class]
     elif is_inferred and not isinstance(classes[0], bool):
         if warning := _outgrown_binary(name, classes, earlier):
             return warning
@@ -301,14 +345,14 @@ def _warning_for_classes(
 
 
 def _warning_for_floats(name: Hashable, values: Sequence[float]) -> str | None:
-    """For some rows of a float target that has missing values: a gap turns a column of class codes into floats."""
+    """For a sample of a float target. A gap, or a file format, turns a column of class codes into floats."""
     distinct = sorted(set(values))
     is_run = distinct[0] in (-1, 0, 1) and _is_run(distinct) and 2 < len(distinct) <= MAX_INFERRED_CLASSES
     if not is_run or len(values) < 3 * len(distinct):
         return None
     return (
         f"Target {name!r} holds only the whole numbers {distinct[0]:g} to {distinct[-1]:g}, and is averaged as amounts "
-        f"because it is stored as floats, perhaps only for its missing values. {_SAY_WHICH.format('multiclass')}"
+        f"because it is stored as floats. {_SAY_WHICH.format('multiclass')}"
     )
 
 
@@ -322,19 +366,31 @@ def _blank_class(name: Hashable, classes: Sequence[Any]) -> str | None:
     return None
 
 
+def _respelled_class(name: Hashable, classes: Sequence[Any]) -> str | None:
+    spellings: dict[Any, Any] = {}
+    for label in classes:
+        if (other := spellings.setdefault(label.strip().lower(), label)) != label:
+            return (
+                f"Target {name!r} has both {show(other)} and {show(label)}, which are being taken for two classes. "
+                "If they are one, clean the column: y.str.strip().str.lower()."
+            )
+    return None
+
+
 def _amounts_as_text(name: Hashable, classes: Sequence[Any]) -> str | None:
-    parsed = {label: as_number(label) for label in classes}
+    parsed = {label: as_number(_UNIT_SIGNS.sub("", label) if isinstance(label, str) else label) for label in classes}
     words = [label for label, number in parsed.items() if number is None]
     numbers = [number for number in parsed.values() if number is not None]
     has_fractions = any(number % 1 for number in numbers)
     # Any one sign alone is ordinary: postcodes, grades such as "4.5", or "1" to "9" and "10+".
-    n_signs = (len(numbers) > MAX_INFERRED_CLASSES) + has_fractions + bool(words)
+    has_units = any(number is not None and as_number(label) is None for label, number in parsed.items())
+    n_signs = (len(numbers) > MAX_INFERRED_CLASSES) + has_fractions + bool(words) + has_units
     if n_signs < 2 or len(words) > len(numbers) / 5:
         return None
     among = f", with {', '.join(map(show, words[:3]))} among them" if words else ""
     return (
         f"Target {name!r} holds numbers as text{among}, and is being taken for {len(classes):,} classes. If these are "
-        "amounts, convert them: pandas.to_numeric(y, errors='coerce'). If not, set target_type='multiclass'."
+        "amounts, convert them, as with pandas.to_numeric(y, errors='coerce'). If not, set target_type='multiclass'."
     )
 
 

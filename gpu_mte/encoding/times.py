@@ -187,6 +187,7 @@ def in_one_unit(*times: Times) -> Sequence[Times]:
 class TimedRows:
     times: Times
     weights: Array | None
+    """What each row adds to the counts. Its labels have weights of their own."""
     targets: tuple[Target, ...]
 
     def __len__(self) -> int:
@@ -250,6 +251,13 @@ class History:
     def as_of(self) -> Clock:
         """The latest time fitted."""
         return self.rows.times.clock(self.rows.times.ticks.max().item())
+
+    def scaled(self, factor: float) -> "History":
+        """With every weight of a label multiplied by this."""
+        factors = namespace(self.rows.times.ticks).full(len(self.rows), factor)
+        rows = replace(self.rows, targets=tuple(target.scaled(factors) for target in self.rows.targets))
+        weights, strengths = (tuple(factor * one for one in own) for own in (self.label_weights, self.absent_strengths))
+        return replace(self, rows=rows, label_weights=weights, absent_strengths=strengths)
 
     def map(self, move: Callable[[Array], Array]) -> "History":
         return replace(self, rows=self.rows.map(move))

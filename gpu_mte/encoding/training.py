@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 from tqdm import tqdm
@@ -56,6 +57,5 @@ def _fit_each_key(totals: Totals, use_codes: Callable[[Key, Array, int], KeySums
             for keys in with_pairs_learned(stage, coder, batch.n_rows):
                 sums.update(zip(keys, backend.map(fit_key, keys), strict=True))
     codebooks = {key: coder.codebooks[key] for key in schema.keys}
-    return totals.completed(
-        State(batch.settings, schema, batch.specs, codebooks, sums, overall, None, n_rows=batch.n_weighted_rows)
-    )
+    state = State(batch.settings, schema, batch.specs, codebooks, sums, overall, None, batch.n_counted)
+    return totals.completed(replace(state, weight_scale=batch.weight_scale, n_copies=batch.n_copies))

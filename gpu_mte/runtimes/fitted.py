@@ -11,8 +11,10 @@ from gpu_mte.data.column import FLOAT, ValueType
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.unseen import ColumnWatch, Watches
 from gpu_mte.data.vocabulary import can_always_unite
+from gpu_mte.encoding.accumulators import divide
 from gpu_mte.encoding.as_of import AsOf
 from gpu_mte.encoding.keys.base import Codebook, Coder, ColumnKey, DeclaredPart, Key
+from gpu_mte.encoding.leaks import warn_of_copies
 from gpu_mte.encoding.listing import Listing
 from gpu_mte.encoding.lookup import Lookup, build_lookups, coder_for, encode
 from gpu_mte.encoding.merging import history_of, merge_states, require_not_late, settle, unite_clocks
@@ -28,6 +30,12 @@ from gpu_mte.sharing import cached_property
 
 MEASUREMENT_VALUES, MEASUREMENT_SHARE = 30, 0.9
 """A column of fractions is a measurement if it has this many distinct values, and this many for each row."""
+
+
+def warn_of_training_rows(state: State) -> None:
+    """After a first fit: of copied rows, and of measurements that were taken for keys."""
+    warn_of_copies(state.n_copies)
+    warn_of_measurements(state)
 
 
 def warn_of_measurements(state: State) -> None:
@@ -101,6 +109,8 @@ class Fitted:
         unite_clocks(pieces[-1].clock, batch.clock)
         if batch.history is not None:
             require_not_late(pieces, batch, backend)
+        if not any(piece.n_copies for piece in pieces):
+            warn_of_copies(batch.n_copies)
         # What a later merge might refuse is merged now, so that it is this batch that fails.
         must_merge = False
         for key in batch.schema.single_keys:
@@ -155,6 +165,15 @@ class Fitted:
             state = self.served if self.served.history is None else self.as_of(None, backend).snapshot()
             self._lookups[backend.on_device] = build_lookups(state, backend)
         return self._lookups[backend.on_device]
+
+    def own_target_share(self, key: Key, backend: Backend) -> float:
+        """How much of a training row's value is its own target, on average, where `transform` encodes it."""
+        shares = []
+        for evidence in self.lookups(backend)[key].evidence:
+            n, total = evidence.table.n.astype("float64"), max(self.served.n_rows or 0, 1)
+            strength = (n > 1) if evidence.strength is None else evidence.strength.min()  # "auto" trusts a lone row.
+            shares.append(float(divide(n, n + strength).sum()) / total)
+        return max(shares)
 
     @cached_property
     def listing(self) -> Listing:

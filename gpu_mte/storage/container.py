@@ -18,7 +18,7 @@ import pyarrow as pa
 from gpu_mte.errors import FileFormatError
 
 MAGIC = b"GPU_MTE\0"
-VERSION = 2
+VERSION = 3
 
 Destination = str | os.PathLike[str] | IO[bytes]
 Source = Destination | bytes
@@ -38,9 +38,16 @@ def write_container(file: Destination, header: Mapping[str, Any], arrays: Mappin
         writer.write_table(table)
     payload = memoryview(sink.getvalue())
     with replacing(file) if isinstance(file, str | os.PathLike) else nullcontext(file) as stream:
-        stream.write(_HEADER.pack(MAGIC, VERSION, len(payload), hashlib.sha256(payload).digest()))
+        stream.write(_HEADER.pack(MAGIC, VERSION, len(payload), _checksum(payload, VERSION)))
         for start in range(0, len(payload), _WRITE_BYTES):
             stream.write(payload[start : start + _WRITE_BYTES].tobytes())
+
+
+def _checksum(payload: bytes | memoryview, version: int) -> bytes:
+    """From format 3 on it covers the version too, so that one flipped bit cannot pass a file off as an older one."""
+    checksum = hashlib.sha256(bytes([version]) if version >= 3 else b"")
+    checksum.update(payload)
+    return checksum.digest()
 
 
 def name_of(source: Source) -> str:
@@ -83,7 +90,7 @@ def read_container(source: Source) -> tuple[dict[str, Any], dict[str, pa.Array]]
         raise FileFormatError(
             f"{path} is cut short (truncated): {len(payload):,} of {length:,} bytes are there. Copy or save it again."
         )
-    if version < 1 or len(payload) > length or hashlib.sha256(payload).digest() != digest:
+    if version < 1 or len(payload) > length or _checksum(payload, version) != digest:
         raise FileFormatError(f"{path} was altered or is corrupt: its checksum does not match. Copy or save it again.")
     table = pa.ipc.open_file(payload).read_all()
     table.validate(full=True)

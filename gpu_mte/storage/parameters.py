@@ -118,6 +118,9 @@ def _seed_to_json(random_state: Any) -> int | None:
 
 
 def _cv_to_json(cv: Any) -> Any:
+    """None stands for one that cannot be saved."""
+    if cv is None:
+        return {"in_sample": True}
     if isinstance(cv, int | np.integer):
         return int(cv)
     if isinstance(cv, Expanding):
@@ -127,6 +130,7 @@ def _cv_to_json(cv: Any) -> Any:
             "expanding": [_span_to_json(cv.delay, "delay"), half_life if is_list else half_life[0]],
             "columns": to_json([cv.time, cv.label_time]),
             "refresh": _span_to_json(cv.refresh, "refresh"),
+            "earlier": cv.earlier,
         }
     name = type(cv).__name__
     if name in _SPLITTERS and type(cv) is getattr(model_selection, name):
@@ -140,10 +144,13 @@ def _cv_to_json(cv: Any) -> Any:
 def _cv_from_json(saved: Any) -> Any:
     if not isinstance(saved, dict):
         return UnsavedSplits() if saved is None else saved
+    if "in_sample" in saved:
+        return None
     if "expanding" in saved:
         time, label_time = from_json(saved.get("columns", [None, None]))
-        refresh = _span_from_json(saved.get("refresh"))
-        return Expanding(*map(_span_from_json, saved["expanding"]), time=time, label_time=label_time, refresh=refresh)
+        delay, half_life, refresh = map(_span_from_json, [*saved["expanding"], saved.get("refresh")])
+        earlier = saved.get("earlier", "error" if time is None else "latest")  # What formats 1 and 2 did.
+        return Expanding(delay, half_life, time=time, label_time=label_time, refresh=refresh, earlier=earlier)
     return getattr(model_selection, _SPLITTERS[_SPLITTERS.index(saved["splitter"])])(**saved["arguments"])
 
 

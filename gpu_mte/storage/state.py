@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ from gpu_mte.data.vocabulary import SortedIntegers, Vocabulary, narrowed
 from gpu_mte.encoding.accumulators import Summary
 from gpu_mte.encoding.keys.base import Codebook, Key, as_key
 from gpu_mte.encoding.keys.combined import Cross
+from gpu_mte.encoding.naming import with_bin_details
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums, State
-from gpu_mte.encoding.targets import Target, TargetSpec
+from gpu_mte.encoding.targets import Target, TargetSpec, WeightScale
 from gpu_mte.encoding.time_settings import Span, TimeRule
 from gpu_mte.encoding.times import Clock, History, TimedRows, Times
 from gpu_mte.storage.parameters import SavedNames, from_json, to_json
@@ -79,6 +81,8 @@ def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
         ],
         "keys": keys,
         "n_rows": state.n_rows,
+        "n_copies": state.n_copies,
+        "weight_scale": state.weight_scale,
         "strengths": state.strengths
         and [[to_host(row)[0].tolist() for row in state.strengths[key]] for key in schema.keys],
     }
@@ -165,8 +169,10 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
             )
             for key, rows in zip(schema.keys, strengths, strict=True)
         }
-    return State(
-        settings, schema, tuple(targets), codebooks, sums, overall, clock, saved.get("n_rows"), strengths, history
+    scale = saved.get("weight_scale")  # Formats 1 and 2 have none, so their weights go on counting as they are.
+    state = State(settings, schema, tuple(targets), codebooks, sums, overall, clock, saved.get("n_rows"), strengths)
+    return replace(
+        state, history=history, weight_scale=scale and WeightScale(*scale), n_copies=saved.get("n_copies", 0)
     )
 
 
@@ -181,7 +187,8 @@ def saved_bytes(state: State) -> dict[Key, int]:
 def _names(state: State) -> Any:
     """A function cannot be saved, but the names that it gave can."""
     rule = state.settings.names
-    defaults = Layout.of(state.schema, state.settings, state.targets).names(state.schema.labels)
+    labels = with_bin_details(state.schema, state.settings, state.schema.labels)
+    defaults = Layout.of(state.schema, state.settings, state.targets).names(labels)
     return {default: rule(default) for default in defaults} if callable(rule) else rule
 
 
@@ -210,7 +217,8 @@ def rule_from_json(saved: Mapping[str, Any] | None) -> TimeRule | None:
     if saved is None:
         return None
     delay, refresh = (saved[name] and Span(*saved[name]) for name in ("delay", "refresh"))
-    return TimeRule(delay, refresh, from_json(saved["time"]), from_json(saved["label_time"]))
+    earlier = saved.get("earlier", "latest")  # What formats 1 and 2 did.
+    return TimeRule(delay, refresh, from_json(saved["time"]), from_json(saved["label_time"]), earlier)
 
 
 def history_to_parts(history: History) -> tuple[dict[str, Any], dict[str, pa.Array]]:
@@ -224,6 +232,7 @@ def history_to_parts(history: History) -> tuple[dict[str, Any], dict[str, pa.Arr
         "refresh": span_to_json(rule.refresh),
         "time": to_json(rule.time),
         "label_time": to_json(rule.label_time),
+        "earlier": rule.earlier,
         "type": [type.name, type.unit, type.zone],
         "start": history.start.last,
         "label_weights": history.label_weights,

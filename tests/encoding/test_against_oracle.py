@@ -58,7 +58,8 @@ class Job:
         )
 
     def expect_from_the_past(self, times, delay, half_life=math.inf):
-        weights = [(self.weights[j] if self.weights else 1) * self.counted([j]) for j in range(len(times))]
+        scaled = oracle.as_counted(self.weights or [1] * len(times), self.indicators[0], self.params["smooth"])
+        weights = [weight * self.counted([j]) for j, weight in enumerate(scaled)]
         checkpoints = oracle.the_past_at_checkpoints(times, weights, delay, half_life)
         return self.expect(self.rows, oracle.the_past(times, delay, half_life), checkpoints, oracle.the_past(times))
 
@@ -148,7 +149,7 @@ def test_cross_fitting(backend, job, data, scheme):
     encoder = TargetEncoder(cv=cv, backend=backend, **job.params)
     job.check(
         encoder.fit_transform(job.X(job.rows), job.y, sample_weight=job.weights, **extras),
-        job.expect(job.rows, usable),
+        job.expect(job.rows, lambda i: oracle.all_rows(n_rows)(i) if job.y[i] is None else usable(i)),
     )
     job.check(encoder.transform(job.X(job.new_rows)), job.expect(job.new_rows, oracle.all_rows(n_rows)))
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error::gpu_mte.DataWarning")
 
 AMOUNTS = [f"{number * 1.5}" for number in range(59)]
 MISTAKES = {
-    "blank": (["yes", "no", ""] * 4, 3, r"the blank '', .* y.replace\('', None\)"),
+    "blank": (["yes", "no", "null"] * 4, 3, r"the blank 'null', .* y.replace\('null', None\)"),
     "text nan": (["yes", "no", "nan"] * 4, 3, "the blank 'nan'"),
     "word": ([*AMOUNTS, "#DIV/0!"], 60, "with '#DIV/0!' among them, .* 60 classes"),
     "word among whole amounts": ([*map(str, range(59)), "#DIV/0!"], 60, "'#DIV/0!'"),
@@ -77,7 +77,7 @@ def test_a_first_batch_that_looked_binary(backend):
 
 def test_a_blank_that_comes_in_a_later_batch():
     encoder = TargetEncoder().partial_fit(list("ab"), ["yes", "no"])
-    only_warning(lambda: encoder.partial_fit(list("ab"), ["yes", ""]), "the blank ''")
+    only_warning(lambda: encoder.partial_fit(list("ab"), ["yes", "N/A"]), "the blank 'N/A'")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,6 @@ def test_a_blank_that_comes_in_a_later_batch():
         [0, 10, 20, 30],
         [200, 404, 500],
         [0.0, 1.0, None],
-        [1.0, 2.0, 3.0],
         [1.0, 2.5, 3.0, None],
         [10.0, 11.0, 12.0, None],
         ["None", "Mild", "Severe"],

@@ -26,11 +26,12 @@ def assert_refused(params, message, X=X, y=Y, **extras):
 
 BAD_PARAMETERS = {
     "columns": [["w"], [2], ["u", "u"], [], [True, False]],
-    "crosses": ["all", ("u", "v"), [("u",)], [("u", "w")], [("u", "v"), ("u", "v")]],
+    "crosses": ["all", ("u", "v"), [()], [("u", "w")]],
     "stats": ["mode", [], ["mean", "mean"], "q1.5", 3],
     "smooth": [-1, "high", np.nan, np.inf, None, True],
     "prior": ["mean", np.nan, [1, 2]],
-    "cv": [1, 2.5, "kfold", None, Expanding, [0, 1, 0, 1, 0, 1]],
+    "copies": ["drop", None],
+    "cv": [1, 2.5, "kfold", Expanding, [0, 1, 0, 1, 0, 1]],
     "shuffle": ["yes"],
     "random_state": [-1, "seed"],
     "noise": [-0.1, "some"],
@@ -137,7 +138,7 @@ def test_the_error_policies(backend):
     encoder = TargetEncoder(handle_unknown="error", backend=backend).fit(X[:5], Y[:5])
     for row, message in [
         ({"u": "z", "v": 1}, "'u' has unknown .* first 'z'"),
-        ({"u": "a", "v": None}, "first None"),
+        ({"u": "a", "v": None}, "first missing"),
     ]:
         with pytest.raises(ValueError, match=message):
             encoder.transform(pd.DataFrame([row]))

@@ -188,7 +188,7 @@ def test_std_survives_categories_far_apart(plain, cv):
 @pytest.mark.parametrize(("smooth", "expected"), [(0, [209.2302, 201.8573]), (0.5, [207.9800, 199.6139])])
 def test_imdb_genres(backend, smooth, expected):
     movies = public_tables.load("imdb").frame
-    encoder = TargetEncoder(["Genre"], smooth=smooth, backend=backend).fit(movies, "Revenue (Millions)")
+    encoder = TargetEncoder(["Genre"], smooth=smooth, cv=None, backend=backend).fit(movies, "Revenue (Millions)")
     assert_allclose(encoder.transform(movies)["Genre"][[0, 4]], expected, atol=5e-5)
     assert_allclose(encoder.target_mean_, 82.9564, atol=5e-5)
     assert len(encoder.categories_[0]) == 207

@@ -152,7 +152,7 @@ def test_bayes_recovers_the_true_ratio_and_shrinks_noise_away():
 def test_a_weight_is_that_many_rows(backend, effects):
     keys, y = effects
     weights = np.arange(900) % 4
-    encoder = TargetEncoder(stats=["mean", "count", "std", "q0.25"], backend=backend)
+    encoder = TargetEncoder(stats=["mean", "std", "q0.25"], backend=backend)
     expected = encoder.fit(keys.repeat(weights), y.repeat(weights)).transform(keys)
     assert_allclose(encoder.fit(keys, y, sample_weight=weights).transform(keys), expected, atol=1e-7)
 

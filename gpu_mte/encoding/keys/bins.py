@@ -19,7 +19,7 @@ from gpu_mte.errors import quote
 
 @dataclass(frozen=True)
 class Bins(SingleKey):
-    """A key that puts a column of numbers into bins. Its output is named like `price_bin`.
+    """A key that puts numbers into bins. Its output is named like `price_bin`, or `price_bin8` beside another binning.
 
     Parameters
     ----------
@@ -49,7 +49,12 @@ class Bins(SingleKey):
         object.__setattr__(self, "bins", tuple(map(float, edges)))
 
     def label(self, labels: Mapping[Hashable, str]) -> str:
-        return f"{labels[self.column]}_bin"
+        return f"{labels[self.column]}_bin{labels.get(self, '')}"
+
+    @property
+    def detail(self) -> str:
+        """For its name, where another binning of the column would have the same one."""
+        return str(self.bins) if self.samples_rows else "".join(f"_{edge:g}" for edge in self.bins)
 
     @property
     def samples_rows(self) -> bool:

@@ -2,7 +2,7 @@
 
 from gpu_mte.backends import MAX_FOLDS
 from gpu_mte.encoding.batch import Batch
-from gpu_mte.encoding.schemes.base import Scheme, Totals
+from gpu_mte.encoding.schemes.base import InSampleScheme, Scheme, Totals
 from gpu_mte.encoding.schemes.folds import Folds, KFoldScheme, ManyFoldScheme, SplitScheme, is_leave_one_out, make_folds
 from gpu_mte.encoding.schemes.time import ShuffledScheme, TimedTotals, TimeScheme
 from gpu_mte.encoding.time_settings import Expanding
@@ -29,6 +29,8 @@ def choose_scheme(batch: Batch) -> Scheme:
             return ShuffledScheme(batch)
         warn_of_rows_without_past(batch.settings)
         return TimeScheme(batch)
+    if not batch.settings.reads_target or (options.cv is None and inputs.fold_ids is None and inputs.groups is None):
+        return InSampleScheme(batch)
     folds = make_folds(batch)
     if is_leave_one_out(options.cv) and inputs.fold_ids is None and not options.noise:
         warn(

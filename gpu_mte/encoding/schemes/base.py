@@ -69,13 +69,13 @@ class Totals:
         return {target: self.total(target, None, 1) for target in self.targets}
 
     def overall_sums(self) -> KeySums:
-        return KeySums(self.backend.xp.full(1, self.batch.total_weight, dtype="float64"), tuple(self.overall.values()))
+        return KeySums(self.backend.xp.full(1, self.batch.n_counted, dtype="float64"), tuple(self.overall.values()))
 
     def key_sums(self, codes: Array, totals: Sequence[Summary]) -> KeySums:
         """Adds the counts to the `total` of each target."""
         sums = totals[0].sums
         if not self.sums_hold_counts:
-            response = Response(self.backend.xp.zeros(self.batch.n_rows), self.batch.weights)
+            response = Response(self.backend.xp.zeros(self.batch.n_rows), self.batch.counted)
             sums = self.backend.group_sums(codes, len(sums), None, 1, response)
         has_unknown_rows = self.settings.fixed_categories or self.settings.handle_missing != "category"
         if self.backend.on_device and sums.shape[1] == 1 and not has_unknown_rows:
@@ -90,8 +90,8 @@ class Totals:
 
     @property
     def sums_hold_counts(self) -> bool:
-        """They do not if some rows lack a target."""
-        return self.targets[0].response.weights is self.batch.weights
+        """They do not with weights or copies, or if some rows lack a target."""
+        return self.targets[0].response.weights is self.batch.counted
 
 
 class Scheme(Totals, ABC):
@@ -114,9 +114,13 @@ class Scheme(Totals, ABC):
         return sums
 
     def finish(self, features: Features) -> Array:
-        if noise := self.batch.options.noise:
-            add_noise(features, self._stds, noise, self.batch.options.seed)
-        return features.finish()
+        batch = self.batch
+        if batch.options.noise:
+            unlabelled = slice(0) if batch.unlabelled is None else batch.unlabelled
+            exact = features.block[:, unlabelled]  # No model trains on these rows, so noise could only harm them.
+            add_noise(features, self._stds, batch.options.noise, batch.options.seed)
+            features.block[:, unlabelled] = exact
+        return batch.shared_by_twins(features.finish())
 
     @cached_property
     def _stds(self) -> list[Array]:
@@ -127,11 +131,17 @@ class Scheme(Totals, ABC):
         """What each training row may know of a target through this key, and the key's `total`."""
 
     def activity(self, key: Key, codes: Array, sums: KeySums) -> Activity:
-        return sums.activity(codes, self.batch.total_weight, self.settings, self.backend)
+        return sums.activity(codes, self.batch.n_counted, self.settings, self.backend).of_other_rows()
 
     def row_accumulators(self, target: TargetRows) -> tuple[Accumulator, ...]:
         """For a baseline by row. Noise is scaled by its spread, which is otherwise not worth its cost."""
         return self.settings.accumulators(target.spec.type, overall=self.batch.options.noise > 0)
+
+    def baselines_of_all_rows(self) -> dict[TargetRows, Baseline]:
+        return {
+            target: self.baseline(target, overall.map(lambda part: part[0]), by_row=False)
+            for target, overall in self.overall.items()
+        }
 
     def baseline(self, target: TargetRows, summary: Summary, by_row: bool) -> Baseline:
         priors = self.settings.by_track(fixed_priors(self.settings, self.batch.specs, self.backend))
@@ -143,6 +153,21 @@ class Scheme(Totals, ABC):
             self.settings.smooth,
             bool(target.half_life),
         )
+
+
+class InSampleScheme(Scheme):
+    """`cv=None`: every row uses all rows, itself included."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch)
+        self.baselines = self.baselines_of_all_rows()
+
+    def cross_fit(self, target: TargetRows, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
+        total = self.total(target, codes, size)
+        table = total.map(lambda part: part.copy())
+        table.clear(slice(key.first_used_code(self.settings)))
+        strength = target.strength([(total, self.overall[target])], 1)
+        return Evidence(table, codes, None, self.baselines[target], strength), total
 
 
 class OrderedScheme(Scheme):
@@ -173,10 +198,10 @@ class OrderedScheme(Scheme):
         return Evidence(table, self.order.positions, chosen, self.baselines[target], strengths), total
 
 
-def random_order(n_rows: int, seed: int, backend: Backend) -> Array:
-    """A seeded permutation that is the same on every backend."""
+def random_order(n_rows: int, seed: int, backend: Backend, first_twins: Array | None = None) -> Array:
+    """A seeded permutation that is the same on every backend. In it, a row's later twins directly follow it."""
     rows = backend.xp.arange(n_rows, dtype="int64")
-    tagged = (scramble(scramble(rows) + seed) << 31) + rows
+    tagged = (scramble(scramble(rows if first_twins is None else first_twins) + seed) << 31) + rows
     tagged.sort()
     return tagged & (2**31 - 1)
 

@@ -1,7 +1,7 @@
 """From `cv`, `groups` and `fold_ids` to a fold for each row, and the schemes that encode a row from the other folds."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,36 @@ def is_leave_one_out(cv: Any) -> bool:
 
 
 def make_folds(batch: Batch) -> Folds:
+    """Rows without any target get a last fold of their own, and so are encoded from all labelled rows."""
+    folds, xp = keep_twins_together(_folds_asked_for(batch), batch), batch.backend.xp
+    if batch.unlabelled is None:
+        return folds
+    ids = xp.where(batch.unlabelled, folds.count, folds.ids.astype("int32"))
+    return Folds.of(ids, folds.count + 1, folds.train_rows and [*folds.train_rows, xp.arange(batch.n_rows)])
+
+
+def keep_twins_together(folds: Folds, batch: Batch) -> Folds:
+    """Twins take the fold of the first of them, or of a random one where that spreads the copied rows more evenly.
+
+    It does where folds go by position and the rows were shuffled: a row with many copies then first appears early.
+    """
+    if batch.copies is None:
+        return folds
+    xp, first = batch.backend.xp, batch.copies.first
+    order = random_order(batch.n_rows, batch.options.seed, batch.backend)
+    firsts, positions = xp.unique(first[order], return_index=True)
+
+    def unevenness(ids: Array) -> float:
+        n_rows, n_distinct = (xp.bincount(own, minlength=folds.count) for own in (ids, ids[firsts]))
+        return float((n_rows**2 / n_distinct.clip(1, None)).sum()) if int(n_rows.max()) < len(ids) else np.inf
+
+    of_first, of_any = folds.ids[first], folds.ids[order[positions][xp.searchsorted(firsts, first)]]
+    ids = of_any if unevenness(of_any) < 0.98 * unevenness(of_first) else of_first
+    train_rows = folds.train_rows and [rows[ids[rows] != fold] for fold, rows in enumerate(folds.train_rows)]
+    return Folds(ids, folds.count, train_rows)
+
+
+def _folds_asked_for(batch: Batch) -> Folds:
     inputs, options, backend = batch.inputs, batch.options, batch.backend
     cv, n_rows, target = options.cv, batch.n_rows, stratifying_target(batch)
     is_count = isinstance(cv, int | np.integer)
@@ -82,6 +112,8 @@ def make_folds(batch: Batch) -> Folds:
         return deal_folds(n_rows, int(cv), target, options.seed, backend)
     if inputs.groups is not None and (is_leave_one_out(cv) or not hasattr(cv, "split")):
         raise ValueError("This cv cannot keep groups together. Use a fold count or a group splitter, or drop groups.")
+    if cv is None:
+        return Folds.of(backend.xp.zeros(n_rows), 1, [backend.xp.arange(n_rows)])
     if is_leave_one_out(cv):
         require_enough(n_rows, 2, "rows")
         return Folds.of(backend.xp.arange(n_rows), n_rows)
@@ -98,7 +130,12 @@ def make_folds(batch: Batch) -> Folds:
 
 
 def stratifying_target(batch: Batch) -> Target:
-    return next((target for target in batch.targets if target.strata is not None), batch.targets[0])
+    """Later twins join the stratum of rows without a class, so that the classes of the rows that count are balanced."""
+    target = next((target for target in batch.targets if target.strata is not None), batch.targets[0])
+    if batch.copies is None or target.strata is None:
+        return target
+    strata = batch.backend.xp.where(batch.copies.is_first, target.strata, len(target.spec.classes or ()))
+    return replace(target, strata=strata.astype("int32"))
 
 
 def block_folds(first_row: int, n_rows: int, n_all_rows: int, count: int, backend: Backend) -> Folds:

@@ -39,7 +39,7 @@ class TimedTotals(Totals):
         super().__init__(batch)
         assert batch.times is not None
         self.times = batch.times
-        rows = TimedRows(batch.times, batch.weights, batch.targets)
+        rows = TimedRows(batch.times, batch.counted, batch.targets)
         self._sums = TimedSums(rows, waiting, self.settings, self.backend, last_summed_tick)
         self._is_timeless = waiting is None and not self.settings.needs_time
 
@@ -137,7 +137,7 @@ class TimeScheme(TimedTotals, Scheme):
 
     @cached_property
     def _seen_weight(self) -> Array:
-        return self.timeline.seen_weight(self.batch.weights)
+        return self.timeline.seen_weight(self.batch.counted)
 
     def _find_sweeps(self, batch: Batch, labels: list[Response]) -> Sweeps | None:
         settings, times, ends = batch.settings, self.timeline.times, self._ends
@@ -151,7 +151,7 @@ class TimeScheme(TimedTotals, Scheme):
         ]
         rates = [times.half_lives_per_tick(half_life) for half_life in settings.half_lives] or [0.0]
         strength = STRENGTH_WITHOUT_PAST if settings.smooth == "bayes" else float(settings.smooth)
-        activity = bool(settings.activity_read), batch.weights, times.tick_in_seconds
+        activity = bool(settings.activity_read), batch.counted, times.tick_in_seconds
         return batch.backend.sweeps(
             SweepJob(self.timeline, targets, rates, strength, len(batch.schema.keys), *activity)
         )
@@ -247,7 +247,7 @@ class TimeScheme(TimedTotals, Scheme):
 
     @cached_property
     def _seen_rows(self) -> Response:
-        return Response(self.backend.xp.zeros(self.batch.n_rows), self.order.arrange(self.batch.weights))
+        return Response(self.backend.xp.zeros(self.batch.n_rows), self.order.arrange(self.batch.counted))
 
     def _usable_overall(self, target: TargetRows) -> Summary:
         """For all rows as one category, whose sums must not fade to nothing while there is no new label."""
@@ -307,11 +307,9 @@ class ShuffledScheme(OrderedScheme):
     def __init__(self, batch: Batch) -> None:
         if batch.backend.name != "numpy":
             self.row_copies = 1.0  # A compiled loop needs no sorted copies, and the baseline is one for all rows.
-        super().__init__(batch, Order(random_order(batch.n_rows, batch.options.seed, batch.backend)))
-        self.baselines = {
-            target: self.baseline(target, overall.map(lambda part: part[0]), by_row=False)
-            for target, overall in self.overall.items()
-        }
+        twins = None if batch.copies is None else batch.copies.first
+        super().__init__(batch, Order(random_order(batch.n_rows, batch.options.seed, batch.backend, twins)))
+        self.baselines = self.baselines_of_all_rows()
 
     def usable(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
         return summarise_windows(

@@ -1,0 +1,236 @@
+"""Two roads by which a row's own target could reach its features: copied rows, and `transform` of the training rows.
+
+Rows that are equal in every column are *twins*. Twins are *copies*, as after oversampling or a bootstrap, if
+
+1. the table has two or more columns and many distinct rows,
+2. there are far more twins than independent columns would give, and
+3. twins differ in their target far less often than distinct rows that share one column, or all but one.
+
+This is judged on a random sample. A pair of twins is in a sample of m of n rows with probability (m / n)**2. So if a
+share r of the rows are copies, a sample of c * sqrt(n) rows holds about c**2 * r pairs, whatever n is.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import bdtr
+
+from gpu_mte.arrays import Array, is_array, is_dask, is_instance, take, to_host
+from gpu_mte.backends import Backend, Response
+from gpu_mte.data.column import FLOAT, INTEGER, Column
+from gpu_mte.data.frames import Frame
+from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.encoding.schema import Schema
+from gpu_mte.errors import DataWarning, warn
+
+SCREENING, DECIDING = 12, 128
+"""c for the sample that every fit reads, and for the one that is read if the first leaves copies possible."""
+FEWEST_ROWS = 50
+MOST_ROWS_PER_DISTINCT = 20
+"""With more repeats than this, new rows will be repeats too, and their targets are worth learning."""
+MOST_DISAGREEMENT = 0.25
+"""Of twins, as a share of that of distinct rows. It leaves room for honest twins among the copies."""
+SIGNIFICANCE = 1e-3
+
+FEWEST_ROWS_REFUSED, MOST_OWN_SHARE = 1000, 0.1
+"""`transform` refuses its training rows from this many on, if own targets make up this share of some key's values."""
+_SEED = 0x5EED_C0B1
+"""Not one that users pick: rows that they drew with the same seed would avoid or fill the sample."""
+_ROWS_REMEMBERED, _OTHER_COLUMNS_REMEMBERED = 128, 8
+
+
+class Copies(NamedTuple):
+    first: Array
+    """For each row, the number of the first of its twins."""
+    is_first: Array
+    is_copy: Array
+    """Whether an earlier twin has the same targets too."""
+
+
+def find_copies(
+    frame: Frame, names: Sequence[Hashable], times: Array | None, responses: Sequence[Response], backend: Backend
+) -> Copies | None:
+    """None unless the rows hold copies. Twins are equal in the columns `names`, and in their time."""
+    if len(names) < 2 or frame.n_rows < FEWEST_ROWS:
+        return None
+    for size in (SCREENING * math.isqrt(frame.n_rows), max(DECIDING * math.isqrt(frame.n_rows), 2**14)):
+        rows, shuffle = _random_rows(frame.n_rows, size)
+        hashes = _hashes_with_twins(_columns(frame.sample(rows), names, times, rows), shuffle)
+        if hashes is None or not _has_more_twins_than_chance(hashes):
+            return None
+        labels, is_labelled = _labels(responses, rows[shuffle])
+        verdict = _twins_agree(hashes[:, is_labelled], labels[is_labelled], len(rows) / frame.n_rows)
+        if verdict is False:
+            return None
+    if not verdict:
+        return None
+    xp, numbers = backend.xp, backend.xp.arange(frame.n_rows)
+    first = _first_equal_rows(_columns(lambda name: frame.column(name, backend), names, times), backend)
+    if int((first == numbers).sum()) * MOST_ROWS_PER_DISTINCT < frame.n_rows:
+        return None
+    labels = [own.values if own.weights is None else xp.where(own.weights > 0, own.values, xp.inf) for own in responses]
+    with_targets = [Column("", INTEGER, first), *(Column("", FLOAT, values.astype("float64")) for values in labels)]
+    return Copies(first, first == numbers, _first_equal_rows(iter(with_targets), backend) != numbers)
+
+
+def warn_of_copies(n_copies: int) -> None:
+    if n_copies:
+        warn(
+            f"{n_copies:,} rows are copies of others, target and all, as after oversampling or a join. Each is counted "
+            "once and kept in its original's fold. Copies in different batches or partitions cannot be matched, so "
+            "there oversample after encoding. If these are separate observations, set copies='keep'.",
+            DataWarning,
+        )
+
+
+@lru_cache(maxsize=8)
+def _random_rows(n_rows: int, size: int) -> tuple[Array, Array]:
+    """About `size` row numbers in rising order, and a shuffle of them. The generator's stream never changes."""
+    random, rows = np.random.RandomState(_SEED), np.arange(n_rows if n_rows <= 2 * size else 0)
+    if not len(rows):
+        rows = np.sort(random.randint(n_rows, size=size))
+        rows = rows[np.diff(rows, prepend=-1) > 0]
+    return rows, random.permutation(len(rows))
+
+
+def _columns(
+    read: Callable[[Hashable], Column], names: Sequence[Hashable], times: Array | None, rows: Array | None = None
+) -> Iterator[Column]:
+    if times is not None:
+        yield Column(
+            "", FLOAT if times.dtype.kind == "f" else INTEGER, times if rows is None else to_host(take(times, rows))
+        )
+    for name in names:
+        with suppress(ValueError):  # A column that is not encoded may hold anything, such as lists.
+            yield read(name)
+
+
+def _hash(column: Column, number: int) -> Array:
+    """An int64 for each row. The sum over all columns tells distinct rows apart."""
+    values = column.values if column.indices is None else column.indices
+    if not is_array(values):
+        values = values.dictionary_encode().indices.to_numpy()
+    words = (values.astype("float64") + 0.0).view("int64") if values.dtype.kind == "f" else values.astype("int64")
+    if column.missing is not None:
+        words[column.missing] = -(3**39)
+    words ^= (words >> 32) & 0xFFFFFFFF
+    words *= pow(0x9E3779B97F4A7C15, number + 1, 2**63)
+    return words
+
+
+def _hashes_with_twins(columns: Iterator[Column], shuffle: Array) -> Array | None:
+    """(columns, shuffled rows), or None if there are no twins, which the first few columns usually show."""
+    hashes = []
+    for number, column in enumerate(columns):
+        hashes.append(_hash(column, number))
+        if number in (1, 3, 7, 15, 63) and _count_twins(sum(hashes))[0] < 3:
+            return None
+    return np.array(hashes).take(shuffle, axis=1) if len(hashes) > 1 else None
+
+
+def _count_twins(row_hashes: Array) -> tuple[int, int]:
+    """The rows that repeat an earlier one, and the pairs of equal rows."""
+    ordered = np.sort(row_hashes)
+    repeats = np.flatnonzero(ordered[1:] == ordered[:-1])
+    runs = np.diff(np.flatnonzero(np.diff(repeats, prepend=-2, append=-2) != 1))
+    return len(repeats), int(runs @ (runs + 1)) // 2
+
+
+def _has_more_twins_than_chance(hashes: Array) -> bool:
+    """Shifting each column by another number of rows makes them independent."""
+    found, n_rows = _count_twins(hashes.sum(axis=0)), hashes.shape[1]
+    if found[0] < 3 or (n_rows - found[0]) * MOST_ROWS_PER_DISTINCT < n_rows:
+        return False
+    by_chance = _count_twins(sum(np.roll(column, number) for number, column in enumerate(hashes)))
+    return any(own > 1.5 * chance + 2 * math.sqrt(chance) for own, chance in zip(found, by_chance, strict=True))
+
+
+def _labels(responses: Sequence[Response], rows: Array) -> tuple[Array, Array]:
+    """A hash of the targets of these rows, and whether any counts."""
+    labels, is_labelled = 0, np.zeros(len(rows), dtype=bool)
+    for number, (values, weights, _) in enumerate(responses):
+        counts = np.ones(len(rows), dtype=bool) if weights is None else to_host(take(weights, rows)) > 0
+        labels += _hash(Column("", FLOAT, to_host(take(values, rows)), ~counts), number)
+        is_labelled |= counts
+    return labels, is_labelled
+
+
+def _twins_agree(hashes: Array, labels: Array, sampled_share: float) -> bool | None:
+    """Whether twins share their target far more often than their keys explain. None if there are too few to tell."""
+    rows = hashes.sum(axis=0)
+    order = rows.argsort(kind="stable")
+    starts = np.flatnonzero(np.diff(rows[order], prepend=rows[order][:1] - 1))
+    distinct, has_twin = order[starts], np.diff(starts, append=len(order)) > 1
+    n_pairs = int(has_twin.sum())
+    n_differing = int((labels[distinct[has_twin]] != labels[order[starts[has_twin] + 1]]).sum())
+
+    def compare(key: Array) -> tuple[int, int]:
+        """Pairs each row that has a twin with a distinct row of the same key: how many differ, of how many."""
+        by_key = key[distinct].argsort(kind="stable")
+        own, other = distinct[by_key[:-1]], distinct[by_key[1:]]
+        is_pair = has_twin[by_key[:-1]] & (key[own] == key[other])
+        return int((is_pair & (labels[own] != labels[other])).sum()), int(is_pair.sum())
+
+    differing, compared = compare(np.zeros_like(rows))
+    unrelated = expected = differing / max(compared, 1)
+    if n_differing >= 5 and n_differing > 2 * MOST_DISAGREEMENT * unrelated * n_pairs:
+        return False
+    for differing, compared in map(compare, chain(hashes, (rows - column for column in hashes))):
+        if compared > 0.1 * sampled_share * n_pairs and bdtr(differing, compared, unrelated) < SIGNIFICANCE:
+            expected = min(expected, differing / compared)
+    is_far_less = n_differing < MOST_DISAGREEMENT * expected * n_pairs
+    return True if is_far_less and bdtr(n_differing, n_pairs, expected) < SIGNIFICANCE else None
+
+
+def _first_equal_rows(columns: Iterator[Column], backend: Backend) -> Array:
+    """For each row, the number of the first that equals it in all these columns. Exact, unlike the hashes."""
+    vocabulary, codes = Vocabulary.learn(next(columns), backend)
+    for column in columns:
+        own, own_codes = Vocabulary.learn(column, backend)
+        codes, pairs = backend.factorize_pairs(codes, own_codes, vocabulary.size, own.size)
+        vocabulary = Vocabulary(INTEGER, pairs)
+    _, first, inverse = backend.xp.unique(codes, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+@dataclass(frozen=True)
+class TrainingRows:
+    """Enough of X to know it again: the values in a few of its rows or, where it is lazy, which query it is."""
+
+    n_rows: int | None
+    values: dict[Hashable, list[Any]]
+    query: str | weakref.ref[Any] | None = None
+    """Dask names a collection by its contents. Any other query is known only as the same object."""
+
+    @classmethod
+    def of(cls, X: Any, frame: Frame | None, schema: Schema) -> "TrainingRows":
+        """Columns that are not encoded, such as a date, can tell new rows from old ones with the same keys."""
+        if frame is None:
+            return cls(None, {}, X._name if is_dask(X) else weakref.ref(X))
+        others = [name for name in schema.names if name not in {*schema.read_columns, *schema.side_columns}]
+        values = _some_values(frame, schema, [*schema.read_columns, *others[:_OTHER_COLUMNS_REMEMBERED]])
+        return cls(frame.n_rows, values, weakref.ref(X) if is_instance(X, "polars", "LazyFrame") else None)
+
+    def are(self, X: Any, frame: Frame | None, schema: Schema) -> bool:
+        if frame is None:
+            return self.query() is X if callable(self.query) else is_dask(X) and self.query == X._name
+        if frame.n_rows != self.n_rows:
+            return False
+        values = _some_values(frame, schema, list(self.values))
+        return bool(values) and all(own == self.values[name] for name, own in values.items())
+
+
+def _some_values(frame: Frame, schema: Schema, names: Sequence[Hashable]) -> dict[Hashable, list[Any]]:
+    """Of those of these training columns that the frame has."""
+    renamed = {name: name for name in names if name in frame}
+    if not (schema.has_names and frame.has_names):
+        renamed = schema.by_position(frame)
+    read = frame.sample(_random_rows(frame.n_rows, _ROWS_REMEMBERED)[0])
+    return {name: own.to_list() for name in names if name in renamed for own in _columns(read, [renamed[name]], None)}
