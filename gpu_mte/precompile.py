@@ -17,7 +17,7 @@ from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import DataWarning
 
 _N_ROWS = 150_000
-"""Enough for the loops that only large input takes."""
+"""Enough for most of the loops that only large input takes."""
 
 
 def compile_common_jobs() -> str:
@@ -51,6 +51,8 @@ def _jobs() -> Iterator[Callable[[], Any]]:
     yield partial(_encode, pa.table({"some": some, "many": many}), few % 2, crosses=[("some", "many")])
 
     table = pa.table({"few": few, "many": many})
+    longer = pa.concat_tables(4 * [table])  # Past `FEW_ROWS`, other loops count rows and learn pairs.
+    yield partial(_encode, longer, rng.integers(2, size=len(longer)), crosses=[("few", "many")])
     for y, w, dtype in product((few % 2, few % 3, few, amounts), (None, weights), ("float64", "float32")):
         yield partial(_encode, table, y, w, dtype=dtype)
         yield partial(_encode, table, y, w, dtype=dtype, stats=["mean", "std", "count"], crosses=[("few", "many")])

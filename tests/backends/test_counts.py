@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpu_mte.backends import select_backend
+from gpu_mte.backends import Response, select_backend
 
 
 @pytest.fixture(params=["numpy", "numba"])
@@ -31,10 +31,22 @@ def test_other_folds_and_their_profile(engine, size, n_folds, width):
             assert_allclose(count, terms[n[:, fold, 0] == count[1] / count[0], fold].sum(axis=0), rtol=1e-9)
 
 
-@pytest.mark.parametrize(("left_size", "right_size"), [(5, 7), (600, 600), (40_000, 40_000)])
-def test_pairs_get_one_code_each(engine, left_size, right_size):
+@pytest.mark.parametrize(("left_size", "right_size"), [(5, 7), (600, 600), (5000, 4001), (40_000, 40_000)])
+@pytest.mark.parametrize("n_rows", [200_000, 600_000])
+def test_pairs_get_one_code_each(engine, n_rows, left_size, right_size):
     rng = np.random.default_rng(0)
-    left, right = (rng.integers(1, size, 200_000, dtype=np.int32) for size in (left_size, right_size))
+    left, right = (rng.integers(1, size, n_rows, dtype=np.int32) for size in (left_size, right_size))
     codes, pairs = engine.factorize_pairs(left, right, left_size, right_size)
     assert_array_equal(pairs[codes - 2], left * right_size + right)
     assert len(pairs) == len(np.unique(left * right_size + right))
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+@pytest.mark.parametrize("n_rows", [40, 200_000, 600_000])
+def test_counts_of_a_binary_target(engine, n_rows, size):
+    """The sizes reach each loop, and counts far past what a byte holds."""
+    rng = np.random.default_rng(0)
+    codes = (size * rng.random(n_rows) ** 4).astype("int32")
+    folds, labels = (rng.integers(stop, size=n_rows, dtype="uint8") for stop in (3, 2))
+    expected = [np.bincount(codes * 3 + folds, weights, 3 * size) for weights in (None, labels)]
+    assert_array_equal(engine.compact_sums(codes, size, folds, 3, Response(labels)).reshape(-1, 2).T, expected)

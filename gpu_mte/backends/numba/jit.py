@@ -18,6 +18,8 @@ AHEAD = 24
 """How many rows ahead a loop asks for the table entry that it will need."""
 CACHED = 2**19
 """Bytes of a table that stays in a core's own cache, where prefetching only costs."""
+FEW_ROWS = 2**19
+"""Up to this many rows, one thread's plain pass over a key beats the loops that share it among threads."""
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.numba.jit import AHEAD, count_bits, fold_multiply, frozen, inline, kernel, prefetch
+from gpu_mte.backends.numba.jit import AHEAD, FEW_ROWS, count_bits, fold_multiply, frozen, inline, kernel, prefetch
 from gpu_mte.backends.numpy.keys import fits_table, is_dense, pair_words
 from gpu_mte.backends.threads import Threads, split
 from gpu_mte.backends.types import FIRST, UNKNOWN
@@ -64,6 +64,13 @@ def factorize_pairs(
     if span >= 2**31:
         return factorize_integers(pair_words(left, right, right_size), threads)
     words = np.empty(len(left), dtype=np.int32)
+    if len(left) <= FEW_ROWS and 2**16 < span <= 256 * len(left):
+        # Even a sparse table of bits, 32 to a word, is quicker to fill and read than a hash table.
+        ranks, distinct = np.full(span // 32 + 1, 0, np.uint64), np.empty(len(left), dtype=np.int64)
+        _pair(left, right, right_size, words, None)
+        n_distinct = _rank_bits(frozen(words), ranks, distinct)
+        _rank(ranks, 0, frozen(words), words)
+        return words, distinct[:n_distinct].copy()
     seen = _no_ids(span) if fits_table(0, span - 1, len(left)) else None
     threads.each_range(lambda a, b: _pair(left[a:b], right[a:b], right_size, words[a:b], seen), len(words))
     if seen is None:
@@ -312,6 +319,22 @@ def _rank(ranks: Array, low: int, keys: Array, codes: Array) -> None:
         else:
             word, below = ranks[offset >> np.uint64(5)], (np.uint64(1) << (offset & np.uint64(31))) - np.uint64(1)
             codes[row] = (word >> np.uint64(32)) + count_bits(word & below)
+
+
+@kernel
+def _rank_bits(keys: Array, ranks: Array, distinct: Array) -> int:
+    """Fill the zeroed `ranks` as `_rank_seen` does, list the distinct keys, and return their number."""
+    one, n_distinct = np.uint64(1), 0
+    for row in range(len(keys)):
+        ranks[np.uint64(keys[row] >> 5)] |= one << np.uint64(keys[row] & 31)
+    for at in range(len(ranks)):
+        bits = np.uint64(ranks[at])
+        ranks[at] = bits | np.uint64(FIRST + n_distinct) << np.uint64(32)
+        while bits != 0:
+            distinct[np.uint64(n_distinct)] = 32 * at + np.int64(count_bits(~bits & (bits - one)))
+            n_distinct += 1
+            bits &= bits - one
+    return n_distinct
 
 
 @kernel

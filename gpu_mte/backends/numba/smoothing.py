@@ -48,7 +48,7 @@ def means_toward_parents(
     table = frozen(sums).reshape(-1), sums.shape[1], frozen(cells), frozen(folds)
     priors = [frozen(part) for parent in parents for part in (parent.values, parent.is_known[0])]
     write = partial(_means_toward_two, *table, *priors, frozen(strength))
-    backend.threads.each_range(lambda start, stop: write(*_scratch(), out, start, stop), out.shape[1])
+    backend.threads.each_range(lambda start, stop: write(np.empty(5 * _TILE), out, start, stop), out.shape[1])
 
 
 def most_cells_smoothed_ahead(backend: Backend, out: Array) -> int:
@@ -121,18 +121,18 @@ def _means_by_fold(
 @kernel
 def _means_toward_two(
     sums: Array, n_folds: int, codes: Array, folds: Array, a: Array, a_is_known: Array, b: Array, b_is_known: Array,
-    strengths: Array, cells: Array, tile: Array, out: Array, start: int, stop: int,
+    strengths: Array, tile: Array, out: Array, start: int, stop: int,
 ) -> None:  # fmt: skip
     n_channels, is_large = np.uint64(1 + len(out)), len(sums) * sums.itemsize > CACHED
     for first in range(start, stop, _TILE):
         length, base = np.uint64(min(_TILE, stop - first)), np.uint64(first)
-        for i in range(np.uint64(min(_TILE + _AHEAD, stop - first))):
-            cells[i] = _cell(codes, folds, n_folds, base + i) * n_channels
-        for k in range(len(out)):
+        looks_ahead = is_large and first + _TILE + 2 * _AHEAD < stop
+        for k in range(np.uint64(len(out))):
             for i in range(length):
-                if is_large:
-                    prefetch(sums, cells[i + np.uint64(_AHEAD)] + np.uint64(k))
-                tile[_N + i], tile[_SUM + i] = sums[cells[i]], sums[cells[i] + np.uint64(1 + k)]
+                if looks_ahead:
+                    prefetch(sums, _cell(codes, folds, n_folds, base + i + np.uint64(2 * _AHEAD)) * n_channels + k)
+                at = _cell(codes, folds, n_folds, base + i) * n_channels
+                tile[_N + i], tile[_SUM + i] = sums[at], sums[at + np.uint64(1) + k]
                 tile[_STRENGTH + i] = strengths[0 if folds is None else folds[base + i], k]
             for i in range(length):
                 row = base + i

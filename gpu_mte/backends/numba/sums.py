@@ -9,7 +9,18 @@ import numpy as np
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.numba.jit import AHEAD, CACHED, frozen, helper, inline, kernel, load_word, prefetch, store_word
+from gpu_mte.backends.numba.jit import (
+    AHEAD,
+    CACHED,
+    FEW_ROWS,
+    frozen,
+    helper,
+    inline,
+    kernel,
+    load_word,
+    prefetch,
+    store_word,
+)
 from gpu_mte.backends.numpy import sums as reference
 from gpu_mte.backends.numpy.sums import FEW, add_in_parts, as_pairs, counts_rows, holds_counts
 from gpu_mte.backends.threads import Threads, blocks, split
@@ -34,7 +45,11 @@ def fill_sums(
             partial(_share_rows, backend.threads), shape, dtype, codes, folds, response, backend.threads
         )
     table = np.empty(shape, dtype)
-    _count_rows(table, codes, folds, response, backend.threads)
+    if holds_counts(table) and len(response.values) <= FEW_ROWS:
+        table.fill(0)
+        _count_pairs(as_pairs(table).reshape(-1), shape[1], frozen(codes), frozen(folds), frozen(response.values))
+    else:
+        _count_rows(table, codes, folds, response, backend.threads)
     return table
 
 
@@ -133,6 +148,16 @@ def _add_squares(
         cell = _cell(codes, folds, n_folds, row)
         distance = numbers[row] - centres[cell]
         squares[cell] += distance * distance * (1.0 if weights is None else weights[row])
+
+
+@kernel
+def _count_pairs(pairs: Array, n_folds: int, codes: Array, folds: Array, labels: Array) -> None:
+    """Each cell's two int32 counts are passed as one int64, so that one addition serves both."""
+    last_ahead = np.uint64(max(len(labels) - 2 * AHEAD, 0) if len(pairs) * 8 > CACHED else 0)
+    for row in range(np.uint64(len(labels))):
+        if row < last_ahead:
+            prefetch(pairs, _cell(codes, folds, n_folds, row + np.uint64(2 * AHEAD)))
+        pairs[_cell(codes, folds, n_folds, row)] += 1 + (np.int64(labels[row]) << 32)
 
 
 def _count_rows(table: Array, codes: Array | None, folds: Array | None, response: Response, threads: Threads) -> None:

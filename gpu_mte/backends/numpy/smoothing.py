@@ -136,9 +136,8 @@ def smooth_rows(backend: "Backend", request: Smoothing, out: Array, start: int, 
     step = max(256, BLOCK // 2 // len(out))
     if stop - start == out.shape[1] <= step:
         out[...] = _smoothed(request)
-    elif is_plain(request) and len(out) == 1 and request.cells is not None:
-        rows, terms = slice(start, stop), terms_by_fold(request)
-        _plain_means(request.sums, request.cells[rows], part_of(request.folds, rows), terms, out[0, rows])
+    elif request.variance is None and not request.is_std and len(out) == 1 and request.cells is not None:
+        _one_column_of_means(request.take(slice(start, stop)), out[0, start:stop])
     else:
         for first in range(start, stop, step):
             rows = slice(first, min(first + step, stop))
@@ -196,17 +195,21 @@ def is_plain(request: Smoothing) -> bool:
     return request.variance is None and not request.is_std and not request.prior_by_row
 
 
-def _plain_means(sums: Array, codes: Array, folds: Array | None, terms: Array, out: Array) -> None:
-    """For one target column. `terms` are from `terms_by_fold`."""
-    pairs, added = as_pairs(sums).reshape(-1), terms.reshape(-1, 2).T.copy()
+def _one_column_of_means(request: Smoothing, out: Array) -> None:
+    """`_smoothed` in fewer passes."""
+    sums, codes, folds, prior, prior_by_row = request[:5]
+    assert codes is not None
+    terms = terms_by_fold(request._replace(prior=np.ones((1, 1)), prior_by_row=False) if prior_by_row else request)
+    pairs, (prior_totals, strengths) = as_pairs(sums).reshape(-1), terms.reshape(-1, 2).T.copy()
     for rows in blocks(len(codes), BLOCK):
-        own_folds = None if folds is None else folds[rows]
+        own_folds = part_of(folds, rows)
         cells = pairs.take(cell_numbers(codes[rows], own_folds, sums.shape[1]), mode="clip").view(sums.dtype)
         n, total = cells[::2], cells[1::2]
         own = (n <= 0).astype(np.int64)
         if own_folds is not None:
             own += own_folds * np.uint16(2)
-        numerator, denominator = (part.take(own, mode="clip") for part in added)
+        denominator = strengths.take(own, mode="clip")
+        numerator = denominator * prior[rows, 0] if prior_by_row else prior_totals.take(own, mode="clip")
         numerator += total
         denominator += n
         np.divide(numerator, denominator, out=out[rows])
