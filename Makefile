@@ -10,10 +10,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 QUICK := tests/released tests/data tests/metrics/test_functions.py \
 	$(addprefix tests/encoding/test_,against_oracle.py batches.py errors.py known_answers.py leaks.py schemes.py)
 
-.PHONY: demo quick test test-all test-slow test-emulator test-lowest test-gpu gpu-plan lint bench emulator-colab emulator-newest
+.PHONY: demo demo-emulator quick test test-all test-slow test-emulator test-lowest test-gpu gpu-plan lint bench emulator-colab emulator-newest
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
+
+demo-emulator: $(VENV)/.has-demo emulator-colab
+	$(BIN)/python -m tests.emulator examples/demo.py
 
 quick: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -x --hypothesis-profile brief -m "not (slow or device)" -k "not (numba or dask or pickle)" $(QUICK) $(ARGS)
