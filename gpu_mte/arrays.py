@@ -1,7 +1,9 @@
 """Where an array lives, found without importing any GPU library."""
 
 import sys
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -10,6 +12,20 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]] | Any
 
 Values: TypeAlias = Any
 """Keys without gaps: an `Array`, an Arrow large string or binary array, or a cuDF string Series."""
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def allow_underflow(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Under a half-life, old weights are meant to fade to zero, whatever the caller's `np.errstate`."""
+
+    @wraps(function)  # NumPy's own decorator would be taken for the user's line in a warning.
+    def run(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
+        with np.errstate(under="ignore"):
+            return function(*arguments, **named)
+
+    return run
 
 
 def is_instance(obj: object, module: str, *classes: str) -> bool:

@@ -165,22 +165,22 @@ class Queue:
 
     order: Order
     times: Array
-    stamps: Array
+    decay_times: Array
     """The latest time so far, as of which sums are weighed once a row has joined them."""
 
     def pre_faded(self, response: Response, rate: float) -> Response:
-        """Of rows in this order, weighed as of their stamps. `rate` is in half-lives per tick."""
-        if self.stamps is self.times or not rate:
+        """Of rows in this order, weighed as of their decay times. `rate` is in half-lives per tick."""
+        if self.decay_times is self.times or not rate:
             return response
-        return response.scaled(namespace(self.times).exp2((self.times - self.stamps) * rate))
+        return response.scaled(namespace(self.times).exp2((self.times - self.decay_times) * rate))
 
-    def label_stamps(self, weights: Array | None) -> Array:
-        """`stamps` that move on only at rows with a label, so that rows without one do not fade the prior away."""
+    def label_decay_times(self, weights: Array | None) -> Array:
+        """`decay_times` that move on only at rows with a label, so that rows without one do not fade the prior away."""
         if weights is None:
-            return self.stamps
+            return self.decay_times
         xp = namespace(weights)
         is_labelled = weights > 0
-        return xp.concatenate([xp.zeros(1), self.stamps[is_labelled]]).take(is_labelled.cumsum(dtype="int32"))
+        return xp.concatenate([xp.zeros(1), self.decay_times[is_labelled]]).take(is_labelled.cumsum(dtype="int32"))
 
 
 class Timeline(Protocol):

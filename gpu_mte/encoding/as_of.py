@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_mte.arrays import Array, namespace
+from gpu_mte.arrays import Array, allow_underflow, namespace
 from gpu_mte.backends import UNKNOWN, Backend, Decay, Response
 from gpu_mte.data.column import ValueType
 from gpu_mte.encoding.accumulators import Summary, Unmergeable, Window, summarise_windows, take_cells
@@ -57,9 +57,9 @@ class Steps:
         tags = take_cells(self.tags, last)
         return xp.where((last >= 0) & (tags >> POSITION_BITS == codes), self.size + (tags & POSITION_MASK), codes)
 
-    def window(self, stamps: Array, rate: float) -> Window:
+    def window(self, decay_times: Array, rate: float) -> Window:
         """Each row with those before it."""
-        ages, joined = stamps * rate, namespace(stamps).arange(1, len(stamps) + 1, dtype="int64")
+        ages, joined = decay_times * rate, namespace(decay_times).arange(1, len(decay_times) + 1, dtype="int64")
         return Window(self.codes, self.size, joined, Decay(ages, ages) if rate else None, self.codes)
 
     def table(self, settled: Array, by_row: Array) -> Array:
@@ -88,12 +88,12 @@ class LabelSteps:
     ) -> "LabelSteps":
         """Without a `first_used` code, this is all rows as one category."""
         xp, labels = track.backend.xp, queue.order.arrange_response(track.response)
-        stamps = queue.label_stamps(labels.weights) if first_used is None else queue.stamps
+        decay_times = queue.label_decay_times(labels.weights) if first_used is None else queue.decay_times
         faded, settled = queue.pre_faded(labels, rate), settled.map(lambda part: part[:, 0])
-        own = summarise_windows(steps.window(stamps, rate), faded, settled.parts, track.backend, unfaded=labels)
-        table = Summary.join([settled, own + settled.take(steps.codes).faded(xp.exp2(-stamps * rate)[:, None])])
+        own = summarise_windows(steps.window(decay_times, rate), faded, settled.parts, track.backend, unfaded=labels)
+        table = Summary.join([settled, own + settled.take(steps.codes).faded(xp.exp2(-decay_times * rate)[:, None])])
         table.clear(steps.table(xp.arange(steps.size), steps.codes) < (first_used or 0))
-        return cls(table, steps.after_zeros(stamps), rate)
+        return cls(table, steps.after_zeros(decay_times), rate)
 
     def at(self, cells: Array, cutoffs: Array, most_half_lives: float | None = None) -> Summary:
         summary = self.table.take(cells)
@@ -132,9 +132,9 @@ class SeenSteps:
         xp = backend.xp
 
         def weigh(earlier: Array, rate: float) -> Array:
-            window = steps.window(queue.stamps, rate)
+            window = steps.window(queue.decay_times, rate)
             own = summarise_windows(window, queue.pre_faded(rows, rate), [], backend).sums[:, 0]
-            return steps.table(earlier, own + earlier.take(steps.codes) * xp.exp2(-queue.stamps * rate))
+            return steps.table(earlier, own + earlier.take(steps.codes) * xp.exp2(-queue.decay_times * rate))
 
         recent = latest = None
         if settled.recent is not None:
@@ -143,7 +143,7 @@ class SeenSteps:
             earlier = -settled.idle / tick
             own = xp.where(earlier.take(steps.codes) > queue.times, earlier.take(steps.codes), queue.times)
             latest = steps.table(earlier, xp.where(steps.codes == UNKNOWN, float("nan"), own))
-        return cls(weigh(settled.counts, 0.0), recent, latest, steps.after_zeros(queue.stamps))
+        return cls(weigh(settled.counts, 0.0), recent, latest, steps.after_zeros(queue.decay_times))
 
 
 @dataclass(frozen=True)
@@ -181,6 +181,7 @@ class Overall(NamedTuple):
 class AsOf:
     """For times of one type, none of them before the state was last settled. Read-only."""
 
+    @allow_underflow
     def __init__(self, state: State, type: ValueType, backend: Backend) -> None:
         require_servable(state.settings)
         self.state = state = state.on(backend)
@@ -197,6 +198,7 @@ class AsOf:
         self.overall = self._steps(None)
         self.keys = dict(zip(state.schema.keys, backend.map(self._steps, state.schema.keys), strict=True))
 
+    @allow_underflow
     def encode(self, ticks: Array, codes_of: Callable[[Key], Array], backend: Backend) -> tuple[Features, Overall]:
         state, settings, overall = self.state, self.state.settings, self.overall_at(self.row_times(ticks))
         layout = Layout.of(state.schema, settings, state.targets)
@@ -248,6 +250,7 @@ class AsOf:
         is_new = np.append(True, (codes[1:] != codes[:-1]) | (since[1:] != since[:-1]))
         return codes[is_new], since[is_new]
 
+    @allow_underflow
     def most_rows_to_come(self, key: Key) -> Array:
         """For each code, the most usable weight that any row from `as_of_` on can meet, for any target."""
         steps, timeline = self.keys[key], self.timeline
@@ -260,6 +263,7 @@ class AsOf:
             np.maximum.at(most, codes, labels.at(cells, earliest).n[:, 0])
         return most
 
+    @allow_underflow
     def snapshot(self) -> State:
         """A state without a history that gives what this one does at the latest time fitted."""
         xp = self.backend.xp

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpu_mte.arrays import Array, to_host
+from gpu_mte.arrays import Array, allow_underflow, to_host
 from gpu_mte.backends import Backend
 from gpu_mte.data.frames import Frame
 from gpu_mte.encoding.accumulators import Summary, leave_folds_out, take_cells
@@ -31,6 +31,7 @@ class Lookup:
     parents: Sequence["Lookup"]
     backend: Backend
 
+    @allow_underflow
     def table(self, statistics: Sequence[Statistic]) -> Array:
         """On the host, (columns, codes) in float64: the encodings of each code, before any "nan" policy."""
         size = self.state.codebooks[self.key].size
@@ -71,6 +72,7 @@ class Lookup:
         self.write(features, self.backend.asarray(codes))
 
 
+@allow_underflow
 def build_lookups(state: State, backend: Backend) -> dict[Key, Lookup]:
     state = state.on(backend)
     settings, overalls = state.settings, [_usable(summary, backend) for summary in state.overall.summaries]
@@ -115,6 +117,7 @@ def coder_for(state: State, frame: Frame, backend: Backend) -> Coder:
     )
 
 
+@allow_underflow
 def encode(
     state: State,
     lookups: Mapping[Key, Lookup],

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_mte.arrays import Array, to_host
+from gpu_mte.arrays import Array, allow_underflow, to_host
 from gpu_mte.backends import FIRST, ROUNDING_MARGIN, Backend, NumpyBackend, Response
 from gpu_mte.data.column import Column
 from gpu_mte.encoding.accumulators import Summary, Unmergeable
@@ -36,6 +36,7 @@ def require_mergeable(a: Settings, b: Settings) -> None:
         )
 
 
+@allow_underflow
 def merge_states(a: State, b: State, backend: Backend) -> State:
     """Where row order is time, the rows of `b` follow those of `a`."""
     require_mergeable(a.settings, b.settings)
@@ -229,6 +230,7 @@ def history_of(state: State) -> History:
     return state.history
 
 
+@allow_underflow
 def settle(state: State, backend: Backend) -> State:
     """With every row in the sums whose label is usable as of the latest time, and the strengths then in force."""
     if state.history is None:
@@ -277,6 +279,7 @@ def require_not_late(pieces: Sequence[State], batch: State, backend: Backend) ->
             )
 
 
+@allow_underflow
 def merge_settled(a: State, b: State, backend: Backend) -> State:
     """`merge_states`, for states that may each have labels in their sums and strengths of their own."""
     merged = settle(merge_states(a, b, backend), backend)

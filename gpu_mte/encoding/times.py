@@ -12,8 +12,7 @@ from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.backends import Backend, Response
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, NANOSECONDS, Column, ValueType, as_floats, to_numpy
 from gpu_mte.encoding.settings import Settings
-from gpu_mte.encoding.statistics import KeyStatistic
-from gpu_mte.encoding.targets import Target
+from gpu_mte.encoding.targets import Target, TargetSpec
 from gpu_mte.encoding.time_settings import Span, TimeRule
 from gpu_mte.errors import ColumnTypeError, DataWarning, warn
 
@@ -311,8 +310,9 @@ def warn_of_long_wait(times: Times, n_rows: int, rule: TimeRule, settings: Setti
         )
 
 
-def warn_of_rows_without_past(settings: Settings) -> None:
-    if settings.prior is None and not all(isinstance(stat, KeyStatistic) for stat in settings.statistics):
+def warn_of_rows_without_past(settings: Settings, targets: Sequence[TargetSpec] = ()) -> None:
+    """Classes start from equal shares, but amounts have no such neutral value."""
+    if settings.prior is None and settings.reads_target and not (targets and all(spec.classes for spec in targets)):
         warn(
             "The first rows in time have no earlier label to go by, so their encodings are NaN. Set prior to a "
             "value that was expected beforehand, or leave those rows out of the model's training.",

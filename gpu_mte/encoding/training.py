@@ -7,7 +7,7 @@ from functools import partial
 
 from tqdm import tqdm
 
-from gpu_mte.arrays import Array
+from gpu_mte.arrays import Array, allow_underflow
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.combined import with_pairs_learned
@@ -18,6 +18,7 @@ from gpu_mte.encoding.schemes.base import Scheme, Totals
 from gpu_mte.encoding.state import KeySums, State
 
 
+@allow_underflow
 def fit(batch: Batch, verbose: bool = False, totals: Totals | None = None) -> State:
     totals = totals or choose_totals(batch)
 
@@ -27,6 +28,7 @@ def fit(batch: Batch, verbose: bool = False, totals: Totals | None = None) -> St
     return _fit_each_key(totals, sum_key, verbose)
 
 
+@allow_underflow
 def fit_transform(batch: Batch, verbose: bool = False, scheme: Scheme | None = None) -> tuple[State, Array]:
     """The state, and the encodings as (output columns, rows)."""
     schema, settings = batch.schema, batch.settings

@@ -1,6 +1,7 @@
 """Time, in cases small enough to work out by hand. `test_time_laws.py` has the generated ones."""
 
 import datetime as dt
+import pickle
 import warnings
 
 import dask.dataframe as dd
@@ -219,3 +220,49 @@ def test_no_own_or_later_target_reaches_a_row_even_in_rounding(backend):
     other_future = rows.assign(y=rows["y"].where(rows["t"] < 1200, 0.25))
     rounding = 1e-13 if backend in ("cupy", "cudf") else 0  # Atomics add up the strength's sums in any order.
     assert_allclose(*(blank.fit_transform(own, "y")[:1201] for own in (rows, other_future)), rtol=rounding)
+
+
+@pytest.mark.parametrize("half_life", [None, 2])
+@pytest.mark.parametrize(("y", "first"), [("abbab", [1 / 2]), ("abcab", [1 / 3] * 3)])
+def test_before_any_label_is_usable_all_classes_are_equally_likely(backend, y, first, half_life):
+    rows = pd.DataFrame({"k": [1, 1, 2, 1, 2], "t": [0, 1, 2, 3, 4], "y": list(y)})
+    fitted = encoder(prior=None, time="t", delay=2, half_life=half_life, backend=backend)
+    features = fitted.fit_transform(rows, "y").to_numpy()
+    assert_allclose(features[:2], [first, first])
+    assert set(features[2]) == ({0} if len(first) == 1 else {0, 1})  # The label of the first row is in.
+
+    waiting = encoder(prior=None, time="t", delay=9, half_life=half_life, backend=backend).fit(rows, "y")
+    assert_allclose(waiting.transform(rows[-1:]), [first])
+    assert_allclose(list(waiting.transform_one({"k": 1, "t": 5}).values()), first)
+
+
+@pytest.mark.filterwarnings("ignore:One fit on all these rows")
+@pytest.mark.parametrize("time", [None, "t"])
+@pytest.mark.parametrize("stats", [["mean", "recent_count"], ["mean", "std", "recent_count"]])
+@pytest.mark.parametrize("name", ["numpy", "numba"])
+def test_weights_may_fade_to_nothing_whatever_numpy_is_told_of_underflow(name, stats, time):
+    rows, arguments = stream(300).assign(t=lambda rows: 37 * rows["t"]), {} if time else {"time": "t"}
+
+    def use():
+        first, second = (
+            encoder(stats, "bayes", backend=name, half_life=[3, 9], delay=5, time=time).set_params(dtype="float32")
+            for _ in range(2)
+        )
+        results = [first.fit_transform(rows[:100], "y", **arguments)]
+        first.partial_fit(rows[100:200], "y", **arguments)
+        both = first.merge(second.fit(rows[200:], "y", **arguments))
+        later = rows[-30:].assign(t=rows["t"].max() + 500 * np.arange(30))
+        results += [both.transform(later), list(both.transform_one(later.iloc[7].to_dict()).values()), *both.encodings_]
+        return [*results, pickle.loads(pickle.dumps(both)).transform(later), both.to_sql("rows")]
+
+    with np.errstate(all="raise"):
+        actual = use()
+    for ours, expected in zip(actual, use(), strict=True):
+        assert_array_equal(ours, expected)
+
+
+def test_each_of_many_half_lives_gets_the_column_that_it_would_get_alone():
+    rows = stream(30)
+    features = encoder(half_life=list(range(1, 301)), time="t").fit_transform(rows, "y")
+    for half_life in (1, 170, 300):
+        assert_allclose(features[[f"k_{half_life}"]], encoder(half_life=half_life, time="t").fit_transform(rows, "y"))

@@ -77,7 +77,7 @@ class _Sweeps:
         cutoffs = job.timeline.cutoff_times
         self._cutoffs = self._seen if cutoffs is seen.times else loops.growth(cutoffs)
         self._n_summed = job.targets[0].stops[-1]
-        self._last_summed = float(queue.stamps[self._n_summed - 1]) if self._n_summed else 0.0
+        self._last_summed = float(queue.decay_times[self._n_summed - 1]) if self._n_summed else 0.0
         self._labels = [target.labels._replace(values=_as_swept(target.labels)) for target in job.targets]
         self._stops = [list(zip(target.stops, self._times_of_stops(target), strict=True)) for target in job.targets]
 
@@ -109,7 +109,7 @@ class _Sweeps:
         if weights is not None:  # Rows without a target must not fade the others away.
             newest = queue.times[: self._n_summed].max(where=weights[: self._n_summed] > 0, initial=0.0)
         last = [min(self._last_summed, newest + MOST_HALF_LIVES / rate) if rate else newest for rate in rates]
-        return [*([queue.stamps[stop - 1]] * len(rates) for stop in target.stops[:-1]), last]
+        return [*([queue.decay_times[stop - 1]] * len(rates) for stop in target.stops[:-1]), last]
 
     def _write_means(
         self, reading: Array, joining: Array, size: int, first_used: int, target: int, centres: tuple[Array, Array],

@@ -27,7 +27,7 @@ def choose_scheme(batch: Batch) -> Scheme:
         refuse_folds_with_expanding(inputs.groups, inputs.fold_ids)
         if batch.times is None:
             return ShuffledScheme(batch)
-        warn_of_rows_without_past(batch.settings)
+        warn_of_rows_without_past(batch.settings, batch.specs)
         return TimeScheme(batch)
     if not batch.settings.reads_target or (options.cv is None and inputs.fold_ids is None and inputs.groups is None):
         return InSampleScheme(batch)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends import UNKNOWN, Backend, Order, Response, scramble
@@ -27,11 +28,14 @@ class TargetRows:
     settings: Settings
     backend: Backend
     half_life: Span | None
+    track: int
+    """Its place among all targets under all half-lives."""
 
     @classmethod
     def of(cls, targets: Sequence[Target], settings: Settings, backend: Backend) -> list["TargetRows"]:
         half_lives: Sequence[Span | None] = settings.half_lives or [None]
-        return [cls(target.spec, target.response, settings, backend, span) for span in half_lives for target in targets]
+        tracks = enumerate(product(half_lives, targets))
+        return [cls(target.spec, target.response, settings, backend, span, track) for track, (span, target) in tracks]
 
     def accumulators(self, codes: Array | None) -> tuple[Accumulator, ...]:
         return self.settings.accumulators(self.spec.type, overall=codes is None)
@@ -144,11 +148,11 @@ class Scheme(Totals, ABC):
         }
 
     def baseline(self, target: TargetRows, summary: Summary, by_row: bool) -> Baseline:
-        priors = self.settings.by_track(fixed_priors(self.settings, self.batch.specs, self.backend))
+        priors = fixed_priors(self.settings, self.batch.specs, self.backend)
         return Baseline(
             summary,
             by_row,
-            priors[self.targets.index(target)],
+            priors[target.track % len(priors)],
             target.spec.type,
             self.settings.smooth,
             bool(target.half_life),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from gpu_mte.arrays import Array
+from gpu_mte.arrays import Array, allow_underflow
 from gpu_mte.backends import (
     FIRST,
     ROUNDING_MARGIN,
@@ -44,7 +44,7 @@ class TimedTotals(Totals):
         self._is_timeless = waiting is None and not self.settings.needs_time
 
     def total(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
-        return self._sums.total(self.targets.index(target), codes, size)
+        return self._sums.total(target.track, codes, size)
 
     def overall_sums(self) -> KeySums:
         if self._is_timeless:
@@ -85,6 +85,7 @@ class TimeScheme(TimedTotals, Scheme):
     `sweeps`, if it has them for the job.
     """
 
+    @allow_underflow
     def __init__(self, batch: Batch) -> None:
         assert batch.times is not None
         self.timeline = timeline = Timeline(batch.times, batch.options.rule, batch.backend)
@@ -116,8 +117,8 @@ class TimeScheme(TimedTotals, Scheme):
                 features.write_means(key, number, space)
         features.write_key(key, codes, activity._replace(total=self._seen_weight if "total" in wanted else None))
         totals = []
-        for track, target in enumerate(self.targets):
-            half_life, number = divmod(track, n_targets)
+        for target in self.targets:
+            half_life, number = divmod(target.track, n_targets)
             self._strengths[key, target] = swept.strengths[number][half_life][None]
             totals.append(Summary(swept.totals[number][half_life][:, None]))
         counts = self._sums.counts(codes, size) if swept.counts is None else swept.counts
@@ -239,8 +240,8 @@ class TimeScheme(TimedTotals, Scheme):
     @cached_property
     def _decays(self) -> dict[TargetRows, Decay | None]:
         def decay(rate: float) -> Decay:
-            stamps, cutoffs = self.timeline.labels.stamps, self.timeline.cutoff_times
-            return Decay(added := stamps * rate, added if cutoffs is stamps else cutoffs * rate)
+            decay_times, cutoffs = self.timeline.labels.decay_times, self.timeline.cutoff_times
+            return Decay(added := decay_times * rate, added if cutoffs is decay_times else cutoffs * rate)
 
         by_rate = {rate: decay(rate) for rate in set(map(self._rate, self.targets)) if rate}
         return {target: by_rate.get(self._rate(target)) for target in self.targets}
@@ -253,7 +254,7 @@ class TimeScheme(TimedTotals, Scheme):
         """For all rows as one category, whose sums must not fade to nothing while there is no new label."""
         xp, decay, n_usable = self.backend.xp, self._decays[target], self.timeline.n_usable
         if decay is not None:
-            added = self.timeline.labels.label_stamps(self._labels[target].weights) * self._rate(target)
+            added = self.timeline.labels.label_decay_times(self._labels[target].weights) * self._rate(target)
             latest = xp.concatenate([xp.zeros(1), added])
             latest = latest[:-1] if n_usable is None else latest.take(n_usable)
             decay = Decay(added, xp.minimum(decay.read, latest + MOST_HALF_LIVES))
@@ -266,7 +267,7 @@ class TimeScheme(TimedTotals, Scheme):
         """The labels that a new "bayes" strength goes by, and their summary."""
         queue, past = self.timeline.labels, self._labels[target].take(slice(stop))
         if rate := self._rate(target):
-            ages = (queue.times[:stop] - queue.stamps[stop - 1]) * rate
+            ages = (queue.times[:stop] - queue.decay_times[stop - 1]) * rate
             past = past.scaled(self.backend.xp.exp2(ages) * ROUNDING_MARGIN)
         return past, summarise(Cells(), past, [SPREAD] if SPREAD in target.accumulators(None) else [], self.backend)
 

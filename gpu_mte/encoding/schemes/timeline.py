@@ -177,10 +177,10 @@ class Timeline:
 
     def _queue(self, order: Order, ticks: Array) -> Queue:
         xp, times = self.backend.xp, self.since_origin(ticks)
-        stamps = times
+        decay_times = times
         if order is not self.order:
-            stamps = xp.maximum(times, -self.backend.running_minima(None, 1, -times, None))
-        return Queue(order, times, stamps if self._clock is None else xp.maximum(stamps, 0.0))
+            decay_times = xp.maximum(times, -self.backend.running_minima(None, 1, -times, None))
+        return Queue(order, times, decay_times if self._clock is None else xp.maximum(decay_times, 0.0))
 
 
 def _sorting(ticks: Array) -> Order:
