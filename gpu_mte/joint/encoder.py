@@ -17,12 +17,13 @@ from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.encoding.keys.words import Words
 from gpu_mte.encoding.schema import build_schema, resolve_columns, wants_search
 from gpu_mte.encoding.time_settings import Expanding
+from gpu_mte.errors import quote
 from gpu_mte.joint.base import ModelEncoder
 from gpu_mte.joint.model import JointModel
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import Stopping
 from gpu_mte.joint.training import fit_joint, joint_folds
-from gpu_mte.runtimes.fitted import Fitted, warn_of_measurements
+from gpu_mte.runtimes.fitted import Fitted, warn_of_training_rows
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -50,13 +51,13 @@ class JointEncoder(ModelEncoder):
     smooth : float or "bayes", default "bayes"
         A number is the penalty of ridge regression on the one-hot keys; the intercept and the slopes are free.
         "bayes" estimates one for each key, and one for the standardised slopes.
-    cv : int, splitter or (train, test) pairs, default 5
+    cv : int, splitter, (train, test) pairs or None, default 5
         Which rows each training row is encoded from.
     max_iter : int, default 500
         The most sweeps over the rows. Reaching it gives a `ConvergenceWarning`.
     tol : float, default 0.001
         How far an effect may be from the solution, in standard deviations of the target.
-    target_type, shuffle, random_state, remainder, names, dtype, backend, n_jobs, verbose
+    target_type, shuffle, random_state, remainder, names, dtype, backend, n_jobs, verbose, copies
         As for `TargetEncoder`.
 
     Examples
@@ -88,6 +89,7 @@ class JointEncoder(ModelEncoder):
         dtype: DTypeLike = "float64",
         n_jobs: int | None = None,
         verbose: bool = False,
+        copies: str = "auto",
     ) -> None:
         self.columns = columns
         self.crosses = crosses
@@ -105,6 +107,7 @@ class JointEncoder(ModelEncoder):
         self.dtype = dtype
         self.n_jobs = n_jobs
         self.verbose = verbose
+        self.copies = copies
 
     def fit(
         self,
@@ -145,6 +148,7 @@ class JointEncoder(ModelEncoder):
 
     def _train(self, inputs: Inputs, backend: Backend, encodes_rows: bool) -> tuple[JointModel, Array | None]:
         self._check_own_parameters()
+        self._params()  # Lists an iterator of crosses.
         keys, words, numeric = self._resolve_columns(inputs)
         also_read = list(dict.fromkeys([*(key.column for key in words), *numeric]))
         crosses = None if wants_search(self.crosses) and also_read and not keys else self.crosses
@@ -160,7 +164,7 @@ class JointEncoder(ModelEncoder):
         batch = batch.with_schema(replace(schema, columns=(), crosses=(), unwritten=tuple(keys))).with_codes()
         quantities = [Quantity.learn(inputs.frame.column(name), batch.weights, backend, False) for name in numeric]
         fitted, stopping = Fitted([training.fit(batch)], backend.name), Stopping(int(self.max_iter), float(self.tol))
-        warn_of_measurements(fitted.state)
+        warn_of_training_rows(fitted.state)
         return fit_joint(batch, fitted, (keys, words, quantities), folds, stopping, self.verbose)
 
     def _params_to_save(self) -> dict[str, Any]:
@@ -171,7 +175,9 @@ class JointEncoder(ModelEncoder):
         listed = () if self.numeric is None else resolve_columns(self.numeric, inputs.frame.names, "numeric")
         numeric = [key.column for key in listed if isinstance(key, ColumnKey)]
         if len(numeric) < len(listed):
-            raise ValueError(f"numeric takes names or positions of columns, got {self.numeric!r}. Put keys in columns.")
+            raise ValueError(
+                f"numeric takes names or positions of columns, got {quote(self.numeric)}. Put keys in columns."
+            )
         chosen = build_schema(inputs.frame, self.columns, self.crosses, "drop", inputs.side_columns, numeric).columns
         keys = [key for key in chosen if not isinstance(key, Words) and (self.columns is not None or key not in listed)]
         return keys, [key for key in chosen if isinstance(key, Words)], numeric
@@ -184,8 +190,8 @@ class JointEncoder(ModelEncoder):
             )
         is_amount = isinstance(self.smooth, Real) and 0 <= self.smooth < float("inf")
         if not is_amount and not (isinstance(self.smooth, str) and self.smooth == "bayes"):
-            raise ValueError(f"smooth must be a finite number >= 0 or 'bayes', got {self.smooth!r}.")
+            raise ValueError(f"smooth must be a finite number >= 0 or 'bayes', got {quote(self.smooth)}.")
         if not isinstance(self.max_iter, Integral) or self.max_iter < 1:
-            raise ValueError(f"max_iter must be an integer >= 1, got {self.max_iter!r}.")
+            raise ValueError(f"max_iter must be an integer >= 1, got {quote(self.max_iter)}.")
         if not isinstance(self.tol, Real) or not self.tol > 0:
-            raise ValueError(f"tol must be a number above 0, got {self.tol!r}.")
+            raise ValueError(f"tol must be a number above 0, got {quote(self.tol)}.")

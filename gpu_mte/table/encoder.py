@@ -19,6 +19,7 @@ from gpu_mte.encoding.cross_search import search_crosses
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.keys.combined import Cross
+from gpu_mte.encoding.leaks import warn_of_copies
 from gpu_mte.encoding.merging import settle
 from gpu_mte.encoding.schema import Schema, build_schema, resolve_columns, resolve_crosses, wants_search
 from gpu_mte.encoding.schemes import fold_scheme
@@ -56,7 +57,7 @@ class TableEncoder(ModelEncoder):
 
     Parameters
     ----------
-    cv : int, splitter, (train, test) pairs or Expanding, default 5
+    cv : int, splitter, (train, test) pairs, Expanding or None, default 5
         Which rows each training row is encoded from. `Expanding` leaves the joint column out.
     kinds : dict, optional
         For the columns that it would get wrong: from a name to "drop", or to any kind that `plan_` shows, such as
@@ -71,7 +72,7 @@ class TableEncoder(ModelEncoder):
         An earlier encoder's `plan_`, to get the same output columns in the same order.
     prior : float or list of float, optional
         What the means shrink to.
-    target_type, backend, shuffle, random_state, names, dtype, n_jobs, verbose
+    target_type, backend, shuffle, random_state, names, dtype, n_jobs, verbose, copies
         As for `TargetEncoder`.
 
     Examples
@@ -102,6 +103,7 @@ class TableEncoder(ModelEncoder):
         dtype: DTypeLike = "float64",
         n_jobs: int | None = None,
         verbose: bool = False,
+        copies: str = "auto",
     ) -> None:
         self.target_type = target_type
         self.cv = cv
@@ -118,6 +120,7 @@ class TableEncoder(ModelEncoder):
         self.dtype = dtype
         self.n_jobs = n_jobs
         self.verbose = verbose
+        self.copies = copies
 
     def fit(
         self,
@@ -193,6 +196,7 @@ class TableEncoder(ModelEncoder):
             state, means = training.fit_transform(batch, self.verbose, scheme)
         else:
             state = training.fit(batch, self.verbose)
+        warn_of_copies(state.n_copies)
         fitted, joint, predictions = Fitted([settle(state, backend)], backend.name), None, None
         numbers = {
             one: Quantity.learn(frame.column(one), batch.weights, backend, is_lenient=True).for_dtype(self.dtype)
@@ -308,7 +312,11 @@ def _flags(treatment: Treatment, batch: Batch) -> list[Flag]:
 def _given_crosses(crosses: Any, treatments: Sequence[Treatment], schema: Schema) -> list[Key]:
     """A number with many values stands for its bins."""
     bins = {one.column: one.levels[0].given for one in treatments if one.kind == "number" and one.levels}
-    return [Cross(*(bins.get(part, part) for part in key.given)) for key in resolve_crosses(crosses, schema.names)]
+    return [
+        Cross(*(bins.get(part, part) for part in key.given))
+        for key in resolve_crosses(crosses, schema.names)
+        if key.parts
+    ]
 
 
 def _search_crosses(batch: Batch, treatments: Sequence[Treatment]) -> list[Key]:

@@ -34,6 +34,8 @@ MIN_REPEATED = 0.1
 """A column is a key, whatever the target, if this share of the rows have a value that occurs again."""
 MIN_REPEATS, MIN_Z = 10, 2.5
 """With this many repeats, the target is asked whether a number or an id is a code; and the z-score that says yes."""
+MIN_JAGGED = 0.05
+"""Of what a code explains, at least this share is not a trend."""
 MIN_TEXTS, MIN_WORDS = 20, 1.3
 """Free text has more distinct values than the first, and on average more words than the second."""
 MAX_LETTERS, MAX_LETTERS_IN_ALL = 60, 3_000_000
@@ -172,7 +174,7 @@ def _as_text(plain: Treatment, profile: Profile) -> Treatment:
         return fallback
     length = sum(map(len, texts)) / len(texts)
     is_short = length <= MAX_LETTERS and length * len(distinct) <= MAX_LETTERS_IN_ALL
-    return plain._replace(kind="text", words=[words, *[Words(name, "letters")] * is_short])
+    return plain._replace(kind="text", words=[words, Words(name, "pairs"), *[Words(name, "letters")] * is_short])
 
 
 def confirm(treatment: Treatment, batch: Batch) -> Treatment:
@@ -180,22 +182,24 @@ def confirm(treatment: Treatment, batch: Batch) -> Treatment:
     if not treatment.is_tentative:
         return treatment
     (vocabulary, codes), treatment = batch.coded[treatment.means[0]], treatment._replace(is_tentative=False)
-    order, xp = vocabulary.sorted_positions() + FIRST, batch.backend.xp
+    order, backend, tests = vocabulary.sorted_positions() + FIRST, batch.backend, []
     for values, weights, n_classes in (target.response for target in batch.targets):
         rows = codes >= FIRST if weights is None else (codes >= FIRST) & (weights > 0)
-        own_codes, values = codes[rows], values[rows]
-        if not len(values):
-            continue
-        commonest = np.argsort(-to_host(xp.bincount(values)), kind="stable")[:3].tolist() if n_classes else []
-        for column in [values == label for label in commonest] or [values]:
-            if _z_of_values(own_codes, order, column.astype("float64"), batch.backend) > MIN_Z:
-                kind = "number or code" if treatment.is_number else "category"
-                return treatment._replace(kind=kind, flags_gaps=treatment.flags_gaps and treatment.is_number)
-    return treatment._replace(means=())
+        if len(values := values[rows]):
+            commonest = np.argsort(-to_host(backend.xp.bincount(values)), kind="stable")[:3] if n_classes else ()
+            for column in [values == int(label) for label in commonest] or [values]:
+                tests.append(_test_values(codes[rows], order, column.astype("float64"), backend))
+    if not any(z > MIN_Z and (jagged > MIN_JAGGED or not treatment.is_number) for z, jagged in tests):
+        return treatment._replace(means=())
+    kind = "number or code" if treatment.is_number else "category"
+    return treatment._replace(kind=kind, flags_gaps=treatment.flags_gaps and treatment.is_number)
 
 
-def _z_of_values(codes: Array, order: Array, target: Array, backend: Backend) -> float:
-    """An F-test of each value's mean against that of its two neighbours in `order`, so that a trend does not count."""
+def _test_values(codes: Array, order: Array, target: Array, backend: Backend) -> tuple[float, float]:
+    """An F-test of each value's mean against that of its two neighbours in `order`, so that a trend does not count.
+
+    Returns its z-score, and the share of the variance between values that the neighbours leave unexplained.
+    """
     target = target - target.mean()
     target = (target / (float(target.std()) or 1.0)).clip(-4, 4)  # Heavy tails would drown the rest.
     moments = [backend.xp.bincount(codes, target**power, len(order) + FIRST) for power in (0, 1, 2)]
@@ -203,13 +207,14 @@ def _z_of_values(codes: Array, order: Array, target: Array, backend: Backend) ->
     counts, sums, squares = (part[counts > 0] for part in (counts, sums, squares))
     means, is_repeated, n_repeats = sums / counts, counts[1:-1] > 1, (counts - 1).sum()
     if n_repeats < MIN_REPEATS or not is_repeated.any() or not squares.any():
-        return 0.0
-    bends = means[1:-1] - (means[:-2] + means[2:]) / 2
-    between = (bends**2 / (1 / counts[1:-1] + (1 / counts[:-2] + 1 / counts[2:]) / 4))[is_repeated].mean()
+        return 0.0, 0.0
+    precisions = 1 / (1 / counts[1:-1] + (1 / counts[:-2] + 1 / counts[2:]) / 4)[is_repeated]
+    between = ((means[1:-1] - (means[:-2] + means[2:]) / 2)[is_repeated] ** 2 * precisions).mean()
     within, variance = (squares - sums * means).sum() / n_repeats, squares.sum() / counts.sum()
-    ratio = min((between + 0.01 * variance) / (within + 0.01 * variance), 20)
     kurtosis = max(float((target**4).mean()) / variance**2 - 3, 0)
-    return float(np.log(ratio) / np.sqrt((2 + 2 * kurtosis) / n_repeats + 4 / is_repeated.sum()))
+    error = np.sqrt((2 + 2 * kurtosis) / n_repeats + 4 / len(precisions))
+    z = np.log(min((between + 0.01 * variance) / (within + 0.01 * variance), 20)) / error
+    return z, (between - within) / (1.5 * precisions.mean()) / max(variance - within, 1e-12)
 
 
 def describe(

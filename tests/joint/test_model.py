@@ -233,7 +233,7 @@ def test_only_the_commonest_words_get_an_effect(monkeypatch):
         unseen = encoder.transform_one({"t": "never"})
         return [word for word in X["t"].dropna().unique() if encoder.transform_one({"t": word}) != unseen]
 
-    assert known() == ["often", "thrice", "twice"]
+    assert known() == ["often", "thrice", "twice", "once"]
     monkeypatch.setattr("gpu_mte.encoding.keys.words.MAX_WORDS", 2)
     assert known() == ["often", "thrice"]
 

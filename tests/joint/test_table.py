@@ -41,7 +41,7 @@ def test_the_plan_says_what_each_column_is(fitted):
         "note": "text",
     }
     assert list(plan.index[plan["treatment"] == "dropped"]) == ["row", "uuid", "same", "nothing"]
-    assert plan.loc["note", "treatment"] == "joint model by words, letters"
+    assert plan.loc["note", "treatment"] == "joint model by words, pairs, letters"
     assert plan.loc["stamp", "treatment"].startswith("read as datetimes; kept as seconds; mean and count")
     assert (plan.loc["city", "distinct"], plan.loc["city", "crossed_with"]) == (X["city"].nunique(), "rooms")
     assert_allclose(plan["missing"], X.isna().mean())

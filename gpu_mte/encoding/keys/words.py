@@ -61,7 +61,7 @@ class Words(SingleKey):
     ----------
     column : name or position
         A column of text. A word is a run of letters, their marks, digits and underscores. A missing text has none.
-        Words that are in two rows or more get an effect, and of those at most the 30,000 commonest.
+        At most the 30,000 commonest words get an effect.
     unit : "words", "pairs" or "letters", default "words"
         "pairs" takes two neighbouring words for one, and "letters" three neighbouring letters, which
         ties a word to its misspellings and endings.
@@ -127,8 +127,10 @@ class Words(SingleKey):
 def _common_words(words: Column, n_rows: Array, backend: Backend) -> Vocabulary:
     """`n_rows` is the number of rows that each entry of `words` stands for."""
     seen, codes = Vocabulary.learn(words, backend)
-    uses = to_host(backend.xp.bincount(codes, n_rows, seen.size))[FIRST:] if len(seen) else np.zeros(0)
-    kept = np.flatnonzero(uses > (np.sort(uses)[-MAX_WORDS - 1] if len(uses) > MAX_WORDS else 1))
+    if len(seen) <= MAX_WORDS:
+        return seen
+    uses = to_host(backend.xp.bincount(codes, n_rows, seen.size))[FIRST:]
+    kept = np.flatnonzero(uses > np.sort(uses)[-MAX_WORDS - 1])  # Ties all go, so that row order decides nothing.
     return Vocabulary(TEXT, to_host(seen.values).take(kept)) if len(kept) else NO_WORDS
 
 
