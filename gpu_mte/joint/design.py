@@ -1,10 +1,11 @@
 """The rows of a joint model, as codes and numbers, and the products with them that fitting needs.
 
 In the formulas X is the one-hot matrix of all terms and W the row weights. X is never built: multiplying by it is a
-gather, and by its transpose a grouped sum. The last axis of every table runs over the effects of all terms.
+gather, and by its transpose a grouped sum. Rows gather from a table of slots: one for each code of each `_Lookup`, and
+then one for each slope. A slot holds the sum of the effects that are linked to it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -17,6 +18,9 @@ from gpu_mte.backends.threads import split
 from gpu_mte.encoding.keys.words import Bag
 from gpu_mte.sharing import cached_property
 
+MAX_PAIRED_CODES = 2**12
+"""Small keys are looked up in pairs while their combinations stay in the CPU cache."""
+
 
 class Term(NamedTuple):
     """A key, which has an effect for each code; or a text, whose codes get the effects of their words."""
@@ -24,17 +28,23 @@ class Term(NamedTuple):
     codes: Array
     n_codes: int
     bag: Bag | None = None
+    columns: frozenset[Hashable] = frozenset()
+    """Those that it reads."""
 
     def to_codes(self, effects: Array, backend: Backend) -> Array:
         if self.bag is None:
             return effects
         return backend.linked_sums(effects, self.bag.words, self.bag.texts, self.bag.shares, self.n_codes)
 
-    def to_effects(self, sums: Array, backend: Backend, squared: bool = False) -> Array:
-        if self.bag is None:
-            return sums
-        shares = self.bag.shares**2 if squared else self.bag.shares
-        return backend.linked_sums(sums, self.bag.texts, self.bag.words, shares, self.bag.vocabulary.size)
+
+class _Lookup(NamedTuple):
+    """One gather that serves several terms, as a cross does its parts."""
+
+    codes: Array
+    n_codes: int
+    columns: frozenset[Hashable]
+    members: dict[int, Array]
+    """For the number of each term: its own code at each of these codes."""
 
 
 class Sample(NamedTuple):
@@ -81,15 +91,13 @@ class Design:
 
     def moments(self, response: Response, sample: Sample) -> tuple[Array, Array]:
         """X'W[1, y], as (models, 1 + width, effects); and the diagonal of X'WX, as (models, 1, effects)."""
-        backend, sums, diagonal = self.backend, [], []
-        for term in self.terms:
-            by_code = self.sums(term.codes, term.n_codes, response, sample)
-            sums.append(term.to_effects(by_code, backend))
-            diagonal.append(term.to_effects(by_code[:, :1], backend, squared=True))
+        xp = self.backend.xp
+        sums = [self.sums(lookup.codes, lookup.n_codes, response, sample) for lookup in self._lookups]
+        diagonal = [part[:, :1] for part in sums]
         for column in self.numbers:
             sums.append(self.sums(None, 1, response.scaled(column), sample))
             diagonal.append(self.sums(None, 1, response.scaled(column**2), sample)[:, :1])
-        return backend.xp.concatenate(sums, axis=-1), backend.xp.concatenate(diagonal, axis=-1)
+        return self._to_effects(xp.concatenate(sums, axis=-1)), self._to_effects(xp.concatenate(diagonal, axis=-1), 2)
 
     def sums(self, codes: Array | None, size: int, response: Response, sample: Sample) -> Array:
         """(models, 1 + width, size): each code's weight and weighted sums, over the rows of each model."""
@@ -101,8 +109,7 @@ class Design:
 
     def sweep(self, effects: Array, intercepts: Array, sample: Sample) -> Array:
         """X'W(X effects + intercepts) in one pass over the rows, for effects of shape (models, columns, effects)."""
-        backend, has_words = self.backend, any(term.bag is not None for term in self.terms)
-        table = backend.xp.concatenate(self._by_code(effects), axis=-1) if has_words else effects
+        backend, table = self.backend, self._to_slots(effects)
 
         def sweep_block(block: tuple[slice, Array, Array]) -> Array:
             rows, slots, numbers = block
@@ -112,30 +119,66 @@ class Design:
         sums, *others = backend.map(sweep_block, self._blocks)
         for other in others:
             sums += other
-        if not has_words:
-            return sums
-        *parts, slopes = (sums[..., span] for span in self._slot_spans)
-        parts = [term.to_effects(part, backend) for term, part in zip(self.terms, parts, strict=True)]
-        return backend.xp.concatenate([*parts, slopes], axis=-1)
+        return self._to_effects(sums)
 
     def predict(self, effects: Array, intercepts: Array, models: Array | None = None) -> Array:
         """(columns, rows): X effects + intercepts, where each row takes the model that `models` names, or the first."""
-        xp, (*tables, slopes) = self.backend.xp, self._by_code(effects)
+        xp, slots = self.backend.xp, self._to_slots(effects)
+        *tables, slopes = (slots[..., span] for span in self._slot_spans)
         chosen = xp.zeros(1, dtype="int64") if models is None else models.astype("int64")
         out = xp.empty((effects.shape[1], self.n_rows))
         out[...] = intercepts.take(chosen, axis=0).T
-        for term, table in zip(self.terms, tables, strict=True):
-            cells = term.codes if models is None else chosen * term.n_codes + term.codes
+        for lookup, table in zip(self._lookups, tables, strict=True):
+            cells = lookup.codes if models is None else chosen * lookup.n_codes + lookup.codes
             for column in range(len(out)):
                 out[column] += table[:, column].reshape(-1).take(cells)
         for position, values in enumerate(self.numbers):
             out += slopes[..., position].take(chosen, axis=0).T * values
         return out
 
-    def _by_code(self, effects: Array) -> list[Array]:
-        """For each term, what each of its codes adds to a row; and then the slopes."""
-        *parts, slopes = (effects[..., span] for span in spans(self.sizes))
-        return [*(term.to_codes(part, self.backend) for term, part in zip(self.terms, parts, strict=True)), slopes]
+    def _to_slots(self, effects: Array) -> Array:
+        if self._links is None:
+            return effects
+        return self.backend.linked_sums(effects, *self._links, self._slot_spans[-1].stop)
+
+    def _to_effects(self, sums: Array, power: int = 1) -> Array:
+        if self._links is None:
+            return sums
+        effects, slots, shares = self._links
+        return self.backend.linked_sums(sums, slots, effects, shares if power == 1 else shares**power, self.n_effects)
+
+    @cached_property
+    def _lookups(self) -> list[_Lookup]:
+        """A sweep's time follows their number. A GPU would spend more on finding fewer than it saved."""
+        xp = self.backend.xp
+        lookups = [
+            _Lookup(term.codes, term.n_codes, term.columns, {number: xp.arange(term.n_codes, dtype="int32")})
+            for number, term in enumerate(self.terms)
+        ]
+        if self.backend.on_device or self.n_effects > self.n_rows:
+            return lookups
+        is_key = [term.bag is None for term in self.terms]
+        merged = _merged([lookup for lookup, flag in zip(lookups, is_key, strict=True) if flag], self.n_rows)
+        merged += [lookup for lookup, flag in zip(lookups, is_key, strict=True) if not flag]
+        return merged if len(merged) < len(lookups) else lookups
+
+    @cached_property
+    def _links(self) -> tuple[Array, Array, Array] | None:
+        """The effect, the slot and the share of each link; or None where each effect has a slot to itself."""
+        if len(self._lookups) == len(self.terms) and all(term.bag is None for term in self.terms):
+            return None
+        xp, starts = self.backend.xp, [span.start for span in spans(self.sizes)]
+        slopes = xp.arange(len(self.numbers), dtype="int32")
+        links = [(starts[-1] + slopes, self._slot_spans[-1].start + slopes, xp.ones(len(slopes)))]
+        for lookup, span in zip(self._lookups, self._slot_spans[:-1], strict=True):
+            for number, codes in lookup.members.items():
+                if (bag := self.terms[number].bag) is None:
+                    slots = xp.arange(span.start, span.stop, dtype="int32")
+                    links.append((starts[number] + codes, slots, xp.ones(len(codes))))
+                else:
+                    links.append((starts[number] + bag.words, span.start + bag.texts, bag.shares))
+        effects, slots, shares = map(xp.concatenate, zip(*links, strict=True))
+        return effects, slots, shares
 
     @cached_property
     def _term_numbers(self) -> Array:
@@ -143,8 +186,7 @@ class Design:
 
     @cached_property
     def _slot_spans(self) -> list[slice]:
-        """The table that the rows read has a slot for each code of each term, and then one for each slope."""
-        return spans([*(term.n_codes for term in self.terms), len(self.numbers)])
+        return spans([*(lookup.n_codes for lookup in self._lookups), len(self.numbers)])
 
     @cached_property
     def _blocks(self) -> list[tuple[slice, Array, Array]]:
@@ -153,11 +195,33 @@ class Design:
         n_blocks = 1 if self.backend.on_device else min(8, self.n_rows // max(16 * n_slots, 2**16))
         blocks = []
         for start, stop in split(self.n_rows, n_blocks):
-            slots = xp.empty((len(self.terms), stop - start), dtype="int32")
-            for position, term in enumerate(self.terms):
-                slots[position] = term.codes[start:stop] + self._slot_spans[position].start
+            slots = xp.empty((len(self._lookups), stop - start), dtype="int32")
+            for position, lookup in enumerate(self._lookups):
+                slots[position] = lookup.codes[start:stop] + self._slot_spans[position].start
             blocks.append((slice(start, stop), slots, xp.ascontiguousarray(self.numbers[:, start:stop])))
         return blocks
+
+
+def _merged(lookups: list[_Lookup], n_rows: int) -> list[_Lookup]:
+    """On the host: a key joins the smallest lookup whose codes decide its own, and then small lookups pair up."""
+    kept: list[_Lookup] = []
+    for lookup in sorted(lookups, key=lambda lookup: -lookup.n_codes):
+        for wider in reversed(kept):
+            if lookup.columns <= wider.columns and 4 * wider.n_codes <= n_rows:
+                own = np.zeros(wider.n_codes, dtype="int32")
+                own[wider.codes] = lookup.codes
+                if np.array_equal(own[wider.codes], lookup.codes):
+                    wider.members.update(dict.fromkeys(lookup.members, own))
+                    break
+        else:
+            kept.append(lookup)
+    while len(kept) > 1 and (size := kept[-1].n_codes * kept[-2].n_codes) <= min(MAX_PAIRED_CODES, n_rows // 16):
+        a, b = kept.pop(), kept.pop()
+        members = {number: codes.repeat(b.n_codes) for number, codes in a.members.items()}
+        members |= {number: np.tile(codes, a.n_codes) for number, codes in b.members.items()}
+        kept.append(_Lookup(a.codes * b.n_codes + b.codes, size, a.columns | b.columns, members))
+        kept.sort(key=lambda lookup: -lookup.n_codes)
+    return kept
 
 
 def spans(sizes: Sequence[int]) -> list[slice]:

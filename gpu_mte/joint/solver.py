@@ -87,7 +87,12 @@ def solve(
     n_sweeps, has_converged = 0, False
     while n_sweeps < stopping.max_iter and not has_converged:
         intercepts = xp.concatenate(backend.map(_Descent.choose_direction, descents))
-        products = design.sweep(directions, intercepts, sample)
+        if any(descent.n_updates_left for descent in descents):
+            products = design.sweep(directions, intercepts, sample)
+        else:  # The signs have done their work.
+            products = design.sweep(
+                *(xp.ascontiguousarray(part[:, :width]) for part in (directions, intercepts)), sample
+            )
         moves = [(descent, products[models]) for descent, models in zip(descents, groups, strict=True)]
         has_converged = all(backend.map(lambda move: move[0].move(move[1], stopping.tol), moves))
         n_sweeps += 1
@@ -121,7 +126,7 @@ class _Descent:
         self._last: tuple[Array, Array] | None = None
 
         self._signs = None if isinstance(smooth, float) else smooth
-        self._n_updates_left = 0 if self._signs is None else MAX_UPDATES
+        self.n_updates_left = 0 if self._signs is None else MAX_UPDATES
         self._is_done = xp.zeros(total_weight.shape, dtype=bool)
         self._is_stable = self._is_done | (self._signs is None)
         if self._signs is None:
@@ -142,6 +147,8 @@ class _Descent:
 
     def move(self, product: Array, tol: float) -> bool:
         """Steps 4 and 5, given the direction times X'WX. Returns whether every model has converged."""
+        if product.shape != self.effects.shape:
+            product = self._xp.concatenate([product, self._xp.zeros(self._penalty.shape)], axis=1)
         product += self._penalty * self._direction
         curvature = _dot(self._direction, product)
         step = _ratio(_dot(self._direction, self._residual), curvature) * ~self._is_done
@@ -150,7 +157,7 @@ class _Descent:
         self._last = product, curvature
 
         self._is_done |= self._is_stable & (self._distance_left() <= tol)
-        if self._n_updates_left:
+        if self.n_updates_left:
             self._update_strengths()
         return bool(self._is_done.all())
 
@@ -200,12 +207,12 @@ class _Descent:
 
         self._residual -= self._design.spread(new - old) * self.effects
         self._set_strengths(new)
-        self._n_updates_left -= 1
-        is_stable = (xp.abs(new / old - 1) < STABLE).all(axis=-1, keepdims=True) | (not self._n_updates_left)
+        self.n_updates_left -= 1
+        is_stable = (xp.abs(new / old - 1) < STABLE).all(axis=-1, keepdims=True) | (not self.n_updates_left)
         self._direction *= is_stable == self._is_stable  # One made for other strengths would slow every later step.
         self._is_stable = is_stable
         if bool(is_stable.all()):
-            self._n_updates_left = 0
+            self.n_updates_left = 0
 
 
 def _target_moments(design: Design, response: Response, sample: Sample) -> tuple[Array, Array, Array]:

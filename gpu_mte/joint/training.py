@@ -1,7 +1,7 @@
 """Fitting a joint model to a batch, and predicting each of its rows from the other folds."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -13,7 +13,7 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, MAX_FOLDS, scramble
 from gpu_mte.data.column import TEXT
 from gpu_mte.encoding.batch import Batch
-from gpu_mte.encoding.keys.base import Codebook, Key
+from gpu_mte.encoding.keys.base import Codebook, Key, SingleKey
 from gpu_mte.encoding.keys.words import Words
 from gpu_mte.encoding.schemes.folds import Folds, is_leave_one_out, make_folds
 from gpu_mte.encoding.targets import Target
@@ -64,7 +64,7 @@ def fit_joint(
     for position, quantity in enumerate(quantities):
         numbers[position] = quantity.standardised(quantity.values(coder.column(quantity.column), backend))
     whitening, numbers = _whitened(numbers, batch)
-    key_terms = [Term(coder.codes[key], coder.codebooks[key].size) for key in keys]
+    key_terms = [Term(coder.codes[key], coder.codebooks[key].size, None, frozenset(columns_of(key))) for key in keys]
     design = Design([*key_terms, *(Term(*bag) for bag in bags.values())], numbers, backend)
     smooth: float | Array = batch.settings.smooth
     if smooth == "bayes":
@@ -112,6 +112,10 @@ def _whitened(numbers: Array, batch: Batch) -> tuple[Array, Array]:
     is_real = variances > 1e-12
     whitening = (axes[:, is_real] / np.sqrt(variances[is_real])) @ axes[:, is_real].T
     return whitening, product(backend.asarray(whitening), numbers)
+
+
+def columns_of(key: Key) -> list[Hashable]:
+    return [leaf.column for leaf in key.leaves if isinstance(leaf, SingleKey)]
 
 
 def hash_codes(keys: Sequence[Key], codebooks: Mapping[Key, Codebook]) -> list[Array]:

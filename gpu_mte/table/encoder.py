@@ -28,14 +28,14 @@ from gpu_mte.errors import DataWarning, NoTargetError, quote, warn
 from gpu_mte.joint.base import ModelEncoder
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import Stopping
-from gpu_mte.joint.training import fit_joint, hash_codes, joint_folds
+from gpu_mte.joint.training import columns_of, fit_joint, hash_codes, joint_folds
 from gpu_mte.runtimes.describe import describe_keys
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.storage import Saved
 from gpu_mte.storage.state import saved_bytes
 from gpu_mte.table.model import Flag, TableModel
 from gpu_mte.table.parsing import ParsedFrame, choose_parsing, parse, parse_target, read_raw, spell
-from gpu_mte.table.planning import KINDS, Profile, Treatment, choose_treatment, columns_of, confirm, describe, read_plan
+from gpu_mte.table.planning import KINDS, Profile, Treatment, choose_treatment, confirm, describe, read_plan
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike

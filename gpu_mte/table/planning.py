@@ -13,11 +13,12 @@ from gpu_mte.data.column import EMPTY, TEXT, Column, to_python
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.batch import Batch
-from gpu_mte.encoding.keys.base import ColumnKey, Key, SingleKey
+from gpu_mte.encoding.keys.base import ColumnKey, Key
 from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.keys.date_part import DatePart
 from gpu_mte.encoding.keys.words import Words, require_text
 from gpu_mte.errors import ColumnTypeError, quote
+from gpu_mte.joint.training import columns_of
 from gpu_mte.storage.parameters import from_json, to_json
 from gpu_mte.table.parsing import Parsing
 
@@ -272,10 +273,6 @@ def read_plan(plan: Any, labels: Mapping[Hashable, str]) -> tuple[list[Treatment
     crosses = [cross for cross in crosses if listed.issuperset(columns_of(cross))]
     treatments = [_renamed(one, names.__getitem__) for one, _ in present]
     return treatments, edited, [cross.resolved(names.__getitem__) for cross in crosses]
-
-
-def columns_of(cross: Key) -> list[Hashable]:
-    return [leaf.column for leaf in cross.leaves if isinstance(leaf, SingleKey)]
 
 
 def _renamed(treatment: Treatment, rename: Callable[[Any], Hashable]) -> Treatment:

@@ -66,6 +66,15 @@ def test_a_number_smooth_is_ridge_regression_even_on_nested_keys(smooth):
     assert_close(ours, ridge(one_hot(X, *keys, ("user", "item")), y, smooth, cv.split(X)), y)
 
 
+def test_nested_and_small_keys_that_share_a_lookup_are_ridge_regression_too():
+    X, y = make_table(2400)
+    X, cv = X.assign(odd=X["user"] % 2, third=X["user"] % 3), KFold(2)
+    keys = ["item", "land", "odd", "third"]
+    ours = JointEncoder([*keys, Words("note")], crosses=[("item", "land")], smooth=30, cv=cv).fit_transform(X, y)
+    matrix = np.hstack([one_hot(X, *keys, ("item", "land")), word_matrix(X["note"])])
+    assert_close(ours, ridge(matrix, y, 30, cv.split(X)), y)
+
+
 def test_words_slopes_and_weights_on_each_backend(backend):
     X, y = make_table(300)
     weights, cv = np.random.default_rng(0).integers(0, 4, 300), KFold(3)
