@@ -1,4 +1,10 @@
-"""Choosing a backend. Only this package imports Numba, CuPy or cuDF, and only when one is chosen."""
+"""Choosing a backend. Only this package imports Numba, CuPy or cuDF, and only when one is chosen.
+
+The rest of the library imports all that it needs of backends from here.
+"""
+
+# mypy: implicit-reexport
+# ruff: noqa: F401
 
 import os
 from numbers import Integral
@@ -35,43 +41,8 @@ from gpu_mte.backends.types import (
     Sweeps,
     SweptTarget,
     Window,
-)  # fmt: skip
+)
 from gpu_mte.errors import BackendUnavailableError
-
-__all__ = [
-    "BACKENDS",
-    "FIRST",
-    "MAX_FOLDS",
-    "MISSING",
-    "ROUNDING_MARGIN",
-    "SIZE_BINS",
-    "UNKNOWN",
-    "Backend",
-    "Decay",
-    "KeyIndex",
-    "KnownFolds",
-    "LazyFolds",
-    "MeanSpace",
-    "NumpyBackend",
-    "Order",
-    "Parent",
-    "Place",
-    "Queue",
-    "Response",
-    "Result",
-    "Smoothing",
-    "SweepJob",
-    "Sweeps",
-    "SweptTarget",
-    "Window",
-    "arrow_strings",
-    "group_quantiles",
-    "pair_words",
-    "parents_prior",
-    "pooling_gain",
-    "scramble",
-    "select_backend",
-]  # fmt: skip
 
 NumpyBackend = Backend
 """The table of kernels with none replaced. This name says that the work is meant to stay on the host."""

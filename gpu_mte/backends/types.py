@@ -22,7 +22,7 @@ SIZE_BINS = 2048
 SIZE_BIN_SHIFT = 47
 SIZE_BIN_ZERO = (1023 - 16) << 5
 ROUNDING_MARGIN = 1 + 2.0**-36
-"""Faded weights are raised by this before a strength is estimated. Whole half-lives make weights that lie exactly
+"""Faded weights are multiplied by this before a strength is estimated. Whole half-lives make weights that lie exactly
 between two size bins, and rounding would decide which one they join."""
 
 Item = TypeVar("Item")

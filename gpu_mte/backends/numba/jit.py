@@ -29,17 +29,12 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     The loop cannot make or return arrays: without Numba's reference counts it compiles and loads faster.
     """
-    return _cached(numba.njit(nogil=True, _nrt=False, **_OPTIONS)(function), needs_runtime=False)
+    return _cached(numba.njit(nogil=True, _nrt=False, **_OPTIONS)(function))
 
 
 def kernel_with_lock(function: Callable[..., Any]) -> Callable[..., Any]:
     """A `kernel` that keeps the GIL, and so may look at Python's objects."""
-    return _cached(numba.njit(_nrt=False, **_OPTIONS)(function), needs_runtime=False)
-
-
-def allocating_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A `kernel` that may make arrays."""
-    return _cached(numba.njit(nogil=True, error_model="numpy")(function), needs_runtime=True)
+    return _cached(numba.njit(_nrt=False, **_OPTIONS)(function))
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,16 +49,16 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
-def _cached(dispatcher: Any, needs_runtime: bool) -> Callable[..., Any]:
-    dispatcher._cache = _Cache(dispatcher.py_func, needs_runtime)
+def _cached(dispatcher: Any) -> Callable[..., Any]:
+    dispatcher._cache = _Cache(dispatcher.py_func)
     return cast("Callable[..., Any]", dispatcher)
 
 
 class _Cache:
     """Numba's disk cache, made optional: if it is damaged, full or cannot be written, the loop is compiled."""
 
-    def __init__(self, function: Callable[..., Any], needs_runtime: bool) -> None:
-        self._needs_runtime, self._disk = needs_runtime, None
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._disk = None
         with suppress(RuntimeError):  # Neither the install nor the home folder is writable.
             self._disk = FunctionCache(function)
         self.cache_path = None if self._disk is None else self._disk.cache_path
@@ -78,8 +73,6 @@ class _Cache:
         if self._disk is None:
             return None
         # Numba's own `load_overload` would first set up its whole compiler, which takes longer than all our loads.
-        if self._needs_runtime:
-            context.refresh()
         rtsys.initialize(context)
         try:
             return self._disk._load_overload(signature, context)

@@ -146,7 +146,7 @@ def _factorize_few(keys: Array, codes: Array, threads: Threads) -> Array:
 
 
 def _factorize_many(keys: Array, codes: Array, threads: Threads) -> Array:
-    """Keys are scattered by hash into partitions, whose tables fit in cache and need no locks."""
+    """Keys are split by hash into partitions, whose tables fit in cache and need no locks."""
     n_partitions = min(256, 1 << (len(keys) // _ROWS_PER_PARTITION).bit_length())
     parts = [slice(*part) for part in split(len(keys), 2 * threads.n_threads)]
     counts = np.zeros((len(parts), n_partitions), dtype=np.int64)

@@ -127,7 +127,7 @@ def add_rows(
         n_listed = np.uint64(0)
         for row in range(np.uint64(first), np.uint64(min(first + _LISTED, stop))):
             cell = _cell(codes, folds, n_folds, row)
-            # Written first and kept or not after, because a branch here is a coin toss.
+            # Written first and kept or not after, because a branch here could not be predicted.
             listed[0, n_listed], listed[1, n_listed] = cell * stride, row
             n_listed += np.uint64(cell - np.uint64(low * n_folds) < n_owned)
         for i in range(n_listed):

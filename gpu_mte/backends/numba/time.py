@@ -104,9 +104,9 @@ class _Sweeps:
         return SweptKey(totals, strengths, *(found[-1] if self._job.has_activity else ()))
 
     def _times_of_stops(self, target: SweptTarget) -> list[list[float]]:
-        """As of which the sums at each stop are weighed, for each half-life."""
+        """For each stop and half-life, the time to which its sums are faded."""
         queue, rates, weights, newest = self._timeline.labels, self._job.rates, target.labels.weights, self._last_summed
-        if weights is not None:  # Rows without a target must not fade the others away.
+        if weights is not None:  # Cap the decay, so that later unlabelled rows cannot underflow the labels.
             newest = queue.times[: self._n_summed].max(where=weights[: self._n_summed] > 0, initial=0.0)
         last = [min(self._last_summed, newest + MOST_HALF_LIVES / rate) if rate else newest for rate in rates]
         return [*([queue.decay_times[stop - 1]] * len(rates) for stop in target.stops[:-1]), last]
@@ -260,7 +260,7 @@ class _LabelSweep:
 
 
 class _RowSweep:
-    """Likewise for rows, targets aside. A cell has their weight, the latest time, and the weight by each half-life."""
+    """Counts rows, whatever their targets. A cell has their weight, the latest time, and each faded weight."""
 
     def __init__(self, loops: _Loops, codes: Array, size: int, growth: Growth, weights: Array | None) -> None:
         self._loops, self._n_added = loops, 0
@@ -289,7 +289,7 @@ class _RowSweep:
 
 
 def _as_swept(labels: Response) -> Array:
-    """One type for numbers spares a compilation."""
+    """Numbers become float64, so that one compiled loop serves every type of them."""
     return frozen(labels.values if labels.n_classes else labels.values.astype("float64", copy=False))
 
 
@@ -420,7 +420,7 @@ def sweep_rows(
     readers: Array, cutoffs: Array, read_growth: Array, usable: Array, start: int, stop: int,
     read_times: Array, tick: float, count: Array, recent: Array, idle: Array,
 ) -> int:  # fmt: skip
-    """As `sweep_labels`."""
+    """Like `sweep_labels`, for the cells of a `_RowSweep`."""
     stride = _RECENT + np.uint64(len(spans))
     last_ahead = len(codes) - AHEAD if len(table) * 8 > CACHED else 0
     for reader in range(start, stop + 1):

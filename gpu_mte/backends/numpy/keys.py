@@ -139,7 +139,7 @@ def _factorize_by_arrow(values: pa.Array) -> tuple[Array, pa.Array]:
 
 
 def _example_rows(values: Array, attempt: int) -> Array:
-    """For each row, one that has its value, and the same one for all of those.
+    """For each row, the number of one row that stands for all those with its value.
 
     Every row writes its number in the slot that its value hashes to. Values that lose theirs try again.
     """

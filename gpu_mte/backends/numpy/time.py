@@ -257,7 +257,7 @@ def between(lower: Array, upper: Array, total: Array, level: float) -> Array:
 
 
 def _position(total: Array, level: float) -> tuple[Array, Array]:
-    """Its whole part and the rest."""
+    """A level's position among rows of this total weight, as its whole part and its fraction."""
     xp = namespace(total)
     position = level * xp.maximum(total - 1, 0.0)
     whole = xp.floor(position + 1e-7)

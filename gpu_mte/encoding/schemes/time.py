@@ -34,6 +34,8 @@ from gpu_mte.sharing import cached_property
 
 
 class TimedTotals(Totals):
+    """`Totals` of rows that have times: the sums fade, and labels that are not due yet are kept apart."""
+
     def __init__(self, batch: Batch, waiting: Array | None = None, last_summed_tick: Any = None) -> None:
         """With `waiting` rows, the state gets a history that holds them. The arguments are those of `TimedSums`."""
         super().__init__(batch)
@@ -74,7 +76,7 @@ class TimedTotals(Totals):
         return self.times.ticks.min().item()
 
     def strength_in_force(self, key: Key | None, target: TargetRows) -> Array:
-        """Without a key, that of a class which has no rows yet."""
+        """The latest strength of a key, or without a key, of a class that has no rows yet."""
         return self.backend.xp.full((1, 1 if key is None else target.spec.width), STRENGTH_WITHOUT_PAST)
 
 
@@ -158,7 +160,7 @@ class TimeScheme(TimedTotals, Scheme):
         )
 
     def _prepare_sweeps(self, sweeps: Sweeps) -> None:
-        """Keeps the sums of all rows together: the last for the state, and the others to centre each checkpoint."""
+        """Sums all rows as one category: at the last stop for the state, and at each checkpoint for its strength."""
         self._centres, overall = [], {}
         for number, spec in enumerate(self.batch.specs):
             sums = sweeps.overall(number)
@@ -231,7 +233,7 @@ class TimeScheme(TimedTotals, Scheme):
         return 0.0 if target.half_life is None else self.times.half_lives_per_tick(target.half_life)
 
     def _arrange(self, key: Key, codes: Array) -> tuple[Array, Array]:
-        """The codes in the order of reading, and of joining. All the key's targets share them."""
+        """The codes in order of time, and in the order in which labels fall due. The key's targets share them."""
         if key not in self._ordered_codes:
             reading, order = self.order.arrange(codes), self.timeline.label_order
             self._ordered_codes[key] = reading, reading if order is self.order else order.arrange(codes)
@@ -251,7 +253,7 @@ class TimeScheme(TimedTotals, Scheme):
         return Response(self.backend.xp.zeros(self.batch.n_rows), self.order.arrange(self.batch.counted))
 
     def _usable_overall(self, target: TargetRows) -> Summary:
-        """For all rows as one category, whose sums must not fade to nothing while there is no new label."""
+        """The sums behind each row's prior. Their decay is capped, so that a gap in the labels cannot underflow it."""
         xp, decay, n_usable = self.backend.xp, self._decays[target], self.timeline.n_usable
         if decay is not None:
             added = self.timeline.labels.label_decay_times(self._labels[target].weights) * self._rate(target)

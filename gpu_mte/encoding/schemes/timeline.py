@@ -40,7 +40,7 @@ class Ends(NamedTuple):
 
 class Timeline:
     def __init__(self, times: Times, rule: TimeRule, backend: Backend, clock: Clock | None = None) -> None:
-        """`clock` is that of sums which these rows come after."""
+        """`clock` is the time of the fitted sums, if these rows follow some."""
         self.times, self.rule, self.backend, self._clock = times, rule, backend, clock
         self.refresh, self.delay = times.whole_ticks(rule.refresh, "refresh"), times.whole_ticks(rule.delay, "delay")
         # Whether labels fall due in order of time, exactly `delay` ticks later.
@@ -49,7 +49,7 @@ class Timeline:
 
     @cached_property
     def order(self) -> Order:
-        """By time."""
+        """The rows in order of time."""
         return _sorting(self.times.ticks)
 
     @cached_property
@@ -109,7 +109,7 @@ class Timeline:
 
     @cached_property
     def n_usable(self) -> Array | None:
-        """Likewise, how many of `labels` it may use."""
+        """For each row in `order`, how many of `labels` it may use. None means all that precede it."""
         if not self.delay and self.times.label_ticks is None:
             return self.n_seen
         if self.is_plain:
@@ -121,7 +121,7 @@ class Timeline:
         return self._due_by_row <= self.cutoffs(self.backend.xp.asarray([tick]))
 
     def seen_weight(self, weights: Array | None) -> Array:
-        """In input order, as `weights` are: that of all the rows which each row sees."""
+        """The total weight of the rows that each row sees. `weights` and the result are in input order."""
         rows = Response(self.backend.xp.zeros(len(self.ticks)), self.order.arrange(weights))
         return self.order.restore(self.backend.running_sums(None, 1, rows, self.n_seen, None)[:, 0])
 
@@ -153,7 +153,7 @@ class Timeline:
         return sorted(set(to_host(self._checkpoints(weights, weight_so_far)).tolist()) - {0})
 
     def _checkpoints(self, weights: Array | None, weight_so_far: float) -> Array:
-        """With 0 for those that are never reached."""
+        """`checkpoints` as an array, with 0 for those that are never reached."""
         xp, move, n_rows = self.backend.xp, self.backend.asarray, len(self.times.ticks)
         goals = CHECKPOINT_WEIGHTS[weight_so_far < CHECKPOINT_WEIGHTS] - weight_so_far
         if weights is None:
@@ -161,7 +161,7 @@ class Timeline:
         else:
             needed = xp.searchsorted(weights.cumsum(), move(goals)) + 1
         if self.rule.time is not None:
-            # Served rows may come at any time, so only the labels can say where a checkpoint ends: after its ties.
+            # A served row may have any time, so a checkpoint ends after all the labels that fall due with its last.
             due = self.ticks if self._has_whole_delay else self.labels_due
             stops = xp.searchsorted(due, due.take(xp.minimum(needed, n_rows) - 1), side="right")
         elif self.n_usable is None:
@@ -297,7 +297,7 @@ class TimedSums:
 
     @cached_property
     def _since_last(self) -> Array:
-        """In ticks, and never positive."""
+        """Each summed row's time less the latest, in ticks."""
         ticks = self.rows.times.ticks
         if ticks.dtype.kind == "f":
             return ticks - self._last
@@ -319,7 +319,7 @@ class TimedSums:
         return {half_life: self._backend.xp.exp2(self._since_last * rate) for half_life, rate in rates.items()}
 
     def _label_shares(self, half_life: Span, weights: Array | None) -> Array:
-        """Rows without a target can carry time far on. Fading then stops before the others round to nothing."""
+        """`_shares`, but capped so that labels do not underflow if unlabelled rows come long after the last one."""
         xp, since, rate = self._backend.xp, self._since_last, self._times.half_lives_per_tick(half_life)
         newest = 0.0 if weights is None else float(xp.where(weights > 0, since, since.min()).max()) * rate
         if -newest <= MOST_HALF_LIVES:
