@@ -155,7 +155,7 @@ def test_the_flights_demo_runs_on_the_fused_kernels_and_equals_numpy(cupy, capsy
     with recording() as ledger:
         runpy.run_path(str(ROOT / "examples/demo.py"))
     assert "equal those of the numpy backend" in capsys.readouterr().out
-    fused = {"learn_strings", "deal_and_sum", "sum_others_and_profile", "likeliest_strength", "confusion"}
+    fused = {"learn_strings", "assign_and_sum", "sum_others_and_profile", "likeliest_strength", "confusion"}
     assert not ledger.is_kept or fused <= set(ledger.calls)
 
 

@@ -16,10 +16,9 @@ BUILDS = [(file, item) for file in ("keys.cu", "folds.cu", "counting.cu") for it
 BUILDS += [
     ("sums.cu", "int32"),
     ("sums.cu", "float64"),
-    ("likelihood.cu", "int64"),
     ("effects.cu", "int64"),
-    ("scan.cu", "int64"),
-    ("scan.cu", "float64"),
+    ("time.cu", "int64"),
+    ("time.cu", "float64"),
 ]
 BUILDS += [("smoothing.cu", "float32"), ("smoothing.cu", "float64")]
 # `make test` compiles each file once, for the oldest GPU: Kaggle's P100. They do not differ by integer type.

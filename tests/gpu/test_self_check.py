@@ -44,7 +44,7 @@ def test_cupy_that_cannot_compile_is_refused_before_any_work(cupy, monkeypatch):
         raise Exception('catastrophic error: cannot open source file "cuda_fp16.h"')
 
     select_backend("cupy", "host", 1)
-    sys.modules["gpu_mte.backends.cuda.backend"]._require_compiler.cache_clear()
+    sys.modules["gpu_mte.backends.cuda"]._require_compiler.cache_clear()
     monkeypatch.setattr(cupy, "arange", no_headers, raising=False)
     with pytest.raises(BackendUnavailableError, match=r"CUDA headers.*cuda_fp16.*\[ctk\]"):
         select_backend("cupy", "host", 1)

@@ -1,4 +1,4 @@
-// Prepended to every kernel file, after `Item` and the protocol's constants.
+// Prepended to every kernel file, after `Item` and the constants of launch.py.
 // Kernels take only pointers and int64 scalars, and give the same result on a grid of any shape. Python owns all
 // memory. A grid fills the device once and strides over the rest, so that a block sets up its shared memory once.
 

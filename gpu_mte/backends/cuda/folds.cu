@@ -1,5 +1,5 @@
-// Counting strata and dealing folds; dealing.cuh has the method. The grid has a warp for each chunk.
-#include "dealing.cuh"
+// Counting strata and assigning folds; folds.cuh has the method. The grid has a warp for each chunk.
+#include "folds.cuh"
 #include "staged.cuh"
 
 // Fills `counts`, and `sizes` with the rows of each stratum and then those of none. `copy` may be null.
@@ -18,7 +18,7 @@ KERNEL count_strata(const Item* strata, int64 n_rows, int64 n_strata, int64 n_ch
     totals.flush();
 }
 
-KERNEL deal_folds(const int* strata, int64 n_rows, int64 n_chunks, int* counts, const int* ends, int64 n_folds,
-                  int64 seed, uint8* folds) {
-    deal_all(strata, n_rows, n_chunks, counts, ends, n_folds, seed, [&](int64 row, int fold) { folds[row] = fold; });
+KERNEL assign_folds(const int* strata, int64 n_rows, int64 n_chunks, int* counts, const int* ends, int64 n_folds,
+                    int64 seed, uint8* folds) {
+    assign_all(strata, n_rows, n_chunks, counts, ends, n_folds, seed, [&](int64 row, int fold) { folds[row] = fold; });
 }

@@ -1,4 +1,4 @@
-"""Dealing folds on the device; `dealing.cuh` has the method."""
+"""Assigning folds on the device; `folds.cuh` has the method."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from gpu_mte.backends.cuda.launch import WARP_THREADS, launch, packed
 from gpu_mte.backends.cuda.sums import Table
 from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numpy.folds import fold_of
-from gpu_mte.backends.types import Response
+from gpu_mte.backends.types import LazyFolds, Response
 
 MOST_CHUNKS = 132 * 64
 """A chunk of rows for each warp that an H100 runs at once."""
@@ -27,26 +27,34 @@ class Strata:
     sizes: list[int] | None = None
     """The rows of each stratum, if the host knows them."""
 
-    @classmethod
-    def count(cls, ids: Array, n_strata: int) -> "Strata":
-        ids = packed(ids, "int32")
-        return cls(ids, _count(ids, n_strata, None)[0])
 
-    @classmethod
-    def of_labels(cls, labels: Array) -> "Strata | None":
-        """One pass checks that the labels are 0, 1, 2..., makes them int32 and counts them."""
-        labels = packed(labels.view("int64") if labels.dtype == "uint64" else labels)
-        copy = None if labels.dtype == "int32" else cupy.empty(len(labels), dtype="int32")
-        counts, found = _count(labels, MOST_NUMBERED_CLASSES, copy)
-        *sizes, n_others = found.tolist()
-        sizes = sizes[: np.count_nonzero(sizes)]
-        if n_others or not all(sizes):
-            return None
-        return cls(labels if copy is None else copy, counts[: len(sizes)], sizes)
+def class_numbers(backend: Any, values: Array) -> tuple[Array, int] | None:
+    """One pass checks that the labels are 0, 1, 2..., makes them int32 and counts them."""
+    labels = packed(values.view("int64") if values.dtype == "uint64" else values)
+    ids = labels if labels.dtype == "int32" else cupy.empty(len(labels), dtype="int32")
+    counts, found = _count(labels, MOST_NUMBERED_CLASSES, None if ids is labels else ids)
+    *sizes, n_others = found.tolist()
+    sizes = sizes[: np.count_nonzero(sizes)]
+    if n_others or not all(sizes):
+        return None
+    backend.counted_strata[id(ids)] = Strata(ids, counts[: len(sizes)], sizes)
+    return ids, len(sizes)
 
 
-class LazyDeal:
-    """Deals the folds in the pass that first sums by them, unless they are asked for sooner."""
+def assign_folds(backend: Backend, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
+    return lazy_folds(backend, strata, n_strata, n_rows, n_folds, seed).ids
+
+
+def lazy_folds(backend: Any, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> LazyFolds:
+    counted = backend.counted_strata.pop(id(strata), None)
+    if counted is None and strata is not None:
+        strata = packed(strata, "int32")
+        counted = Strata(strata, _count(strata, n_strata, None)[0])
+    return _FusedFolds(counted, n_rows, n_folds, seed, backend)
+
+
+class _FusedFolds:
+    """Assigns the folds in the pass that first sums by them, unless they are asked for sooner."""
 
     def __init__(self, strata: Strata | None, n_rows: int, n_folds: int, seed: int, backend: Backend) -> None:
         self._strata, self._n_rows, self._n_folds, self._seed, self._backend = strata, n_rows, n_folds, seed, backend
@@ -55,7 +63,7 @@ class LazyDeal:
     @property
     def ids(self) -> Array:
         if self._ids is None:
-            self._deal("folds.cu", "deal_folds", (), "int32")
+            self._assign("folds.cu", "assign_folds", (), "int32")
         return self._ids
 
     def sums(self, codes: Array | None, size: int, response: Response) -> Array:
@@ -68,10 +76,10 @@ class LazyDeal:
             add_up = self._backend.group_sums if codes is None else self._backend.compact_sums
             return add_up(codes, size, self._ids, self._n_folds, response)
         table = Table.empty(codes, size, self._n_folds, response, compact=codes is not None)
-        self._deal("sums.cu", "deal_and_sum", table, table.sums.dtype)
+        self._assign("sums.cu", "assign_and_sum", table, table.sums.dtype)
         return table.sums
 
-    def _deal(self, file: str, kernel: str, table: tuple[Any, ...], item: Any) -> None:
+    def _assign(self, file: str, kernel: str, table: tuple[Any, ...], item: Any) -> None:
         n_rows, ids = self._n_rows, cupy.empty(self._n_rows, dtype="uint8")
         n_threads = n_rows
         rows: tuple[Any, ...] = (None, n_rows, 0, None, None)
@@ -84,7 +92,7 @@ class LazyDeal:
 
 
 def _fold_sizes(sizes: list[int], n_folds: int, seed: int) -> Array:
-    """(strata, folds): how many rows the deal puts in each, which needs no look at the rows."""
+    """(strata, folds): how many rows each gets, which needs no look at the rows."""
     table, start = np.empty((len(sizes), n_folds), dtype=np.int64), 0
     for stratum, size in enumerate(sizes):
         left_over = fold_of(np.arange(size - size % n_folds, size), start, size, n_folds, seed)

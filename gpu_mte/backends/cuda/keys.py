@@ -8,12 +8,14 @@ import numpy as np
 
 from gpu_mte.arrays import Array, Values, is_array, is_cudf, take, to_host
 from gpu_mte.backends.cuda.launch import launch, packed
+from gpu_mte.backends.kernels import Backend
+from gpu_mte.backends.types import KeyIndex
 
 FIRST_ROOM = 2**21
 """How many distinct keys the first hash table has room for. Its 32 MB stay in a large GPU's cache."""
 
 
-def factorize(values: Values) -> tuple[Array, Values]:
+def factorize(backend: Backend, values: Values) -> tuple[Array, Values]:
     if is_array(values):
         keys = packed(values)
         return _finish([_Learning("learn_integers", (keys,), len(keys), 256**keys.itemsize, keys.dtype)])[0]
@@ -21,12 +23,22 @@ def factorize(values: Values) -> tuple[Array, Values]:
     return codes, take(values, rows)
 
 
-def factorize_all_pairs(pairs: Sequence[tuple[Array, Array, int, int]]) -> list[tuple[Array, Array]]:
+def factorize_pairs(
+    backend: Backend, left: Array, right: Array, left_size: int, right_size: int
+) -> tuple[Array, Array]:
+    return factorize_all_pairs(backend, [(left, right, left_size, right_size)])[0]
+
+
+def factorize_all_pairs(backend: Backend, pairs: Sequence[tuple[Array, Array, int, int]]) -> list[tuple[Array, Array]]:
     started = []
     for left, right, left_size, right_size in pairs:
         keys = (packed(left, "int32"), packed(right, "int32"), right_size)
         started.append(_Learning("learn_pairs", keys, len(left), left_size * right_size))
     return _finish(started)
+
+
+def index(backend: Backend, distinct: Values) -> KeyIndex:
+    return HashIndex(distinct)
 
 
 class HashIndex:

@@ -1,4 +1,4 @@
-// The protocol's profile of sizes: for each fold and size bin, the cells, their weight and their squared excesses.
+// The profile of sizes: for each fold and size bin, the cells, their weight and their squared excesses.
 #include "staged.cuh"
 
 class Profile {

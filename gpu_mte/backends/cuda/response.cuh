@@ -1,4 +1,4 @@
-// The protocol's `Response`. Exactly one of `numbers` and `labels` is given, and null `weights` mean ones.
+// The `Response` of types.py. Exactly one of `numbers` and `labels` is given, and null `weights` mean ones.
 // Labels are class numbers if `n_classes` is not 0, and otherwise the numbers 0 and 1.
 struct Response {
     const double* numbers;

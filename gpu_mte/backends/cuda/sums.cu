@@ -1,6 +1,6 @@
 // Sums per cell, in tables of `Item`: int where every sum is a count of rows, else double. Tables start as zeros.
 // Null `codes` or `folds` mean zeros.
-#include "dealing.cuh"
+#include "folds.cuh"
 #include "profile.cuh"
 #include "response.cuh"
 
@@ -39,12 +39,12 @@ KERNEL group_sums(const int* codes, int64 size, const double* numbers, const int
     table.flush();
 }
 
-// `deal_folds` and `group_sums` in one pass.
-KERNEL deal_and_sum(const int* codes, int64 size, const double* numbers, const int* labels, const double* weights,
-                    int64 n_classes, Item* sums, const int* strata, int64 n_rows, int64 n_chunks, int* counts,
-                    const int* ends, int64 n_folds, int64 seed, uint8* folds) {
+// `assign_folds` and `group_sums` in one pass.
+KERNEL assign_and_sum(const int* codes, int64 size, const double* numbers, const int* labels, const double* weights,
+                      int64 n_classes, Item* sums, const int* strata, int64 n_rows, int64 n_chunks, int* counts,
+                      const int* ends, int64 n_folds, int64 seed, uint8* folds) {
     Sums table(sums, size * n_folds, {numbers, labels, weights, n_classes});
-    deal_all(strata, n_rows, n_chunks, counts, ends, n_folds, seed, [&](int64 row, int fold) {
+    assign_all(strata, n_rows, n_chunks, counts, ends, n_folds, seed, [&](int64 row, int fold) {
         folds[row] = fold;
         table.add(cell_of(codes, nullptr, n_folds, row) + fold, row);
     });

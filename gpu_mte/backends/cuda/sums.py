@@ -6,6 +6,7 @@ import cupy
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import launch, packed, packed_response
+from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.types import MAX_FOLDS, SIZE_BINS, Response
 
 
@@ -29,14 +30,24 @@ class Table(NamedTuple):
 
 
 def group_sums(
-    codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response, compact: bool
+    backend: Backend, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
 ) -> Array:
-    table, n_rows = Table.empty(codes, size, n_folds, response, compact), len(response.values)
-    launch("sums.cu", "group_sums", n_rows, *table, n_rows, packed(folds, "uint8"), n_folds, item=table.sums.dtype)
-    return table.sums
+    return _fill(Table.empty(codes, size, n_folds, response, compact=False), len(response.values), folds)
 
 
-def group_squares(codes: Array | None, folds: Array | None, response: Response, centres: Array) -> Array:
+def compact_sums(backend: Backend, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
+    return _fill(Table.empty(codes, size, n_folds, response, compact=True), len(response.values), folds)
+
+
+def _fill(table: Table, n_rows: int, folds: Array | None) -> Array:
+    sums = table.sums
+    launch("sums.cu", "group_sums", n_rows, *table, n_rows, packed(folds, "uint8"), sums.shape[1], item=sums.dtype)
+    return sums
+
+
+def group_squares(
+    backend: Backend, codes: Array | None, folds: Array | None, response: Response, centres: Array
+) -> Array:
     n_rows, squares = len(response.values), cupy.zeros(centres.shape)
     cells = (packed(codes, "int32"), packed(folds, "uint8"))
     targets = (packed(response.values, "float64"), packed(response.weights, "float64"))
@@ -45,8 +56,11 @@ def group_squares(codes: Array | None, folds: Array | None, response: Response, 
     return squares
 
 
-def sum_other_folds(sums: Array, centre: Array | None = None) -> tuple[Array, Array]:
-    """The totals, and given a `centre` the profile of sizes."""
+def sum_other_folds(backend: Backend, sums: Array) -> Array:
+    return sum_others_and_profile(backend, sums, None)[0]
+
+
+def sum_others_and_profile(backend: Backend, sums: Array, centre: Array | None) -> tuple[Array, Array]:
     size, n_folds, n_channels = sums.shape
     _require_few(n_folds)
     others, totals, profile = packed(sums), cupy.empty((size, n_channels)), None
@@ -61,7 +75,7 @@ def sum_other_folds(sums: Array, centre: Array | None = None) -> tuple[Array, Ar
     return totals, profile
 
 
-def pool_other_folds(sums: Array, spread: Array) -> Array:
+def pool_other_folds(backend: Backend, sums: Array, spread: Array) -> Array:
     size, n_folds = spread.shape
     _require_few(n_folds)
     others, totals = packed(spread, "float64"), cupy.empty(size)
@@ -71,7 +85,7 @@ def pool_other_folds(sums: Array, spread: Array) -> Array:
     return totals
 
 
-def size_profile(sums: Array, centre: Array) -> Array:
+def size_profile(backend: Backend, sums: Array, centre: Array) -> Array:
     profile, table = _empty_profile(centre), (packed(sums), len(sums), *centre.shape, packed(centre, "float64"))
     launch("sums.cu", "size_profile", len(sums) * len(centre), *table, profile, item=sums.dtype)
     return profile

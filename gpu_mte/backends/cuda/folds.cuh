@@ -1,4 +1,4 @@
-// The deal of dealing.py, in 32-bit arithmetic because a GPU divides 64-bit integers slowly.
+// `fold_of` of numpy/folds.py, in 32-bit arithmetic because a GPU divides 64-bit integers slowly.
 
 __device__ inline uint32 scramble(uint32 word) {
     word = (word ^ (word >> 16)) * 0x21F0AAADu;
@@ -7,14 +7,14 @@ __device__ inline uint32 scramble(uint32 word) {
 }
 
 // There are fewer than 2^31 rows, so no sum of two row numbers overflows.
-__device__ inline uint32 deal(uint32 rank, uint32 start, uint32 size, uint32 n_folds, uint32 seed) {
+__device__ inline uint32 fold_of(uint32 rank, uint32 start, uint32 size, uint32 n_folds, uint32 seed) {
     uint32 width = size / n_folds;
     if (rank >= width * n_folds) return (start + rank + seed % n_folds) % n_folds;
     uint32 line = rank / width;
     uint32 salt = scramble(seed + start);
     uint32 column = (rank + __umulhi(scramble(salt + line), width)) % width;
-    uint32 dealt = line + __umulhi(scramble(scramble(salt) + column), n_folds);
-    return dealt < n_folds ? dealt : dealt - n_folds;
+    uint32 fold = line + __umulhi(scramble(scramble(salt) + column), n_folds);
+    return fold < n_folds ? fold : fold - n_folds;
 }
 
 // A row's rank in its stratum comes from a counting sort that moves no row. Each warp owns a chunk of
@@ -61,10 +61,10 @@ struct Peers {
 // Calls `use(row, fold)` for every row. `ends` is the running total of `counts`, which is used up.
 // Null `strata` are one stratum, and need neither.
 template <typename Use>
-__device__ void deal_all(const int* strata, int64 n_rows, int64 n_chunks, int* counts, const int* ends, int64 n_folds,
-                         int64 seed, Use use) {
+__device__ void assign_all(const int* strata, int64 n_rows, int64 n_chunks, int* counts, const int* ends, int64 n_folds,
+                           int64 seed, Use use) {
     if (!strata) {
-        GRID_STRIDE(row, n_rows) use(row, deal(row, 0, n_rows, n_folds, seed));
+        GRID_STRIDE(row, n_rows) use(row, fold_of(row, 0, n_rows, n_folds, seed));
         return;
     }
     walk_chunks(n_rows, n_chunks, [&](int64 row, int64 chunk) {
@@ -75,6 +75,6 @@ __device__ void deal_all(const int* strata, int64 n_rows, int64 n_chunks, int* c
         to_come = __shfl_sync(ALL_LANES, to_come, peers.first());
         if (row < 0) return;
         int start = stratum ? ends[stratum * n_chunks - 1] : 0, size = ends[(stratum + 1) * n_chunks - 1] - start;
-        use(row, deal(ends[entry] - to_come + peers.before() - start, start, size, n_folds, seed));
+        use(row, fold_of(ends[entry] - to_come + peers.before() - start, start, size, n_folds, seed));
     });
 }

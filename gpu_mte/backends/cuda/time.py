@@ -1,4 +1,4 @@
-"""Sums over earlier rows on the device; `scan.cu` has the method."""
+"""Sums over earlier rows on the device; `time.cu` has the method."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -26,23 +26,29 @@ class Scan:
         self._fields = (tags, n_rows, *packed_response(response), times, rate, runs, n_runs)
         self.n_threads = width * n_runs
         self.launch("sum_runs", self.n_threads)
-        launch("scan.cu", "carry_runs", width, runs, n_runs, width, item=self._item, by_block=True)
+        launch("time.cu", "carry_runs", width, runs, n_runs, width, item=self._item, by_block=True)
 
     def launch(self, kernel: str, n_items: int, *arguments: Any) -> None:
-        launch("scan.cu", kernel, n_items, *self._fields, *arguments, item=self._item)
+        launch("time.cu", kernel, n_items, *self._fields, *arguments, item=self._item)
 
 
 def sorted_tags(codes: Array | None, rows: Array | None = None) -> Array | None:
     if codes is None:
         return None
     tags = cupy.empty(len(codes), dtype="int64")
-    launch("scan.cu", "make_tags", len(codes), packed(codes, "int32"), rows, len(codes), tags, item="float64")
+    launch("time.cu", "make_tags", len(codes), packed(codes, "int32"), rows, len(codes), tags, item="float64")
     tags.sort()
     return tags
 
 
 def running_sums(
-    codes: Array | None, response: Response, usable: Array | None, decay: Decay | None, readers: Array | None
+    backend: Backend,
+    codes: Array | None,
+    size: int,
+    response: Response,
+    usable: Array | None,
+    decay: Decay | None,
+    readers: Array | None = None,
 ) -> Array:
     n_readers = len(response.values if usable is None else usable)
     added, read = (None, None) if decay is None else (packed(times, "float64") for times in decay)
@@ -54,7 +60,7 @@ def running_sums(
 
 def count_earlier(backend: Backend, ticks: Array, delay: int) -> Array | None:
     counts = cupy.empty(len(ticks), dtype="int32")
-    launch("scan.cu", "count_usable", len(ticks), packed(ticks), len(ticks), delay, counts, item=ticks.dtype)
+    launch("time.cu", "count_usable", len(ticks), packed(ticks), len(ticks), delay, counts, item=ticks.dtype)
     return counts
 
 
@@ -94,9 +100,14 @@ class _Sweeps:
         return sums if squares is None else cupy.concatenate([sums, squares], axis=2)
 
     def encode_key(
-        self, codes: Array, size: int, first_used: int, centres: Sequence[tuple[Array, Array]],
-        means: Sequence[MeanSpace | None], activity: Sequence[Array | None],
-    ) -> SweptKey:  # fmt: skip
+        self,
+        codes: Array,
+        size: int,
+        first_used: int,
+        centres: Sequence[tuple[Array, Array]],
+        means: Sequence[MeanSpace | None],
+        activity: Sequence[Array | None],
+    ) -> SweptKey:
         tags, counts = sorted_tags(codes, self._rows), cupy.empty(size)
         totals, strengths = [list[Array]() for _ in means], [list[Array]() for _ in means]
         for (target, out), (h, rate) in product(enumerate(means), enumerate(self._job.rates)):
