@@ -1,4 +1,4 @@
-"""The size of a saved encoder, the memory to serve it, what pruning costs in loss, and the memory of a lazy plan."""
+"""Serving: one row under each option, small batches, start-up, the size of a file, pruning, and lazy plans."""
 
 import argparse
 import itertools
@@ -7,12 +7,14 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.pipeline import make_pipeline
@@ -20,13 +22,62 @@ from sklearn.preprocessing import StandardScaler
 
 from benchmarks import tables
 from benchmarks.measure import measure
-from gpu_mte import TargetEncoder, load
+from gpu_mte import Expanding, TargetEncoder, load
 
+PARTS = ("few_rows", "start_up", "size", "pruning", "lazy")
 MIN_COUNTS = (None, 2, 3, 5, 10)
 
 
 def all_crosses(columns: Sequence[str], most: int) -> list[tuple[str, ...]]:
     return [cross for size in range(2, most + 1) for cross in itertools.combinations(columns, size)]
+
+
+def few_rows(n_rows: int) -> None:
+    """Four keys, two of text. With 200,000 rows the wide cross has over 131,072 combinations."""
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(
+        {name: rng.integers(0, size, n_rows) for name, size in {"a": 5000, "b": 20, "c": 300, "d": 9}.items()}
+    )
+    X, y = X.astype({"c": str, "d": str}).assign(at=np.arange(n_rows)), rng.normal(size=n_rows)
+    rows, cv = X[:100].assign(at=n_rows + 2000), Expanding(delay=3000, half_life=40_000, time="at")
+    options = {
+        "Plain": {},
+        "A narrow cross": {"crosses": [("b", "d")]},
+        "A wide cross": {"crosses": [("a", "c")]},
+        "float32": {"dtype": "float32"},
+        "In time": {"cv": cv},
+        "In time, with `std` and `min_count`": {"cv": cv, "stats": ["mean", "std"], "min_count": 3},
+        "In time, with counts": {"cv": cv, "stats": ["mean", "count", "recent_count", "since_last"]},
+    }
+    records, encoders = (
+        rows.to_dict("records"),
+        [TargetEncoder(list("abcd"), **own).fit(X, y) for own in options.values()],
+    )
+    seconds = [measure(lambda own=own: list(map(own.transform_one, records)), most=99).seconds for own in encoders]
+    print("| Encoder | `transform_one`, µs | Times the plain case |\n|---|---|---|")
+    for name, own in zip(options, seconds, strict=True):
+        print(f"| {name} | {own * 1e4:.1f} | {own / seconds[0]:.1f} |")
+    print("\n| `transform` of 100 rows | µs | Times 100 calls of `transform_one` |\n|---|---|---|")
+    for name, frame in {"pandas": rows, "Polars": pl.from_pandas(rows), "Arrow": pa.table(rows)}.items():
+        own = measure(partial(encoders[0].transform, frame), most=99).seconds
+        print(f"| {name} | {own * 1e6:.0f} | {own / seconds[0]:.1f} |")
+
+
+def start_up(n_keys: int, folder: Path) -> None:
+    """`load` and the first row, for many users as text and 500 sites. In time there are 18 features."""
+    rng, n_rows, path = np.random.default_rng(0), n_keys * 3 // 2, folder / "encoder.mte"
+    users = pa.array(rng.permutation(n_rows) % n_keys).cast("string")
+    X = pa.table({"user": users, "site": rng.integers(0, 500, n_rows), "at": np.arange(n_rows)})
+    cv = Expanding(delay=n_rows // 60, half_life=[n_rows / 30, n_rows / 3, n_rows * 3], time="at")
+    options = {
+        "In time": {"cv": cv, "stats": ["mean", "count", "frequency", "recent_count", "since_last"]},
+        "Without time, with their cross": {"crosses": [("user", "site")]},
+    }
+    print(f"\n| {n_keys:,} users | File, MB | Seconds | Peak, MB |\n|---|---|---|---|")
+    for name, own in options.items():
+        TargetEncoder(["user", "site"], **own).fit(X, rng.random(n_rows) < 0.2).save(path)
+        peak, seconds, _ = _in_a_new_process(_serve, path, [{"user": "7", "site": 3, "at": n_rows}])
+        print(f"| {name} | {path.stat().st_size / 1e6:.0f} | {seconds:.1f} | {peak / 1e6:.0f} |")
 
 
 def size_and_memory(X: pd.DataFrame, y: pd.Series, most: int, folder: Path) -> None:
@@ -38,7 +89,7 @@ def size_and_memory(X: pd.DataFrame, y: pd.Series, most: int, folder: Path) -> N
     for min_count in (None, 2, 5):
         pruned = encoder.prune(min_count)
         pruned.save(path)
-        peak, seconds = _in_a_new_process(_serve, path, X[:200].to_dict("records"))
+        peak, _, seconds = _in_a_new_process(_serve, path, X[:200].to_dict("records"))
         n_categories, size = pruned.summary()["categories"].sum(), path.stat().st_size
         print(f"| {min_count or 'no'} | {n_categories:,} | {size / 1e6:.1f} | {peak / 1e6:.1f} | {seconds * 1e3:.1f} |")
 
@@ -78,7 +129,9 @@ def _in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def _serve(path: Path, rows: list[dict[str, Any]]) -> tuple[float, float]:
+def _serve(path: Path, rows: list[dict[str, Any]]) -> tuple[float, float, float]:
+    """The peak memory and the seconds to load and serve a row, and the seconds of each later row."""
+
     def start() -> Any:
         encoder = load(path)
         encoder.transform_one(rows[0])
@@ -87,7 +140,7 @@ def _serve(path: Path, rows: list[dict[str, Any]]) -> tuple[float, float]:
     started, clock = measure(start, warm_up=False, most=1), time.process_time()
     for row in rows:
         started.result.transform_one(row)
-    return started.peak_bytes or np.nan, (time.process_time() - clock) / len(rows)
+    return started.peak_bytes or np.nan, started.seconds, (time.process_time() - clock) / len(rows)
 
 
 def _stream(folder: Path, n_parts: int, is_lazy: bool) -> float:
@@ -102,13 +155,17 @@ def _stream(folder: Path, n_parts: int, is_lazy: bool) -> float:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.shipping", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=("size", "pruning", "lazy"), default=("size", "pruning", "lazy"))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rows", type=int, help="of the amazon table; all by default")
     parser.add_argument(
         "--lazy-rows", type=int, default=40_000_000, help="the most that are collected; four times as many stream"
     )
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as folder:
+        if "few_rows" in args.parts:
+            few_rows(200_000)
+        if "start_up" in args.parts:
+            start_up(2_000_000, Path(folder))
         if "size" in args.parts:
             size_and_memory(*tables.load("amazon").sample(args.rows), 6, Path(folder))
         if "pruning" in args.parts:
