@@ -21,6 +21,7 @@ from gpu_mte.encoding.naming import final_names, with_kept_columns
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.settings import Settings, check_parameters
 from gpu_mte.limits import explain_memory_errors
+from gpu_mte.runtimes import Export
 from gpu_mte.storage import Saved
 from gpu_mte.storage.parameters import SavedNames
 
@@ -123,6 +124,9 @@ class ModelEncoder(BaseEncoder, ABC):
             encoded = None if block is None else served.build(frame, block)
         self._learned, self._model, self._names_rule, self._served = model.fitted, model, self.names, served
         return self._as_configured(encoded) if encodes_rows else None
+
+    def _export(self) -> Export:
+        return Export(self._fitted, self._served.names, self._model.traced)
 
     def _model_to_save(self) -> tuple[dict[str, Any], dict[str, pa.Array]]:
         (description, arrays), rule = self._fitted_model.to_parts(), self._names_rule

@@ -16,10 +16,12 @@ from gpu_mte.encoding.keys.base import Coder, ColumnKey, Key
 from gpu_mte.encoding.keys.words import NO_WORDS, Words
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.statistics import MEAN
+from gpu_mte.errors import ExportError
 from gpu_mte.joint.design import Term, spans
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.python import RowCoder
+from gpu_mte.runtimes.trace import Trace, total
 from gpu_mte.sharing import cached_property
 from gpu_mte.storage.parameters import from_json, to_json
 
@@ -77,6 +79,14 @@ class JointModel:
         for quantity in self.quantities:
             out += tables[quantity] * quantity.standardised(quantity.values(coder.column(quantity.column), backend))
         return out
+
+    def traced(self, trace: Trace, means: Sequence[Array] = ()) -> list[Array]:
+        """`predict`, for an export."""
+        for key in self.words:
+            raise ExportError(f"Column {key.column!r} is split into words, which an export cannot do. Leave it out.")
+        terms = [trace.codes[key].take_from(self.tables[key], axis=1) for key in self.keys]
+        terms += [self.tables[one] * one.standardised(one.traced(trace)) for one in self.quantities]
+        return [total(terms) + self.intercepts]
 
     def encode_one(self, row: Mapping[Any, Any]) -> list[float]:
         return list(self.predict_one(row, self._row_coder, self._row_coder.codes(row)).tolist())

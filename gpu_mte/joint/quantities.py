@@ -12,6 +12,7 @@ from gpu_mte.backends import Backend, NumpyBackend
 from gpu_mte.data.column import EMPTY, NANOSECONDS, Column, as_floats
 from gpu_mte.data.frames import read_column
 from gpu_mte.errors import ColumnTypeError
+from gpu_mte.runtimes.trace import Trace
 
 _HOST = NumpyBackend()
 _TAIL = 0.02
@@ -66,12 +67,20 @@ class Quantity:
                 f"Column {self.column!r} held values of the kind {self.kind!r} in training, and holds {column.type} "
                 "now. Convert it."
             )
-        xp, values = backend.xp, to_floats(column, backend)
+        values = to_floats(column, backend)
+        if self.extremes is None and bool(backend.xp.isinf(values).any()):
+            raise ValueError(f"Column {self.column!r} has infinite values. Clip them, or make them NaN.")
+        return self._finite(values, has_gaps=column.missing is not None)
+
+    def traced(self, trace: Trace) -> Array:
+        """`values`, for an export."""
+        return self._finite(trace.read("number", self.column, self.kind, self.extremes is None), has_gaps=True)
+
+    def _finite(self, values: Array, has_gaps: bool) -> Array:
+        xp = namespace(values)
         if self.extremes is not None:
             values = xp.where(xp.isinf(values), values.clip(*self.extremes), values)
-        elif bool(xp.isinf(values).any()):
-            raise ValueError(f"Column {self.column!r} has infinite values. Clip them, or make them NaN.")
-        return values if column.missing is None else xp.where(xp.isnan(values), self.gap, values)
+        return xp.where(xp.isnan(values), self.gap, values) if has_gaps else values
 
     def value(self, value: Any) -> float:
         """`values` for a single one."""

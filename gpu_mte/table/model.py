@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, namespace
@@ -15,10 +16,12 @@ from gpu_mte.data.frames import Frame
 from gpu_mte.data.plain_columns import is_missing
 from gpu_mte.encoding.keys.base import Coder, ColumnKey
 from gpu_mte.encoding.output import Layout
+from gpu_mte.errors import ExportError
 from gpu_mte.joint.model import JointModel
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.python import RowCoder
+from gpu_mte.runtimes.trace import Trace, total
 from gpu_mte.sharing import cached_property
 from gpu_mte.storage.parameters import from_json, to_json
 from gpu_mte.table.parsing import ParsedFrame, Parsing, parse, parse_one, plain_form, read_raw
@@ -101,6 +104,25 @@ class TableModel:
             block[start + len(means) :] = self._on_output_scale(joint)
         return block
 
+    def traced(self, trace: Trace, means: list[Array]) -> list[Array]:
+        """`assemble`, for an export."""
+        for name, parsing in self.parsings.items():
+            if parsing.from_text or parsing.kind == "seconds":
+                how = "trimmed" if parsing.kind == "text" else f"parsed as {parsing}"
+                raise ExportError(f"Column {name!r} is {how}, which an export cannot do. Do that before the fit.")
+        columns = [quantity.traced(trace) - quantity.origin for quantity in self.numbers]
+        for name in self.gaps:
+            is_text = name not in trace.kinds and self.parsings.get(name, Parsing("text")).kind == "text"
+            columns.append(trace.read("missing", name, "text" if is_text else trace.kinds.get(name, "number")))
+        columns += [trace.codes[ColumnKey(flag.column)] == flag.code for flag in self.flags]
+        if self.fills_means:
+            gaps = [np.where(np.isnan(column), 1.0, 0.0) for term in means for column in term.columns]
+            means = [*(np.where(np.isnan(term), 0.0, term) for term in means), total(gaps) > 0]
+        joint = [] if self.joint is None else self.joint.traced(trace)[0].columns
+        types = [spec.type for spec in self.fitted.targets for _ in range(spec.width)][: len(joint)]
+        scaled = [own if type == "continuous" else _log_odds(own) for own, type in zip(joint, types, strict=True)]
+        return [*columns, *means, *scaled]
+
     def encode_one(self, row: Mapping[Any, Any]) -> list[float]:
         coder, flag_keys = self._serving
         parsed = {
@@ -150,13 +172,11 @@ class TableModel:
 
     def _on_output_scale(self, joint: Array) -> Array:
         """Shares of classes become log odds, which is the scale that a logistic model adds on."""
-        xp, start = namespace(joint), 0
+        start = 0
         for spec in self.fitted.targets:
             shares = joint[start : (start := start + spec.width)]
             if spec.type != "continuous":
-                shares[...] = xp.arcsinh(shares / (2 * SMALLEST_SHARE)) - xp.arcsinh(
-                    (1 - shares) / (2 * SMALLEST_SHARE)
-                )
+                shares[...] = _log_odds(shares)
         return joint
 
     @cached_property
@@ -178,6 +198,11 @@ class TableModel:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+
+def _log_odds(shares: Array) -> Array:
+    xp = namespace(shares)
+    return xp.arcsinh(shares / (2 * SMALLEST_SHARE)) - xp.arcsinh((1 - shares) / (2 * SMALLEST_SHARE))
 
 
 def _distinct(names: Iterable[str]) -> list[str]:
