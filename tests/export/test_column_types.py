@@ -51,7 +51,7 @@ TYPES = {
 }
 REFUSED = {
     "duckdb": {"bit", "bignum", "timetz", "integer[]", "struct(a integer)"},
-    "postgres": {"oid", "json", "jsonb", "inet", "cidr", "timetz", "integer[]", "int4range"},
+    "postgres": {"json", "jsonb", "inet", "cidr", "timetz", "integer[]", "int4range"},
     "sqlite": set(),
 }
 _numbers = count()
@@ -83,7 +83,7 @@ def test_every_type_gives_each_value_its_mean_or_is_refused(engine):
         try:
             outcomes[type] = means(engine, name, rows).tolist()
         except (TypeError, ExportError, *ERRORS) as error:
-            outcomes[type] = "refused" if re.search("'k'|Column k|does not exist: oid", str(error)) else error
+            outcomes[type] = "refused" if re.search("'k'|Column k", str(error)) else error
     assert outcomes == {
         type: "refused" if type in REFUSED[engine.dialect] else [10.0 + 10 * row for row in range(len(values) + 1)]
         for type, values in TYPES[engine.dialect].items()

@@ -92,12 +92,16 @@ def time_zone(name: str) -> dt.tzinfo:
 
 def utc_offsets(seconds: Array, zone: str) -> Array:
     """In seconds, at each of these Unix times. Arrow and pytz would know no summer time after 2037."""
+    clocks = time_zone(zone)
 
     def at(moments: Array) -> Array:
-        local = (_EPOCH + dt.timedelta(seconds=second) for second in moments.clip(*_PYTHONS_RANGE).tolist())
-        return np.array([moment.astimezone(time_zone(zone)).utcoffset() for moment in local], "m8[s]").astype("int64")
+        instants = (_EPOCH + dt.timedelta(0, second) for second in moments.clip(*_PYTHONS_RANGE).tolist())
+        offsets = (instant.astimezone(clocks).utcoffset() or dt.timedelta() for instant in instants)
+        return np.array([offset.total_seconds() for offset in offsets], "int64")
 
     days, positions = np.unique(seconds // 86_400, return_inverse=True)
-    offsets, next_day = at(days * 86_400)[positions], at((days + 1) * 86_400)[positions]
+    midnights = np.union1d(days, days + 1)
+    at_midnight, starts = at(midnights * 86_400), np.searchsorted(midnights, days)[positions]
+    offsets, next_day = at_midnight[starts], at_midnight[starts + 1]
     offsets[offsets != next_day] = at(seconds[offsets != next_day])
     return offsets

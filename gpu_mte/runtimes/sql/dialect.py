@@ -56,6 +56,7 @@ class Dialect(ABC):
     has_nanoseconds: ClassVar[bool] = True
     has_nul: ClassVar[bool] = True
     """Whether text can hold a zero byte."""
+    has_zones: ClassVar[bool] = True
     zone_prefix: ClassVar[str] = ""
     repeats_expressions: ClassVar[bool] = True
     """Whether a step's expression is worked out again wherever a later step uses it."""
@@ -171,7 +172,7 @@ class Dialect(ABC):
         ticks = self.ticks(x, "datetime" if zone is None else ZONED, "us", fail)
         return self("CASE WHEN ticks IS NOT NULL THEN CAST(there AS TIMESTAMP) END", ticks=ticks, there=x_there)
 
-    def date_part(self, clock: Sql, zone: str | int | None, part: str) -> Sql:
+    def date_part(self, clock: Sql, part: str) -> Sql:
         """A "date" is in days since 1970."""
         special = {"weekday": "EXTRACT(ISODOW FROM x) - 1", "date": "CAST(x AS DATE) - CAST('1970-01-01' AS DATE)"}
         return self(f"CAST({special.get(part, f'EXTRACT({part} FROM x)')} AS BIGINT)", x=clock)

@@ -9,7 +9,6 @@ import pyarrow as pa
 from sqlglot import exp
 
 from gpu_mte.arrays import Array
-from gpu_mte.encoding.keys.date_part import utc_offsets
 from gpu_mte.runtimes.sql.dialect import ZONED, Dialect, Sql, rows_of
 
 _INTEGERS = [sign + name for sign in ("", "U") for name in ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "HUGEINT")]
@@ -117,12 +116,13 @@ class Postgres(Dialect):
 
     def as_double(self, x: Sql, fail: Sql, fitted: Array = ()) -> Sql:
         """psycopg gives the `real` 0.1 as 0.1, and Arrow as 0.10000000149. The fitted values show which it was."""
-        double = "CAST(x + 0 AS DOUBLE PRECISION)"  # The sum refuses text.
         with np.errstate(over="ignore"):
             singles = np.array(fitted, "float32")[np.array(fitted, "float32") == np.array(fitted, "float64")]
-        if any(float(str(single)) != float(single) for single in singles[:: 1 + len(singles) // 1000]):
-            return self(double, x=x)
-        return self(f"CASE WHEN {_is_of('float4')} THEN CAST(CAST(x AS TEXT) AS FLOAT8) ELSE {double} END", x=x)
+        was_float32 = any(float(str(single)) != float(single) for single in singles[:: 1 + len(singles) // 1000])
+        # Only through text can one expression take booleans and every type of number.
+        cases = f"WHEN {_is_of('bool')} THEN CAST(CAST(x AS TEXT) = 'true' AS INT) "
+        cases += f"WHEN {_is_of('float4')} THEN CAST(CAST(x AS TEXT) AS REAL) " * was_float32
+        return self._if_of_kind("number", f"CASE {cases} ELSE CAST(CAST(x AS TEXT) AS FLOAT8) END", x, fail)
 
     def boolean(self, x: Sql, fail: Sql) -> Sql:
         ones = "CASE WHEN CAST(x AS TEXT) IN ('true', '1') THEN 1 WHEN CAST(x AS TEXT) IN ('false', '0') THEN 0 END"
@@ -178,7 +178,6 @@ _DATE_PARTS = {
     "year": "STRFTIME('%Y', x, 'unixepoch') + 0",
     "date": "UNIXEPOCH(x, 'unixepoch', 'start of day') / 86400",
 }
-_ZONE_DAYS = np.arange("1900", "2101", dtype="M8[D]").astype("M8[s]").view("int64")
 
 
 class SQLite(Dialect):
@@ -186,7 +185,7 @@ class SQLite(Dialect):
 
     name, title = "sqlite", "SQLite"
     max_columns = 2000
-    has_decimals = False
+    has_decimals = has_zones = False
     time_types = ("datetime", "time")
 
     def double(self, value: float) -> Sql:
@@ -229,12 +228,11 @@ class SQLite(Dialect):
         return self(f"{_NANOSECONDS} % 1000 <> 0", x=x)
 
     def wall_clock(self, x: Sql, zone: str | int | None, fail: Sql) -> Sql:
-        """In seconds since 1970, once the offset is added."""
+        """In seconds since 1970. The caller adds the offset."""
         return self._if_of_kind("datetime" if zone is None else ZONED, _SECONDS, x, fail)
 
-    def date_part(self, clock: Sql, zone: str | int | None, part: str) -> Sql:
-        offset = self._offset(clock, zone) if isinstance(zone, str) else zone
-        return self(_DATE_PARTS[part], x=self("x + seconds", x=clock, seconds=offset) if offset else clock)
+    def date_part(self, clock: Sql, part: str) -> Sql:
+        return self(_DATE_PARTS[part], x=clock)
 
     def column_type(self, type: pa.DataType) -> str:
         return "REAL" if type == pa.float64() else super().column_type(type)
@@ -244,18 +242,3 @@ class SQLite(Dialect):
         connection.executemany(f"INSERT INTO {name} VALUES ({', '.join('?' * table.num_columns)})", rows_of(table))
         if index:
             connection.execute(f"CREATE INDEX {name}_index ON {name} ({', '.join(index)})")
-
-    def _offset(self, seconds: Sql, zone: str) -> Sql:
-        """The zone's offset, from the instants at which it changes."""
-        daily = utc_offsets(_ZONE_DAYS, zone)
-        changes = np.flatnonzero(np.diff(daily))
-        if not len(changes):
-            return self.literal(int(daily[0]))
-        before, after = _ZONE_DAYS[changes], _ZONE_DAYS[changes + 1]
-        while (after - before > 1).any():
-            middle = (before + after) // 2
-            is_before = utc_offsets(middle, zone) == daily[changes]
-            before, after = np.where(is_before, middle, before), np.where(is_before, after, middle)
-        fail = self.fail(f"The query knows the clocks of {zone} from 1900 to 2100 only, not at second ", seconds)
-        steps = [int(_ZONE_DAYS[0]), *after.tolist(), int(_ZONE_DAYS[-1])]
-        return self.step_function(seconds, steps, [fail, int(daily[0]), *daily[changes + 1].tolist(), fail])

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from decimal import Decimal
-from functools import singledispatch
+from functools import cache, singledispatch
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ from gpu_mte.errors import ExportError
 from gpu_mte.runtimes.sql.dialect import OPERATIONS, ZONED, Dialect, Sql
 from gpu_mte.runtimes.sql.query import Query
 from gpu_mte.runtimes.trace import Number
+
+_ZONE_DAYS = np.arange("1900", "2101", dtype="M8[D]").astype("M8[s]").view("int64")
 
 
 class Categories(NamedTuple):
@@ -88,7 +90,34 @@ def _date_part(key: DatePart, vocabulary: Vocabulary, calibration: Calibration, 
         zone = int(utc_offsets(np.zeros(1, "int64"), name)[0])
     fail = wrong_kind(key.column, ValueType("datetime", "s", name).kind, x, sql)
     clock = query.define(sql.wall_clock(x, zone, fail))
-    return Categories(pa.array(to_host(vocabulary.values).astype("int64")), sql.date_part(clock, zone, key.part))
+    if zone and not sql.has_zones:
+        clock = query.define(sql("clock + seconds", clock=clock, seconds=_offset(clock, zone, query)))
+    return Categories(pa.array(to_host(vocabulary.values).astype("int64")), sql.date_part(clock, key.part))
+
+
+def _offset(seconds: Sql, zone: str | int, query: Query) -> Any:
+    if isinstance(zone, int):
+        return zone
+    starts, offsets = _clock_changes(zone)
+    if len(offsets) == 1:
+        return int(offsets[0])
+    (offset,) = query.join(zone, {}, [offsets], (starts, seconds))
+    fail = query.sql.fail(f"The query knows the clocks of {zone} from 1900 to 2100 only, not at second ", seconds)
+    template = f"CASE WHEN t < {_ZONE_DAYS[0]} OR t >= {_ZONE_DAYS[-1]} THEN fail ELSE own END"
+    return query.sql(template, t=seconds, fail=fail, own=offset)
+
+
+@cache
+def _clock_changes(zone: str) -> tuple[Array, Array]:
+    """The second from which each of the zone's offsets holds, found by halving its day, and that offset."""
+    daily = utc_offsets(_ZONE_DAYS, zone)
+    changes = np.flatnonzero(np.diff(daily))
+    before, after = _ZONE_DAYS[changes], _ZONE_DAYS[changes + 1]
+    while (after - before > 1).any():
+        middle = (before + after) // 2
+        is_before = utc_offsets(middle, zone) == daily[changes]
+        before, after = np.where(is_before, middle, before), np.where(is_before, after, middle)
+    return np.append(_ZONE_DAYS[0], after), daily[np.append(0, changes + 1)]
 
 
 def number(term: Number, label: str, query: Query) -> Sql:
@@ -158,9 +187,7 @@ def row_times(as_of: AsOf, query: Query) -> RowTimes:
     if timeline.rule.earlier == "error":
         message = f"Column {name} is before as_of_, {as_of.rows.times.value(as_of.latest)}, in some rows. {TOO_EARLY}"
         early = sql.fail(f"{message} One holds ", query.read(name))
-    ticks = query.define(
-        sql("CASE WHEN t < latest THEN early ELSE t END", t=own, latest=latest, early=early), once=True
-    )
+    ticks = query.define(sql("CASE WHEN t < latest THEN early ELSE t END", t=own, latest=latest, early=early))
     cutoff = ticks
     if timeline.refresh and as_of.rows.times.type == FLOAT:
         cutoff = _last_float_multiple(ticks, float(timeline.refresh), query)
@@ -197,7 +224,7 @@ def _ticks(as_of: AsOf, query: Query) -> Sql:
             ticks = sql("CASE WHEN finer THEN NULL ELSE ticks END", finer=is_finer, ticks=ticks)
             needed = "a time in whole microseconds"
     fail = sql.fail(f"Column {name} must hold {needed} in every row, but holds ", x)
-    return query.define(sql("COALESCE(ticks, fail)", ticks=ticks, fail=fail), once=True)
+    return query.define(sql("COALESCE(ticks, fail)", ticks=ticks, fail=fail))
 
 
 def _last_float_multiple(t: Sql, refresh: float, query: Query) -> Sql:
@@ -212,5 +239,5 @@ def _last_float_multiple(t: Sql, refresh: float, query: Query) -> Sql:
     q_high = query.define(sql("FLOOR(q / half + 0.5) * half", q=q, half=_HALF_OF_THE_BITS))
     lost = "q_high * r_high - q * r + q_high * r_low + (q - q_high) * r_high + (q - q_high) * r_low"
     template = f"CASE WHEN q * r - t + ({lost}) > 0 THEN (q - 1) * r ELSE q * r END"
-    multiple = query.define(sql(template, t=t, q=q, q_high=q_high, r=r, r_high=r_high, r_low=r_low), once=True)
+    multiple = query.define(sql(template, t=t, q=q, q_high=q_high, r=r, r_high=r_high, r_low=r_low))
     return query.define(sql.apply(OPERATIONS["minimum"], multiple, t))

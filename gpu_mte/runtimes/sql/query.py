@@ -25,8 +25,10 @@ _ROWS = "r"
 class _Value(NamedTuple):
     step: int
     expression: Sql
-    is_stored: bool
+    is_column: bool
     """Whether it is a table's column. Its own step can then use it; other values wait for the next."""
+    cost: int = 1
+    """Its nodes, with those of the values that it uses written out."""
 
 
 class Query:
@@ -37,13 +39,15 @@ class Query:
 
     def __init__(self, source: Sql, dialect: Dialect, prefix: str) -> None:
         self.sql, self._source, self._prefix = dialect, source, prefix
+        self.most_repeated = 800
+        """The nodes of a value past which its step is stored. That is put off, as no filter passes a stored step."""
         self.tables: dict[str, pa.Table] = {}
         self.indexes: dict[str, tuple[str, ...]] = {}
         self._values: dict[str, _Value] = {}
         self._inputs: dict[str, Sql] = {}
         self._joins: dict[int, list[Sql]] = defaultdict(list)
         self._n_joins = 0
-        self._worked_out_once: set[int] = set()
+        self._stored_steps: set[int] = set()
 
     def read(self, name: str) -> Sql:
         """A column of the user's table."""
@@ -51,17 +55,20 @@ class Query:
             self._inputs[name] = self._add(_Value(0, exp.column(name, _ROWS, quoted=True), True))
         return self._inputs[name]
 
-    def define(self, expression: Sql, once: bool = False) -> Sql:
+    def define(self, expression: Sql) -> Sql:
         """A name for the expression, so that it is written once however often it is used.
 
-        Some engines still work it out at each use, which in a chain of names multiplies. `once` ends such a chain.
+        Some engines still work it out at each use, which in a chain of names multiplies. Storing a step ends the chain.
         """
         if isinstance(expression, exp.Column):
             return expression
-        step = self._first_step(expression)
-        if once and self.sql.repeats_expressions:
-            self._worked_out_once.add(step)
-        return self._add(_Value(step, expression, False))
+        step, stored = self._first_step(expression), self._stored_steps
+        used = [self._values[node.name] for node in expression.find_all(exp.Column) if self._is_value(node)]
+        last_stored = max((own for own in stored if own < step), default=-1)
+        cost = sum(1 for _ in expression.walk()) + sum(value.cost for value in used if value.step > last_stored)
+        if cost > self.most_repeated and self.sql.repeats_expressions:
+            stored.add(step)
+        return self._add(_Value(step, expression, False, cost))
 
     def add_table(self, label: str, columns: Mapping[str, Any], index: Sequence[str]) -> str:
         """Its name ends in a digest of its content, so a query never meets the tables of another fit."""
@@ -116,7 +123,7 @@ class Query:
         n_joins = np.cumsum([len(self._joins[step]) for step in range(last + 1)]).tolist()
         merged = 0  # Engines merge steps, which lets a filter reach the source but would bring back their limits.
         for step, select in enumerate(earlier):
-            is_barrier = n_joins[step + 1] - merged > MAX_JOINS or step in self._worked_out_once
+            is_barrier = n_joins[step + 1] - merged > MAX_JOINS or step in self._stored_steps
             merged = n_joins[step] if is_barrier else merged
             query.with_(self._step_name(step), select, materialized=is_barrier or None, copy=False)
         return str(query.sql(self.sql.name, pretty=True, copy=False))
@@ -147,11 +154,11 @@ class Query:
 
     def _as_of(self, step: int, name: str) -> Sql:
         value = self._values[name]
-        return value.expression if value.step == step and not value.is_stored else exp.column(name)
+        return value.expression if value.step == step and not value.is_column else exp.column(name)
 
     def _first_step(self, expression: Sql) -> int:
         used = [self._values[node.name] for node in expression.find_all(exp.Column) if self._is_value(node)]
-        return max((value.step + (not value.is_stored) for value in used), default=0)
+        return max((value.step + (not value.is_column) for value in used), default=0)
 
     def _add(self, value: _Value) -> Sql:
         name = f"c{len(self._values)}"

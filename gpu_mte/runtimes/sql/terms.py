@@ -29,8 +29,8 @@ _LEAST_WEIGHT, _LEAST_SHARE = 2.0**-100, 1e-40
 _HALVINGS_TO_ZERO = 1075.0
 """Halvings until 1.0 underflows to zero. A category that has faded so far is unknown to `transform`."""
 
-_SHORT, _LONG, _COSTLY = 2, 40, 150
-"""In operations. A short expression may be repeated, a long one gets a name, and a costly one is worked out once."""
+_SHORT, _LONG = 2, 40
+"""In operations. A short expression may be repeated, and a long one gets a name even if it is used once."""
 
 
 def write_terms(trace: Trace, outputs: Sequence[Term], as_of: AsOf | None, query: Query) -> list[Sql]:
@@ -39,7 +39,7 @@ def write_terms(trace: Trace, outputs: Sequence[Term], as_of: AsOf | None, query
     columns = [column for term in outputs for column in term.columns]
     terms = in_order(columns, is_leaf=lambda term: term.operation == "take")
     written = _join_tables(trace, [term for term in terms if term.operation == "take"], as_of, query)
-    uses, lengths, costs = count_uses(terms, columns), Counter[Term](), Counter[Term]()
+    uses, lengths = count_uses(terms, columns), Counter[Term]()
     for term in terms:
         if term.operation == "constant":
             value = term.data.item()
@@ -50,11 +50,9 @@ def write_terms(trace: Trace, outputs: Sequence[Term], as_of: AsOf | None, query
             written[term] = sql.is_missing(query.read(labels[term.data.column]), may_be_nan=True)
         elif term not in written:
             written[term] = sql.apply(spelling(OPERATIONS, term), *(written[arg] for arg in term.args))
-            lengths[term], costs[term] = (1 + sum(own[arg] for arg in term.args) for own in (lengths, costs))
+            lengths[term] = 1 + sum(lengths[arg] for arg in term.args)
             if lengths[term] > (_SHORT if uses[term] > 1 else _LONG):
-                is_costly = costs[term] > _COSTLY and uses[term] > 1
-                written[term] = query.define(written[term], once=is_costly)
-                lengths[term], costs[term] = 0, 0 if is_costly else costs[term]
+                written[term], lengths[term] = query.define(written[term]), 0
     return [sql.apply(OPERATIONS["where"], written[own], 1.0, 0.0) if own.is_flag else written[own] for own in columns]
 
 
@@ -70,6 +68,7 @@ def _join_tables(trace: Trace, takes: Sequence[Term], as_of: AsOf | None, query:
         written[code], *found = _join_by_code(key, state, part_codes, [take.data[:, 0] for take in own], query)
         written.update(zip(own, found, strict=True))
     if as_of is not None:
+        query.most_repeated = 60  # A join by time reads its values at each step of a search.
         written.update(zip(trace.times, row_times(as_of, query), strict=True))
         for owner, own in by_key.items():
             codes, since = as_of.changes(as_of.overall if owner is None else as_of.keys[owner])
