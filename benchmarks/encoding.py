@@ -75,7 +75,7 @@ def other_workloads(n_rows: int, peers: Sequence[str]) -> Results:
 
     X, y = make_table("hashed integers", n_rows)
     for backend in ("numba", "numpy"):
-        ours = TargetEncoder(smooth=SMOOTH, backend=backend).fit(X, y)
+        ours = TargetEncoder(smooth=SMOOTH, cv=None, backend=backend).fit(X, y)
         yield result("transform, hashed integers", backend, partial(ours.transform, X))
     for name in only_scikit_learn:
         theirs = scikit_learn_encoder().fit(X, y)

@@ -40,7 +40,7 @@ def category_encoders(X: pd.DataFrame, y: pd.Series) -> Peer:
 
     return Peer(
         lambda: MEstimateEncoder(cols=list(X), m=SMOOTH).fit_transform(X, y),
-        lambda: TargetEncoder(smooth=SMOOTH).fit(X, y).transform(X),
+        lambda: TargetEncoder(smooth=SMOOTH, cv=None).fit_transform(X, y),
     )
 
 

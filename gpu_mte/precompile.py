@@ -69,7 +69,7 @@ def _jobs() -> Iterator[Callable[[], Any]]:
 def _encode(X: Any, y: Any, weights: Any = None, times: Any = None, **params: Any) -> None:
     encoder = TargetEncoder(backend="numba", **params)
     encoder.fit_transform(X, y, sample_weight=weights, time=times)
-    encoder.fit(X, y, sample_weight=weights, time=times).transform(X)
+    encoder.fit(X, y, sample_weight=weights, time=times).transform(X[1:])
 
 
 def _score(labels: Any, weights: Any) -> None:

@@ -281,8 +281,8 @@ def _choose_encodings(encodings: Any, target_type: str, random_state: Any) -> di
         "label": Encoding(_label),
         "one-hot": Encoding(_one_hot),
         "frequency": _by(ours(stats="frequency")),
-        "mean": Encoding(partial(_in_sample, ours(smooth=0))),
-        "smoothed": Encoding(partial(_in_sample, ours(smooth=5))),
+        "mean": Encoding(partial(_cross_fitted, ours(smooth=0, cv=None))),
+        "smoothed": Encoding(partial(_cross_fitted, ours(smooth=5, cv=None))),
         "k-fold": _by(ours(smooth=5, cv=4)),
         "expanding": _by(ours(smooth=0, cv=Expanding())),
         "defaults": _by(ours()),
@@ -326,11 +326,6 @@ def _whole_table(encoder: TableEncoder, train: Any, y: Any, test: Any) -> tuple[
 def _cross_fitted(transformer: Any, train: Any, y: Any, test: Any) -> tuple[Any, Any]:
     transformer = clone(transformer, safe=False)
     return transformer.fit_transform(train, y), transformer.transform(test)
-
-
-def _in_sample(encoder: TargetEncoder, train: Any, y: Any, test: Any) -> tuple[Any, Any]:
-    encoder = clone(encoder).fit(train, y)
-    return encoder.transform(train), encoder.transform(test)
 
 
 def _label(train: Any, y: Any, test: Any) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, StratifiedKFold
 from sklearn.pipeline import make_pipeline
-from sklearn.utils.estimator_checks import estimator_checks_generator
+from sklearn.utils.estimator_checks import check_sample_weight_equivalence_on_dense_data, estimator_checks_generator
 
 from gpu_mte import TargetEncoder
 from tests import public_tables
@@ -31,7 +31,10 @@ TABLES = [
 ]
 
 # docs/migrating.md gives the same list to users.
-DELIBERATE_DIFFERENCES = {"check_fit1d": "a 1-D array is one column"}
+DELIBERATE_DIFFERENCES = {
+    "check_fit1d": "a 1-D array is one column",
+    "check_sample_weight_equivalence_on_dense_data": "repeated rows are copies, and count once",
+}
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:The least populated")
@@ -117,3 +120,7 @@ def test_pickle_and_clone(data):
     encoder = TargetEncoder(["id"]).fit(*data)
     pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(encoder)).transform(data[0]), encoder.transform(data[0]))
     assert not hasattr(clone(encoder), "encodings_")
+
+
+def test_weights_equal_repeated_rows_where_copies_are_kept():
+    check_sample_weight_equivalence_on_dense_data("TargetEncoder", TargetEncoder(copies="keep"))
