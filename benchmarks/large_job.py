@@ -1,101 +1,132 @@
-"""Parquet to Parquet on a Dask cluster, beside a group-by and merge: `python -m benchmarks.large_job`."""
+"""Out-of-fold features from Parquet files to Parquet files: `python -m benchmarks.large_job`.
+
+The `gpu-mte` command, our Dask job and a hand-written DuckDB query each run in a new process, and must agree.
+"""
 
 import argparse
+import shutil
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import dask
-import dask.dataframe as dd
 import numpy as np
-import pandas as pd
-from distributed import Client, progress
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from benchmarks.workloads import LEVELS
-from gpu_mte import TargetEncoder
-
+LEVELS = (100, 10_000, 100_000, 1_000_000)
 KEYS = [f"levels_{count}" for count in LEVELS]
+FEATURES = [f"{key}_mean" for key in KEYS]
 SMOOTH = 10
+ROWS_PER_FILE = 2_500_000
 
 
-def write_input(folder: Path, n_rows: int, rows_per_file: int) -> None:
-    folder.mkdir()
-    for number, start in enumerate(range(0, n_rows, rows_per_file)):
-        rng, size = np.random.default_rng(number), min(rows_per_file, n_rows - start)
-        columns = {
-            name: (count * rng.random(size) ** 3).astype("int32") for name, count in zip(KEYS, LEVELS, strict=True)
-        }
-        columns["y"] = (rng.random(size) < 0.2 + 0.1 * (columns[KEYS[1]] % 5)).astype("int8")
-        columns["fold"] = rng.integers(0, 5, size, dtype="int8")
-        pd.DataFrame({"row": np.arange(start, start + size), **columns}).to_parquet(
-            folder / f"part.{number:04}.parquet"
-        )
+def write_input(folder: Path, n_rows: int) -> None:
+    """Skewed ids. The first rows hold every id, so the vocabulary is the same at any size from a million rows."""
+    draft = folder.with_suffix(".draft")
+    draft.mkdir(parents=True, exist_ok=True)
+    for number, start in enumerate(range(0, n_rows, ROWS_PER_FILE)):
+        rng, rows = np.random.default_rng(number), np.arange(start, min(start + ROWS_PER_FILE, n_rows))
+        columns = {"row": rows}
+        for key, count in zip(KEYS, LEVELS, strict=True):
+            columns[key] = np.where(rows < count, rows, count * rng.random(len(rows)) ** 3).astype("int32")
+        columns["y"] = (rng.random(len(rows)) < 0.2 + 0.1 * (columns[KEYS[1]] % 5)).astype("int8")
+        columns["fold"] = rng.integers(0, 5, len(rows), dtype="int8")
+        pq.write_table(pa.table(columns), draft / f"part.{number:04}.parquet")
+    draft.rename(folder)
 
 
-def with_gpu_mte(rows: dd.DataFrame) -> dd.DataFrame:
-    encoder = TargetEncoder(KEYS, smooth=SMOOTH, remainder="passthrough", verbose=True)
-    return encoder.fit_transform(rows, "y", fold_ids="fold")
+def with_command(source: str, target: str) -> None:
+    from gpu_mte.__main__ import main
+
+    options = ["--target", "y", "--columns", ",".join(KEYS), "--fold-ids", "fold", "--smooth", str(SMOOTH)]
+    main(["encode", source, target, *options])
 
 
-def by_hand(rows: dd.DataFrame) -> dd.DataFrame:
-    """One group-by per key for all folds, then a merge with the small result on each partition."""
-    groupings = [["fold"], *([key, "fold"] for key in KEYS)]
-    # The widest result is split, and the group-bys run one at a time, or a worker runs out of memory.
-    by_fold, *by_key = (
-        rows.groupby(by)["y"].agg(["sum", "count"], split_out=8 if by[0] == KEYS[-1] else 1).compute()
-        for by in groupings
-    )
-    others = by_fold.sum() - by_fold
-    priors = others["sum"] / others["count"]
-    tables = {}
-    for key, own in zip(KEYS, by_key, strict=True):
-        others = own.groupby(level=key).transform("sum") - own
-        prior = priors[own.index.get_level_values("fold")].to_numpy()
-        tables[key] = ((others["sum"] + SMOOTH * prior) / (others["count"] + SMOOTH)).rename("mean").reset_index()
-    meta = pd.DataFrame({**dict.fromkeys(KEYS, np.empty(0)), "row": np.empty(0, dtype="int64")})
-    return rows.map_partitions(_merge_tables, dask.delayed(tables, traverse=False), meta=meta)
+def with_dask(source: str, target: str) -> None:
+    """On threads, which is quicker on one machine than worker processes."""
+    import dask.dataframe as dd
+
+    from gpu_mte import TargetEncoder
+
+    encoder = TargetEncoder(KEYS, smooth=SMOOTH, remainder="keep")
+    encoder.fit_transform(dd.read_parquet(source), "y", fold_ids="fold").to_parquet(target, write_index=False)
 
 
-def _merge_tables(part: pd.DataFrame, tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    means = {key: part[[key, "fold"]].merge(tables[key], how="left")["mean"].to_numpy() for key in KEYS}
-    return pd.DataFrame({**means, "row": part["row"]}, index=part.index)
+def with_duckdb(source: str, target: str) -> None:
+    """A small table of means for each key and fold, joined to the rows. It may write the rows in any order."""
+    import duckdb
+
+    db = duckdb.connect(config={"preserve_insertion_order": False})
+    db.sql(f"CREATE VIEW visits AS FROM '{source}/*.parquet'")
+    db.sql("""CREATE TABLE priors AS SELECT fold, (sum(s) OVER () - s) / (sum(n) OVER () - n) AS prior
+              FROM (SELECT fold, sum(y)::DOUBLE AS s, count(*) AS n FROM visits GROUP BY fold)""")
+    for key in KEYS:
+        db.sql(f"""CREATE TABLE by_{key} AS
+                   SELECT {key}, fold,
+                          (sum(s) OVER k - s + {SMOOTH} * prior) / (sum(n) OVER k - n + {SMOOTH}) AS {key}_mean
+                   FROM (SELECT {key}, fold, sum(y)::DOUBLE AS s, count(*) AS n FROM visits GROUP BY ALL)
+                   JOIN priors USING (fold) WINDOW k AS (PARTITION BY {key})""")
+    joins = " ".join(f"JOIN by_{key} USING ({key}, fold)" for key in KEYS)
+    query = f"SELECT visits.*, {', '.join(FEATURES)} FROM visits {joins}"
+    db.sql(f"COPY ({query}) TO '{target}' (FORMAT parquet, PER_THREAD_OUTPUT)")
 
 
-def time_job(encode: Callable[[dd.DataFrame], dd.DataFrame], source: Path, target: Path, client: Client) -> float:
+JOBS = {"command": with_command, "dask": with_dask, "duckdb": with_duckdb}
+
+
+def run_job(name: str, source: Path, target: Path) -> dict:
+    """Seconds from the start of the process to its end, and its peak resident memory."""
     start = time.perf_counter()
-    written = client.compute(encode(dd.read_parquet(source)).to_parquet(target, write_index=False, compute=False))
-    progress(written)
-    written.result()
-    seconds = time.perf_counter() - start
-    print(f"\n{target.name}: {seconds:.1f} s", flush=True)
-    return seconds
+    command = [sys.executable, "-m", "benchmarks.large_job", "--job", name, str(source), str(target)]
+    cpu_seconds, peak = subprocess.check_output(command, text=True).split()[-2:]
+    return {"seconds": time.perf_counter() - start, "CPU seconds": float(cpu_seconds), "peak GB": float(peak)}
 
 
-def run(client: Client, sizes: Sequence[int], rows_per_file: int) -> list[dict]:
+def checksums(folder: Path) -> np.ndarray:
+    """The number of rows, and the sum of each feature under weights that depend on the row."""
+    import duckdb
+
+    sums = ", ".join(f'sum({name} * ("row" % 1009))' for name in FEATURES)
+    return np.array(duckdb.sql(f"SELECT count(*), {sums} FROM '{folder}/*.parquet'").fetchall()[0])
+
+
+def run(sizes: Sequence[int], jobs: Sequence[str], data: Path) -> list[dict]:
     results = []
-    for n_rows in [min(sizes[0], rows_per_file), *sizes]:  # The first only warms the workers up.
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            write_input(folder / "in", n_rows, rows_per_file)
-            jobs = {"gpu_mte": with_gpu_mte, "by hand": by_hand}
-            times = {label: time_job(job, folder / "in", folder / label, client) for label, job in jobs.items()}
-            ours, theirs = (pd.read_parquet(folder / label, filters=[("row", "<", 100_000)]) for label in jobs)
-            pd.testing.assert_frame_equal(ours, theirs, atol=1e-9)
-        results.append({"rows": n_rows, **times, "ratio": times["by hand"] / times["gpu_mte"]})
-        print(f"\n{results[-1]}")
-    return results[1:]
+    for n_rows in sizes:
+        source, expected = data / f"rows_{n_rows}", None
+        if not source.exists():
+            write_input(source, n_rows)
+        for name in jobs:
+            target = data / "output"
+            shutil.rmtree(target, ignore_errors=True)
+            results.append({"rows": n_rows, "job": name, **run_job(name, source, target)})
+            print(results[-1], flush=True)
+            found = checksums(target)
+            expected = found if expected is None else expected
+            np.testing.assert_allclose(found, expected, rtol=1e-10)
+            shutil.rmtree(target)
+    return results
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.large_job", description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[25_000_000, 100_000_000])
-    parser.add_argument("--rows-per-file", type=int, default=2_500_000)
+    parser.add_argument("--rows", type=int, nargs="+", default=[10_000_000, 100_000_000])
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--data", type=Path, help="a folder in which the input is made once and kept")
+    parser.add_argument("--job", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
-    with Client(
-        n_workers=2, threads_per_worker=1, memory_limit="2GB", host="127.0.0.1", dashboard_address=None
-    ) as client:
-        print(pd.DataFrame(run(client, args.rows, args.rows_per_file)).round(2).to_string(index=False))
+    if args.job:
+        JOBS[args.job[0]](*args.job[1:])
+        status = Path("/proc/self/status").read_text()
+        print(time.process_time(), int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e9)
+        return
+    import pandas as pd
+
+    with tempfile.TemporaryDirectory() as scratch:
+        print(pd.DataFrame(run(args.rows, args.jobs, args.data or Path(scratch))).round(2).to_string(index=False))
 
 
 if __name__ == "__main__":

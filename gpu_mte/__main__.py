@@ -1,10 +1,12 @@
-"""`python -m gpu_mte`: print the versions, and check each backend that can run here against `numpy`."""
+"""Target encoding of Parquet files. Without a command: print the versions, and check each backend against `numpy`."""
 
 import argparse
 import platform
+import signal
 import sys
+import warnings
 from importlib.metadata import distributions
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import pyarrow as pa
@@ -12,22 +14,11 @@ import pyarrow as pa
 from gpu_mte import Expanding, TargetEncoder, __version__, metrics
 from gpu_mte.arrays import to_host
 from gpu_mte.backends import BACKENDS, select_backend
+from gpu_mte.command import add_commands
 from gpu_mte.errors import BackendUnavailableError
 from gpu_mte.precompile import compile_common_jobs
 
-_PACKAGES = (
-    "numpy",
-    "numba",
-    "pyarrow",
-    "scikit-learn",
-    "narwhals",
-    "pandas",
-    "polars",
-    "dask",
-    "cupy",
-    "cudf",
-    "cuml",
-)
+_PACKAGES = "numpy numba pyarrow scikit-learn narwhals pandas polars dask cupy cudf cuml"
 
 
 def run_job(backend: str) -> dict[str, Any]:
@@ -49,7 +40,7 @@ def run_job(backend: str) -> dict[str, Any]:
         "K-fold": by_class.fit_transform(move(ids), move(labels)),
         "transform": by_class.transform(move(served)),
         "expanding": by_time.fit_transform(move(ids), move(amounts)),
-        "text keys": by_text.fit_transform(text, amounts)["x0"].to_numpy(),
+        "text keys": cast(Any, by_text.fit_transform(text, amounts))["x0"].to_numpy(),
         "confusion matrix": metrics.confusion_matrix(move(labels), move(predicted), backend=backend),
         "macro F1": metrics.f1_score(move(labels), move(predicted), average="macro", backend=backend),
     }
@@ -71,18 +62,11 @@ def check(backend: str, expected: dict[str, Any]) -> tuple[bool, str]:
     )
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m gpu_mte", description=__doc__)
-    parser.add_argument("--compile", action="store_true", help="instead, compile the CPU loops and keep them on disk")
-    if parser.parse_args(argv).compile:
-        try:
-            print(f"The compiled loops are in {compile_common_jobs()}")
-        except (OSError, BackendUnavailableError) as error:
-            parser.exit(1, f"{error}\n")
-        return 0
+def self_check() -> int:
     print(f"gpu_mte {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}")
+    wanted = _PACKAGES.split()
     installed = {(package.name, package.version) for package in distributions()}
-    print(", ".join(f"{name} {version}" for name, version in sorted(installed) if name.split("-cu")[0] in _PACKAGES))
+    print(", ".join(f"{name} {version}" for name, version in sorted(installed) if name.split("-cu")[0] in wanted))
     expected = run_job("numpy")
     print("numpy: ok, the reference")
     all_well = True
@@ -92,6 +76,36 @@ def main(argv: list[str] | None = None) -> int:
         print(line)
         all_well &= is_well
     return 0 if all_well else 1
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _Parser(prog="gpu-mte", description=__doc__)
+    parser.add_argument("--compile", action="store_true", help="compile the CPU loops and keep them on disk")
+    add_commands(parser)
+    args = parser.parse_args(argv)
+    if not args.compile and "run" not in args:
+        return self_check()
+    # As an exception, a request to stop lets the command remove its unfinished output.
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"gpu-mte: warning: {message}", file=sys.stderr)
+            if args.compile:
+                print(f"The compiled loops are in {compile_common_jobs()}")
+            if "run" in args:
+                args.run(args)
+    except (ValueError, TypeError, OSError, MemoryError, pa.ArrowException, BackendUnavailableError) as error:
+        parser.exit(1, f"gpu-mte: {(str(error) or repr(error)).splitlines()[0]}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "gpu-mte: interrupted.\n")
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    return 0
 
 
 if __name__ == "__main__":

@@ -17,13 +17,14 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
-from gpu_mte.arrays import is_instance, to_host
+from gpu_mte.arrays import to_host
 from gpu_mte.backends import Backend, select_backend
+from gpu_mte.batches.sources import Source, is_plan, is_source
 from gpu_mte.data.frames import Frame, convert_output
 from gpu_mte.encoding.leaks import FEWEST_ROWS_REFUSED, MOST_OWN_SHARE, TrainingRows
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import BackendUnavailableError, LeakError, quote, warn
-from gpu_mte.runtimes import require_extra
+from gpu_mte.runtimes import Export, require_extra
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.storage import Saved, encoder_contents, read_encoder
 from gpu_mte.storage.container import Destination, write_container
@@ -178,7 +179,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
     ) -> SqlExport:
         """A query that gives what `transform` gives for a table's rows, with NULL for NaN, and the tables it joins.
 
-        Under `Expanding(time=...)` it encodes each row as of its own time, or as of `as_of_` if that is later.
+        Under `Expanding(time=...)` it encodes each row as of its own time.
 
         Parameters
         ----------
@@ -198,7 +199,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         require_extra("sql", "sqlglot")
         from gpu_mte.runtimes.sql import to_sql
 
-        return to_sql(self._fitted, table, dialect, keep, prefix)
+        return to_sql(self._export(), table, dialect, keep, prefix)
 
     def to_onnx(self, *, missing: Mapping[Any, str | int] | None = None, features_only: bool = False) -> ModelProto:
         """An ONNX `ModelProto` with an input of shape (rows, 1) for each column, named for it, and one output matrix.
@@ -216,15 +217,14 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         require_extra("onnx", "onnx")
         from gpu_mte.runtimes.onnx.model import to_onnx
 
-        return to_onnx(self._fitted, missing or {}, features_only)
+        return to_onnx(self._export(), missing or {}, features_only)
 
     # skl2onnx looks for the next three on any step of a pipeline, so there is nothing to register.
 
     def onnx_parser(self) -> Any:
-        self.to_onnx  # noqa: B018  An encoder without an export raises here.
         from gpu_mte.runtimes.onnx.pipeline import parse
 
-        return partial(parse, self._fitted)
+        return partial(parse, self._export())
 
     def onnx_shape_calculator(self) -> Any:
         return lambda operator: None  # The parser has given the shape.
@@ -232,13 +232,16 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
     def onnx_converter(self) -> Any:
         from gpu_mte.runtimes.onnx.pipeline import convert
 
-        return partial(convert, self._fitted)
+        return partial(convert, self._export())
 
     def _params(self) -> dict[str, Any]:
         """The parameters for a fit. An iterator of crosses becomes a list, since a second fit would find it empty."""
         if isinstance(crosses := getattr(self, "crosses", None), Iterator):
             vars(self)["crosses"] = list(crosses)
         return dict(self.get_params(deep=False))
+
+    def _export(self) -> Export:
+        return Export(self._fitted, self._fitted.names)
 
     def _params_to_save(self) -> dict[str, Any]:
         return dict(self.get_params(deep=False))
@@ -259,16 +262,22 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         return str(self._output_config.get("transform") or get_config()["transform_output"])
 
     def _stays_lazy(self, X: Any) -> bool:
-        """`set_output` asks for a frame in memory."""
-        return is_instance(X, "polars", "LazyFrame") and self._output_library == "default"
+        """`set_output` asks for a frame in memory, so a Polars plan is then collected."""
+        return self._output_library == "default" if is_plan(X) else is_source(X)
 
-    def _transform_lazily(self, plan: Any) -> Any:
-        from gpu_mte.runtimes.lazy import transform_lazily
+    def _transform_lazily(self, X: Any, **columns: Any) -> Any:
+        """`columns` are further arguments of `transform`, each the name of a column."""
+        # X is read later, and neither a new fit nor a new configuration may change the result by then.
+        snapshot, schema = copy.copy(self), self._fitted.schema
+        snapshot._sklearn_output_config, snapshot._training_rows = {"transform": "default"}, None
+        if is_plan(X) and not columns:
+            from gpu_mte.runtimes.lazy import transform_lazily
 
-        # The plan runs later, and neither a new fit nor a new configuration may change it by then.
-        snapshot = copy.copy(self)
-        snapshot._sklearn_output_config = {"transform": "default"}
-        return transform_lazily(plan, self._fitted.schema, snapshot.transform)
+            return transform_lazily(X, schema, snapshot.transform)
+        source, transform = Source(X), partial(snapshot.transform, **columns)
+        needed = [*schema.read_columns, *schema.kept, *(schema.side_columns if columns else ()), *columns.values()]
+        chunks = partial(source.chunks, None if schema.keeps_all or not schema.has_names else needed)
+        return self._as_configured(source.lazily(lambda: map(transform, chunks()), transform(source.no_rows).schema))
 
     def _as_configured(self, output: Any) -> Any:
         """scikit-learn applies `set_output` afterwards, but knows only NumPy arrays and the library asked for."""
@@ -337,7 +346,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
             with read_encoder(state.pop("_file")) as saved:
                 # The file holds only the names that a function gave, and a later class would need the function.
                 settings = replace(saved.fitted.settings, names=state.pop("_naming"))
-                fitted = Fitted([replace(saved.fitted.state, settings=settings)], saved.fitted.backend_name)
+                fitted = Fitted([replace(saved.fitted.whole, settings=settings)], saved.fitted.backend_name)
                 self._restore(saved._replace(fitted=fitted))
         super().__setstate__(state)
         if self.backend in ("cupy", "cudf") and self.__sklearn_is_fitted__():

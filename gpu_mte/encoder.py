@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager
+from datetime import date
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -15,11 +16,14 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from gpu_mte.arrays import is_dask
 from gpu_mte.backends import select_backend
 from gpu_mte.base import BaseEncoder
+from gpu_mte.batches import in_time
+from gpu_mte.batches.jobs import SourceJob, on_source
 from gpu_mte.data.frames import Frame, read_frame, table_in
 from gpu_mte.encoding import training
 from gpu_mte.encoding.as_of import require_servable
-from gpu_mte.encoding.batch import Batch, Plan, read_inputs, settle_names
-from gpu_mte.encoding.merging import merge_settled, require_mergeable, settle
+from gpu_mte.encoding.batch import Batch, Plan, is_name, read_inputs, settle_names, without_labels
+from gpu_mte.encoding.by_fold import FoldRule, sum_by_fold
+from gpu_mte.encoding.merging import merge_settled, require_mergeable
 from gpu_mte.encoding.naming import output_names, with_kept_columns
 from gpu_mte.encoding.pruning import compacted, prune
 from gpu_mte.encoding.schema import resolve_columns, resolve_keys, wants_search
@@ -27,10 +31,11 @@ from gpu_mte.encoding.schemes import choose_scheme
 from gpu_mte.encoding.settings import check_min_count, check_parameters
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.targets import fixed_priors, warn_of_doubtful_targets
+from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import quote
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.runtimes.describe import describe_keys
-from gpu_mte.runtimes.fitted import Fitted, warn_of_training_rows
+from gpu_mte.runtimes.fitted import Fitted, add_state, warn_of_training_rows
 from gpu_mte.sharing import lock_of
 from gpu_mte.storage.parameters import listed_categories
 from gpu_mte.storage.state import saved_bytes
@@ -181,6 +186,7 @@ class TargetEncoder(BaseEncoder):
         Parameters
         ----------
         X : frame, Series, array or list, shape (rows, columns) or (rows,)
+            Or one that is read twice in batches: a Dask frame, an Arrow dataset, a DuckDB relation or a `LazyFrame`.
         y : shape (rows,) or (rows, targets)
             A row whose target is missing is left out of the sums, and is encoded from all labelled rows.
             Counts need no y.
@@ -197,15 +203,19 @@ class TargetEncoder(BaseEncoder):
 
         Returns
         -------
-        The kind of container that X is, with the columns of `get_feature_names_out()`.
+        The kind of container that X is, with the columns of `get_feature_names_out()`. A dataset or a relation
+        gives an Arrow stream.
         """
         arguments = {"y": y, "sample_weight": sample_weight, "groups": groups, "fold_ids": fold_ids, "time": time}
         if is_dask(X):
             from gpu_mte.distributed import cross_fit_partitions
 
             fitted, encoded = cross_fit_partitions(self._params(), X, arguments)
+        elif done := on_source(X, self._params(), arguments, SourceJob.fit_transform):
+            fitted, encoded = done
         else:
-            with self._first_batch(X, arguments) as batch:
+            with self._batch(X, arguments) as batch:
+                assert batch is not None
                 # Split: decide which rows each row may use.
                 scheme = choose_scheme(batch)
                 # Sum the targets by category, and smooth the sums that each row may use.
@@ -216,22 +226,28 @@ class TargetEncoder(BaseEncoder):
         self._start_from(fitted)
         return self._as_configured(encoded)
 
-    def transform(self, X: TableLike) -> Table:
+    def transform(self, X: TableLike, *, fold_ids: ColumnLike = None) -> Table:
         """Encode new rows from all training rows. The rows that `fit` was just given raise a `LeakError`.
 
-        A Dask frame or a Polars `LazyFrame` gives one of its kind, and nothing is read until that is computed.
-        Under `Expanding(time=...)`, each row gets what was known at its own time.
+        With the `fold_ids` that `partial_fit` was given, X holds training rows, and each is encoded from the other
+        folds. Lazy input gives lazy output, and nothing is read until that is. Under `Expanding(time=...)`, each row
+        gets what was known at its own time.
         """
-        fitted = self._fitted
+        fitted, by_fold = self._fitted, tuple[Any, ...]()
         frame = None if is_dask(X) or self._stays_lazy(X) else read_frame(X)
-        self._refuse_training_rows(X, frame)
+        if fold_ids is None:
+            self._refuse_training_rows(X, frame)
+        elif frame is None and not is_name(fold_ids):
+            raise ValueError("With lazy input, fold_ids must be the name of a column of X.")
+        else:
+            by_fold = fold_ids, check_parameters(self._params())[1]
         if frame is not None:
-            return self._as_configured(fitted.transform(frame, self._backend_for(frame)))
+            return self._as_configured(fitted.transform(frame, self._backend_for(frame), *by_fold))
         if is_dask(X):
             from gpu_mte.distributed import transform_partitions
 
-            return self._as_configured(transform_partitions(fitted, X, self.backend))
-        return self._transform_lazily(X)
+            return self._as_configured(transform_partitions(fitted, X, self.backend, *by_fold))
+        return self._transform_lazily(X, **({"fold_ids": fold_ids} if by_fold else {}))
 
     def partial_fit(
         self,
@@ -240,17 +256,76 @@ class TargetEncoder(BaseEncoder):
         *,
         sample_weight: ColumnLike = None,
         time: ColumnLike = None,
+        fold_ids: ColumnLike = None,
+        batch_id: str | int | date | None = None,
     ) -> Self:
-        """Add a batch of rows. The result equals one `fit` on all batches so far. Calls from threads take turns."""
+        """Add a batch of rows. The result equals one `fit` on all batches so far. Calls from threads take turns.
+
+        With `fold_ids` the sums are kept by fold, for `transform(X, fold_ids=...)`. A batch whose `batch_id` is
+        known is skipped. A batch may have no labels: the first if `target_type` is set, and under
+        `Expanding(time=...)` without any y.
+        """
+        arguments = {"y": y, "sample_weight": sample_weight, "time": time, "fold_ids": fold_ids}
         with lock_of(self):
-            self._remember_rows(X, self._add_batch(X, {"y": y, "sample_weight": sample_weight, "time": time}))
+            if not self._holds(name := _batch_name("rows", batch_id)):
+                fitted, frame = self._learn(X, arguments, is_batch=True)
+                self._go_on_from(fitted.with_batch_id(name))
+                self._remember_rows(X, frame)
+        return self
+
+    def partial_fit_transform(
+        self,
+        X: TableLike,
+        y: TableLike | ColumnLike = None,
+        *,
+        sample_weight: ColumnLike = None,
+        batch_id: str | int | date | None = None,
+    ) -> Table:
+        """Under `Expanding(time=...)`: a new batch's training features, as one `fit_transform` of all would give them.
+
+        The batch is then added, as by `partial_fit`. One whose `batch_id` is known is only encoded again, which is
+        possible until the next `refresh` has been passed.
+        """
+        with lock_of(self), self._timed_batch(X, y, sample_weight, "partial_fit_transform") as batch:
+            if batch is None:
+                return self.transform(X)
+            name = _batch_name("rows", batch_id)
+            fitted, block = in_time.encode_and_add(getattr(self, "_learned", None), batch, name)
+            encoded = fitted.schema.build(batch.inputs.frame, block, fitted.names)
+            self._go_on_from(fitted)
+        return self._as_configured(encoded)
+
+    def add_labels(
+        self,
+        X: TableLike,
+        y: TableLike | ColumnLike,
+        *,
+        sample_weight: ColumnLike = None,
+        batch_id: str | int | date | None = None,
+    ) -> Self:
+        """Under `Expanding(time=...)`: the labels of rows that were added without one. They are not counted again.
+
+        X has those rows' keys and times, and their `label_time` if `Expanding` names one. A known `batch_id` is
+        skipped; those of labels are kept apart from those of rows.
+        """
+        with lock_of(self):
+            fitted, name = self._fitted, _batch_name("labels", batch_id)
+            with self._timed_batch(X, y, sample_weight, "add_labels") as batch:
+                if batch is not None and not fitted.holds(name):
+                    labels = in_time.labels_only(fitted.state, batch)
+                    self._go_on_from(fitted.extended(labels, batch.backend).with_batch_id(name))
         return self
 
     def merge(self, other: TargetEncoder) -> Self:
         """A new encoder, equal to one fitted on the rows of this one and then those of `other`."""
         if not isinstance(other, TargetEncoder):
             raise TypeError(f"merge takes another fitted gpu_mte.TargetEncoder, got {type(other).__name__}.")
-        ours, theirs = self._fitted.state, other._fitted.state
+        ours, theirs = self._fitted.whole, other._fitted.whole
+        if shared := sorted(ours.batch_ids & theirs.batch_ids):
+            raise ValueError(
+                f"Both encoders hold the batch {quote(shared[0].partition(':')[2])}, which would count twice. Add each "
+                "batch to one of them, under an id of its own."
+            )
         backend = select_backend(self.backend, "host", ours.n_codes + theirs.n_codes, self.n_jobs)
         merged = self._with_state(merge_settled(ours, theirs, backend))
         warn_of_doubtful_targets(merged._learned.targets, ours.targets, ours.settings)
@@ -337,8 +412,43 @@ class TargetEncoder(BaseEncoder):
         fitted.categories = self.categories
         self._learned, self._training_rows = fitted, None
 
-    def _add_batch(self, X: TableLike, arguments: dict[str, Any]) -> Frame | None:
-        """Returns X as it was read, unless it is lazy."""
+    def _go_on_from(self, fitted: Fitted) -> None:
+        if not self.__sklearn_is_fitted__():
+            warn_of_training_rows(fitted.state)
+        fitted.categories = self.categories
+        self._learned, self._training_rows = fitted, None
+
+    def _holds(self, batch_id: str | None) -> bool:
+        return self.__sklearn_is_fitted__() and self._fitted.holds(batch_id)
+
+    def _with_state(self, state: State) -> Self:
+        other = copy.copy(self)
+        other._sklearn_output_config = dict(self._output_config)
+        other._learned = Fitted([state], self.backend_)
+        return other
+
+    def _learn(self, X: TableLike, arguments: dict[str, Any], is_batch: bool = False) -> tuple[Fitted, Frame | None]:
+        """What is known after these rows, and X as it was read unless it is lazy. A batch adds to earlier ones."""
+        params, plan = self._params(), self._plan_for_batch(arguments) if is_batch else None
+        earlier, by_fold = self._fitted if plan else None, is_batch and arguments["fold_ids"] is not None
+        if is_dask(X):
+            from gpu_mte.distributed import fit_partitions
+
+            return fit_partitions(params, X, arguments, plan, earlier, by_fold), None
+        fit = partial(SourceJob.fit, earlier=earlier, rule=FoldRule() if by_fold else None, needs_labels=not is_batch)
+        if fitted := on_source(X, params, arguments, fit, plan):
+            return fitted, None
+        with self._batch(X, arguments, plan, is_batch) as batch:
+            if batch is None:
+                return self._fitted, read_frame(X)
+            if batch.settings.as_of:
+                require_servable(batch.settings)
+            verbose = self.verbose and earlier is None
+            state = sum_by_fold(batch, FoldRule().assign(batch, 0)) if by_fold else training.fit(batch, verbose)
+            return add_state(earlier, state, batch.backend), batch.inputs.frame
+
+    def _plan_for_batch(self, arguments: dict[str, Any]) -> Plan | None:
+        """That of the earlier batches, after checking that the parameters still suit it. None for the first."""
         settings, options = check_parameters(self._params())
         if not self.__sklearn_is_fitted__():
             require_mergeable(settings, settings)
@@ -347,54 +457,40 @@ class TargetEncoder(BaseEncoder):
                     "crosses='auto' chooses on all rows, so it cannot start from a batch. Call fit on a sample, "
                     "then pass its crosses_ as crosses."
                 )
-            fitted, frame = self._learn(X, arguments)
-            self._start_from(fitted)
-            return frame
+            return None
         fitted = self._fitted
         require_mergeable(fitted.settings, settings)
         self._require_same_keys()
-        plan = Plan(fitted.schema, settings, options, self.categories, fitted.targets)
         arguments["y"] = settle_names(arguments["y"], fitted.schema.side_columns)
-        if is_dask(X):
-            from gpu_mte.distributed import extend_by_partitions
-
-            self._learned = extend_by_partitions(fitted, plan, self._params(), X, arguments)
-            return None
-        inputs = read_inputs(X, **arguments)
-        if inputs.frame.n_rows:
-            plan = replace(plan, declared=fitted.declared(self.categories))
-            backend = self._backend_for(inputs.frame)
-            with explain_memory_errors(backend.on_device):
-                batch = Batch.read(plan, inputs, backend)
-                batch.warn_of_doubtful_times()
-                self._learned = fitted.extended(training.fit(batch), backend)
-            self._learned.categories = self.categories
-        return inputs.frame
-
-    def _with_state(self, state: State) -> Self:
-        other = copy.copy(self)
-        other._sklearn_output_config = dict(self._output_config)
-        other._learned = Fitted([state], self.backend_)
-        return other
-
-    def _learn(self, X: TableLike, arguments: dict[str, Any]) -> tuple[Fitted, Frame | None]:
-        if is_dask(X):
-            from gpu_mte.distributed import fit_partitions
-
-            return fit_partitions(self._params(), X, arguments), None
-        with self._first_batch(X, arguments) as batch:
-            if batch.settings.as_of:
-                require_servable(batch.settings)
-            state = settle(training.fit(batch, self.verbose), batch.backend)
-            return Fitted([state], batch.backend.name), batch.inputs.frame
+        return Plan(fitted.schema, settings, options, self.categories, fitted.targets, fitted.declared(self.categories))
 
     @contextmanager
-    def _first_batch(self, X: TableLike, arguments: dict[str, Any]) -> Iterator[Batch]:
-        """The checked training rows. Within this context, running out of memory gives an error with a remedy."""
+    def _batch(
+        self, X: TableLike, arguments: dict[str, Any], plan: Plan | None = None, is_batch: bool = False
+    ) -> Iterator[Batch | None]:
+        """The checked training rows, or None for a later batch without any.
+
+        Within this context, running out of memory gives an error with a remedy.
+        """
         inputs = read_inputs(X, **arguments)
-        backend = self._backend_for(inputs.frame)
+        backend, types = self._backend_for(inputs.frame), np.atleast_1d(self.target_type).tolist()
+        if is_batch and not inputs.targets and isinstance(self.cv, Expanding) and self.cv.time is not None:
+            inputs = without_labels(inputs, [spec.name for spec in plan.known_targets] if plan else ["y"])
         with explain_memory_errors(backend.on_device):
-            yield Batch.first(self._params(), inputs, backend)
+            if plan is None:
+                yield Batch.first(self._params(), inputs, backend, needs_labels=not is_batch or "auto" in types)
+            elif inputs.frame.n_rows:
+                batch = Batch.read(plan, inputs, backend)
+                batch.warn_of_doubtful_times()
+                yield batch
+            else:
+                yield None
+
+    def _timed_batch(self, X: TableLike, y: Any, weights: Any, method: str) -> AbstractContextManager[Batch | None]:
+        if not isinstance(self.cv, Expanding) or self.cv.time is None:
+            raise ValueError(f"{method} needs cv=Expanding(time=...). Without time, pass fold_ids to partial_fit.")
+        arguments = {"y": y, "sample_weight": weights}
+        return self._batch(X, arguments, self._plan_for_batch(arguments), is_batch=True)
 
     def _require_same_keys(self) -> None:
         """Refuses a batch if `columns` or `crosses` were changed since the first."""
@@ -408,3 +504,9 @@ class TargetEncoder(BaseEncoder):
             is_same = resolve_keys(columns, self.crosses, schema.names) == fitted
         if not is_same:
             raise ValueError("columns or crosses differ from those of the earlier batches. Restore them, or fit again.")
+
+
+def _batch_name(kind: str, batch_id: str | int | date | None) -> str | None:
+    if not isinstance(batch_id, str | int | np.integer | date | np.datetime64 | None):
+        raise TypeError(f"batch_id must be text, an integer or a date, got {quote(batch_id)}.")
+    return None if batch_id is None else f"{kind}:{batch_id}"

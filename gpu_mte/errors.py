@@ -49,6 +49,10 @@ class MemoryLimitError(MemoryError):
     """A job does not fit in memory; the message gives the remedy."""
 
 
+class NeedsAllRowsError(ValueError):
+    """The job cannot be done in batches; the message gives the cause."""
+
+
 class NoTargetError(ValueError):
     """The rows hold nothing to learn from."""
 

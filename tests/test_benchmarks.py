@@ -51,13 +51,7 @@ def test_ablations_switch_off_only_the_parts_that_a_table_uses(tmp_path, capsys)
 
 @pytest.mark.xdist_group("cluster")
 def test_large_job():
-    output = run(
-        "-m",
-        "benchmarks.large_job",
-        "--rows",
-        "6000",
-        "--rows-per-file",
-        "2000",
-        cwd=Path(__file__).parent.parent,
-    )
-    assert output.splitlines()[-1].split()[0] == "6000"
+    output = run("-m", "benchmarks.large_job", "--rows", "6000", cwd=Path(__file__).parent.parent)
+    assert [line.split()[:2] for line in output.splitlines()[-3:]] == [
+        ["6000", job] for job in ("command", "dask", "duckdb")
+    ]

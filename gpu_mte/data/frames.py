@@ -205,6 +205,7 @@ def convert_output(output: Any, library: str) -> Any:
     if is_array(output):
         return to_host(output)
     output = output.compute() if is_dask(output) else output
+    output = output.read_all() if isinstance(output, pa.RecordBatchReader) else output
     output = output.to_pandas() if is_cudf(output) else output
     output = pa.Table.from_batches([output]) if isinstance(output, pa.RecordBatch) else output
     if is_instance(output, library, "DataFrame"):

@@ -3,6 +3,6 @@
 Every task is a pure function of its inputs, so the scheduler can repeat the work of a lost worker.
 """
 
-from gpu_mte.distributed.jobs import cross_fit_partitions, extend_by_partitions, fit_partitions, transform_partitions
+from gpu_mte.distributed.jobs import cross_fit_partitions, fit_partitions, transform_partitions
 
-__all__ = ["cross_fit_partitions", "extend_by_partitions", "fit_partitions", "transform_partitions"]
+__all__ = ["cross_fit_partitions", "fit_partitions", "transform_partitions"]

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import dask.dataframe as dd
@@ -14,7 +15,7 @@ from tqdm.dask import TqdmCallback
 from gpu_mte.arrays import Array
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.partitions import reduce_as_tree
-from gpu_mte.distributed import folds, time_order
+from gpu_mte.distributed import time_order
 from gpu_mte.distributed.in_step import in_step_with
 from gpu_mte.distributed.parts import (
     Part,
@@ -23,6 +24,7 @@ from gpu_mte.distributed.parts import (
     make_part,
     merging_backend,
     own_partitions,
+    partition_seed,
     require_frame,
     sample_parts,
     sort_arguments,
@@ -31,8 +33,19 @@ from gpu_mte.distributed.parts import (
 )
 from gpu_mte.encoding import training
 from gpu_mte.encoding.batch import Batch, Plan, calibrate
+from gpu_mte.encoding.by_fold import (
+    BatchFolds,
+    FoldRule,
+    GroupSizes,
+    OtherFolds,
+    add_group_sizes,
+    group_sizes,
+    sum_by_fold,
+    without_folds,
+)
 from gpu_mte.encoding.merging import merge_states, require_mergeable
 from gpu_mte.encoding.schemes import refuse_folds_with_expanding
+from gpu_mte.encoding.schemes.folds import Folds, deal_folds, keep_twins_together, stratifying_target
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.targets import WeightScale, warn_of_doubtful_targets
@@ -42,25 +55,30 @@ from gpu_mte.errors import NoTargetError, warning_from_here
 from gpu_mte.runtimes.fitted import Fitted
 
 
-def fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str, Any]) -> Fitted:
-    parts = split_into_parts(X, arguments)
-    plan, backend_name = _first_plan(params, parts)
-    (state,) = _run([_fit_whole(parts, plan, params["backend"])], params["verbose"])
-    return _judged(state.compute(), backend_name)
-
-
-def extend_by_partitions(
-    fitted: Fitted, plan: Plan, params: dict[str, Any], X: Any, arguments: Mapping[str, Any]
+def fit_partitions(
+    params: dict[str, Any],
+    X: Any,
+    arguments: Mapping[str, Any],
+    plan: Plan | None,
+    earlier: Fitted | None,
+    by_fold: bool,
 ) -> Fitted:
-    parts, backend_name = split_into_parts(X, arguments), params["backend"]
-    if plan.settings.as_of:
-        (whole,) = _run([_fit_whole(parts, plan, backend_name, _opaque(fitted.state))], params["verbose"])
-        state = whole.compute()
-        warn_of_doubtful_targets(state.targets, fitted.targets, state.settings)
-        return Fitted([state], fitted.backend_name, fitted)
-    (batch,) = _run([_fit_all(parts, plan, backend_name)], params["verbose"])
-    state = batch.compute()
-    return fitted if state is None else fitted.extended(state, merging_backend(params["backend"], [state]))
+    """`plan` is that of the `earlier` batches. `by_fold` keeps the sums by `fold_ids`."""
+    parts, backend = split_into_parts(X, arguments), params["backend"]
+    plan, fitted_on = (plan, earlier.backend_name) if plan and earlier else _first_plan(params, parts)
+    if plan.settings.as_of and not by_fold:  # Sums can be merged in any order, but a history is built in order of time.
+        periods = _periods(parts, plan, backend)
+        whole = time_order.chain(
+            periods.parts if periods else parts, _opaque(plan), backend, earlier and _opaque(earlier.state)
+        )
+        state = _run([whole[-1]], params["verbose"])[0].compute()
+        warn_of_doubtful_targets(state.targets, earlier.targets if earlier else (), state.settings)
+        return Fitted([state], fitted_on, earlier)
+    assign = (lambda batch, _: FoldRule().assign(batch, 0)) if by_fold else None
+    state = _run([_fit_all(parts, plan, backend, assign)], params["verbose"])[0].compute()
+    if earlier is None:
+        return _judged(state, fitted_on)
+    return earlier if state is None else earlier.extended(state, merging_backend(backend, [state]))
 
 
 def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str, Any]) -> tuple[Fitted, Any]:
@@ -82,10 +100,15 @@ def cross_fit_partitions(params: dict[str, Any], X: Any, arguments: Mapping[str,
     return fitted, in_step_with(X, dd.from_delayed(pieces, meta=meta, divisions=X.divisions))
 
 
-def transform_partitions(fitted: Fitted, X: Any, backend_name: str) -> Any:
+def transform_partitions(fitted: Fitted, X: Any, backend_name: str, *arguments: Any) -> Any:
+    """`arguments` go to `fitted.transform`."""
     require_frame(X)
     # The encoder is one key in the graph, so each worker fetches it once.
-    transform, shared, meta = warning_from_here(partial(_transform, backend_name)), _opaque(fitted), _meta(X, fitted)
+    transform, shared, meta = (
+        warning_from_here(partial(_transform, backend_name, arguments)),
+        _opaque(fitted),
+        _meta(X, fitted),
+    )
     if keeps_partitions(X):
         return _map(transform, X, shared, meta=meta)
     pieces = [delayed(transform)(piece, shared) for piece in own_partitions(X)]
@@ -101,13 +124,43 @@ class _FirstPass(NamedTuple):
 
 
 def _fit_by_fold(parts: list[Any], plan: Plan, params: dict[str, Any], arguments: Mapping[str, Any]) -> _FirstPass:
-    backend, shared_plan = params["backend"], _opaque(plan)
-    rule = _opaque(folds.choose_rule(parts, plan, backend, arguments["groups"], arguments["fold_ids"]))
-    states = [delayed(folds.sum_by_fold)(part, shared_plan, backend, number, rule) for number, part in enumerate(parts)]
-    folded = delayed(_share)(reduce_as_tree(states, partial(_merge, backend), fan_in=2))
+    backend = params["backend"]
+    starts = cache(lambda: [0, *accumulate(compute(*map(delayed(len), parts)))])
+
+    def sizes() -> Any:
+        return reduce_as_tree([delayed(_group_sizes)(part, backend) for part in parts], _add_sizes, fan_in=4).compute()
+
+    rule = FoldRule.of(plan.options, arguments, sizes, lambda: starts()[-1])
+    assign = partial(_assign_folds, rule, starts() if rule.n_rows else None)
+    folded = delayed(OtherFolds)(_fit_all(parts, plan, backend, assign), rule.count == 1)
     folded, fingerprints = _run([folded, _fingerprints(parts, plan)], params["verbose"])
-    state, fingerprints = compute(delayed(_without_folds)(folded), fingerprints)
-    return _FirstPass(state, fingerprints, folds.encode_by_fold, lambda number: (rule, folded))
+    state, fingerprints = compute(delayed(without_folds)(folded.state), fingerprints)
+    extras = _opaque(assign), folded
+    return _FirstPass(state, fingerprints, _encode_by_fold, lambda number: extras)
+
+
+def _group_sizes(part: Part, backend_name: str) -> GroupSizes:
+    inputs = part.read()
+    return group_sizes(inputs, task_backend(backend_name, inputs.frame))
+
+
+def _add_sizes(*sizes: GroupSizes) -> GroupSizes:
+    return reduce(add_group_sizes, sizes)
+
+
+def _assign_folds(rule: FoldRule, starts: list[int] | None, batch: Batch, number: int) -> BatchFolds:
+    """A partition does not know its rows' numbers, so random folds are stratified within it."""
+    labels, ids = rule.assign(batch, starts[number] if starts else 0)
+    if rule.count > 1 and rule.groups is None and not starts:
+        seed = partition_seed(batch, number)
+        ids = deal_folds(batch.n_rows, rule.count, stratifying_target(batch), seed, batch.backend).ids
+    return BatchFolds(labels, keep_twins_together(Folds(ids, len(labels)), batch).ids)
+
+
+def _encode_by_fold(part: Part, plan: Plan, backend_name: str, number: int, assign: Any, folded: OtherFolds) -> Array:
+    batch = part.batch(plan, backend_name)
+    noise = plan.options.noise, partition_seed(batch, number), 0
+    return folded.encode(batch.inputs.frame, assign(batch, number), batch.unlabelled, batch.backend, noise)
 
 
 def _fit_in_time_order(
@@ -117,7 +170,7 @@ def _fit_in_time_order(
     refuse_folds_with_expanding(arguments["groups"], arguments["fold_ids"])
     if arguments["time"] is None and not plan.settings.as_of and plan.options.shuffle:
         raise ValueError("On Dask, Expanding() needs an order of time. Pass time=, or set shuffle=False.")
-    warn_of_rows_without_past(plan.settings)
+    warn_of_rows_without_past(plan.settings, plan.known_targets)
     periods = _periods(parts, plan, backend)
     ordered = parts if periods is None else periods.parts
     whole = (
@@ -130,8 +183,8 @@ def _fit_in_time_order(
         return _FirstPass(state, fingerprints, time_order.encode_after, lambda number: (pasts[number],))
     encode = delayed(time_order.encode_after)
     blocks = [encode(part, shared_plan, backend, number, pasts[number]) for number, part in enumerate(ordered)]
-    dealt = periods.deal_back(blocks, len(parts))
-    return _FirstPass(state, fingerprints, time_order.assemble, lambda number: tuple(dealt[number]))
+    pieces = periods.blocks_by_partition(blocks, len(parts))
+    return _FirstPass(state, fingerprints, time_order.assemble, lambda number: tuple(pieces[number]))
 
 
 def _periods(parts: list[Any], plan: Plan, backend_name: str) -> time_order.Periods | None:
@@ -139,14 +192,6 @@ def _periods(parts: list[Any], plan: Plan, backend_name: str) -> time_order.Peri
     extents = compute(*(delayed(time_order.extent)(part, shared_plan, backend_name) for part in parts))
     time_order.warn_of_doubtful_times(extents, plan)
     return time_order.Periods.of(parts, extents, shared_plan, backend_name)
-
-
-def _fit_whole(parts: list[Any], plan: Plan, backend_name: str, earlier: Any = None) -> Any:
-    """Sums alone can be merged in any order, but a history is built in order of time."""
-    if not plan.settings.as_of:
-        return _fit_all(parts, plan, backend_name)
-    periods = _periods(parts, plan, backend_name)
-    return time_order.chain(parts if periods is None else periods.parts, _opaque(plan), backend_name, earlier)[-1]
 
 
 def _fingerprints(parts: list[Any], plan: Plan) -> Any:
@@ -212,14 +257,18 @@ def _run(values: list[Any], verbose: bool) -> Any:
     return results
 
 
-def _fit_all(parts: Sequence[Any], plan: Plan, backend_name: str) -> Any:
-    shared_plan = _opaque(plan)
-    states = [delayed(_fit)(part, shared_plan, backend_name) for part in parts]
+def _fit_all(parts: Sequence[Any], plan: Plan, backend_name: str, assign: Any = None) -> Any:
+    """With a function to `assign` folds, the sums are kept by fold."""
+    shared = _opaque(plan), backend_name, assign and _opaque(assign)
+    states = [delayed(_fit)(part, number, *shared) for number, part in enumerate(parts)]
     return reduce_as_tree(states, partial(_merge, backend_name), fan_in=2)
 
 
-def _fit(part: Part, plan: Plan, backend_name: str) -> State | None:
-    return training.fit(part.batch(plan, backend_name)) if len(part) else None
+def _fit(part: Part, number: int, plan: Plan, backend_name: str, assign: Any) -> State | None:
+    if not len(part):
+        return None
+    batch = part.batch(plan, backend_name)
+    return training.fit(batch) if assign is None else sum_by_fold(batch, assign(batch, number))
 
 
 def _merge(backend_name: str, *states: State | None) -> State | None:
@@ -228,15 +277,6 @@ def _merge(backend_name: str, *states: State | None) -> State | None:
         return None
     backend = merging_backend(backend_name, present)
     return reduce(lambda a, b: merge_states(a, b, backend), present)
-
-
-def _share(state: State) -> Fitted:
-    """A worker derives the lookup tables from this once, for all its tasks."""
-    return Fitted([state], "")
-
-
-def _without_folds(folded: Fitted) -> State:
-    return folds.drop_folds(folded.state)
 
 
 def _encode_rows(
@@ -252,9 +292,9 @@ def _encode_rows(
     return second_pass.encode(make_part(arguments, names, X, *values), None, rule, folded)
 
 
-def _transform(backend_name: str, X: Any, fitted: Fitted) -> Any:
+def _transform(backend_name: str, arguments: tuple[Any, ...], X: Any, fitted: Fitted) -> Any:
     frame = read_frame(X)
-    return fitted.transform(frame, task_backend(backend_name, frame))
+    return fitted.transform(frame, task_backend(backend_name, frame), *arguments)
 
 
 def _map(function: Callable[..., Any], X: Any, *arguments: Any, meta: Any) -> Any:

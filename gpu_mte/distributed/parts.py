@@ -76,6 +76,10 @@ def task_backend(name: str, frame: Frame) -> Backend:
     return select_backend(name, frame.place, frame.n_rows * len(frame.names), n_jobs=1)
 
 
+def partition_seed(batch: Batch, number: int) -> int:
+    return (batch.options.seed + number * 0x3779B1) % 2**31
+
+
 def merging_backend(name: str, states: Sequence[State]) -> Backend:
     place: Place = "cudf" if states[0].schema.library == "cudf" else "host"
     return select_backend(name, place, sum(state.n_codes for state in states), n_jobs=1)

@@ -13,16 +13,10 @@ import numpy as np
 from dask import delayed
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends import Backend
-from gpu_mte.data.column import INTEGER
-from gpu_mte.distributed.folds import partition_seed
-from gpu_mte.distributed.parts import Part, merging_backend
-from gpu_mte.encoding import training
-from gpu_mte.encoding.as_of import AsOf
-from gpu_mte.encoding.batch import Batch, Plan
-from gpu_mte.encoding.merging import history_of, merge_states, require_not_late, settle
-from gpu_mte.encoding.output import add_noise
-from gpu_mte.encoding.schemes import holding_back
+from gpu_mte.batches import in_time
+from gpu_mte.distributed.parts import Part, merging_backend, partition_seed
+from gpu_mte.encoding.batch import Plan
+from gpu_mte.encoding.merging import settle
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.times import ROW_ORDER, Times, in_one_unit, warn_of_far_time, warn_of_long_wait
 
@@ -41,40 +35,19 @@ def encode_after(part: Part, plan: Plan, backend_name: str, number: int, past: S
     if not len(part):
         return None
     batch = part.batch(plan, backend_name)
-    state = _append(past, _held_back(batch), batch.backend)
-    times, own = history_of(state).rows.times, slice(-len(part), None)
-    as_of = AsOf(state, times.type, batch.backend)
-    features, moments = as_of.encode(times.ticks[own], lambda key: as_of.waiting_codes(key)[own], batch.backend)
-    if plan.options.noise:
-        stds = [baseline.variance.T**0.5 for baseline in moments.baselines]
-        add_noise(features, stds, plan.options.noise, partition_seed(batch, number))
-    return batch.shared_by_twins(features.finish())
-
-
-def _held_back(batch: Batch) -> State:
-    return training.fit(batch, totals=holding_back(batch))
+    state = in_time.append(past, in_time.waiting(batch), batch.backend)
+    return in_time.encode_appended(state, batch, partition_seed(batch, number))
 
 
 def _waiting(part: Part, plan: Plan, backend_name: str) -> State | None:
-    return _held_back(part.batch(plan, backend_name)) if len(part) else None
+    return in_time.waiting(part.batch(plan, backend_name)) if len(part) else None
 
 
 def _advance(past: State | None, waiting: State | None, backend_name: str) -> State | None:
     if waiting is None:
         return past
     backend = merging_backend(backend_name, [waiting] if past is None else [past, waiting])
-    return settle(_append(past, waiting, backend), backend)
-
-
-def _append(past: State | None, waiting: State, backend: Backend) -> State:
-    history = history_of(waiting)
-    if (times := history.rows.times).type == ROW_ORDER:  # Rows are numbered on from those before.
-        times = replace(times, type=INTEGER, ticks=times.ticks + (0 if past is None else history_of(past).as_of.last))
-        waiting = replace(waiting, history=replace(history, rows=replace(history.rows, times=times)))
-    if past is None:
-        return waiting
-    require_not_late([past], waiting, backend)
-    return merge_states(past, waiting, backend)
+    return settle(in_time.append(past, waiting, backend), backend)
 
 
 class Extent(NamedTuple):
@@ -137,18 +110,18 @@ class Periods:
         ]
         return cls([delayed(_join)(*own) for own in pieces], members, rows)
 
-    def deal_back(self, blocks: Sequence[Any], n_partitions: int) -> list[list[Any]]:
+    def blocks_by_partition(self, blocks: Sequence[Any], n_partitions: int) -> list[list[Any]]:
         """For each partition: delayed pairs of its row positions and their features, from each period's block."""
-        dealt: list[list[Any]] = [[] for _ in range(n_partitions)]
+        pieces: list[list[Any]] = [[] for _ in range(n_partitions)]
         for period, (block, members) in enumerate(zip(blocks, self.members, strict=True)):
             pairs = delayed(_split)(block, *(self.rows[number, period] for number in members))
             for position, number in enumerate(members):
-                dealt[number].append(pairs[position])
-        return dealt
+                pieces[number].append(pairs[position])
+        return pieces
 
 
 def assemble(part: Part, plan: Plan, backend_name: str, number: int, *pairs: tuple[Array, Array]) -> Array:
-    """A partition's features, from what `deal_back` gave it."""
+    """A partition's features, from what `blocks_by_partition` gave it."""
     blocks = [block for rows, block in pairs if len(rows)]
     xp = namespace(blocks[0])
     return xp.concatenate(blocks, axis=1)[:, xp.asarray(np.concatenate([rows for rows, _ in pairs]).argsort())]

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array, is_instance, to_host
 from gpu_mte.backends import Backend
-from gpu_mte.data.column import FLOAT, Column, require_length
+from gpu_mte.data.column import EMPTY, FLOAT, Column, require_length
 from gpu_mte.data.frames import Frame, read_column, read_frame, read_weights
 from gpu_mte.encoding.accumulators import SPREAD
 from gpu_mte.encoding.cross_search import search_crosses
@@ -68,6 +68,12 @@ def read_inputs(X: Any, y: Any, **extras: Any) -> Inputs:
     for column in [*targets, *columns.values()]:
         require_length(column, frame.n_rows)
     return Inputs(X, frame, tuple(dict.fromkeys(side_columns)), targets, has_names, **columns)
+
+
+def without_labels(inputs: Inputs, names: Sequence[Hashable]) -> Inputs:
+    """With targets of these names that are missing in every row."""
+    gaps = np.full(inputs.frame.n_rows, np.nan)
+    return replace(inputs, targets=[read_column(gaps, name) for name in names])
 
 
 def is_name(value: Any) -> bool:
@@ -183,6 +189,7 @@ class Batch:
         backend: Backend,
         also_read: Sequence[Hashable] = (),
         warns: bool = True,
+        needs_labels: bool = True,
     ) -> "Batch":
         """The batch that fixes an encoder's keys and target types. With `warns=False` it gives no warnings."""
         settings, options = check_parameters(params)
@@ -201,7 +208,8 @@ class Batch:
         warn_if_target_is_a_feature(inputs, tuple(schema.read_columns))
         schema = replace(schema, calibrations=calibrate(schema, inputs, backend))
         batch = cls.read(Plan(schema, settings, options, params["categories"]), inputs, backend)
-        batch._require_targets()
+        if needs_labels:
+            batch._require_targets()
         if warns:
             warn_of_doubtful_targets(batch.specs, (), settings)
             batch.warn_of_doubtful_times()
@@ -328,7 +336,7 @@ class Batch:
             if target.response.weights is not None and not bool(target.response.weights.any()):
                 raise NoTargetError(
                     f"Target {target.spec.name!r} is missing (NaN) or has zero weight in every row, so there "
-                    "is nothing to fit. Pass some rows with a target."
+                    "is nothing to fit. Pass some rows with a target; for a first batch without any, set target_type."
                 )
 
 
@@ -378,7 +386,13 @@ def _read_times(
         return None
     times = Times.of_row_order(frame.n_rows, backend) if column is None else Times.read(column, backend)
     if rule.label_time is not None:
-        times = times.with_labels(frame.column(rule.label_time), _has_label(targets), backend)
+        has_label = _has_label(targets)
+        is_unneeded = rule.label_time not in frame and has_label is not None and not bool(has_label.any())
+        times = times.with_labels(
+            Column(rule.label_time, EMPTY, times.ticks) if is_unneeded else frame.column(rule.label_time),
+            has_label,
+            backend,
+        )
     return times.fine_enough_for(rule.refresh)
 
 

@@ -61,12 +61,7 @@ def find_copies(
     if len(names) < 2 or frame.n_rows < FEWEST_ROWS:
         return None
     for size in (SCREENING * math.isqrt(frame.n_rows), max(DECIDING * math.isqrt(frame.n_rows), 2**14)):
-        rows, shuffle = _random_rows(frame.n_rows, size)
-        hashes = _hashes_with_twins(_columns(frame.sample(rows), names, times, rows), shuffle)
-        if hashes is None or not _has_more_twins_than_chance(hashes):
-            return None
-        labels, is_labelled = _labels(responses, rows[shuffle])
-        verdict = _twins_agree(hashes[:, is_labelled], labels[is_labelled], len(rows) / frame.n_rows)
+        verdict = judge_sample(frame, names, times, responses, size, frame.n_rows)
         if verdict is False:
             return None
     if not verdict:
@@ -78,6 +73,18 @@ def find_copies(
     labels = [own.values if own.weights is None else xp.where(own.weights > 0, own.values, xp.inf) for own in responses]
     with_targets = [Column("", INTEGER, first), *(Column("", FLOAT, values.astype("float64")) for values in labels)]
     return Copies(first, first == numbers, _first_equal_rows(iter(with_targets), backend) != numbers)
+
+
+def judge_sample(
+    frame: Frame, names: Sequence[Hashable], times: Array | None, responses: Sequence[Response], size: int, n_all: int
+) -> bool | None:
+    """Whether `size` of the frame's rows show copies, or None if they cannot tell. It stands for `n_all` rows."""
+    rows, shuffle = _random_rows(frame.n_rows, size)
+    hashes = _hashes_with_twins(_columns(frame.sample(rows), names, times, rows), shuffle)
+    if hashes is None or not _has_more_twins_than_chance(hashes):
+        return False
+    labels, is_labelled = _labels(responses, rows[shuffle])
+    return _twins_agree(hashes[:, is_labelled], labels[is_labelled], len(rows) / n_all)
 
 
 def warn_of_copies(n_copies: int) -> None:

@@ -140,7 +140,7 @@ def encode(
 
 
 def _usable(summary: Summary, backend: Backend) -> Summary:
-    """While a Dask job cross-fits, its state has each fold's own rows, and a row may use the other folds."""
+    """A state with folds has each fold's own rows, and a training row may use the other folds."""
     if summary.sums.shape[1] == 1:
         return summary
     return leave_folds_out(summary.map(lambda part: part.copy()), backend)[0]

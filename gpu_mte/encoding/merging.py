@@ -16,10 +16,10 @@ from gpu_mte.encoding.keys.base import Codebook, Key, Recodings
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.schemes.timeline import CHECKPOINT_WEIGHTS, TimedSums, Timeline
 from gpu_mte.encoding.settings import Settings
-from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.encoding.state import KeySums, State, unite_folds
 from gpu_mte.encoding.targets import Target, TargetSpec, match_targets, unite_targets
 from gpu_mte.encoding.times import ROW_ORDER, Clock, History, in_one_unit
-from gpu_mte.errors import warn
+from gpu_mte.errors import NeedsAllRowsError, warn
 from gpu_mte.limits import MOST_HALF_LIVES
 
 
@@ -30,7 +30,7 @@ def require_mergeable(a: Settings, b: Settings) -> None:
             "Use the same parameters throughout, or fit again."
         )
     if any(isinstance(accumulator, Unmergeable) for accumulator in a.accumulators("continuous")):
-        raise ValueError(
+        raise NeedsAllRowsError(
             "Medians and quantiles cannot be merged across batches, since they need all rows at once. "
             "Drop them from stats, or use one call to fit on data in memory."
         )
@@ -51,7 +51,10 @@ def merge_states(a: State, b: State, backend: Backend) -> State:
     a, b = restated(a, range(len(targets)), targets, backend), restated(b, positions, targets, backend)
     scale = a.weight_scale and b.weight_scale and a.weight_scale.united(b.weight_scale)
     a, b = a.with_weight_scale(scale), b.with_weight_scale(scale)
-    merged = replace(add_states(a, b, backend, united), n_copies=a.n_copies + b.n_copies)
+    if folds := unite_folds([a, b]):
+        a, b = a.in_folds(folds, backend), b.in_folds(folds, backend)
+    merged = add_states(a, b, backend, united)
+    merged = replace(merged, n_copies=a.n_copies + b.n_copies, batch_ids=a.batch_ids | b.batch_ids)
     n_rows = None if a.n_rows is None or b.n_rows is None else a.n_rows + b.n_rows
     if a.history is None or b.history is None:
         return replace(merged, n_rows=n_rows, strengths=a.strengths or b.strengths)
@@ -192,7 +195,11 @@ class _Change:
             return summary.shifted(new.positives[positions[0]] - old.positives[0]) if len(positions) else summary
         n, sums = summary.n, summary.sums[..., 1:]
         if old.type == "binary":
-            sums = n if len(positions) == 1 else xp.concatenate([xp.maximum(n - sums, 0.0), sums], axis=-1)
+            sums = (
+                n[..., : len(positions)]
+                if len(positions) < 2
+                else xp.concatenate([xp.maximum(n - sums, 0.0), sums], axis=-1)
+            )
         by_class = xp.zeros((*n.shape[:-1], new.width))
         by_class[..., xp.asarray(positions)] = sums
         return Summary(xp.concatenate([n, by_class], axis=-1))

@@ -275,10 +275,10 @@ def target_std(evidence: Evidence) -> Array:
     return (evidence.baseline_rows(evidence.baseline.variance) ** 0.5).T
 
 
-def add_noise(features: Features, stds: list[Array], amount: float, seed: int) -> None:
+def add_noise(features: Features, stds: list[Array], amount: float, seed: int, first_row: int = 0) -> None:
     """`stds` holds the `target_std` of each track."""
     backend = features.backend
-    rows = scramble(backend.xp.arange(features.n_rows, dtype="int64"))
+    rows = scramble(backend.xp.arange(first_row, first_row + features.n_rows, dtype="int64"))
     for key in features.layout.keys:
         for stat, track in sorted(features.layout.target_parts, key=lambda part: part[1]):
             part = features.part(key, stat, track)

@@ -1,15 +1,17 @@
 """The fitted state: a codebook and mergeable sums for each key."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends import Backend
-from gpu_mte.data.vocabulary import narrowed
+from gpu_mte.backends import FIRST, MAX_FOLDS, Backend
+from gpu_mte.data.column import Column
+from gpu_mte.data.vocabulary import Vocabulary, narrowed
 from gpu_mte.encoding.accumulators import Summary
 from gpu_mte.encoding.evidence import Activity
 from gpu_mte.encoding.keys.base import Codebook, Key
@@ -17,6 +19,7 @@ from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.targets import TargetSpec, WeightScale
 from gpu_mte.encoding.times import Clock, History
+from gpu_mte.errors import NeedsAllRowsError
 from gpu_mte.limits import require_host_memory
 
 
@@ -25,7 +28,7 @@ class KeySums:
     counts: Array
     """Each code's rows, with a target or not, unweighted and never faded. Formats 1 and 2 hold their weight."""
     summaries: tuple[Summary, ...]
-    """(codes, 1) for each track. While a Dask job cross-fits, the second axis holds each fold's own rows."""
+    """(codes, 1) for each track. In a state with `folds`, the second axis holds each fold's own rows."""
     recent: Array | None = None
     """(half-lives, codes): `counts`, faded as of the state's clock. Only if a statistic reads it."""
     idle: Array | None = None
@@ -152,6 +155,9 @@ class State:
     """None where weights count as they are: without "bayes", and in formats 1 and 2."""
     n_copies: int = 0
     """Rows that were left out as copies of others."""
+    folds: Vocabulary | None = None
+    """The sorted `fold_ids`, where the sums are kept by fold."""
+    batch_ids: frozenset[str] = frozenset()
 
     def __sizeof__(self) -> int:
         """Dask places and spills results by this."""
@@ -178,6 +184,25 @@ class State:
         codes = np.zeros(len(self.history.rows), dtype=int) if sums.waiting is None else to_host(sums.waiting)
         return to_host(sums.counts) + np.bincount(codes, to_host(self.history.rows.weights), len(sums.counts))
 
+    def in_folds(self, folds: Vocabulary, backend: Backend) -> "State":
+        """With a cell for each of these folds, of which its own are some."""
+        assert self.folds is not None
+        if len(folds) == len(self.folds):
+            return replace(self, folds=folds)
+        positions = backend.asarray(
+            folds.find(Column("fold_ids", self.folds.type, self.folds.values), Backend()) - FIRST
+        )
+
+        def widen(summary: Summary) -> Summary:
+            placed = summary.map(lambda part: part.swapaxes(0, 1)).placed(positions, len(folds))
+            return placed.map(lambda part: part.swapaxes(0, 1).copy())
+
+        def widen_all(sums: KeySums) -> KeySums:
+            return KeySums(sums.counts, tuple(map(widen, sums.on(backend).summaries)))
+
+        sums = {key: widen_all(own) for key, own in self.sums.items()}
+        return replace(self, sums=sums, overall=widen_all(self.overall), folds=folds)
+
     def with_weight_scale(self, scale: WeightScale | None) -> "State":
         """With all label weights in the unit of `scale`."""
         factor = (self.weight_scale.unit if self.weight_scale else 1.0) / (scale.unit if scale else 1.0)
@@ -199,6 +224,27 @@ class State:
             sums=sums,
             overall=self.overall.on(backend),
             history=self.history and self.history.map(backend.asarray),
+        )
+
+
+def unite_folds(states: Sequence[State]) -> Vocabulary | None:
+    folds = [state.folds for state in states if state.folds is not None]
+    if not folds:
+        return None
+    if len(folds) < len(states):
+        raise ValueError(
+            "There are fold_ids for some batches and not for others. Give them for all or none. To go on without "
+            "folds, take encoder.prune(), which drops the sums by fold."
+        )
+    united = reduce(lambda a, b: a.union(b, "fold_ids", Backend())[0], folds).sorted()[0]
+    require_few_folds(len(united))
+    return united
+
+
+def require_few_folds(count: int) -> None:
+    if count > MAX_FOLDS:
+        raise NeedsAllRowsError(
+            f"In batches there can be at most {MAX_FOLDS} folds, got {count:,}. Pass them as groups."
         )
 
 

@@ -310,9 +310,9 @@ def warn_of_long_wait(times: Times, n_rows: int, rule: TimeRule, settings: Setti
         )
 
 
-def warn_of_rows_without_past(settings: Settings, targets: Sequence[TargetSpec] = ()) -> None:
+def warn_of_rows_without_past(settings: Settings, targets: Sequence[TargetSpec]) -> None:
     """Classes start from equal shares, but amounts have no such neutral value."""
-    if settings.prior is None and settings.reads_target and not (targets and all(spec.classes for spec in targets)):
+    if settings.prior is None and settings.reads_target and any(spec.type == "continuous" for spec in targets):
         warn(
             "The first rows in time have no earlier label to go by, so their encodings are NaN. Set prior to a "
             "value that was expected beforehand, or leave those rows out of the model's training.",

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from gpu_mte.arrays import Array, to_host
@@ -13,6 +14,7 @@ from gpu_mte.data.unseen import ColumnWatch, Watches
 from gpu_mte.data.vocabulary import can_always_unite
 from gpu_mte.encoding.accumulators import divide
 from gpu_mte.encoding.as_of import AsOf
+from gpu_mte.encoding.by_fold import OtherFolds, without_folds
 from gpu_mte.encoding.keys.base import Codebook, Coder, ColumnKey, DeclaredPart, Key
 from gpu_mte.encoding.leaks import warn_of_copies
 from gpu_mte.encoding.listing import Listing
@@ -20,7 +22,8 @@ from gpu_mte.encoding.lookup import Lookup, build_lookups, coder_for, encode
 from gpu_mte.encoding.merging import history_of, merge_states, require_not_late, settle, unite_clocks
 from gpu_mte.encoding.naming import output_names
 from gpu_mte.encoding.pruning import prune
-from gpu_mte.encoding.state import State, require_memory_to_serve
+from gpu_mte.encoding.settings import TrainingOptions
+from gpu_mte.encoding.state import State, require_memory_to_serve, unite_folds
 from gpu_mte.encoding.targets import fixed_priors, warn_of_doubtful_targets
 from gpu_mte.encoding.times import Times, common_type
 from gpu_mte.errors import DataWarning, warn
@@ -78,13 +81,14 @@ class Fitted:
         """The very object that the declared categories were read from. While it is in use, they are not read again."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fitted, ([self.state], self.backend_name)
+        return Fitted, ([self.whole], self.backend_name)
 
     def __sizeof__(self) -> int:
         return sum(map(sys.getsizeof, self._pieces))
 
     @property
-    def state(self) -> State:
+    def whole(self) -> State:
+        """All that is merged and saved, with the sums by fold if there are any."""
         pieces = self._pieces
         if len(pieces) > 1:
             merged = pieces[-1]
@@ -94,20 +98,37 @@ class Fitted:
         return pieces[0]
 
     @cached_property
+    def state(self) -> State:
+        return self.whole if self.whole.folds is None else without_folds(self.whole)
+
+    @cached_property
+    def other_folds(self) -> OtherFolds:
+        return OtherFolds(self.whole)
+
+    def holds(self, batch_id: str | None) -> bool:
+        return any(batch_id in piece.batch_ids for piece in self._pieces)
+
+    def with_batch_id(self, batch_id: str | None) -> "Fitted":
+        if batch_id is None:
+            return self
+        *earlier, last = self._pieces
+        return Fitted([*earlier, replace(last, batch_ids=last.batch_ids | {batch_id})], self.backend_name, self)
+
+    @cached_property
     def served(self) -> State:
         """What new rows meet. Categories under `min_count` stay in `state` alone, where later batches can add to them.
 
-        While a Dask job cross-fits, which of them are rare depends on the fold, and with a history on the time.
+        With a history, which of them are rare depends on the time.
         """
         state = self.state
-        has_folds = state.overall.summaries[0].sums.shape[1] > 1
-        is_whole = has_folds or state.history is not None or not self.settings.min_count
+        is_whole = state.history is not None or not self.settings.min_count
         return state if is_whole else prune(state, self.settings.min_count)
 
     def extended(self, batch: State, backend: Backend) -> "Fitted":
         pieces = list(self._pieces)
         unite_clocks(pieces[-1].clock, batch.clock)
-        if batch.history is not None:
+        unite_folds([*pieces, batch])
+        if batch.history is not None and batch.n_rows:  # Labels without rows are late by nature.
             require_not_late(pieces, batch, backend)
         if not any(piece.n_copies for piece in pieces):
             warn_of_copies(batch.n_copies)
@@ -128,7 +149,15 @@ class Fitted:
         is_same = self.settings.fixed_categories and categories is self.categories
         return {key: self._pieces[0].codebooks[key] for key in self.schema.plain_keys} if is_same else {}
 
-    def transform(self, frame: Frame, backend: Backend) -> Any:
+    def transform(
+        self, frame: Frame, backend: Backend, fold_ids: Any = None, options: TrainingOptions | None = None
+    ) -> Any:
+        """With `fold_ids`, and the `options` that have the noise, these are training rows."""
+        if options is not None:
+            with explain_memory_errors(backend.on_device):
+                return self.schema.build(
+                    frame, self.other_folds.encode_given(frame, fold_ids, options, backend), self.names
+                )
         with explain_memory_errors(backend.on_device), self.watched_coder(frame, backend) as coder:
             return self.schema.build(frame, self.encode(frame, coder), self.names)
 
@@ -195,3 +224,8 @@ class Fitted:
             return ColumnWatch(name, state.codebooks[key], rows, n_rows, state.settings.fixed_categories)
 
         return Watches(watch, self._warned)
+
+
+def add_state(fitted: Fitted | None, state: State, backend: Backend) -> Fitted:
+    """What is known after one more batch, which may be the first."""
+    return Fitted([settle(state, backend)], backend.name) if fitted is None else fitted.extended(state, backend)

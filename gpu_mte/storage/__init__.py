@@ -28,7 +28,7 @@ def encoder_contents(
     model: tuple[dict[str, Any], dict[str, pa.Array]] | None = None,
 ) -> tuple[dict[str, Any], dict[str, pa.Array]]:
     """The file's header and arrays. `model` adds those of an encoder that learns more than its keys' sums."""
-    state = compacted(fitted.state) if model is None else fitted.state  # A model goes by the codes as they are.
+    state = compacted(fitted.whole) if model is None else fitted.state  # A model goes by the codes as they are.
     description, arrays = state_to_parts(state)
     if model is not None:
         description, arrays = description | model[0], arrays | model[1]

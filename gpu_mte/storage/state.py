@@ -19,7 +19,7 @@ from gpu_mte.encoding.naming import with_bin_details
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.settings import Settings
-from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.encoding.state import KeySums, State, require_few_folds
 from gpu_mte.encoding.targets import Target, TargetSpec, WeightScale
 from gpu_mte.encoding.time_settings import Span, TimeRule
 from gpu_mte.encoding.times import Clock, History, TimedRows, Times
@@ -82,6 +82,8 @@ def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
         "keys": keys,
         "n_rows": state.n_rows,
         "n_copies": state.n_copies,
+        "folds": state.folds and put("folds", state.folds),
+        "batch_ids": sorted(state.batch_ids),
         "weight_scale": state.weight_scale,
         "strengths": state.strengths
         and [[to_host(row)[0].tolist() for row in state.strengths[key]] for key in schema.keys],
@@ -138,14 +140,17 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
         for entry in saved["targets"]
     ]
     history = history_from_parts(saved["history"], arrays, targets) if settings.as_of else None
-    tracks = settings.by_track(targets)
+    tracks, folds = settings.by_track(targets), saved.get("folds") and get(saved["folds"])
+    require_few_folds(n_folds := len(folds) if folds else 1)
 
     def get_sums(prefix: str, size: int, overall: bool, is_packed: bool = False) -> KeySums:
         summaries = []
         for number, spec in enumerate(tracks):
             folder, accumulators = f"{prefix}/target{number}", settings.accumulators(spec.type, overall)
-            parts = {kind: numbers(f"{folder}/{kind.name}", size, 1, kind.width(spec.type)) for kind in accumulators}
-            summaries.append(Summary(numbers(f"{folder}/sums", size, 1, 1 + spec.width), parts))
+            parts = {
+                kind: numbers(f"{folder}/{kind.name}", size, n_folds, kind.width(spec.type)) for kind in accumulators
+            }
+            summaries.append(Summary(numbers(f"{folder}/sums", size, n_folds, 1 + spec.width), parts))
         counts = numbers(f"{prefix}/counts", size) if f"{prefix}/counts" in arrays else summaries[0].n[:, 0, 0].copy()
         wanted = () if overall else settings.activity_read
         recent = numbers(f"{prefix}/recent", max(1, len(settings.half_lives)), size) if "recent" in wanted else None
@@ -171,6 +176,7 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
         }
     scale = saved.get("weight_scale")  # Formats 1 and 2 have none, so their weights go on counting as they are.
     state = State(settings, schema, tuple(targets), codebooks, sums, overall, clock, saved.get("n_rows"), strengths)
+    state = replace(state, folds=folds, batch_ids=frozenset(saved.get("batch_ids", ())))
     return replace(
         state, history=history, weight_scale=scale and WeightScale(*scale), n_copies=saved.get("n_copies", 0)
     )

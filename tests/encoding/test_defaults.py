@@ -134,7 +134,6 @@ def test_rows_without_a_target_get_what_transform_gives(backend, params):
     assert_allclose(features[700:], encoder.fit(X[:700], Y[:700]).transform(X[700:]), rtol=1e-6)
 
 
-@pytest.mark.xfail(reason="not wired yet")
 def test_they_do_so_on_dask_and_in_the_joint_model():
     rows = X.assign(y=np.where(X.index % 4, Y, np.nan))
     encoder = TargetEncoder()
