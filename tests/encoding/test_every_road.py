@@ -155,6 +155,22 @@ def test_copies_are_found_by_a_sample_in_chunks_and_beside_columns_of_lists():
     assert n_copies(table, "y", columns=["a"]) == 15_000
 
 
+@pytest.mark.parametrize("library", ["cupy", "cudf"])
+def test_copies_and_training_rows_are_found_on_the_device(cudf, library):
+    import cupy
+
+    rows = COPYINGS["bootstrap"](log(2, n_rows=2500))
+    X = (
+        cudf.from_pandas(rows[list(KEYS)].astype({"item": str}))
+        if library == "cudf"
+        else cupy.asarray(rows[list(KEYS)].to_numpy())
+    )
+    encoder = TargetEncoder(smooth=1)
+    only_warning(lambda: encoder.fit(X, cupy.asarray(rows["y"].to_numpy())), f"^{rows.duplicated().sum():,} rows are")
+    with pytest.raises(LeakError):
+        encoder.transform(X)
+
+
 def honest_tables():
     rng = np.random.default_rng(0)
     user, few = rng.integers(1500, size=N_ROWS), rng.integers(30, size=(2, N_ROWS))
