@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,7 @@ from gpu_mte.storage import Saved
 from gpu_mte.storage.parameters import SavedNames
 
 if TYPE_CHECKING:
-    from gpu_mte.base import Table, TableLike
+    from gpu_mte.base import ColumnLike, Table, TableLike
 
 USUAL_SWEEPS = 10
 SAVED_PER_VALUE = 3e-8
@@ -88,17 +88,44 @@ class ModelEncoder(BaseEncoder, ABC):
         """The crosses that are used, as tuples of columns or keys."""
         return [key.given for key in self._fitted.schema.keys if isinstance(key, Cross)]
 
+    def fit(
+        self,
+        X: TableLike,
+        y: TableLike | ColumnLike = None,
+        *,
+        sample_weight: ColumnLike = None,
+        groups: ColumnLike = None,
+        fold_ids: ColumnLike = None,
+        time: ColumnLike = None,
+    ) -> Self:
+        """Learn from all rows, for `transform` on other rows. The arguments are those of `fit_transform`."""
+        self._fit(X, y, False, sample_weight=sample_weight, groups=groups, fold_ids=fold_ids, time=time)
+        return self
+
+    def fit_transform(
+        self,
+        X: TableLike,
+        y: TableLike | ColumnLike = None,
+        *,
+        sample_weight: ColumnLike = None,
+        groups: ColumnLike = None,
+        fold_ids: ColumnLike = None,
+        time: ColumnLike = None,
+    ) -> Table:
+        """Learn from all rows, and encode each from the rows that `cv` allows it. See `TargetEncoder.fit_transform`."""
+        return self._fit(X, y, True, sample_weight=sample_weight, groups=groups, fold_ids=fold_ids, time=time)
+
     def transform(self, X: TableLike) -> Table:
-        """Encode new rows from all training rows. On the training rows themselves this leaks the target."""
-        self._fitted  # noqa: B018  Raises NotFittedError.
-        if self._stays_lazy(X):
-            return self._transform_lazily(X)
+        """Encode new rows from all training rows. The rows that `fit` was just given raise a `LeakError`."""
+        frame = None if is_dask(X) or self._stays_lazy(X) else read_frame(X)
+        self._refuse_training_rows(X, frame)
+        if frame is not None:
+            return self._as_configured(self._served.transform(frame, self._backend_for(frame)))
         if is_dask(X):
             from gpu_mte.distributed import transform_partitions
 
             return self._as_configured(transform_partitions(self._served, X, self.backend))
-        frame = read_frame(X)
-        return self._as_configured(self._served.transform(frame, self._backend_for(frame)))
+        return self._transform_lazily(X)
 
     def transform_one(self, row: Mapping[Any, object]) -> dict[str, float]:
         """Encode one row, a dict from column name to raw value. The first call builds the lookups."""
@@ -114,6 +141,7 @@ class ModelEncoder(BaseEncoder, ABC):
     def _fit(self, X: Any, y: Any, encodes_rows: bool, **extras: Any) -> Any:
         if is_dask(X):
             raise TypeError(f"{type(self).__name__} cannot be fitted on a Dask collection. {_ON_A_SAMPLE}")
+        self._params()  # Turns an iterator of crosses into a list.
         inputs = read_inputs(X, y, **extras)
         frame = inputs.frame
         n_values = USUAL_SWEEPS * frame.n_rows * len(frame.names)
@@ -123,7 +151,10 @@ class ModelEncoder(BaseEncoder, ABC):
             served = _Served.of(model, self.names)
             encoded = None if block is None else served.build(frame, block)
         self._learned, self._model, self._names_rule, self._served = model.fitted, model, self.names, served
-        return self._as_configured(encoded) if encodes_rows else None
+        if not encodes_rows:
+            return self._remember_rows(X, frame)
+        self._training_rows = None
+        return self._as_configured(encoded)
 
     def _export(self) -> Export:
         return Export(self._fitted, self._served.names, self._model.traced)

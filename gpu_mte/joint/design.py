@@ -31,11 +31,6 @@ class Term(NamedTuple):
     columns: frozenset[Hashable] = frozenset()
     """Those that it reads."""
 
-    def to_codes(self, effects: Array, backend: Backend) -> Array:
-        if self.bag is None:
-            return effects
-        return backend.linked_sums(effects, self.bag.words, self.bag.texts, self.bag.shares, self.n_codes)
-
 
 class _Lookup(NamedTuple):
     """One gather that serves several terms, as a cross does its parts."""

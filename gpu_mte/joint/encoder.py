@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends import Backend
@@ -28,7 +28,7 @@ from gpu_mte.runtimes.fitted import Fitted, warn_of_training_rows
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-    from gpu_mte.base import ColumnLike, Columns, Crosses, Names, Seed, Splits, Table, TableLike
+    from gpu_mte.base import Columns, Crosses, Names, Seed, Splits
 
 
 class JointEncoder(ModelEncoder):
@@ -109,31 +109,6 @@ class JointEncoder(ModelEncoder):
         self.verbose = verbose
         self.copies = copies
 
-    def fit(
-        self,
-        X: TableLike,
-        y: ColumnLike = None,
-        *,
-        sample_weight: ColumnLike = None,
-        groups: ColumnLike = None,
-        fold_ids: ColumnLike = None,
-    ) -> Self:
-        """Learn from all rows, for `transform` on other rows. The arguments are those of `fit_transform`."""
-        self._fit(X, y, False, sample_weight=sample_weight, groups=groups, fold_ids=fold_ids)
-        return self
-
-    def fit_transform(
-        self,
-        X: TableLike,
-        y: ColumnLike = None,
-        *,
-        sample_weight: ColumnLike = None,
-        groups: ColumnLike = None,
-        fold_ids: ColumnLike = None,
-    ) -> Table:
-        """Learn from all rows, and encode each from the other folds. See `TargetEncoder.fit_transform`."""
-        return self._fit(X, y, True, sample_weight=sample_weight, groups=groups, fold_ids=fold_ids)
-
     @property
     def smooth_(self) -> dict[Hashable, float] | list[dict[Hashable, float]]:
         """A dict from each key to the strength that `transform` uses. The classes of a target share theirs."""
@@ -148,7 +123,6 @@ class JointEncoder(ModelEncoder):
 
     def _train(self, inputs: Inputs, backend: Backend, encodes_rows: bool) -> tuple[JointModel, Array | None]:
         self._check_own_parameters()
-        self._params()  # Lists an iterator of crosses.
         keys, words, numeric = self._resolve_columns(inputs)
         also_read = list(dict.fromkeys([*(key.column for key in words), *numeric]))
         crosses = None if wants_search(self.crosses) and also_read and not keys else self.crosses

@@ -17,7 +17,7 @@ from gpu_mte.encoding.keys.words import NO_WORDS, Words
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.statistics import MEAN
 from gpu_mte.errors import ExportError
-from gpu_mte.joint.design import Term, spans
+from gpu_mte.joint.design import spans
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.python import RowCoder
@@ -74,8 +74,8 @@ class JointModel:
         for key in self.keys:
             out += tables[key].take(coder.codes[key], axis=1)
         for key, vocabulary in self.words.items():
-            texts = Term(*key.bag(coder.column(key.column), vocabulary, backend, self.keeps_marks))
-            out += texts.to_codes(tables[key], backend).take(texts.codes, axis=1)
+            codes, n_codes, bag = key.bag(coder.column(key.column), vocabulary, backend, self.keeps_marks)
+            out += backend.linked_sums(tables[key], bag.words, bag.texts, bag.shares, n_codes).take(codes, axis=1)
         for quantity in self.quantities:
             out += tables[quantity] * quantity.standardised(quantity.values(coder.column(quantity.column), backend))
         return out

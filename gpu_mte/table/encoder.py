@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 from tqdm import tqdm
@@ -40,10 +40,9 @@ from gpu_mte.table.planning import KINDS, Profile, Treatment, choose_treatment, 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-    from gpu_mte.base import ColumnLike, Crosses, Names, Seed, Splits, Table, TableLike
+    from gpu_mte.base import Crosses, Names, Seed, Splits, Table, TableLike
 
 MAX_FLAGS = 16
-STOPPING = Stopping()
 
 
 class TableEncoder(ModelEncoder):
@@ -122,33 +121,6 @@ class TableEncoder(ModelEncoder):
         self.verbose = verbose
         self.copies = copies
 
-    def fit(
-        self,
-        X: TableLike,
-        y: ColumnLike = None,
-        *,
-        sample_weight: ColumnLike = None,
-        groups: ColumnLike = None,
-        fold_ids: ColumnLike = None,
-        time: ColumnLike = None,
-    ) -> Self:
-        """Learn from all rows, for `transform` on other rows. The arguments are those of `fit_transform`."""
-        self._fit(X, y, False, sample_weight=sample_weight, groups=groups, fold_ids=fold_ids, time=time)
-        return self
-
-    def fit_transform(
-        self,
-        X: TableLike,
-        y: ColumnLike = None,
-        *,
-        sample_weight: ColumnLike = None,
-        groups: ColumnLike = None,
-        fold_ids: ColumnLike = None,
-        time: ColumnLike = None,
-    ) -> Table:
-        """Learn from all rows, and encode each from the rows that `cv` allows it. See `TargetEncoder.fit_transform`."""
-        return self._fit(X, y, True, sample_weight=sample_weight, groups=groups, fold_ids=fold_ids, time=time)
-
     @property
     def plan_(self) -> Table:
         """A frame with a row for each input column: what it was taken for, and what was done with it."""
@@ -205,7 +177,7 @@ class TableEncoder(ModelEncoder):
         words = [key for one in treatments for key in one.words]
         terms = batch.schema.keys, words, [numbers[one.column] for one in treatments if one.has_slope]
         if has_joint and any(terms):
-            joint, predictions = fit_joint(batch, fitted, terms, folds, STOPPING, self.verbose)
+            joint, predictions = fit_joint(batch, fitted, terms, folds, Stopping(), self.verbose)
 
         has_amounts = any(spec.type == "continuous" for spec in batch.specs)
         model = TableModel(

@@ -23,6 +23,7 @@ from gpu_mte.errors import ColumnTypeError, DataWarning, quote, warn
 
 COMMA, MONTH_FIRST, DAY_FIRST, YEAR_FIRST = "a decimal comma", "the month first", "the day first", "the year first"
 
+# Signs or brackets and a currency; digits, grouped or not, where "12.-" is 12; and a unit, signs or a bracket.
 _AMOUNT = re.compile(
     r"""(?P<before>[-+(\ ]* (?P<prefix>[A-Z]{0,3}[$¢-¥฿₠-⃀%]|[A-Z]{3}\ |(Rs|Rp|RM|kr|Fr)[.,]?)? [-+(\ ]*)
     (?=\.?\d) (?P<digits>(\d*|[1-9]\d{0,2}([,'\ ]\d\d\d?)*[,'\ ]\d{3}) (\.-|\.\d*)? ([eE][-+]?\d{1,3})?)
@@ -44,7 +45,9 @@ _TYPED = dict.fromkeys(("amounts", "seconds", "booleans"), "number")
 _TYPED |= {"datetimes": "datetime", "zoned datetimes": "datetime with a time zone"}
 _ASKED = {"number": ("amounts", "seconds"), "date": ("datetimes", "zoned datetimes"), "boolean": ("booleans",)}
 _ASKED["number or code"] = _ASKED["number"]
-_NEARLY_ALL, _N_SAMPLED, _FEW = 0.9, 200, 32
+_NEARLY_ALL, _N_SAMPLED, _LONGEST = 0.9, 200, 100
+_FEW = 32
+"""With no more distinct values, a column loses little as a category."""
 
 
 class Parsing(NamedTuple):
@@ -52,6 +55,7 @@ class Parsing(NamedTuple):
     """One of "text", "booleans", "amounts", "seconds", "datetimes" and "zoned datetimes"."""
     unit: str = ""
     convention: str = ""
+    """`COMMA`, or the order of a date such as 01/02/2024. Without an order, such a date does not fit."""
     from_text: bool = False
     """Whether the training column needed it. Otherwise it serves later batches alone."""
     misfits: float = 0.0
@@ -90,12 +94,8 @@ def read_raw(frame: Frame, name: Hashable, backend: Backend) -> Column:
     except ColumnTypeError:
         cells = [None if is_missing(cell) else cell for cell in frame.native_column(frame.position(name))]
         texts = [cell for cell in cells if isinstance(cell, str)]
-        # Beside "007", a number may have lost its zeros.
-        if (
-            not texts
-            or any(isinstance(cell, list | dict) for cell in cells)
-            or any(re.fullmatch(r"0\d+", text) for text in texts)
-        ):
+        has_lost_zeros = any(re.fullmatch(r"0\d+", text) for text in texts)  # Beside "007", 12 may have been "012".
+        if not texts or has_lost_zeros or any(isinstance(cell, list | dict) for cell in cells):
             raise
         return read_column([None if cell is None else spell(cell) for cell in cells], name)
 
@@ -128,6 +128,8 @@ def _best_parsing(
     column: Column, cells: pa.Array, counts: Array, asked: str | None, preferred: Collection[str | None]
 ) -> Parsing | None:
     """The parsing that most rows fit, or None to leave them as text. `preferred` are the conventions in the options."""
+    if cells.nbytes > _LONGEST * len(cells) and asked is None:
+        return None
     texts = _tidy(cells)
     is_present = _matches(texts, r"\d")
     if is_present.any() or len(texts) <= _FEW:
@@ -287,8 +289,8 @@ def spell(value: object) -> str:
 
 
 def _read_text(text: str, known: Mapping[str, str] | None) -> str | None:
-    """Trimmed, with accents composed. `known` leads from each category, and from its `plain_form`, to that category."""
-    text = normalize("NFC", text.strip())
+    """Trimmed, with plain spaces and composed accents. `known` maps each category and its `plain_form` to it."""
+    text = normalize("NFC", text.strip().replace("\xa0", " "))
     return (text if known is None else known.get(text) or known.get(plain_form(text), text)) or None
 
 

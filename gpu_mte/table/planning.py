@@ -165,8 +165,8 @@ def _as_text(plain: Treatment, profile: Profile) -> Treatment:
     if not is_asked and (distinct.type != TEXT or len(distinct) <= MIN_TEXTS):
         return fallback
     # Rows, unlike codes, have the same order on every backend.
-    rows = np.arange(0, len(profile.column), max(1, len(profile.column) // (10 * _N_SAMPLED_TEXTS)))
-    sample = distinct.values if len(distinct) <= _N_SAMPLED_TEXTS else profile.column.take(rows).decoded().values
+    rows = np.arange(0, len(profile.column), max(1, len(distinct) // _N_SAMPLED_TEXTS))
+    sample = distinct.values if len(rows) == len(profile.column) else profile.column.take(rows).decoded().values
     texts, words = to_host(sample).unique().to_pylist() if len(distinct) else [""], Words(name)
     # Words with digits are not counted, or "user-123" and a UUID would pass for text.
     n_words = sum(not re.search(r"\d", word) for text in texts for word in words.split(text))

@@ -220,7 +220,7 @@ def test_oversampling_costs_no_quality():
     )
 
 
-@pytest.mark.parametrize("encoder", ["target"])
+@pytest.mark.parametrize("encoder", ENCODERS)
 def test_transform_refuses_the_rows_that_fit_was_given(encoder, tmp_path):
     rows, fitted = log(2), ENCODERS[encoder]().fit(log(2), "y")
     for same in (rows, rows.copy()[list(KEYS)], pl.from_pandas(rows), rows.to_dict("records")):

@@ -15,7 +15,7 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, UNKNOWN, Backend
 from gpu_mte.data.column import EMPTY, TEXT, Column
 from gpu_mte.data.frames import read_column
-from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.data.vocabulary import Vocabulary, recode
 from gpu_mte.encoding.keys.base import Calibration, SingleKey
 from gpu_mte.errors import ColumnTypeError
 
@@ -101,18 +101,33 @@ class Words(SingleKey):
         """Each row's code, the number of codes, and their words. The words' vocabulary is learned unless `known`."""
         require_text(column)
         distinct, codes = Vocabulary.learn(column, backend)
-        texts, chunks, counts = to_host(distinct.values), [], list[int]()
+        words, counts = self._split_all(to_host(distinct.values), keeps_marks)
+        seen, word_codes = Vocabulary.learn(words, backend)
+        del words
+        owners = backend.asarray(np.arange(FIRST, distinct.size, dtype="int32").repeat(counts))
+        if known is None and len(seen) > MAX_WORDS:
+            rows = backend.xp.bincount(codes, minlength=distinct.size).astype("float64")
+            uses = to_host(backend.xp.bincount(word_codes, rows[owners], seen.size))[FIRST:]
+            kept = np.flatnonzero(uses > np.sort(uses)[-MAX_WORDS - 1])  # Ties all go, so row order decides nothing.
+            known = Vocabulary(TEXT, to_host(seen.values).take(kept)) if len(kept) else NO_WORDS
+        if known is not None:
+            word_codes = recode(word_codes, known.find(Column(self.column, seen.type, seen.values), backend), backend)
+        is_known = word_codes != UNKNOWN
+        shares = backend.asarray(np.maximum(counts, 1) ** -0.5)[owners[is_known] - FIRST]
+        return (
+            codes,
+            distinct.size,
+            Bag(owners[is_known], word_codes[is_known], shares, seen if known is None else known),
+        )
+
+    def _split_all(self, texts: pa.Array, keeps_marks: bool) -> tuple[Column, Array]:
+        """The words of all texts in one column, and how many each has."""
+        chunks, counts = [], list[int]()
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             split = [self.split(text, keeps_marks) for text in texts[start : start + _TEXTS_AT_ONCE].to_pylist()]
             chunks.append(pa.array(list(chain.from_iterable(split)), pa.large_string()))
             counts += map(len, split)
-        words = read_column(pa.chunked_array(chunks, pa.large_string()), self.column)
-        owners = backend.asarray(np.arange(FIRST, distinct.size, dtype="int32").repeat(counts))
-        if known is None:
-            known = _common_words(words, backend.xp.bincount(codes, minlength=distinct.size)[owners], backend)
-        word_codes, shares = known.find(words, backend), backend.asarray((np.maximum(counts, 1) ** -0.5).repeat(counts))
-        is_known = word_codes != UNKNOWN
-        return codes, distinct.size, Bag(owners[is_known], word_codes[is_known], shares[is_known], known)
+        return read_column(pa.chunked_array(chunks, pa.large_string()), self.column), np.array(counts, dtype="int64")
 
     def label(self, labels: Mapping[Hashable, str]) -> str:
         return f"{labels[self.column]}_{self.unit}"
@@ -122,16 +137,6 @@ class Words(SingleKey):
             f"Words({self.column!r}) gives a row several categories, so it has no mean and cannot be crossed. "
             "List it in the columns of a JointEncoder, or use TableEncoder."
         )
-
-
-def _common_words(words: Column, n_rows: Array, backend: Backend) -> Vocabulary:
-    """`n_rows` is the number of rows that each entry of `words` stands for."""
-    seen, codes = Vocabulary.learn(words, backend)
-    if len(seen) <= MAX_WORDS:
-        return seen
-    uses = to_host(backend.xp.bincount(codes, n_rows, seen.size))[FIRST:]
-    kept = np.flatnonzero(uses > np.sort(uses)[-MAX_WORDS - 1])  # Ties all go, so that row order decides nothing.
-    return Vocabulary(TEXT, to_host(seen.values).take(kept)) if len(kept) else NO_WORDS
 
 
 def require_text(column: Column) -> None:
