@@ -22,7 +22,7 @@ from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.encoding.leaks import warn_of_copies
 from gpu_mte.encoding.merging import settle
 from gpu_mte.encoding.schema import Schema, build_schema, resolve_columns, resolve_crosses, wants_search
-from gpu_mte.encoding.schemes import fold_scheme
+from gpu_mte.encoding.schemes import choose_scheme, fold_scheme
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import DataWarning, NoTargetError, quote, warn
 from gpu_mte.joint.base import ModelEncoder
@@ -164,7 +164,7 @@ class TableEncoder(ModelEncoder):
         batch = _with_output_keys(batch, treatments, crosses, has_joint)
 
         if encodes_rows:
-            scheme = None if folds is None else fold_scheme(batch, folds)
+            scheme = choose_scheme(batch, warns_of_nan=False) if folds is None else fold_scheme(batch, folds)
             state, means = training.fit_transform(batch, self.verbose, scheme)
         else:
             state = training.fit(batch, self.verbose)

@@ -1,5 +1,7 @@
 """`TableEncoder` on messy frames."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -138,8 +140,10 @@ def test_expanding_leaves_the_joint_column_out():
 def test_in_time_the_first_means_of_amounts_are_filled_and_flagged():
     X, y = pd.DataFrame({"shop": np.resize(list("abcd"), 60), "day": np.arange(60) // 3 + 5}), np.arange(60.0) + 100
     encoder = TableEncoder(cv=Expanding(time="day"), crosses=None)
-    features = encoder.fit_transform(X, y)
-    expected = TargetEncoder(["shop"], cv=Expanding(time="day")).fit_transform(X, y)["shop"]
+    with warnings.catch_warnings(action="error"):
+        features = encoder.fit_transform(X, y)
+    with pytest.warns(DataWarning, match="NaN"):
+        expected = TargetEncoder(["shop"], cv=Expanding(time="day")).fit_transform(X, y)["shop"]
     assert_array_equal(features["mean_missing"], np.arange(60) < 3)
     assert_allclose(features["shop_mean"], expected.fillna(0))
     assert encoder.transform_one({"shop": "a", "day": 30})["mean_missing"] == 0

@@ -21,13 +21,14 @@ def holding_back(batch: Batch) -> Totals:
     return TimedTotals(batch, batch.backend.xp.arange(batch.n_rows))
 
 
-def choose_scheme(batch: Batch) -> Scheme:
+def choose_scheme(batch: Batch, warns_of_nan: bool = True) -> Scheme:
     inputs, options = batch.inputs, batch.options
     if isinstance(options.cv, Expanding):
         refuse_folds_with_expanding(inputs.groups, inputs.fold_ids)
         if batch.times is None:
             return ShuffledScheme(batch)
-        warn_of_rows_without_past(batch.settings, batch.specs)
+        if warns_of_nan:
+            warn_of_rows_without_past(batch.settings, batch.specs)
         return TimeScheme(batch)
     if not batch.settings.reads_target or (options.cv is None and inputs.fold_ids is None and inputs.groups is None):
         return InSampleScheme(batch)
