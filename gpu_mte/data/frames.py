@@ -161,17 +161,21 @@ class Frame:
         return self._positions[name]
 
     def column(self, name: Hashable, backend: Backend | None = None) -> Column:
-        return read_column(self.native_column(self.position(name)), name, backend)
+        return read_column(self._array(self.position(name)), name, backend)
 
     def sample(self, rows: Array) -> Callable[[Hashable], Column]:
         """A function that reads a column on the host, at these rising row numbers only."""
         if self.place == "host":
-            return lambda name: read_column(_take(self.native_column(self.position(name)), rows), name)
+            return lambda name: read_column(_take(self._array(self.position(name)), rows), name)
         taken = take(self.native, rows) if is_cudf(self.native) else self.native[sys.modules["cupy"].asarray(rows)]
         return read_frame(taken.to_pandas() if is_cudf(taken) else to_host(taken)).column
 
     def __contains__(self, name: Hashable) -> bool:
         return name in self._positions
+
+    def _array(self, position: int) -> Any:
+        """`native_column`, in whichever form is quickest to get."""
+        return self.native_column(position)
 
     def _describe(self, names: Sequence[Hashable], n_rows: int) -> None:
         require_rows(n_rows)
@@ -246,10 +250,10 @@ class _IndexedFrame(Frame):
     def native_column(self, position: int) -> Any:
         return self._data.iloc[:, position]
 
-    def column(self, name: Hashable, backend: Backend | None = None) -> Column:
+    def _array(self, position: int) -> Any:
         # Making a Series takes a quarter of a small call. pandas has no public way to a column's array without one.
         array_at = getattr(self._data, "_get_column_array", None) if self.place == "host" else None
-        return read_column((array_at or self.native_column)(self.position(name)), name, backend)
+        return (array_at or self.native_column)(position)
 
     def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
         if self.place == "cudf":
@@ -362,7 +366,8 @@ class _ArrayFrame(Frame):
 
 
 def _take(data: Any, rows: Array) -> Any:
-    data = getattr(data, "array", data)
+    if hasattr(data, "iloc"):
+        data = data.to_numpy() if isinstance(data.dtype, np.dtype) else data.array
     data = pa.array(data) if is_instance(data, "pandas.arrays", "ArrowExtensionArray") else data
     if not isinstance(data, pa.Array | pa.ChunkedArray):
         return data[rows]

@@ -32,7 +32,7 @@ from gpu_mte.errors import DataWarning, warn
 
 SCREENING, DECIDING = 12, 128
 """c for the sample that every fit reads, and for the one that is read if the first leaves copies possible."""
-FEWEST_ROWS = 50
+FEWEST_ROWS, _FEWEST_TWINS = 50, 3
 MOST_ROWS_PER_DISTINCT = 20
 """With more repeats than this, new rows will be repeats too, and their targets are worth learning."""
 MOST_DISAGREEMENT = 0.25
@@ -43,7 +43,7 @@ FEWEST_ROWS_REFUSED, MOST_OWN_SHARE = 1000, 0.1
 """`transform` refuses its training rows from this many on, if own targets make up this share of some key's values."""
 _SEED = 0x5EED_C0B1
 """Not one that users pick: rows that they drew with the same seed would avoid or fill the sample."""
-_ROWS_REMEMBERED, _OTHER_COLUMNS_REMEMBERED = 128, 8
+_ROWS_REMEMBERED, _OTHER_COLUMNS_REMEMBERED = 64, 8
 
 
 class Copies(NamedTuple):
@@ -125,27 +125,34 @@ def _hash(column: Column, number: int) -> Array:
     if not is_array(values):
         values = values.dictionary_encode().indices.to_numpy()
     words = (values.astype("float64") + 0.0).view("int64") if values.dtype.kind == "f" else values.astype("int64")
+    words ^= words >> 32 & 0xFFFFFFFF  # The low bits of a round float are all zero.
     if column.missing is not None:
         words[column.missing] = -(3**39)
-    words ^= (words >> 32) & 0xFFFFFFFF
     words *= pow(0x9E3779B97F4A7C15, number + 1, 2**63)
     return words
 
 
 def _hashes_with_twins(columns: Iterator[Column], shuffle: Array) -> Array | None:
-    """(columns, shuffled rows), or None if there are no twins, which the first few columns usually show."""
-    hashes = []
+    """(columns, shuffled rows), or None if there are hardly any twins, which the first few columns usually show."""
+    hashes, rows = [], np.zeros(len(shuffle), dtype="int64")
     for number, column in enumerate(columns):
         hashes.append(_hash(column, number))
-        if number in (1, 3, 7, 15, 63) and _count_twins(sum(hashes))[0] < 3:
+        rows += hashes[-1]
+        if number in (2, 4, 8, 16, 64) and len(_repeats(rows)) < _FEWEST_TWINS:
             return None
-    return np.array(hashes).take(shuffle, axis=1) if len(hashes) > 1 else None
+    has_twins = len(hashes) > 1 and len(_repeats(rows)) >= _FEWEST_TWINS
+    return np.array(hashes).take(shuffle, axis=1) if has_twins else None
+
+
+def _repeats(row_hashes: Array) -> Array:
+    """In sorted order, the positions of the rows that equal the next."""
+    ordered = np.sort(row_hashes)
+    return np.flatnonzero(ordered[1:] == ordered[:-1])
 
 
 def _count_twins(row_hashes: Array) -> tuple[int, int]:
     """The rows that repeat an earlier one, and the pairs of equal rows."""
-    ordered = np.sort(row_hashes)
-    repeats = np.flatnonzero(ordered[1:] == ordered[:-1])
+    repeats = _repeats(row_hashes)
     runs = np.diff(np.flatnonzero(np.diff(repeats, prepend=-2, append=-2) != 1))
     return len(repeats), int(runs @ (runs + 1)) // 2
 
@@ -153,7 +160,7 @@ def _count_twins(row_hashes: Array) -> tuple[int, int]:
 def _has_more_twins_than_chance(hashes: Array) -> bool:
     """Shifting each column by another number of rows makes them independent."""
     found, n_rows = _count_twins(hashes.sum(axis=0)), hashes.shape[1]
-    if found[0] < 3 or (n_rows - found[0]) * MOST_ROWS_PER_DISTINCT < n_rows:
+    if (n_rows - found[0]) * MOST_ROWS_PER_DISTINCT < n_rows:
         return False
     by_chance = _count_twins(sum(np.roll(column, number) for number, column in enumerate(hashes)))
     return any(own > 1.5 * chance + 2 * math.sqrt(chance) for own, chance in zip(found, by_chance, strict=True))
@@ -221,8 +228,9 @@ class TrainingRows:
         """Columns that are not encoded, such as a date, can tell new rows from old ones with the same keys."""
         if frame is None:
             return cls(None, {}, X._name if is_dask(X) else weakref.ref(X))
-        others = [name for name in schema.names if name not in {*schema.read_columns, *schema.side_columns}]
-        values = _some_values(frame, schema, [*schema.read_columns, *others[:_OTHER_COLUMNS_REMEMBERED]])
+        used = {*schema.read_columns, *schema.side_columns}
+        others = [name for name in schema.names if name not in used]
+        values = dict(_some_values(frame, schema, [*schema.read_columns, *others[:_OTHER_COLUMNS_REMEMBERED]]))
         return cls(frame.n_rows, values, weakref.ref(X) if is_instance(X, "polars", "LazyFrame") else None)
 
     def are(self, X: Any, frame: Frame | None, schema: Schema) -> bool:
@@ -230,14 +238,14 @@ class TrainingRows:
             return self.query() is X if callable(self.query) else is_dask(X) and self.query == X._name
         if frame.n_rows != self.n_rows:
             return False
-        values = _some_values(frame, schema, list(self.values))
-        return bool(values) and all(own == self.values[name] for name, own in values.items())
+        are_equal = (own == self.values[name] for name, own in _some_values(frame, schema, list(self.values)))
+        return next(are_equal, False) and all(are_equal)
 
 
-def _some_values(frame: Frame, schema: Schema, names: Sequence[Hashable]) -> dict[Hashable, list[Any]]:
+def _some_values(frame: Frame, schema: Schema, names: Sequence[Hashable]) -> Iterator[tuple[Hashable, list[Any]]]:
     """Of those of these training columns that the frame has."""
     renamed = {name: name for name in names if name in frame}
     if not (schema.has_names and frame.has_names):
         renamed = schema.by_position(frame)
     read = frame.sample(_random_rows(frame.n_rows, _ROWS_REMEMBERED)[0])
-    return {name: own.to_list() for name in names if name in renamed for own in _columns(read, [renamed[name]], None)}
+    return ((name, own.to_list()) for name in names if name in renamed for own in _columns(read, [renamed[name]], None))

@@ -317,6 +317,9 @@ class DataFrame(_OnDevice):
     def groupby(self, by):
         return _GroupBy(self, by)
 
+    def take(self, indices):
+        return DataFrame({name: self[name].take(indices) for name in self._columns})
+
     def to_cupy(self):
         return cupy.asarray(np.stack([column._numbers() for column in self._columns.values()]).T)
 

@@ -13,8 +13,9 @@ LEVELS = 40
 
 @pytest.fixture(autouse=True)
 def _fixed_sample(monkeypatch):
-    """`transform` copies a bounded sample of its codes, which in jobs this small would be all of them."""
+    """The checks on input copy bounded samples, which in jobs this small would be most of the rows."""
     monkeypatch.setattr("gpu_mte.data.unseen.sample_step", lambda n_rows: max(n_rows // 50, 1))
+    monkeypatch.setattr("gpu_mte.encoding.leaks._random_rows", lambda n_rows, size: (np.arange(30), np.arange(30)))
 
 
 def make_frame(cudf, n_rows):
