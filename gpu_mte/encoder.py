@@ -27,11 +27,11 @@ from gpu_mte.encoding.merging import merge_settled, require_mergeable
 from gpu_mte.encoding.naming import output_names, with_kept_columns
 from gpu_mte.encoding.pruning import compacted, prune
 from gpu_mte.encoding.schema import resolve_columns, resolve_keys, wants_search
-from gpu_mte.encoding.schemes import choose_scheme
 from gpu_mte.encoding.settings import check_min_count, check_parameters
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.targets import fixed_priors, warn_of_doubtful_targets
 from gpu_mte.encoding.time_settings import Expanding
+from gpu_mte.encoding.training import choose_scheme
 from gpu_mte.errors import quote
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.runtimes.describe import describe_keys

@@ -10,11 +10,11 @@ from gpu_mte.encoding.as_of import AsOf
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.merging import history_of, merge_states, require_not_late, settle
 from gpu_mte.encoding.output import add_noise
-from gpu_mte.encoding.schemes import holding_back
 from gpu_mte.encoding.schemes.timeline import Timeline
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.targets import warn_of_doubtful_targets
 from gpu_mte.encoding.times import ROW_ORDER, Times, in_one_unit
+from gpu_mte.encoding.training import holding_back
 from gpu_mte.runtimes.fitted import Fitted
 
 

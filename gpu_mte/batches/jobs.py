@@ -22,9 +22,9 @@ from gpu_mte.encoding.keys.base import calibration_rows
 from gpu_mte.encoding.leaks import DECIDING, FEWEST_ROWS, judge_sample
 from gpu_mte.encoding.merging import require_mergeable, settle
 from gpu_mte.encoding.schema import build_schema, wants_search
-from gpu_mte.encoding.schemes import refuse_folds_with_expanding
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.encoding.time_settings import Expanding
+from gpu_mte.encoding.training import refuse_folds_with_expanding
 from gpu_mte.errors import NeedsAllRowsError, NoTargetError
 from gpu_mte.runtimes.fitted import Fitted, add_state
 

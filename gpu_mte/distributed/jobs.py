@@ -44,13 +44,13 @@ from gpu_mte.encoding.by_fold import (
     without_folds,
 )
 from gpu_mte.encoding.merging import merge_states, require_mergeable
-from gpu_mte.encoding.schemes import refuse_folds_with_expanding
 from gpu_mte.encoding.schemes.folds import Folds, deal_folds, keep_twins_together, stratifying_target
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.targets import WeightScale, warn_of_doubtful_targets
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.encoding.times import warn_of_rows_without_past
+from gpu_mte.encoding.training import refuse_folds_with_expanding
 from gpu_mte.errors import NoTargetError, warning_from_here
 from gpu_mte.runtimes.fitted import Fitted
 

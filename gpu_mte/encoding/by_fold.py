@@ -25,12 +25,12 @@ from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.lookup import Lookup, build_lookups, encode
 from gpu_mte.encoding.output import add_noise, target_std
 from gpu_mte.encoding.schemes import folds as in_memory
-from gpu_mte.encoding.schemes import refuse_folds_with_expanding
 from gpu_mte.encoding.schemes.base import TargetRows, Totals, require_other_rows
 from gpu_mte.encoding.settings import TrainingOptions
 from gpu_mte.encoding.state import KeySums, State, require_few_folds
 from gpu_mte.encoding.targets import read_targets
 from gpu_mte.encoding.time_settings import Expanding
+from gpu_mte.encoding.training import refuse_folds_with_expanding
 from gpu_mte.errors import NeedsAllRowsError, quote, show
 
 GroupSizes = tuple[Vocabulary, Array]

@@ -8,14 +8,19 @@ from functools import partial
 from tqdm import tqdm
 
 from gpu_mte.arrays import Array, allow_underflow
+from gpu_mte.backends import MAX_FOLDS
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.combined import with_pairs_learned
 from gpu_mte.encoding.naming import output_names
 from gpu_mte.encoding.output import Features, Layout
-from gpu_mte.encoding.schemes import choose_scheme, choose_totals
-from gpu_mte.encoding.schemes.base import Scheme, Totals
+from gpu_mte.encoding.schemes.base import InSampleScheme, Scheme, Totals
+from gpu_mte.encoding.schemes.folds import Folds, KFoldScheme, ManyFoldScheme, SplitScheme, is_leave_one_out, make_folds
+from gpu_mte.encoding.schemes.time import ShuffledScheme, TimedTotals, TimeScheme
 from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.encoding.time_settings import Expanding
+from gpu_mte.encoding.times import warn_of_rows_without_past
+from gpu_mte.errors import warn
 
 
 @allow_underflow
@@ -61,3 +66,45 @@ def _fit_each_key(totals: Totals, use_codes: Callable[[Key, Array, int], KeySums
     codebooks = {key: coder.codebooks[key] for key in schema.keys}
     state = State(batch.settings, schema, batch.specs, codebooks, sums, overall, None, batch.n_counted)
     return totals.completed(replace(state, weight_scale=batch.weight_scale, n_copies=batch.n_copies))
+
+
+def choose_totals(batch: Batch) -> Totals:
+    if batch.settings.as_of:
+        return holding_back(batch)
+    return Totals(batch) if batch.times is None else TimedTotals(batch)
+
+
+def holding_back(batch: Batch) -> Totals:
+    """Leaves all rows waiting, to be added to the sums once they have joined the history before them."""
+    return TimedTotals(batch, batch.backend.xp.arange(batch.n_rows))
+
+
+def choose_scheme(batch: Batch, warns_of_nan: bool = True) -> Scheme:
+    inputs, options = batch.inputs, batch.options
+    if isinstance(options.cv, Expanding):
+        refuse_folds_with_expanding(inputs.groups, inputs.fold_ids)
+        if batch.times is None:
+            return ShuffledScheme(batch)
+        if warns_of_nan:
+            warn_of_rows_without_past(batch.settings, batch.specs)
+        return TimeScheme(batch)
+    if not batch.settings.reads_target or (options.cv is None and inputs.fold_ids is None and inputs.groups is None):
+        return InSampleScheme(batch)
+    folds = make_folds(batch)
+    if is_leave_one_out(options.cv) and inputs.fold_ids is None and not options.noise:
+        warn(
+            "Leave-one-out encodings leak: within a category they differ only by the row's own target, "
+            "which a tree can read back. Set noise, or use K folds."
+        )
+    return fold_scheme(batch, folds)
+
+
+def fold_scheme(batch: Batch, folds: Folds) -> Scheme:
+    if folds.train_rows:
+        return SplitScheme(batch, folds)
+    return KFoldScheme(batch, folds) if folds.count <= MAX_FOLDS else ManyFoldScheme(batch, folds)
+
+
+def refuse_folds_with_expanding(groups: object, fold_ids: object) -> None:
+    if groups is not None or fold_ids is not None:
+        raise ValueError("Expanding() has no folds, so it cannot honour groups or fold_ids. Use a fold count.")

@@ -22,8 +22,8 @@ from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.encoding.leaks import warn_of_copies
 from gpu_mte.encoding.merging import settle
 from gpu_mte.encoding.schema import Schema, build_schema, resolve_columns, resolve_crosses, wants_search
-from gpu_mte.encoding.schemes import choose_scheme, fold_scheme
 from gpu_mte.encoding.time_settings import Expanding
+from gpu_mte.encoding.training import choose_scheme, fold_scheme
 from gpu_mte.errors import DataWarning, NoTargetError, quote, warn
 from gpu_mte.joint.base import ModelEncoder
 from gpu_mte.joint.quantities import Quantity
