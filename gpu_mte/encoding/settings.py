@@ -119,7 +119,7 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, TrainingOptio
         "a fold count of 2 or more, a splitter, (train, test) pairs, Expanding() or None",
         cv,
     )
-    rule, half_lives = check_expanding(cv)
+    rule, half_lives = check_expanding(cv) if isinstance(cv, Expanding) else (TimeRule(), ())
     target_types = as_tuple(params["target_type"])
     is_known = bool(target_types) and all(isinstance(type, str) and type in TARGET_TYPES for type in target_types)
     require(

@@ -84,10 +84,8 @@ class TimeRule:
     """It changes no sum, so states that differ in it can merge. Files of format 2 do not say."""
 
 
-def check_expanding(cv: Any) -> tuple[TimeRule, tuple[Span, ...]]:
+def check_expanding(cv: Expanding) -> tuple[TimeRule, tuple[Span, ...]]:
     """The rule and the half-lives."""
-    if not isinstance(cv, Expanding):
-        return TimeRule(), ()
     for name in ("time", "label_time"):
         value = getattr(cv, name)
         require(value is None or isinstance(value, str | tuple) or is_whole(value), name, "a column's name", value)

@@ -61,7 +61,7 @@ def _fit_each_key(totals: Totals, use_codes: Callable[[Key, Array, int], KeySums
             return key_sums
 
         for stage in schema.stages:
-            for keys in with_pairs_learned(stage, coder, batch.n_rows):
+            for keys in with_pairs_learned(stage, coder, batch.n_rows) if backend.on_device else [stage]:
                 sums.update(zip(keys, backend.map(fit_key, keys), strict=True))
     codebooks = {key: coder.codebooks[key] for key in schema.keys}
     state = State(batch.settings, schema, batch.specs, codebooks, sums, overall, None, batch.n_counted)

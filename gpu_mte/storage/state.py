@@ -14,7 +14,7 @@ from gpu_mte.data.column import FLOAT, ValueType
 from gpu_mte.data.vocabulary import SortedIntegers, Vocabulary, narrowed
 from gpu_mte.encoding.accumulators import Summary
 from gpu_mte.encoding.keys.base import Codebook, Key, as_key
-from gpu_mte.encoding.keys.combined import Cross
+from gpu_mte.encoding.keys.combined import Combinations, Cross
 from gpu_mte.encoding.naming import with_bin_details
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.schema import Schema
@@ -59,7 +59,7 @@ def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
     schema, keys = state.schema, [list[Any]()]
     put_sums("key0", state.overall)
     for number, key in enumerate(schema.keys, 1):
-        vocabularies = key.to_vocabularies(state.codebooks[key])
+        vocabularies = state.codebooks[key].steps if key.parts else [state.codebooks[key]]
         keys.append([put(f"key{number}/values{step}", vocabulary) for step, vocabulary in enumerate(vocabularies)])
         put_sums(f"key{number}", state.sums[key])
     clock, (history, waiting_arrays) = state.clock, history_to_parts(state.history) if state.history else (None, {})
@@ -162,8 +162,10 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
     codebooks: dict[Key, Codebook] = {}
     sums = {}
     for number, (key, entries) in enumerate(zip(schema.keys, saved["keys"][1:], strict=True), 1):
-        vocabularies = list(map(get_step if key.parts else get, entries))
-        codebooks[key] = key.from_vocabularies(vocabularies, [codebooks[part].size for part in key.parts])
+        if key.parts:
+            codebooks[key] = _combinations(list(map(get_step, entries)), [codebooks[part].size for part in key.parts])
+        else:
+            (codebooks[key],) = map(get, entries)
         sums[key] = get_sums(f"key{number}", codebooks[key].size, overall=False, is_packed=bool(key.parts))
     clock = saved["clock"] and Clock(*saved["clock"])
     overall, strengths = get_sums("key0", 1, overall=True), saved.get("strengths")
@@ -180,6 +182,14 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
     return replace(
         state, history=history, weight_scale=scale and WeightScale(*scale), n_copies=saved.get("n_copies", 0)
     )
+
+
+def _combinations(steps: Sequence[Vocabulary], part_sizes: Sequence[int]) -> Combinations:
+    left_sizes = [part_sizes[0], *(step.size for step in steps[:-1])]
+    for step, left, right in zip(steps, left_sizes, part_sizes[1:], strict=True):
+        if np.any((step.values < 0) | (step.values >= left * right)):
+            raise ValueError("a combination refers to a category that does not exist")
+    return Combinations(tuple(steps), tuple(part_sizes[1:]))
 
 
 def saved_bytes(state: State) -> dict[Key, int]:

@@ -93,14 +93,6 @@ class Key(ABC):
     ) -> tuple[Codebook, Recodings]:
         """One codebook for both. `parts` is what this gave for each of the key's parts."""
 
-    @abstractmethod
-    def to_vocabularies(self, codebook: Codebook) -> Sequence[Vocabulary]:
-        """The codebook as it is saved."""
-
-    @abstractmethod
-    def from_vocabularies(self, vocabularies: Sequence[Vocabulary], part_sizes: Sequence[int]) -> Codebook:
-        """The reverse. It raises a ValueError if they could not have been saved."""
-
 
 @dataclass
 class Coder:
@@ -111,7 +103,7 @@ class Coder:
     settings: Settings
     backend: Backend
     kept: Collection[Key]
-    """The keys whose codes are needed again. Other codes are not held, to save memory."""
+    """The keys whose codes are needed again. Others are dropped, to save memory."""
     codebooks: dict[Key, Codebook]
     """A key that has none here learns one."""
     codes: dict[Key, Array] = field(default_factory=dict)
@@ -174,22 +166,16 @@ class SingleKey(Key):
             codes[codes == MISSING] = UNKNOWN
         if settings.handle_unknown == "error" and bool((codes == UNKNOWN).any()):
             raise _unknown_error(column, codebook, to_host(coder.backend.xp.flatnonzero(codes == UNKNOWN)))
-        if coder.watch is not None and self.kind == ColumnKey.kind:
+        if coder.watch is not None and isinstance(self, ColumnKey):
             coder.watch(self.column, column, codebook, codes)
         return codes
 
     def unite(
         self, a: Vocabulary, b: Vocabulary, parts: Sequence[Any], settings: Settings, backend: Backend
     ) -> tuple[Vocabulary, Recodings]:
-        united, ours, theirs = a.union(b, self.column, backend)
+        unite = unite_declared if settings.fixed_categories and isinstance(self, ColumnKey) else Vocabulary.union
+        united, ours, theirs = unite(a, b, self.column, backend)
         return united, (ours, theirs)
-
-    def to_vocabularies(self, codebook: Vocabulary) -> Sequence[Vocabulary]:
-        return [codebook]
-
-    def from_vocabularies(self, vocabularies: Sequence[Vocabulary], part_sizes: Sequence[int]) -> Vocabulary:
-        (vocabulary,) = vocabularies
-        return vocabulary
 
     def _categories(self, coder: Coder) -> Column:
         column = coder.column(self.column)
@@ -223,13 +209,6 @@ class ColumnKey(SingleKey):
         if self not in coder.declared:
             return super().learn(coder)
         return narrow(coder.declared[self], self.find(coder.declared[self], coder), coder.backend)
-
-    def unite(
-        self, a: Vocabulary, b: Vocabulary, parts: Sequence[Any], settings: Settings, backend: Backend
-    ) -> tuple[Vocabulary, Recodings]:
-        unite = unite_declared if settings.fixed_categories else Vocabulary.union
-        united, ours, theirs = unite(a, b, self.column, backend)
-        return united, (ours, theirs)
 
 
 def as_key(value: Any) -> Key:

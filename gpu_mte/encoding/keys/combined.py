@@ -126,16 +126,6 @@ class CombinedKey(Key):
         both[MISSING] = both[a.size + MISSING] = MISSING
         return united, (both[: a.size], both[a.size :])
 
-    def to_vocabularies(self, codebook: Combinations) -> Sequence[Vocabulary]:
-        return codebook.steps
-
-    def from_vocabularies(self, vocabularies: Sequence[Vocabulary], part_sizes: Sequence[int]) -> Combinations:
-        left_sizes = [part_sizes[0], *(step.size for step in vocabularies[:-1])]
-        for step, left, right in zip(vocabularies, left_sizes, part_sizes[1:], strict=True):
-            if np.any((step.values < 0) | (step.values >= left * right)):
-                raise ValueError("a combination refers to a category that does not exist")
-        return Combinations(tuple(vocabularies), tuple(part_sizes[1:]))
-
 
 class Cross(CombinedKey):
     """Each combination of its members is a category, which shrinks toward their average."""
@@ -159,10 +149,7 @@ class Cross(CombinedKey):
 
 
 def with_pairs_learned(keys: Sequence[Key], coder: Coder, n_rows: int) -> Iterator[Sequence[Key]]:
-    """The keys in groups. A device learns a group's pairs ahead, so that one wait brings all their sizes."""
-    if not coder.backend.on_device:
-        yield keys
-        return
+    """For a device: the keys in groups, whose pairs are learned ahead so that one wait brings all their sizes."""
     step = max(1, 2**25 // max(n_rows, 1))  # A group's codes are all held at once.
     for start in range(0, len(keys), step):
         group = keys[start : start + step]

@@ -135,6 +135,8 @@ class Scheme(Totals, ABC):
         """What each training row may know of a target through this key, and the key's `total`."""
 
     def activity(self, key: Key, codes: Array, sums: KeySums) -> Activity:
+        if not self.settings.activity_read:
+            return Activity()
         return sums.activity(codes, self.batch.n_counted, self.settings, self.backend).of_other_rows()
 
     def row_accumulators(self, target: TargetRows) -> tuple[Accumulator, ...]:
