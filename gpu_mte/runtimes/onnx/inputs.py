@@ -1,7 +1,6 @@
 """The type of each input, what stands for a missing value in it, and the nodes that give the rows their codes."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import singledispatch
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -19,6 +18,9 @@ from gpu_mte.errors import DataWarning, ExportError, warn
 from gpu_mte.runtimes import code_of_missing, refusals
 from gpu_mte.runtimes.onnx.graph import Graph
 from gpu_mte.runtimes.trace import Term, Trace, in_order
+
+_STAND_INS: dict[str, tuple[Any, ...]] = {"string": ("", "<missing>"), "int64": (-(2**63), 2**63 - 1)}
+_DTYPES = {"text": "string", "uuid": "string", "float64": "float64", "empty": "float64"}
 
 
 class Input(NamedTuple):
@@ -82,21 +84,17 @@ def _code_keys(state: State, inputs: Mapping[Hashable, Input], graph: Graph) -> 
 
 
 def _code_single(key: SingleKey, state: State, column: Input, graph: Graph) -> str:
-    known = _find(key, state.codebooks[key], state.schema.calibrations.get(key, ()), column, graph)
+    if isinstance(key, Bins):  # `natural_dtype` has refused all keys but these two.
+        known = _bins(key, state.codebooks[key], state.schema.calibrations.get(key, ()), column, graph)
+    else:
+        known = _column(key, state.codebooks[key], column, graph)
     codes = graph.choose(column.is_missing(graph), code_of_missing(key, state), known)
     for code, message in refusals(key, state).items():
         codes = graph.unless(graph("Equal", codes, code), message, codes, "int64")
     return codes
 
 
-@singledispatch
-def _find(key: SingleKey, vocabulary: Vocabulary, calibration: Calibration, column: Input, graph: Graph) -> Any:
-    """The code of each value, whatever it gives for a missing one."""
-    raise unsupported_key(key)
-
-
-@_find.register
-def _column(key: ColumnKey, vocabulary: Vocabulary, calibration: Calibration, column: Input, graph: Graph) -> Any:
+def _column(key: SingleKey, vocabulary: Vocabulary, column: Input, graph: Graph) -> Any:
     values, codes = to_host(vocabulary.values), np.arange(FIRST, vocabulary.size)
     if column.dtype == "string":
         return graph.find(column.tensor, values.to_pylist(), codes, UNKNOWN) if len(codes) else UNKNOWN
@@ -119,7 +117,6 @@ def _column(key: ColumnKey, vocabulary: Vocabulary, calibration: Calibration, co
     return graph.choose(is_found, graph("Gather", np.append(UNKNOWN, codes[order]), count), UNKNOWN)
 
 
-@_find.register
 def _bins(key: Bins, vocabulary: Vocabulary, calibration: Calibration, column: Input, graph: Graph) -> Any:
     edges, codes = np.array(calibration, dtype=float), np.full(len(calibration) + 1, UNKNOWN)
     codes[np.searchsorted(edges, to_host(vocabulary.values), side="right")] = np.arange(FIRST, vocabulary.size)
@@ -143,17 +140,6 @@ def _as_float32(key: Bins, edges: Array) -> Array:
     return rounded
 
 
-def unsupported_key(key: Key) -> ExportError:
-    return ExportError(
-        f"{key!r} cannot be written in ONNX, which has only numbers and text. Compute its categories as a column of "
-        "integers, and encode that."
-    )
-
-
-_STAND_INS: dict[str, tuple[Any, ...]] = {"string": ("", "<missing>"), "int64": (-(2**63), 2**63 - 1)}
-_DTYPES = {"text": "string", "uuid": "string", "float64": "float64", "empty": "float64"}
-
-
 def require_timeless(state: State) -> None:
     if state.history is not None:
         raise ExportError(
@@ -166,7 +152,10 @@ def natural_dtype(name: Hashable, trace: Trace) -> str:
     """A column that is only binned, or passes through, is taken for floats."""
     for key in trace.state.schema.single_keys:
         if key.column == name and not isinstance(key, ColumnKey | Bins):
-            raise unsupported_key(key)
+            raise ExportError(
+                f"{key!r} cannot be written in ONNX, which has only numbers and text. Compute its categories as a "
+                "column of integers, and encode that."
+            )
     vocabulary, kind = _vocabulary(name, trace.state), trace.kinds.get(name, "number")
     type = vocabulary.type if vocabulary is not None else FLOAT if kind == "number" else ValueType(kind)
     if type.name not in _DTYPES and type.kind != "number":

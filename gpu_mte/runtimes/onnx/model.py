@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, helper
 
 from gpu_mte.encoding.naming import clear_of
 from gpu_mte.encoding.schema import Schema
@@ -15,13 +15,6 @@ from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.onnx.graph import ML_DOMAIN, ML_OPSET, OPSET, Graph
 from gpu_mte.runtimes.onnx.inputs import Input, natural_dtype, require_timeless, stand_in, write_inputs
 from gpu_mte.runtimes.trace import Term, Trace
-
-_TYPES = {
-    "string": TensorProto.STRING,
-    "int64": TensorProto.INT64,
-    "float32": TensorProto.FLOAT,
-    "float64": TensorProto.DOUBLE,
-}
 
 
 def to_onnx(export: Export | Fitted, missing: Mapping[Any, Any], features_only: bool) -> ModelProto:
@@ -55,8 +48,8 @@ def to_onnx(export: Export | Fitted, missing: Mapping[Any, Any], features_only: 
     body = helper.make_graph(
         [*graph.nodes, helper.make_node("Identity", [matrix], [output])],
         "gpu_mte",
-        [helper.make_tensor_value_info(labels[name], _TYPES[inputs[name].dtype], ["rows", 1]) for name in columns],
-        [helper.make_tensor_value_info(output, _TYPES[dtype], ["rows", len(names)])],
+        [_matrix(labels[name], inputs[name].dtype, 1) for name in columns],
+        [_matrix(output, dtype, len(names))],
         graph.constants,
     )
     opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(ML_DOMAIN, ML_OPSET)]
@@ -64,6 +57,11 @@ def to_onnx(export: Export | Fitted, missing: Mapping[Any, Any], features_only: 
     stand_ins = {labels[name]: column.missing for name, column in inputs.items() if column.missing is not np.nan}
     helper.set_model_props(model, {"feature_names": json.dumps(names), "missing": json.dumps(stand_ins)})
     return model
+
+
+def _matrix(name: str, dtype: str, width: int) -> Any:
+    type = helper.np_dtype_to_tensor_dtype(np.dtype(object if dtype == "string" else dtype))
+    return helper.make_tensor_value_info(name, type, ["rows", width])
 
 
 def write_output(

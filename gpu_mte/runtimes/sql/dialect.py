@@ -56,6 +56,8 @@ class Dialect(ABC):
     has_nanoseconds: ClassVar[bool] = True
     has_nul: ClassVar[bool] = True
     """Whether text can hold a zero byte."""
+    is_finer: ClassVar[str] = "FALSE"
+    """A template that tests whether the datetime `x` has a part of a microsecond."""
     has_zones: ClassVar[bool] = True
     zone_prefix: ClassVar[str] = ""
     repeats_expressions: ClassVar[bool] = True
@@ -83,35 +85,29 @@ class Dialect(ABC):
         """Through text, since a bare 0.1 would be a decimal."""
         return exp.Cast(this=exp.Literal.string(repr(value)), to=exp.DataType.build("double"))
 
-    def exact_double(self, value: float) -> Sql:
-        """For a threshold, where the last bit decides."""
-        return self.double(value)
-
     def apply(self, template: str, *operands: Any) -> Sql:
         """For one of `OPERATIONS`."""
         return self(template, **dict(zip("abc", operands, strict=False)))
 
-    def step_function(self, x: Sql, steps: Sequence[Any], values: Sequence[Any]) -> Sql:
-        """`values[i]` where i of the sorted `steps` are at or below `x`, by halving. NULL for a NULL `x`."""
+    def count_at_or_below(self, x: Sql, steps: Sequence[float]) -> Sql:
+        """How many of the sorted `steps` are at or below `x`, by halving."""
 
         def choose(low: int, high: int) -> Sql:
             if low == high:
-                return self.literal(values[low]).copy()
+                return self.literal(low)
             middle = (low + high) // 2
             is_below = exp.If(this=self("x < step", x=x, step=steps[middle]), true=choose(low, middle))
             return exp.Case(ifs=[is_below], default=choose(middle + 1, high))
 
-        return self("CASE WHEN x IS NOT NULL THEN chosen END", x=x, chosen=choose(0, len(steps)))
+        return choose(0, len(steps))
 
-    def join_equal(self, table: Sql, wanted: Mapping[str, Sql]) -> Sql:
+    def join(self, table: Sql, wanted: Mapping[str, Sql], time: Sql | None = None) -> Sql:
+        """With a time, a subquery finds the last `since` by one search of the table's index."""
+        if time is not None:
+            earlier = exp.and_(*self._equal("s", wanted), self("s.since <= t", t=time))
+            last = exp.select("MAX(s.since)").from_(exp.table_(table.name, alias="s")).where(earlier)
+            wanted = {**wanted, "since": last.subquery()}
         return exp.Join(this=table, side="LEFT", on=exp.and_(*self._equal(table.alias, wanted)))
-
-    def join_as_of(self, table: Sql, wanted: Mapping[str, Sql], since: str, time: Sql) -> Sql:
-        """The subquery is one search of the table's index."""
-        own = exp.column(since, "s")
-        earlier = exp.and_(*self._equal("s", wanted), self("own <= t", own=own, t=time))
-        last = exp.select(exp.Max(this=own)).from_(exp.table_(table.name, alias="s")).where(earlier)
-        return self.join_equal(table, {**wanted, since: last.subquery()})
 
     def as_float32(self, double: Sql) -> Sql:
         return self("CAST(d AS REAL)", d=double)
@@ -158,10 +154,6 @@ class Dialect(ABC):
     @abstractmethod
     def ticks(self, x: Sql, kind: str, unit: str, fail: Sql) -> Sql:
         """A datetime, time or duration as a count of "us" or "ns"."""
-
-    def is_finer(self, x: Sql) -> Sql | None:
-        """Whether a datetime has a part of a microsecond."""
-        return None
 
     def wall_clock(self, x: Sql, zone: str | int | None, fail: Sql) -> Sql:
         """What `date_part` takes, for a zone's name, a fixed offset in seconds, or no zone."""

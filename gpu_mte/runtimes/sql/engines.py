@@ -36,12 +36,13 @@ _POSTGRES_TYPES = {
 class DuckDB(Dialect):
     name, title = "duckdb", "DuckDB"
     repeats_expressions = False
+    is_finer = "CASE WHEN TYPEOF(x) = 'TIMESTAMP_NS' THEN EPOCH_NS(x) % 1000 <> 0 ELSE FALSE END"
 
-    def join_as_of(self, table: Sql, wanted: Mapping[str, Sql], since: str, time: Sql) -> Sql:
-        is_earlier = self("t >= own", t=time, own=exp.column(since, table.alias))
-        return exp.Join(
-            this=table, side="LEFT", method="ASOF", on=exp.and_(*self._equal(table.alias, wanted), is_earlier)
-        )
+    def join(self, table: Sql, wanted: Mapping[str, Sql], time: Sql | None = None) -> Sql:
+        if time is None:
+            return super().join(table, wanted)
+        on = exp.and_(*self._equal(table.alias, wanted), self(f"t >= {table.alias}.since", t=time))
+        return exp.Join(this=table, side="LEFT", method="ASOF", on=on)
 
     def stop(self, message: Sql) -> Sql:
         return self("ERROR(message)", message=message)
@@ -65,9 +66,6 @@ class DuckDB(Dialect):
 
     def ticks(self, x: Sql, kind: str, unit: str, fail: Sql) -> Sql:
         return self._if_of_kind(kind, f"EPOCH_{unit}(x)", x, fail)
-
-    def is_finer(self, x: Sql) -> Sql:
-        return self("CASE WHEN TYPEOF(x) = 'TIMESTAMP_NS' THEN EPOCH_NS(x) % 1000 <> 0 ELSE FALSE END", x=x)
 
     def load(self, connection: Any, name: str, table: pa.Table, index: Sequence[str]) -> None:
         connection.execute(f"DROP TABLE IF EXISTS {name}")
@@ -187,14 +185,12 @@ class SQLite(Dialect):
     max_columns = 2000
     has_decimals = has_zones = False
     time_types = ("datetime", "time")
+    is_finer = f"{_NANOSECONDS} % 1000 <> 0"
 
     def double(self, value: float) -> Sql:
-        return self(repr(value).replace("inf", "9e999"))
-
-    def exact_double(self, value: float) -> Sql:
         """SQLite may read a decimal fraction to the neighbouring float."""
         if math.isinf(value) or (value.is_integer() and abs(value) < 1e15):
-            return self.double(value)
+            return self(repr(value).replace("inf", "9e999"))
         fraction, exponent = math.frexp(value)
         exponent, whole = (exponent - 53, fraction * 2**53) if exponent > -1021 else (-1074, math.ldexp(value, 1074))
         return self("whole * POWER(2, exponent)", whole=int(whole), exponent=exponent)
@@ -223,9 +219,6 @@ class SQLite(Dialect):
             x, kind = self("'1970-01-01 ' || x", x=x), "datetime"
         scale = 1000 if unit == "us" else 1
         return self._if_of_kind(kind, f"{_SECONDS} * {10**9 // scale} + {_NANOSECONDS} / {scale}", x, fail)
-
-    def is_finer(self, x: Sql) -> Sql:
-        return self(f"{_NANOSECONDS} % 1000 <> 0", x=x)
 
     def wall_clock(self, x: Sql, zone: str | int | None, fail: Sql) -> Sql:
         """In seconds since 1970. The caller adds the offset."""

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 from decimal import Decimal
-from functools import cache, singledispatch
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, ValueType
-from gpu_mte.data.vocabulary import Vocabulary, convert
+from gpu_mte.data.vocabulary import convert
 from gpu_mte.encoding.as_of import TOO_EARLY, AsOf, RowTimes
 from gpu_mte.encoding.keys.base import Calibration, ColumnKey, SingleKey
 from gpu_mte.encoding.keys.bins import Bins
@@ -26,65 +26,68 @@ from gpu_mte.runtimes.sql.query import Query
 from gpu_mte.runtimes.trace import Number
 
 _ZONE_DAYS = np.arange("1900", "2101", dtype="M8[D]").astype("M8[s]").view("int64")
+_HALF_OF_THE_BITS = 2.0**26
 
 
-class Categories(NamedTuple):
-    values: pa.Array
-    """In the vocabulary's order. Null for one that no column of this engine can hold."""
-    of_row: Sql
+def categories(key: SingleKey, state: State, x: Sql, query: Query) -> tuple[pa.Array, Sql]:
+    """The key's categories as a table holds them, and that of a row whose column is `x`.
 
-
-@singledispatch
-def categories(key: SingleKey, vocabulary: Vocabulary, calibration: Calibration, x: Sql, query: Query) -> Categories:
-    """`x` is the key's column, and the vocabulary is not empty."""
+    They are in the vocabulary's order, with null for one that no column of this engine can hold.
+    """
+    vocabulary, calibration = state.codebooks[key], state.schema.calibrations.get(key, ())
+    values = to_host(vocabulary.values)
+    if isinstance(key, ColumnKey):
+        return _column(key, vocabulary.type, values, x, query)
+    if isinstance(key, Bins):
+        return pa.array(np.searchsorted(calibration, values, side="right")), _bin_number(key, calibration, x, query)
+    if isinstance(key, DatePart):
+        return pa.array(values.astype("int64")), _date_part(key, calibration[0], x, query)
     raise ExportError(f"{key!r} cannot be written in SQL. Compute its categories as a column, and encode that.")
 
 
-@categories.register
-def _column(key: ColumnKey, vocabulary: Vocabulary, calibration: Calibration, x: Sql, query: Query) -> Categories:
-    type, values, sql = vocabulary.type, to_host(vocabulary.values), query.sql
+def _column(key: ColumnKey, type: ValueType, values: Any, x: Sql, query: Query) -> tuple[pa.Array, Sql]:
+    sql = query.sql
     fail = wrong_kind(key.column, type.kind, x, sql)
     if type.name in ("text", "uuid"):
         values = values if sql.has_nul else pc.if_else(pc.match_substring(values, "\0"), None, values)
-        return Categories(values, sql.text(x, fail))
+        return values, sql.text(x, fail)
     if type.name == "bytes":
-        return Categories(values, sql.binary(x, fail))
+        return values, sql.binary(x, fail)
     if type.name == "bool":
-        return Categories(pa.array(values.astype("int64")), sql.boolean(x, fail))
+        return pa.array(values.astype("int64")), sql.boolean(x, fail)
     if type.name == "float64":
         double = sql.as_double(x, fail, values)
         if (np.isfinite(values) & (np.abs(values) >= 2**53)).any():
             double = query.define(double)
             double = sql("CASE WHEN rounded THEN NULL ELSE d END", rounded=sql.is_rounded(x, double), d=double)
-        return Categories(pa.array(values.astype("float64")), double)
+        return pa.array(values.astype("float64")), double
     if type.kind == "number":
         numbers = _exact_numbers(key, type, values, sql)
-        return Categories(numbers, sql.exact_number(x, numbers.type, fail))
+        return numbers, sql.exact_number(x, numbers.type, fail)
     if type.name not in sql.time_types:
         raise _no_type(key.column, f"{type.kind} values", sql)
     counts, are_whole = convert(values, type, ValueType(type.name, "us"))
     if not are_whole.all() and not (type.unit == "ns" and sql.has_nanoseconds):
         raise _no_type(key.column, "times that are no whole microseconds", sql)
     unit = "us" if are_whole.all() else "ns"
-    ticks = sql.ticks(x, type.kind, unit, fail)
-    if unit == "us" and type.name == "datetime" and (is_finer := sql.is_finer(x)) is not None:
-        ticks = sql("CASE WHEN finer THEN NULL ELSE ticks END", finer=is_finer, ticks=ticks)
-    return Categories(pa.array(counts if unit == "us" else values), ticks)
+    return pa.array(counts if unit == "us" else values), _exact_ticks(x, replace(type, unit=unit), fail, sql)
 
 
-@categories.register
-def _bins(key: Bins, vocabulary: Vocabulary, calibration: Calibration, x: Sql, query: Query) -> Categories:
-    """A bin goes by its number."""
+def _exact_ticks(x: Sql, type: ValueType, fail: Sql, sql: Dialect) -> Sql:
+    """NULL for a time that the type's unit would round."""
+    ticks = sql.ticks(x, type.kind, type.unit, fail)
+    may_round = type.unit == "us" and type.name == "datetime"
+    return sql(f"CASE WHEN {sql.is_finer} THEN NULL ELSE ticks END", x=x, ticks=ticks) if may_round else ticks
+
+
+def _bin_number(key: Bins, edges: Calibration, x: Sql, query: Query) -> Sql:
     sql = query.sql
-    double = query.define(sql.as_double(x, wrong_kind(key.column, "number", x, sql), calibration))
-    own = sql.step_function(double, [sql.exact_double(edge) for edge in calibration], range(len(calibration) + 1))
-    numbers = np.searchsorted(calibration, to_host(vocabulary.values), side="right")
-    return Categories(pa.array(numbers), sql("CASE WHEN nan THEN NULL ELSE n END", nan=sql.is_missing(x, True), n=own))
+    double = query.define(sql.as_double(x, wrong_kind(key.column, "number", x, sql), edges))
+    return sql("CASE WHEN NOT gap THEN n END", gap=sql.is_missing(x, True), n=sql.count_at_or_below(double, edges))
 
 
-@categories.register
-def _date_part(key: DatePart, vocabulary: Vocabulary, calibration: Calibration, x: Sql, query: Query) -> Categories:
-    sql, name = query.sql, calibration[0] if calibration else ""
+def _date_part(key: DatePart, name: str, x: Sql, query: Query) -> Sql:
+    sql = query.sql
     zone: str | int | None = name or None
     if name.startswith(("+", "-")):  # In SQL the sign of such a zone would mean the opposite.
         zone = int(utc_offsets(np.zeros(1, "int64"), name)[0])
@@ -92,7 +95,7 @@ def _date_part(key: DatePart, vocabulary: Vocabulary, calibration: Calibration, 
     clock = query.define(sql.wall_clock(x, zone, fail))
     if zone and not sql.has_zones:
         clock = query.define(sql("clock + seconds", clock=clock, seconds=_offset(clock, zone, query)))
-    return Categories(pa.array(to_host(vocabulary.values).astype("int64")), sql.date_part(clock, key.part))
+    return sql.date_part(clock, key.part)
 
 
 def _offset(seconds: Sql, zone: str | int, query: Query) -> Any:
@@ -156,11 +159,8 @@ def _exact_numbers(key: ColumnKey, type: ValueType, values: Array, sql: Dialect)
 def _no_type(column: object, what: str, sql: Dialect) -> ExportError:
     return ExportError(
         f"Column {column!r} holds {what}, for which {sql.title} has no exact type. Convert it to text or to "
-        "integers, there and before the fit."
+        "numbers, there and before the fit."
     )
-
-
-_HALF_OF_THE_BITS = 2.0**26
 
 
 def type_for(state: State, sql: Dialect) -> ValueType:
@@ -172,17 +172,14 @@ def type_for(state: State, sql: Dialect) -> ValueType:
     if not times.type.unit:
         return FLOAT if farthest < 2**52 else times.type
     if times.type.name not in sql.time_types:
-        raise ExportError(
-            f"Column {times.name!r} holds {times.type.kind} values, for which {sql.title} has no exact type. Convert "
-            "it to numbers, there and before the fit."
-        )
+        raise _no_type(times.name, f"{times.type.kind} values", sql)
     is_fine = times.type.unit == "ns" or (sql.has_nanoseconds and farthest < LAST_TICK / 2)
     return replace(times.type, unit="ns" if is_fine else "us")
 
 
 def row_times(as_of: AsOf, query: Query) -> RowTimes:
     sql, timeline = query.sql, as_of.timeline
-    own, latest = _ticks(as_of, query), tick_literal(as_of.latest, sql)
+    own, latest = _ticks(as_of, query), as_of.latest
     early, name = latest, as_of.state.schema.labels[timeline.rule.time]
     if timeline.rule.earlier == "error":
         message = f"Column {name} is before as_of_, {as_of.rows.times.value(as_of.latest)}, in some rows. {TOO_EARLY}"
@@ -195,15 +192,9 @@ def row_times(as_of: AsOf, query: Query) -> RowTimes:
         cutoff = query.define(sql("t - (t % r + r) % r", t=ticks, r=timeline.refresh))
 
     def since_origin(tick: Sql) -> Sql:
-        return query.define(
-            sql("CAST(t - origin AS DOUBLE PRECISION)", t=tick, origin=tick_literal(timeline.origin, sql))
-        )
+        return query.define(sql("CAST(t - origin AS DOUBLE PRECISION)", t=tick, origin=timeline.origin))
 
     return RowTimes(cutoff, since_origin(cutoff), since_origin(ticks))
-
-
-def tick_literal(tick: Any, sql: Dialect) -> Sql:
-    return sql.exact_double(tick) if isinstance(tick, float) else sql.literal(int(tick))
 
 
 def _ticks(as_of: AsOf, query: Query) -> Sql:
@@ -219,10 +210,7 @@ def _ticks(as_of: AsOf, query: Query) -> Sql:
         whole = query.define(sql.exact_number(x, pa.int64(), fail))
         ticks, needed = sql("CASE WHEN n = CAST(n AS BIGINT) THEN CAST(n AS BIGINT) END", n=whole), "a whole number"
     else:
-        ticks, needed = sql.ticks(x, type.kind, type.unit, fail), "a time"
-        if type.unit == "us" and type.name == "datetime" and (is_finer := sql.is_finer(x)) is not None:
-            ticks = sql("CASE WHEN finer THEN NULL ELSE ticks END", finer=is_finer, ticks=ticks)
-            needed = "a time in whole microseconds"
+        ticks, needed = _exact_ticks(x, type, fail, sql), "a time" + " in whole microseconds" * (type.unit == "us")
     fail = sql.fail(f"Column {name} must hold {needed} in every row, but holds ", x)
     return query.define(sql("COALESCE(ticks, fail)", ticks=ticks, fail=fail))
 
@@ -234,7 +222,7 @@ def _last_float_multiple(t: Sql, refresh: float, query: Query) -> Sql:
     """
     sql, (fraction, exponent) = query.sql, math.frexp(refresh)
     high = math.ldexp(round(fraction * _HALF_OF_THE_BITS) / _HALF_OF_THE_BITS, exponent)
-    r, r_high, r_low = map(sql.exact_double, (refresh, high, refresh - high))
+    r, r_high, r_low = refresh, high, refresh - high
     q = query.define(sql("FLOOR(t / r)", t=t, r=r))
     q_high = query.define(sql("FLOOR(q / half + 0.5) * half", q=q, half=_HALF_OF_THE_BITS))
     lost = "q_high * r_high - q * r + q_high * r_low + (q - q_high) * r_high + (q - q_high) * r_low"

@@ -99,9 +99,7 @@ class Query:
             columns = {f"v{number}": values[number] for number in range(len(values))[start:][:MAX_TABLE_COLUMNS]}
             alias, self._n_joins = f"t{self._n_joins}", self._n_joins + 1
             table = exp.table_(self.add_table(label, index | columns, list(index)), alias=alias)
-            join = (
-                self.sql.join_as_of(table, wanted, "since", since[1]) if since else self.sql.join_equal(table, wanted)
-            )
+            join = self.sql.join(table, wanted, since and since[1])
             step = self._first_step(join)
             while len(self._joins[step]) == MAX_JOINS:
                 step += 1

@@ -42,8 +42,7 @@ def write_terms(trace: Trace, outputs: Sequence[Term], as_of: AsOf | None, query
     uses, lengths = count_uses(terms, columns), Counter[Term]()
     for term in terms:
         if term.operation == "constant":
-            value = term.data.item()
-            written[term] = sql.exact_double(value) if isinstance(value, float) and value == value else value
+            written[term] = term.data.item()
         elif term.operation == "number":
             written[term] = number(term.data, labels[term.data.column], query)
         elif term.operation == "missing":
@@ -92,7 +91,7 @@ def _join_by_code(key: Key, state: State, part_codes: Sequence[Sql], table: Sequ
         x = query.read(state.schema.labels[key.column])
         otherwise = _reserved_code(key, state, x, sql)
         if len(codes):
-            values, of_row = categories(key, codebook, state.schema.calibrations.get(key, ()), x, query)
+            values, of_row = categories(key, state, x, query)
             codes = codes[values.is_valid().to_numpy(zero_copy_only=False)]
             keys = {"category": (values.drop_null(), query.define(of_row))}
     else:
