@@ -24,7 +24,7 @@ from gpu_mte.data.frames import Frame, convert_output
 from gpu_mte.encoding.leaks import FEWEST_ROWS_REFUSED, MOST_OWN_SHARE, TrainingRows
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import BackendUnavailableError, LeakError, quote, warn
-from gpu_mte.runtimes import Export, require_extra
+from gpu_mte.runtimes import Export, require_package
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.storage import Saved, encoder_contents, read_encoder
 from gpu_mte.storage.container import Destination, write_container
@@ -196,7 +196,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         An object with `query`, the SQL text; `tables`, a dict from name to Arrow table; `columns`, the names of the
         query's columns; and `load(connection)`, which creates the tables.
         """
-        require_extra("sql", "sqlglot")
+        require_package("sqlglot")
         from gpu_mte.runtimes.sql import to_sql
 
         return to_sql(self._export(), table, dialect, keep, prefix)
@@ -214,8 +214,8 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         features_only : bool, default False
             Leave out the columns that `remainder` would put beside the features.
         """
-        require_extra("onnx", "onnx")
-        from gpu_mte.runtimes.onnx.model import to_onnx
+        require_package("onnx")
+        from gpu_mte.runtimes.onnx import to_onnx
 
         return to_onnx(self._export(), missing or {}, features_only)
 

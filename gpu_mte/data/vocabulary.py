@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,9 @@ from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend, KeyIndex
 from gpu_mte.data.column import DECIMAL, EMPTY, NANOSECONDS, Column, ValueType, exact_text, require_same_kind, to_numpy
 from gpu_mte.limits import MAX_ROWS
 from gpu_mte.sharing import cached_property
+
+FEW_STRINGS = 512
+"""So few are found faster in a dictionary than by an index, whose every call has a fixed cost."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,8 +118,15 @@ class Vocabulary:
         return to_numpy(self.type, self.values)
 
     def _look_up(self, values: Values, backend: Backend) -> Array:
+        if isinstance(values, pa.Array) and len(values) <= FEW_STRINGS and len(self) <= 32 * FEW_STRINGS:
+            texts = values.to_numpy(zero_copy_only=False).tolist()
+            return backend.asarray(np.fromiter(map(self._codes.get, texts, repeat(UNKNOWN)), "int32", len(texts)))
         words = _to_words(values)
         return backend.delegate(lambda chosen: self._index(chosen).find(words))
+
+    @cached_property
+    def _codes(self) -> dict[str | bytes, int]:
+        return {text: code for code, text in enumerate(to_host(self.values).to_pylist(), FIRST)}
 
     def _index(self, backend: Backend) -> KeyIndex:
         # Threads that race here build equal indexes, and either may win.

@@ -15,6 +15,7 @@ from gpu_mte.encoding.output import Features, Formula, Layout
 from gpu_mte.encoding.state import PackedSums, State, widened
 from gpu_mte.encoding.statistics import Statistic
 from gpu_mte.encoding.targets import fixed_priors
+from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,16 @@ class Lookup:
     """
     parents: Sequence["Lookup"]
     backend: Backend
+
+    @cached_property
+    @allow_underflow
+    def finished(self) -> Array:
+        """For a key without parts: the output's (columns, codes)."""
+        state, codes = self.state, np.arange(self.state.codebooks[self.key].size, dtype="int32")
+        layout = replace(Layout.of(state.schema, state.settings, state.targets), keys=[self.key])
+        features = Features(layout, state.settings, len(codes), state.settings.dtype, self.backend)
+        self.write(features, codes)
+        return features.finish()
 
     @allow_underflow
     def table(self, statistics: Sequence[Statistic]) -> Array:

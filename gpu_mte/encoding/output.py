@@ -154,8 +154,8 @@ class Formula:
                 self._blanks[key] = rows | self._blanks[key]
         for key in self._starts if self._blanks else ():
             rows = reduce(or_, (self._blanks[leaf] for leaf in key.leaves))
-            for stat, track in self.layout.target_parts:
-                self.put(key, stat, track, namespace(rows).where(rows, math.nan, self.part(key, stat, track)))
+            for part in self.layout.target_parts:
+                self.put(key, *part, namespace(rows).where(rows, math.nan, self.part(key, *part)))
 
     def _evaluate(self, key: Key, stat: TargetStatistic, track: int, evidence: Evidence) -> tuple[Array, bool]:
         """The values for the shifted target, and whether they are in the output already."""

@@ -1,6 +1,6 @@
 """What serves a fitted encoder: arrays, one row, SQL, ONNX and a lazy Polars plan. None has a formula of its own.
 
-`sql/` and `onnx/` import libraries that are extras, so call `require_extra` before importing either.
+`sql/` and `onnx/` import libraries that are extras, so call `require_package` before importing either.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,11 +32,7 @@ class Export(NamedTuple):
         return trace, self.model(trace, features) if self.model else features
 
 
-def as_export(export: Export | Fitted) -> Export:
-    return export if isinstance(export, Export) else Export(export, export.names)
-
-
-def require_extra(extra: str, module: str) -> None:
+def require_package(module: str) -> None:
     if not find_spec(module):
         raise ImportError(f"This export needs {module}. Install it with: pip install {module}")
 

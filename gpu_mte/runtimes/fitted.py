@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import MISSING, Backend, NumpyBackend
 from gpu_mte.data.column import FLOAT, ValueType
@@ -31,6 +33,7 @@ from gpu_mte.limits import explain_memory_errors
 from gpu_mte.runtimes.python import RowEncoder
 from gpu_mte.sharing import cached_property
 
+FEW_ROWS, MOST_FINISHED = 2048, 2**17
 MEASUREMENT_VALUES, MEASUREMENT_SHARE = 30, 0.9
 """A column of fractions is a measurement if it has this many distinct values, and this many for each row."""
 
@@ -164,12 +167,23 @@ class Fitted:
     def encode(self, frame: Frame, coder: Coder) -> Array:
         """(output columns, rows), given the frame's `watched_coder`."""
         backend = coder.backend
+        if frame.n_rows <= FEW_ROWS and not backend.on_device and self._finished_tables:
+            return np.concatenate([table.take(coder.code(key), axis=1) for key, table in self._finished_tables])
         if (history := self.served.history) is None or not frame.n_rows:
             return encode(self.served, self.lookups(backend), frame, backend, coder=coder).finish()
         times = Times.read(coder.column(history.rule.time), backend)
         times = times.converted(common_type(history.rows.times, times))
         as_of = self.as_of(times.type, backend)
         return as_of.encode(as_of.no_earlier_than_latest(times.ticks), coder.code, backend)[0].finish()
+
+    @cached_property
+    def _finished_tables(self) -> list[tuple[Key, Array]]:
+        """Where each key stands alone and is small, a few rows are served by looking their features up."""
+        state, keys = self.served, self.schema.output_keys
+        are_alone = state.history is None and set(keys) == set(self.schema.keys) == set(self.schema.single_keys)
+        if not are_alone or state.n_codes * len(self.names) > MOST_FINISHED * len(keys):
+            return []
+        return [(key, self.lookups()[key].finished) for key in keys]
 
     def as_of(self, type: ValueType | None = None, backend: Backend | None = None) -> AsOf:
         """For a state with a history: one for each type of time, on the host and on the device."""

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gpu_mte.arrays import Array
+from gpu_mte.arrays import Array, allow_underflow
 from gpu_mte.backends import UNKNOWN
 from gpu_mte.encoding.as_of import AsOf, RowTimes
 from gpu_mte.encoding.evidence import Evidence
@@ -123,6 +123,7 @@ class Trace:
         of_combined = sum(own for key, own in cells.items() if key.parts)
         self._tabled = {key for key, own in cells.items() if (of_combined if key.parts else own) <= most_cells}
 
+    @allow_underflow
     def features(self, source: Mapping[Key, Lookup] | AsOf) -> list[Term]:
         """The output columns, as terms of any width."""
         formula = _TracedFormula(self)

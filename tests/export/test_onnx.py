@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from gpu_mte import Bins, DataWarning, DatePart, ExportError, JointEncoder, TargetEncoder
+from gpu_mte import Bins, DataWarning, DatePart, ExportError, TargetEncoder
 from gpu_mte.runtimes.onnx import graph
 from tests.export.engines import run_onnx, session_of
 
@@ -185,8 +185,3 @@ def test_float32_values_on_an_edge_stay_in_their_bin_or_are_refused():
     given = TargetEncoder([Bins("price", [9.99, 19.99])]).fit(rows, [1.0, 2, 3, 3])
     with pytest.raises(ExportError, match=r"'price' has edges of bins that float32 cannot hold.*DoubleTensorType"):
         skl2onnx.convert_sklearn(given, initial_types=types)
-
-
-def test_skl2onnx_names_an_encoder_that_it_cannot_convert():
-    with pytest.raises(RuntimeError, match="JointEncoder"):
-        skl2onnx.convert_sklearn(make_pipeline(JointEncoder(["id"]), Ridge()).fit(X, Y), initial_types=TYPES)

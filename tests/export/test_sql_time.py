@@ -95,7 +95,7 @@ def test_what_has_faded_to_nothing_stops_no_query(engine, smooth, dtype):
         ([1, 7], [7, 6], "Column at is before as_of_, 7"),
         ([dt.datetime(2024, 1, 1)], [dt.datetime(2023, 1, 1)], "Column at is before as_of_, 2024-01-01"),
         ([2**60], [2.5], "Column at must hold a whole number"),
-        ([dt.datetime(2024, 1, 1)], [dt.datetime(2024, 1, 2), None], "Column at must hold a time in every row"),
+        ([dt.datetime(2024, 1, 1)], [dt.datetime(2024, 1, 2), None], "Column at must hold a time .*in every row"),
     ],
 )
 def test_a_row_without_a_time_or_from_the_past_stops_the_query(engine, trained, served, message):

@@ -9,18 +9,16 @@ from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
 
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.errors import ExportError
-from gpu_mte.runtimes import Export, as_export
-from gpu_mte.runtimes.fitted import Fitted
+from gpu_mte.runtimes import Export
+from gpu_mte.runtimes.onnx import columns_beside, write_output
 from gpu_mte.runtimes.onnx.graph import ML_DOMAIN, ML_OPSET, OPSET, Graph
 from gpu_mte.runtimes.onnx.inputs import Input, require_same_kind, require_timeless, stand_in
-from gpu_mte.runtimes.onnx.model import columns_beside, write_output
 
 _DTYPES = {"String": "string", "Float": "float32", "Double": "float64"}
 
 
-def parse(export: Export | Fitted, scope: Any, inputs: list[Any]) -> list[Any]:
+def parse(export: Export, scope: Any, inputs: list[Any]) -> list[Any]:
     """Declares the output. It is float32, which is all that ONNX's classifiers take, unless every input is double."""
-    export = as_export(export)
     require_timeless(export.fitted.served)
     operators = list(scope.operators.values())
     # A ColumnTransformer joins its columns into one tensor, which fails for mixed types and rounds large ids.
@@ -37,10 +35,10 @@ def parse(export: Export | Fitted, scope: Any, inputs: list[Any]) -> list[Any]:
     return [scope.declare_local_variable("features", (DoubleTensorType if is_double else FloatTensorType)(shape))]
 
 
-def convert(export: Export | Fitted, scope: Any, operator: Any, container: Any) -> None:
+def convert(export: Export, scope: Any, operator: Any, container: Any) -> None:
     if container.target_opset < OPSET:
         raise ExportError(f"The encoder needs a target_opset of {OPSET} or more, got {container.target_opset}.")
-    trace, outputs = as_export(export).traced()
+    trace, outputs = export.traced()
     state, schema = trace.state, trace.state.schema
     graph, beside, inputs = Graph(f"{operator.outputs[0].full_name}_"), columns_beside(schema), {}
     are_named = all(variable in scope.input_variables for variable in operator.inputs)

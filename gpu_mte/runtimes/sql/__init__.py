@@ -9,9 +9,10 @@ from typing import Any
 import pyarrow as pa
 from sqlglot import exp
 
+from gpu_mte.arrays import allow_underflow
 from gpu_mte.encoding.naming import clear_of
 from gpu_mte.errors import ExportError
-from gpu_mte.runtimes import Export, as_export
+from gpu_mte.runtimes import Export
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.sql.dialect import Dialect
 from gpu_mte.runtimes.sql.engines import DuckDB, Postgres, SQLite
@@ -43,14 +44,14 @@ class SqlExport:
             DIALECTS[self.dialect].load(connection, name, table, self.indexes[name])
 
 
-def to_sql(export: Export | Fitted, table: str | Sequence[str], dialect: str, keep: Any, prefix: str) -> SqlExport:
+@allow_underflow
+def to_sql(export: Export, table: str | Sequence[str], dialect: str, keep: Any, prefix: str) -> SqlExport:
     if not isinstance(dialect, str) or dialect not in DIALECTS:
         raise ValueError(f"dialect must be one of {tuple(DIALECTS)}, got {dialect!r}.")
     if not isinstance(prefix, str) or not re.fullmatch("[a-z_][a-z0-9_]{0,19}", prefix):
         raise ValueError(
             f"prefix must be up to 20 lower-case letters, digits or _, and no digit first, got {prefix!r}."
         )
-    export = as_export(export)
     fitted = export.fitted
     sql, state, labels = DIALECTS[dialect], fitted.served, fitted.schema.labels
     kept = _kept_columns(fitted, keep)

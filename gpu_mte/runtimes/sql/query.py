@@ -124,7 +124,9 @@ class Query:
             is_barrier = n_joins[step + 1] - merged > MAX_JOINS or step in self._stored_steps
             merged = n_joins[step] if is_barrier else merged
             query.with_(self._step_name(step), select, materialized=is_barrier or None, copy=False)
-        return str(query.sql(self.sql.name, pretty=True, copy=False))
+        # Some releases of sqlglot would indent the second line of a name.
+        is_plain = not any("\n" in name.name for name in query.find_all(exp.Identifier))
+        return str(query.sql(self.sql.name, pretty=is_plain, copy=False))
 
     def _step(self, step: int, columns: Sequence[tuple[Sql, Sql]]) -> tuple[Sql, list[str]]:
         """One SELECT, and the values that it needs from the step before."""
