@@ -56,6 +56,17 @@ def is_dask(obj: object) -> bool:
     return hasattr(type(obj), "__dask_graph__")
 
 
+def is_source(obj: object) -> bool:
+    """Whether it is a table that is read a chunk at a time."""
+    lazy = {
+        "pyarrow": "RecordBatchReader",
+        "pyarrow.dataset": "Dataset",
+        "duckdb": "DuckDBPyRelation",
+        "polars": "LazyFrame",
+    }
+    return any(is_instance(obj, module, name) for module, name in lazy.items())
+
+
 def is_array(obj: object) -> bool:
     return isinstance(obj, np.ndarray) or is_cupy(obj)
 

@@ -17,9 +17,9 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
-from gpu_mte.arrays import to_host
+from gpu_mte.arrays import is_source, to_host
 from gpu_mte.backends import Backend, select_backend
-from gpu_mte.batches.sources import Source, is_plan, is_source
+from gpu_mte.batches.sources import Source, is_plan
 from gpu_mte.data.frames import Frame, convert_output
 from gpu_mte.encoding.leaks import FEWEST_ROWS_REFUSED, MOST_OWN_SHARE, TrainingRows
 from gpu_mte.encoding.time_settings import Expanding

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from gpu_mte.arrays import is_dask
+from gpu_mte.arrays import is_dask, is_source
 from gpu_mte.backends import select_backend
 from gpu_mte.base import BaseEncoder
 from gpu_mte.batches import in_time
@@ -167,7 +167,7 @@ class TargetEncoder(BaseEncoder):
         arguments = {"y": y, "sample_weight": sample_weight, "groups": groups, "fold_ids": fold_ids, "time": time}
         fitted, frame = self._learn(X, arguments)
         fixed_priors(fitted.settings, fitted.targets)  # Refuses a prior that does not suit the classes.
-        self._start_from(fitted)
+        self._adopt(fitted, is_new=True)
         self._remember_rows(X, frame)
         return self
 
@@ -211,7 +211,7 @@ class TargetEncoder(BaseEncoder):
             from gpu_mte.distributed import cross_fit_partitions
 
             fitted, encoded = cross_fit_partitions(self._params(), X, arguments)
-        elif done := on_source(X, self._params(), arguments, SourceJob.fit_transform):
+        elif is_source(X) and (done := on_source(X, self._params(), arguments, SourceJob.fit_transform)):
             fitted, encoded = done
         else:
             with self._batch(X, arguments) as batch:
@@ -223,7 +223,7 @@ class TargetEncoder(BaseEncoder):
                 # Write the features into the kind of container that X is.
                 fitted = Fitted([state], batch.backend.name)
                 encoded = state.schema.build(batch.inputs.frame, block, fitted.names)
-        self._start_from(fitted)
+        self._adopt(fitted, is_new=True)
         return self._as_configured(encoded)
 
     def transform(self, X: TableLike, *, fold_ids: ColumnLike = None) -> Table:
@@ -269,7 +269,7 @@ class TargetEncoder(BaseEncoder):
         with lock_of(self):
             if not self._holds(name := _batch_name("rows", batch_id)):
                 fitted, frame = self._learn(X, arguments, is_batch=True)
-                self._go_on_from(fitted.with_batch_id(name))
+                self._adopt(fitted.with_batch_id(name))
                 self._remember_rows(X, frame)
         return self
 
@@ -292,7 +292,7 @@ class TargetEncoder(BaseEncoder):
             name = _batch_name("rows", batch_id)
             fitted, block = in_time.encode_and_add(getattr(self, "_learned", None), batch, name)
             encoded = fitted.schema.build(batch.inputs.frame, block, fitted.names)
-            self._go_on_from(fitted)
+            self._adopt(fitted)
         return self._as_configured(encoded)
 
     def add_labels(
@@ -313,7 +313,7 @@ class TargetEncoder(BaseEncoder):
             with self._timed_batch(X, y, sample_weight, "add_labels") as batch:
                 if batch is not None and not fitted.holds(name):
                     labels = in_time.labels_only(fitted.state, batch)
-                    self._go_on_from(fitted.extended(labels, batch.backend).with_batch_id(name))
+                    self._adopt(fitted.extended(labels, batch.backend).with_batch_id(name))
         return self
 
     def merge(self, other: TargetEncoder) -> Self:
@@ -407,13 +407,8 @@ class TargetEncoder(BaseEncoder):
         names = output_names(fitted.schema, fitted.settings, fitted.targets, labels)
         return with_kept_columns(names, fitted.schema, labels)
 
-    def _start_from(self, fitted: Fitted) -> None:
-        warn_of_training_rows(fitted.state)
-        fitted.categories = self.categories
-        self._learned, self._training_rows = fitted, None
-
-    def _go_on_from(self, fitted: Fitted) -> None:
-        if not self.__sklearn_is_fitted__():
+    def _adopt(self, fitted: Fitted, is_new: bool = False) -> None:
+        if is_new or not self.__sklearn_is_fitted__():
             warn_of_training_rows(fitted.state)
         fitted.categories = self.categories
         self._learned, self._training_rows = fitted, None
@@ -436,7 +431,7 @@ class TargetEncoder(BaseEncoder):
 
             return fit_partitions(params, X, arguments, plan, earlier, by_fold), None
         fit = partial(SourceJob.fit, earlier=earlier, rule=FoldRule() if by_fold else None, needs_labels=not is_batch)
-        if fitted := on_source(X, params, arguments, fit, plan):
+        if is_source(X) and (fitted := on_source(X, params, arguments, fit, plan)):
             return fitted, None
         with self._batch(X, arguments, plan, is_batch) as batch:
             if batch is None:

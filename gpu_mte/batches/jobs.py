@@ -13,7 +13,7 @@ import pyarrow as pa
 from gpu_mte.arrays import Array
 from gpu_mte.backends import Backend, Result, select_backend
 from gpu_mte.batches import in_time
-from gpu_mte.batches.sources import Source, checksum, is_plan, is_source
+from gpu_mte.batches.sources import Source, checksum, is_plan
 from gpu_mte.data.frames import read_frame
 from gpu_mte.encoding import training
 from gpu_mte.encoding.batch import Batch, Inputs, Plan, TargetNames, calibrate, is_name, read_inputs, settle_names
@@ -39,9 +39,9 @@ def on_source(
     run: "Callable[[SourceJob], Result]",
     plan: Plan | None = None,
 ) -> Result | None:
-    """None if X is to be read into memory: it is no source, or a Polars plan with a job that needs all rows."""
+    """None if the source is to be read into memory: it is a Polars plan, and the job needs all rows."""
     try:
-        return run(SourceJob(X, params, arguments, plan)) if is_source(X) else None
+        return run(SourceJob(X, params, arguments, plan))
     except NeedsAllRowsError:
         if is_plan(X):
             return None

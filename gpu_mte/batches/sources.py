@@ -16,10 +16,6 @@ _CHUNK_VALUES = 2**24
 """A wide table has fewer rows in a chunk."""
 
 
-def is_source(data: object) -> bool:
-    return isinstance(data, pa.RecordBatchReader) or _is_dataset(data) or _is_relation(data) or is_plan(data)
-
-
 def is_plan(data: object) -> bool:
     return is_instance(data, "polars", "LazyFrame")
 
