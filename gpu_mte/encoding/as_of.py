@@ -6,7 +6,7 @@ away. Codes and times may be arrays, or the terms of `runtimes/trace.py`.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -158,10 +158,12 @@ class KeySteps:
 
 
 class RowTimes(NamedTuple):
-    cutoff_ticks: Array
-    cutoff: Array
+    """As arrays, as terms, or in SQL."""
+
+    cutoff_ticks: Any
+    cutoff: Any
     """A float: ticks since the timeline's origin."""
-    time: Array
+    time: Any
     """Likewise."""
 
 

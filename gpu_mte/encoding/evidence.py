@@ -110,7 +110,7 @@ class Evidence:
 class Activity(NamedTuple):
     """What each row may know about how often its key occurs, targets aside. What no statistic reads may be None."""
 
-    count: Array = None
+    count: Array = None  # type: ignore[assignment]
     """The number of the key's rows."""
     total: Array = None
     """That of all rows."""

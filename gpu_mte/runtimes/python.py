@@ -162,9 +162,9 @@ def compile_terms(inputs: Sequence[Term], outputs: Sequence[Term], names: Sequen
     return scope["encode"]  # type: ignore[return-value]
 
 
-def _items(values: Array) -> memoryview:
+def _items(values: Array) -> Any:
     """Its items are read several times faster than an array's."""
-    return memoryview(np.require(values, requirements="A"))
+    return np.require(values, requirements="A").data
 
 
 class RowCoder:

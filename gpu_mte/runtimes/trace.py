@@ -99,7 +99,7 @@ class Term(NDArrayOperatorsMixin):
         raised = self if low is None else self.trace.apply("maximum", self, low)
         return raised if high is None else self.trace.apply("minimum", raised, high)
 
-    def take_from(self, table: Array, axis: int = 0) -> "Term":
+    def take_from(self, table: Array, axis: int = 0) -> Any:
         """`table.take(self, axis)`."""
         lines = np.moveaxis(table, axis, 0).reshape(table.shape[axis], -1)
         return self.trace.term("take", [self], lines, id(table), table)
@@ -152,7 +152,7 @@ class Trace:
     def apply(self, operation: str, *operands: Any) -> Term:
         args = [operand if isinstance(operand, Term) else self._constant(operand) for operand in operands]
         if operation == "isinf":
-            return self.apply("equal", np.maximum(args[0], -args[0]), math.inf)
+            return self.apply("equal", self.apply("maximum", args[0], -args[0]), math.inf)
         if operation == "arcsinh":  # Not every runtime has it.
             size = self.apply("maximum", args[0], -args[0])
             return self.apply("multiply", np.where(args[0] < 0, -1.0, 1.0), np.log(size + np.sqrt(size * size + 1)))
@@ -169,7 +169,7 @@ class Trace:
             return Term(self, "take", first.args, getattr(np, operation)(*tables))
         return self.term(operation, args, None)
 
-    def worked_out_ahead(self, key: Key, term: Term) -> Term:
+    def worked_out_ahead(self, key: Key, term: Any) -> Any:
         """A combination that was seen decides the codes of its parts, and so all of a term that has no time in it."""
         if not key.parts or self.state.history is not None or not self._tabled.issuperset([key, *key.ancestors]):
             return term
@@ -194,13 +194,13 @@ class _TracedFormula(Formula):
         super().__init__(trace.layout, trace.state.settings)
         self._trace, self._written = trace, dict[tuple[Key, Statistic, int], Term]()
 
-    def part(self, key: Key, stat: Statistic, track: int) -> Term:
+    def part(self, key: Key, stat: Statistic, track: int) -> Any:
         return self._written[key, stat, track]
 
-    def put(self, key: Key, stat: Statistic, track: int, values: Term) -> None:
+    def put(self, key: Key, stat: Statistic, track: int, values: Any) -> None:
         self._written[key, stat, track] = values
 
-    def _evaluate(self, key: Key, stat: TargetStatistic, track: int, evidence: Evidence) -> tuple[Term, bool]:
+    def _evaluate(self, key: Key, stat: TargetStatistic, track: int, evidence: Evidence) -> tuple[Any, bool]:
         return self._trace.worked_out_ahead(key, super()._evaluate(key, stat, track, evidence)[0]), False
 
 
@@ -219,7 +219,7 @@ def in_order(outputs: Iterable[Term], is_leaf: Callable[[Term], bool] = lambda t
     return list(ordered)
 
 
-def total(terms: Sequence[Term]) -> Term:
+def total(terms: Sequence[Any]) -> Any:
     """Their sum, added in pairs so that the graph stays shallow."""
     half = len(terms) // 2
     return terms[0].trace.apply("add", total(terms[:half]), total(terms[half:])) if half else terms[0]

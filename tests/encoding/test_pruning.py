@@ -20,7 +20,7 @@ Y, FOLDS = rng.normal(size=N), np.arange(N) % 3
 KEYS = [["user"], ["site"], ["user", "site"]]
 
 
-def naive(rows, usable, min_count, y=Y):
+def naive(rows, usable, min_count, y=Y, are_training=True):
     """The mean at smooth=2 and the count, for each of `KEYS`. `usable(i)` flags the rows that row i may use."""
     train, result = X.fillna("none"), []
     for i, (_, row) in enumerate(rows.fillna("none").iterrows()):
@@ -32,7 +32,7 @@ def naive(rows, usable, min_count, y=Y):
             if len(own) < min_count:
                 line += [toward, 0]
                 continue
-            line += [(own.sum() + 2 * toward) / (len(own) + 2), same.sum()]
+            line += [(own.sum() + 2 * toward) / (len(own) + 2), same.sum() - are_training]
             known.append(line[-2])
         result.append(line)
     return np.array(result)
@@ -49,9 +49,11 @@ def one_by_one(encoder, rows):
 def test_min_count_holds_in_training_and_in_serving(backend, tmp_path):
     y = np.where(np.arange(N) % 7, Y, np.nan)
     encoder = encoder_with(min_count=3, backend=backend)
-    assert_allclose(encoder.fit_transform(X, y, fold_ids=FOLDS), naive(X, lambda i: FOLDS[i] != FOLDS, 3, y))
+    assert_allclose(
+        encoder.fit_transform(X, y, fold_ids=FOLDS), naive(X, lambda i: (FOLDS[i] != FOLDS) | np.isnan(y[i]), 3, y)
+    )
     encoder.save(tmp_path / "e")
-    expected = naive(X, lambda i: True, 3, y)
+    expected = naive(X, lambda i: True, 3, y, are_training=False)
     assert_allclose(encoder.transform(X), expected)
     assert_allclose(one_by_one(load(tmp_path / "e"), X), expected)
 

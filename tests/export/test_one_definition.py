@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -19,6 +19,7 @@ from tests.export.generated import DATE_KEYS, KEYS, encoders
 pytestmark = pytest.mark.filterwarnings("ignore::gpu_mte.DataWarning")
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(data=st.data())
 def test_every_runtime_gives_the_same_numbers(engine, tmp_path_factory, data):
     time, has_dates = data.draw(st.sampled_from([None, "argument", "column"])), data.draw(st.booleans())

@@ -143,7 +143,7 @@ def wrong_kind(column: object, kind: str, x: Sql, sql: Dialect) -> Sql:
     return sql.fail(f"Column {column} must hold the kind of value that it was fitted on ({kind}), but holds ", x)
 
 
-def _exact_numbers(key: ColumnKey, type: ValueType, values: Array, sql: Dialect) -> pa.Array:
+def _exact_numbers(key: ColumnKey, type: ValueType, values: Any, sql: Dialect) -> pa.Array:
     whole, are_exact = convert(values, type, INTEGER)
     if are_exact.all():
         return pa.array(whole.astype("int64"))
