@@ -28,7 +28,7 @@ def compile_common_jobs() -> str:
             job()
     from gpu_mte.backends.numba import jit, sums
 
-    folder = sums.add_rows.stats.cache_path  # type: ignore[attr-defined]
+    folder = sums._add_rows.stats.cache_path  # type: ignore[attr-defined]
     if folder is None or jit.unsaved:
         cause = jit.unsaved[0] if jit.unsaved else "neither the install nor the home folder is writable"
         raise OSError(f"The compiled loops could not be saved: {cause}. Set NUMBA_CACHE_DIR to a folder with room.")
@@ -51,7 +51,7 @@ def _jobs() -> Iterator[Callable[[], Any]]:
     yield partial(_encode, pa.table({"some": some, "many": many}), few % 2, crosses=[("some", "many")])
 
     table = pa.table({"few": few, "many": many})
-    longer = pa.concat_tables(4 * [table])  # Past `FEW_ROWS`, other loops count rows and learn pairs.
+    longer = pa.concat_tables(4 * [table])  # Long enough for the loops that threads share.
     yield partial(_encode, longer, rng.integers(2, size=len(longer)), crosses=[("few", "many")])
     for y, w, dtype in product((few % 2, few % 3, few, amounts), (None, weights), ("float64", "float32")):
         yield partial(_encode, table, y, w, dtype=dtype)

@@ -69,13 +69,13 @@ class Backend:
 
     # Inner steps of the kernels above, on the host. Numba replaces these and keeps NumPy's way of sharing the work
     # among threads, so that the two add the same numbers in the same order.
-    fill_sums = sums.fill_sums
+    add_rows = sums.add_rows
+    add_squares = sums.add_squares
     sum_other_folds_part = sums.sum_other_folds_part
     sum_others_and_tally_part = sums.sum_others_and_tally_part
     pool_other_folds_part = sums.pool_other_folds_part
     size_profile_part = sums.size_profile_part
     classify_cells = sums.classify_cells
-    tally_kinds = sums.tally_kinds
     most_cells_smoothed_ahead = smoothing.most_cells_smoothed_ahead
     smooth_rows = smoothing.smooth_rows
     gather_rows = smoothing.gather_rows

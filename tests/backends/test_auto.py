@@ -64,7 +64,7 @@ def test_a_loop_ends_on_compiled_code(monkeypatch):
     [
         None,
         (smoothing, "_gather"),
-        *((sums, name) for name in ("_widen", "_count_and_tally", "_size_profile", "_sum_other_folds")),
+        *((sums, name) for name in ("_count_pairs", "_count_and_tally", "_size_profile", "_sum_other_folds")),
     ],
 )
 def test_a_switch_within_a_job_changes_no_bit(monkeypatch, missing_loop, is_binary):

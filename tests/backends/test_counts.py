@@ -41,10 +41,10 @@ def test_pairs_get_one_code_each(engine, n_rows, left_size, right_size):
     assert len(pairs) == len(np.unique(left * right_size + right))
 
 
-@pytest.mark.parametrize("size", [4, 100_000])
+@pytest.mark.parametrize("size", [4, 200_000])
 @pytest.mark.parametrize("n_rows", [40, 200_000, 600_000])
 def test_counts_of_a_binary_target(engine, n_rows, size):
-    """The sizes reach each loop, and counts far past what a byte holds."""
+    """The sizes reach a table for each thread, and one that threads share."""
     rng = np.random.default_rng(0)
     codes = (size * rng.random(n_rows) ** 4).astype("int32")
     folds, labels = (rng.integers(stop, size=n_rows, dtype="uint8") for stop in (3, 2))

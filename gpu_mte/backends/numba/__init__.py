@@ -1,7 +1,7 @@
 """The tuned CPU backend: fused loops without the GIL, on threads.
 
-`auto` starts a kernel again in NumPy if it meets a loop that is not compiled. So each of these either overwrites its
-whole result or is a single loop.
+`auto` starts a kernel again in NumPy if it meets a loop that is not compiled. So a kernel that changes its input
+does so in a single loop.
 """
 
 from gpu_mte.backends.kernels import Backend
@@ -19,14 +19,13 @@ class NumbaBackend(Backend):
 
     assign_folds = folds.assign_folds
 
-    fill_sums = sums.fill_sums
-    group_squares = sums.group_squares
+    add_rows = sums.add_rows
+    add_squares = sums.add_squares
     sum_other_folds_part = sums.sum_other_folds_part
     sum_others_and_tally_part = sums.sum_others_and_tally_part
     pool_other_folds_part = sums.pool_other_folds_part
     size_profile_part = sums.size_profile_part
     classify_cells = sums.classify_cells
-    tally_kinds = sums.tally_kinds
 
     likeliest_strength = smoothing.likeliest_strength
     means_toward_parents = smoothing.means_toward_parents

@@ -18,8 +18,6 @@ AHEAD = 24
 """How many rows ahead a loop asks for the table entry that it will need."""
 CACHED = 2**19
 """Bytes of a table that stays in a core's own cache, where prefetching only costs."""
-FEW_ROWS = 2**19
-"""Up to this many rows, one thread's plain pass over a key beats the loops that share it among threads."""
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -103,12 +101,19 @@ def frozen(array: Array | None) -> Array:
     return view
 
 
+instruction: Callable[[Callable[..., Any]], Callable[..., Any]] = intrinsic
+"""Makes a function for loops to call, from one that gives its signature and its LLVM code."""
+
+
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
     return builder.gep(data, [context.cast(builder, arguments[1], signature.args[1], numba.intp)])
 
 
-def _prefetch(typing_context: Any, array: Any, position: Any) -> Any:
+@instruction
+def prefetch(typing_context: Any, array: Any, position: Any) -> Any:
+    """Start loading the element at a flat position. Any position is safe."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
         function_type = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
@@ -120,7 +125,10 @@ def _prefetch(typing_context: Any, array: Any, position: Any) -> Any:
     return numba.void(array, position), generate
 
 
-def _load_word(typing_context: Any, array: Any, position: Any) -> Any:
+@instruction
+def load_word(typing_context: Any, array: Any, position: Any) -> Any:
+    """Eight bytes from a flat position, aligned or not. The caller checks the bounds."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, signature, arguments)
         return builder.load(builder.bitcast(address, ir.IntType(64).as_pointer()), align=1)
@@ -128,7 +136,10 @@ def _load_word(typing_context: Any, array: Any, position: Any) -> Any:
     return numba.uint64(array, position), generate
 
 
-def _store_word(typing_context: Any, array: Any, position: Any, word: Any) -> Any:
+@instruction
+def store_word(typing_context: Any, array: Any, position: Any, word: Any) -> Any:
+    """Write eight bytes at a flat position, aligned or not. The caller checks the bounds."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _address(context, builder, signature, arguments)
         builder.store(arguments[2], builder.bitcast(address, ir.IntType(64).as_pointer()), align=1)
@@ -137,7 +148,10 @@ def _store_word(typing_context: Any, array: Any, position: Any, word: Any) -> An
     return numba.void(array, position, numba.uint64), generate
 
 
-def _fold_multiply(typing_context: Any, a: Any, b: Any) -> Any:
+@instruction
+def fold_multiply(typing_context: Any, a: Any, b: Any) -> Any:
+    """The two halves of a 128-bit product, combined by exclusive or."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         wide, word = ir.IntType(128), ir.IntType(64)
         product = builder.mul(*(builder.zext(argument, wide) for argument in arguments))
@@ -146,20 +160,7 @@ def _fold_multiply(typing_context: Any, a: Any, b: Any) -> Any:
     return numba.uint64(numba.uint64, numba.uint64), generate
 
 
-def _count_bits(typing_context: Any, word: Any) -> Any:
+@instruction
+def count_bits(typing_context: Any, word: Any) -> Any:
+    """How many bits of a uint64 are set."""
     return numba.uint64(numba.uint64), lambda context, builder, signature, arguments: builder.ctpop(*arguments)
-
-
-count_bits: Callable[[Any], Any] = intrinsic(_count_bits)
-
-fold_multiply: Callable[[Any, Any], Any] = intrinsic(_fold_multiply)
-"""The two halves of a 128-bit product, combined by exclusive or."""
-
-prefetch: Callable[[Array, Any], None] = intrinsic(_prefetch)
-"""Start loading the element at a flat position. Any position is safe."""
-
-load_word: Callable[[Array, Any], Any] = intrinsic(_load_word)
-"""Eight bytes from a flat position, aligned or not. The caller checks the bounds."""
-
-store_word: Callable[[Array, Any, Any], None] = intrinsic(_store_word)
-"""Write eight bytes at a flat position, aligned or not. The caller checks the bounds."""

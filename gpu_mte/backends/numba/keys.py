@@ -9,12 +9,14 @@ import numpy as np
 
 from gpu_mte.arrays import Array, Values, to_host
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.numba.jit import AHEAD, FEW_ROWS, count_bits, fold_multiply, frozen, inline, kernel, prefetch
+from gpu_mte.backends.numba.jit import AHEAD, count_bits, fold_multiply, frozen, inline, kernel, prefetch
 from gpu_mte.backends.numpy.keys import fits_table, is_dense, pair_words
 from gpu_mte.backends.threads import Threads, split
 from gpu_mte.backends.types import FIRST, UNKNOWN
 
 _SAMPLE = 2**14
+_FEW_ROWS = 2**19
+"""Up to this many rows, one thread's plain pass over a key beats the loops that share it among threads."""
 _ROWS_PER_PARTITION = 2**15
 
 
@@ -64,7 +66,7 @@ def factorize_pairs(
     if span >= 2**31:
         return factorize_integers(pair_words(left, right, right_size), threads)
     words = np.empty(len(left), dtype=np.int32)
-    if len(left) <= FEW_ROWS and 2**16 < span <= 256 * len(left):
+    if len(left) <= _FEW_ROWS and 2**16 < span <= 256 * len(left):
         # Even a sparse table of bits, 32 to a word, is quicker to fill and read than a hash table.
         ranks, distinct = np.full(span // 32 + 1, 0, np.uint64), np.empty(len(left), dtype=np.int64)
         _pair(left, right, right_size, words, None)

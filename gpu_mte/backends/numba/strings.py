@@ -5,7 +5,6 @@ one is hashed, and every row is then compared byte by byte with the string that 
 the job start over with a new seed.
 """
 
-from collections.abc import Callable
 from itertools import count
 from typing import Any
 
@@ -14,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from gpu_mte.arrays import Array, Values, to_host
 from gpu_mte.backends.kernels import Backend
@@ -319,14 +317,18 @@ def _enlarged(data: Array, size: int) -> Array:
     return larger
 
 
-def _read_address(typing_context: Any, place: Any) -> Any:
+@jit.instruction
+def _address_at(typing_context: Any, place: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(builder.inttoptr(arguments[0], cgutils.intp_t.as_pointer()), align=1)
 
     return numba.intp(numba.intp), generate
 
 
-def _find_text(typing_context: Any, address: Any) -> Any:
+@jit.instruction
+def _text_of(typing_context: Any, address: Any) -> Any:
+    """The address and length of an object's UTF-8. The address is 0 if it has none."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         python = context.get_python_api(builder)
         is_text, text, length = python.string_as_string_and_size(builder.inttoptr(arguments[0], python.pyobj))
@@ -337,19 +339,14 @@ def _find_text(typing_context: Any, address: Any) -> Any:
     return numba.types.UniTuple(numba.intp, 2)(numba.intp), generate
 
 
-def _copy_bytes(typing_context: Any, target: Any, source: Any, length: Any) -> Any:
+@jit.instruction
+def _memcpy(typing_context: Any, target: Any, source: Any, length: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointers = (builder.inttoptr(address, ir.IntType(8).as_pointer()) for address in arguments[:2])
         cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
         return context.get_dummy_value()
 
     return numba.void(numba.intp, numba.intp, numba.intp), generate
-
-
-_address_at: Callable[[int], int] = intrinsic(_read_address)
-_text_of: Callable[[int], tuple[int, int]] = intrinsic(_find_text)
-"""The address and length of an object's UTF-8. The address is 0 if it has none."""
-_memcpy: Callable[[int, int, int], None] = intrinsic(_copy_bytes)
 
 
 @jit.kernel_with_lock

@@ -1,6 +1,5 @@
 """Loops over tables of sums, which are passed flat. An argument that is None compiles away."""
 
-import threading
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -12,7 +11,6 @@ from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numba.jit import (
     AHEAD,
     CACHED,
-    FEW_ROWS,
     frozen,
     helper,
     inline,
@@ -22,62 +20,44 @@ from gpu_mte.backends.numba.jit import (
     store_word,
 )
 from gpu_mte.backends.numpy import sums as reference
-from gpu_mte.backends.numpy.sums import FEW, add_in_parts, as_pairs, counts_rows, holds_counts
-from gpu_mte.backends.threads import Threads, blocks, split
+from gpu_mte.backends.numpy.sums import FEW, as_pairs, holds_counts
+from gpu_mte.backends.threads import split
 from gpu_mte.backends.types import SIZE_BIN_SHIFT, SIZE_BIN_ZERO, SIZE_BINS, Decay, Response
 
 _LISTED = 2048
 """Rows whose cells are listed at a time."""
 _TILE = 64
 """Codes that are worked on together, so that several share an instruction."""
-_MOST_COPIES = 4
-"""Of a large table of bytes, which then take no more memory than the table that they fill."""
 
 
 # Adding rows.
 
 
-def fill_sums(
-    backend: Backend, shape: tuple[int, ...], dtype: str, codes: Array | None, folds: Array | None, response: Response
-) -> Array:
-    if not counts_rows(response):
-        return add_in_parts(
-            partial(_share_rows, backend.threads), shape, dtype, codes, folds, response, backend.threads
-        )
-    table = np.empty(shape, dtype)
-    if holds_counts(table) and len(response.values) <= FEW_ROWS:
-        table.fill(0)
-        _count_pairs(as_pairs(table).reshape(-1), shape[1], frozen(codes), frozen(folds), frozen(response.values))
-    else:
-        _count_rows(table, codes, folds, response, backend.threads)
-    return table
-
-
-def group_squares(
-    backend: Backend, codes: Array | None, folds: Array | None, response: Response, centres: Array
-) -> Array:
-    flat = frozen(centres).reshape(-1)
-
-    def add(squares: Array, codes: Array | None, folds: Array | None, response: Response) -> None:
-        numbers, _, weights = unpack(response)
-        _add_squares(squares.reshape(-1), flat, centres.shape[1], frozen(codes), frozen(folds), numbers, weights)
-
-    return add_in_parts(add, centres.shape, "float64", codes, folds, response, backend.threads)
-
-
-def _share_rows(threads: Threads, table: Array, codes: Array | None, folds: Array | None, response: Response) -> None:
+def add_rows(backend: Backend, table: Array, codes: Array | None, folds: Array | None, response: Response) -> None:
     """Threads share a large table by ranges of codes."""
     size, n_folds, n_channels = table.shape
-    arguments = table.reshape(-1), n_folds, n_channels, frozen(codes), frozen(folds), *unpack(response)
+    codes, folds, n_rows = frozen(codes), frozen(folds), len(response.values)
+    arguments = table.reshape(-1), n_folds, n_channels, codes, folds, *unpack(response)
     is_shared = codes is not None and table.nbytes > 8 * CACHED
 
     def add(rows: tuple[int, int], owned: tuple[int, int]) -> None:
-        add_rows(*arguments, *rows, *owned, np.zeros((2, _LISTED + AHEAD), dtype=np.uint64))
+        if holds_counts(table) and owned == (0, size):
+            _count_pairs(as_pairs(table).reshape(-1), n_folds, codes, folds, frozen(response.values), *rows)
+        else:
+            _add_rows(*arguments, *rows, *owned, np.zeros((2, _LISTED + AHEAD), dtype=np.uint64))
 
     # Each thread reads every row, so only those that are idle are asked, and asked again now and then.
-    for rows in split(len(response.values), len(response.values) // 2**19 if is_shared else 1):
-        n_owners = threads.n_free if is_shared and rows[1] >= 2**17 else 1
-        threads.map(partial(add, rows), _balanced_ranges(codes, size, n_owners))
+    for rows in split(n_rows, n_rows // 2**19 if is_shared else 1):
+        n_owners = backend.threads.n_free if is_shared and rows[1] >= 2**17 else 1
+        backend.threads.map(partial(add, rows), _balanced_ranges(codes, size, n_owners))
+
+
+def add_squares(
+    backend: Backend, centres: Array, squares: Array, codes: Array | None, folds: Array | None, response: Response
+) -> None:
+    numbers, _, weights = unpack(response)
+    flat = squares.reshape(-1), frozen(centres).reshape(-1)
+    _add_squares(*flat, centres.shape[1], frozen(codes), frozen(folds), numbers, weights)
 
 
 def _balanced_ranges(codes: Array, size: int, n_ranges: int) -> list[tuple[int, int]]:
@@ -113,7 +93,7 @@ def _cell(codes: Array, folds: Array, n_folds: int, row: Any) -> Any:
 
 
 @kernel
-def add_rows(
+def _add_rows(
     sums: Array, n_folds: int, n_channels: int, codes: Array, folds: Array, numbers: Array, classes: Array,
     weights: Array, start: int, stop: int, low: int, high: int, listed: Array,
 ) -> None:  # fmt: skip
@@ -151,86 +131,13 @@ def _add_squares(
 
 
 @kernel
-def _count_pairs(pairs: Array, n_folds: int, codes: Array, folds: Array, labels: Array) -> None:
+def _count_pairs(pairs: Array, n_folds: int, codes: Array, folds: Array, labels: Array, start: int, stop: int) -> None:
     """Each cell's two int32 counts are passed as one int64, so that one addition serves both."""
-    last_ahead = np.uint64(max(len(labels) - 2 * AHEAD, 0) if len(pairs) * 8 > CACHED else 0)
-    for row in range(np.uint64(len(labels))):
+    last_ahead = np.uint64(max(stop - 2 * AHEAD, 0) if len(pairs) * 8 > CACHED else 0)
+    for row in range(np.uint64(start), np.uint64(stop)):
         if row < last_ahead:
             prefetch(pairs, _cell(codes, folds, n_folds, row + np.uint64(2 * AHEAD)))
         pairs[_cell(codes, folds, n_folds, row)] += 1 + (np.int64(labels[row]) << 32)
-
-
-def _count_rows(table: Array, codes: Array | None, folds: Array | None, response: Response, threads: Threads) -> None:
-    """Fill a (size, n_folds, 1 + width) table. Each thread counts in bytes of its own, and lists those that wrap.
-
-    A large table is written at random, so its speed is that of the cache that it fits in. Bytes keep it small.
-    """
-    size, n_folds, n_channels = table.shape
-    n_labels = response.n_classes or 2
-    n_counters = size * n_folds * n_labels
-    n_copies = min(threads.n_threads, 1 + len(response.values) // max(n_counters // 4, 2**16))
-    n_copies = min(n_copies, _MOST_COPIES if n_counters > CACHED else 256)
-    # Rows are a cache line longer than they need be, so that no two threads write to one line.
-    counters, copy_of = np.zeros((n_copies, n_counters + 64), dtype=np.uint8), {}
-    unused = iter(range(n_copies))
-    labels, codes, folds = frozen(response.values), frozen(codes), frozen(folds)
-    wrapped = []
-
-    def count(rows: slice) -> None:
-        if (thread := threading.get_ident()) not in copy_of:
-            copy_of[thread] = next(unused)
-        found = np.empty(len(labels[rows]), dtype=np.int64)  # Pages that are never written cost nothing.
-        ids = (None if ids is None else ids[rows] for ids in (codes, folds))
-        wrapped.append(found[: _count(counters[copy_of[thread]], n_folds, n_labels, *ids, labels[rows], found)].copy())
-
-    threads.map(count, blocks(len(labels), 2**18), most=n_copies)
-    cells = table.reshape(-1, n_channels)
-
-    def widen(start: int, stop: int) -> None:
-        for first in range(start, stop, step := max(1, 2**17 // n_labels)):
-            own = counters[: max(1, len(copy_of)), first * n_labels : min(first + step, stop) * n_labels]
-            _widen(own.sum(axis=0, dtype=np.uint16), n_labels, cells[first : min(first + step, stop)].reshape(-1))
-
-    threads.each_range(widen, len(cells), 2**19 // n_labels + 1)
-    cell, label = np.divmod(np.concatenate([np.empty(0, dtype=np.int64), *wrapped]), n_labels)
-    entries, full_byte = table.reshape(-1), table.dtype.type(256)
-    np.add.at(entries, cell * n_channels, full_byte)
-    np.add.at(entries, cell * n_channels + 1 + label if response.n_classes else cell[label == 1] * 2 + 1, full_byte)
-
-
-@kernel
-def _count(
-    counters: Array, n_folds: int, n_labels: int, codes: Array, folds: Array, labels: Array, wrapped: Array
-) -> int:
-    n_wrapped, code_step = 0, n_folds * n_labels
-    last_ahead = np.uint64(len(labels) - 2 * AHEAD if len(counters) > CACHED and len(labels) > 2 * AHEAD else 0)
-    for row in range(np.uint64(len(labels))):
-        if codes is not None:  # noqa: SIM102 (Numba drops only a test that stands alone.)
-            if row < last_ahead:
-                ahead = row + np.uint64(2 * AHEAD)
-                prefetch(counters, codes[ahead] * code_step + (0 if folds is None else folds[ahead]) * n_labels)
-        code, fold = 0 if codes is None else codes[row], 0 if folds is None else folds[row]
-        at = np.uint64(code * code_step + fold * n_labels + labels[row])
-        counters[at] += 1
-        if not counters[at]:
-            wrapped[n_wrapped] = at
-            n_wrapped += 1
-    return n_wrapped
-
-
-@kernel
-def _widen(counts: Array, n_labels: int, table: Array) -> None:
-    """From a count for each label to each cell's total and then its ones, or each of its classes."""
-    if len(table) == len(counts):
-        for cell in range(len(table) // 2):
-            table[2 * cell], table[2 * cell + 1] = counts[2 * cell] + counts[2 * cell + 1], counts[2 * cell + 1]
-        return
-    for cell in range(len(counts) // n_labels):
-        total, source, target = 0, np.uint64(cell * n_labels), np.uint64(cell * (n_labels + 1))
-        for label in range(np.uint64(n_labels)):
-            table[target + np.uint64(1) + label] = counts[source + label]
-            total += counts[source + label]
-        table[target] = total
 
 
 def running_sums(
@@ -284,12 +191,8 @@ def sum_other_folds_part(backend: Backend, sums: Array, totals: Array) -> None:
     size, n_folds, n_channels = sums.shape
     if size == 1 or not sums.flags.c_contiguous:  # Not worth compiling for.
         reference.sum_other_folds_part(backend, sums, totals)
-    elif holds_counts(sums):
-        _count_other_folds(as_pairs(sums).reshape(-1), n_folds, totals)
     elif sums.dtype == np.int32:
-        _count_other_folds_by_class(sums.reshape(-1), n_folds, n_channels, totals.reshape(-1))
-    elif n_channels > 8:
-        _sum_other_wide_folds(sums, totals, np.zeros((n_folds + 1, n_channels)), np.empty(n_channels))
+        _count_other_folds(sums.reshape(-1), n_folds, n_channels, totals.reshape(-1))
     else:
         scratch = np.empty((n_folds, _TILE)), np.zeros(_TILE)
         _sum_other_folds(sums.reshape(-1), n_folds, n_channels, totals.reshape(-1), *scratch)
@@ -324,43 +227,11 @@ def _sum_other_folds(sums: Array, n_folds: int, n_channels: int, totals: Array, 
 
 
 @kernel
-def _sum_other_wide_folds(sums: Array, totals: Array, before: Array, after: Array) -> None:
-    """For many classes, where the channels make the innermost loops long. `before[0]` holds zeros."""
-    size, n_folds, n_channels = sums.shape
-    for code in range(size):
-        for fold in range(n_folds):
-            for channel in range(n_channels):
-                before[fold + 1, channel] = before[fold, channel] + sums[code, fold, channel]
-        for channel in range(n_channels):
-            totals[code, channel] = before[n_folds, channel]
-            after[channel] = 0
-        for fold in range(n_folds - 1, -1, -1):
-            cell, earlier = sums[code, np.uint64(fold)], before[np.uint64(fold)]
-            for channel in range(n_channels):
-                own = cell[channel]
-                cell[channel] = earlier[channel] + after[channel]
-                after[channel] += own
+def _count_other_folds(table: Array, n_folds: int, n_channels: int, totals: Array) -> None:
+    """For a flat int32 table, two channels to a word. With an odd number, the first goes alone.
 
-
-@kernel
-def _count_other_folds(pairs: Array, n_folds: int, totals: Array) -> None:
-    """`sum_other_folds` for int32 pairs, passed as int64. Whole numbers subtract exactly, so nothing leaks."""
-    at, step = np.uint64(0), np.uint64(n_folds)
-    for code in range(len(totals)):
-        total = 0
-        for fold in range(step):
-            total += pairs[at + fold]
-            if total < 0:  # Never so, but it stops the compiler from vectorising so short a loop.
-                return
-        for fold in range(step):
-            pairs[at + fold] = total - pairs[at + fold]
-        totals[code, 0], totals[code, 1] = total & 0xFFFFFFFF, total >> 32
-        at += step
-
-
-@kernel
-def _count_other_folds_by_class(table: Array, n_folds: int, n_channels: int, totals: Array) -> None:
-    """`sum_other_folds` for a flat int32 table, two channels to a word. With an odd number, the first goes alone."""
+    Whole numbers subtract exactly, so here the total less a fold's own counts cannot leak them.
+    """
     stride, length = np.uint64(n_channels), np.uint64(n_folds * n_channels)
     for code in range(np.uint64(len(totals) // n_channels)):
         first, end = code * length, code * length + length
@@ -454,12 +325,6 @@ def classify_cells(backend: Backend, sums: Array, kinds: Array) -> Array:
     return large[: _classify_cells(frozen(as_pairs(sums)).reshape(-1), sums.shape[1], kinds, large)]
 
 
-def tally_kinds(backend: Backend, kinds: Array, n_kinds: int) -> Array:
-    tally = np.zeros(n_kinds, dtype=np.int64)
-    _tally(kinds, tally)
-    return tally
-
-
 @kernel
 def _size_profile(sums: Array, centre: Array, profile: Array) -> None:
     size, n_folds, n_channels = sums.shape
@@ -478,14 +343,14 @@ def _size_profile(sums: Array, centre: Array, profile: Array) -> None:
 
 @kernel
 def _count_and_tally(pairs: Array, n_folds: int, totals: Array, tally: Array, large: Array) -> int:
-    """`_count_other_folds`, which also tallies the kinds of the new cells, or lists their code if one is large."""
+    """Leaves each fold out of int32 pairs. Tallies the kinds of the new cells, or lists their code if one is large."""
     at, step, n_large = np.uint64(0), np.uint64(n_folds), 0
     for code in range(len(totals)):
         total, fewest = 0, 2**31
         for fold in range(step):
             total += pairs[at + fold]
             fewest = min(fewest, pairs[at + fold] & 0xFFFFFFFF)
-            if total < 0:  # As in `_count_other_folds`.
+            if total < 0:  # Never so, but it stops the compiler from vectorising so short a loop.
                 return 0
         is_large = (total & 0xFFFFFFFF) - fewest >= FEW
         large[n_large] = code
@@ -513,9 +378,3 @@ def _classify_cells(pairs: Array, n_folds: int, kinds: Array, large: Array) -> i
         if fold_start == n_small:
             fold_start = 0
     return n_large
-
-
-@kernel
-def _tally(kinds: Array, counts: Array) -> None:
-    for cell in range(len(kinds)):
-        counts[kinds[cell]] += 1

@@ -29,7 +29,7 @@ def assign_folds(
     if strata is None:
         return _folds_of_stratum(0, n_rows, n_folds, seed)
     folds = np.empty(n_rows, dtype=np.uint8)
-    if n_strata > 256:
+    if n_strata > 16:
         order, all_sizes = stable_order(strata, n_strata), np.bincount(strata, minlength=n_strata)
         own_start = (all_sizes.cumsum() - all_sizes).repeat(all_sizes)
         folds[order] = fold_of(np.arange(n_rows) - own_start, own_start, all_sizes.repeat(all_sizes), n_folds, seed)
@@ -38,9 +38,6 @@ def assign_folds(
     sizes = [int(np.count_nonzero(narrow == stratum)) for stratum in range(n_strata)]
     starts = accumulate(sizes, initial=0)
     by_stratum = [_folds_of_stratum(start, size, n_folds, seed) for start, size in zip(starts, sizes, strict=False)]
-    if n_strata > 16:
-        folds[narrow.argsort(kind="stable")] = np.concatenate(by_stratum)
-        return folds
     for rows in blocks(n_rows):
         for stratum, left in enumerate(by_stratum):
             own = np.flatnonzero(narrow[rows] == stratum)

@@ -6,6 +6,7 @@ only a few thousand *kinds* of them, so they are tallied by kind, and each kind 
 
 import math
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,15 +25,16 @@ FEW = 32
 _FEWEST_CODES_TALLIED = 4096
 _MOST_PARTS = 16
 
-AddRows = Callable[[Array, Array | None, Array | None, Response], None]
-"""Adds the rows with these codes, folds and response to a table, in order."""
-
 
 def group_sums(
     backend: "Backend", codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
 ) -> Array:
     """Shape (size, n_folds, 1 + width): each cell's weight, then its weighted sums. None for ids means zeros."""
-    return backend.fill_sums((size, n_folds, 1 + response.width), "float64", codes, folds, response)
+    is_narrow = _counts_rows(response) and not response.n_classes  # One addition then serves a cell's two counts.
+    shape, dtype = (size, n_folds, 1 + response.width), "int32" if is_narrow else "float64"
+    return _add_in_parts(backend.add_rows, shape, dtype, codes, folds, response, backend.threads).astype(
+        "float64", copy=False
+    )
 
 
 def compact_sums(backend: "Backend", codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
@@ -40,24 +42,16 @@ def compact_sums(backend: "Backend", codes: Array, size: int, folds: Array, n_fo
 
     Counts of rows fit in int32, which halves a table whose speed is that of memory.
     """
-    dtype = "int32" if counts_rows(response) else "float64"
-    return backend.fill_sums((size, n_folds, 1 + response.width), dtype, codes, folds, response)
+    shape, dtype = (size, n_folds, 1 + response.width), "int32" if _counts_rows(response) else "float64"
+    return _add_in_parts(backend.add_rows, shape, dtype, codes, folds, response, backend.threads)
 
 
 def group_squares(
     backend: "Backend", codes: Array | None, folds: Array | None, response: Response, centres: Array
 ) -> Array:
     """Each cell's weighted squared distance of numbers from its centre. Both are (size, n_folds)."""
-    flat, n_folds = np.ascontiguousarray(centres).reshape(-1), centres.shape[1]
-
-    def add(squares: Array, codes: Array | None, folds: Array | None, response: Response) -> None:
-        for rows in blocks(len(response.values), BLOCK):
-            values, weights, _ = response.take(rows)
-            cells = _cells(codes, folds, n_folds, rows, len(values))
-            terms = (values - flat.take(cells)) ** 2
-            np.add.at(squares.reshape(-1), cells, terms if weights is None else terms * weights)
-
-    return add_in_parts(add, centres.shape, "float64", codes, folds, response, backend.threads)
+    add = partial(backend.add_squares, np.ascontiguousarray(centres))
+    return _add_in_parts(add, centres.shape, "float64", codes, folds, response, backend.threads)
 
 
 def group_minima(
@@ -101,13 +95,9 @@ def size_profile(backend: "Backend", sums: Array, centre: Array) -> Array:
     Per bin: the number of cells, the total of n, and the totals of `(sum - n * centre)**2 / n`.
     `centre` is (n_folds, width).
     """
-
-    def profile(codes: slice) -> Array:
-        if not is_tallied(sums):
-            return backend.size_profile_part(sums[codes], centre)
-        return _tallied_profile(backend, sums[codes], *_tally_cells(backend, sums[codes]), centre)
-
-    return _total(backend.threads.map(profile, _profile_parts(sums)))
+    return _total(
+        backend.threads.map(lambda codes: backend.size_profile_part(sums[codes], centre), _profile_parts(sums))
+    )
 
 
 def sum_others_and_profile(backend: "Backend", sums: Array, centre: Array) -> tuple[Array, Array]:
@@ -126,17 +116,15 @@ def sum_others_and_profile(backend: "Backend", sums: Array, centre: Array) -> tu
 # Adding rows.
 
 
-def fill_sums(
-    backend: "Backend", shape: tuple[int, ...], dtype: str, codes: Array | None, folds: Array | None, response: Response
-) -> Array:
-    """`group_sums` in this type."""
-    return add_in_parts(_add_rows, shape, dtype, codes, folds, response, backend.threads)
-
-
-def add_in_parts(
-    add: AddRows, shape: tuple[int, ...], dtype: str, codes: Array | None, folds: Array | None, response: Response,
+def _add_in_parts(
+    add: Callable[[Array, Array | None, Array | None, Response], None],
+    shape: tuple[int, ...],
+    dtype: str,
+    codes: Array | None,
+    folds: Array | None,
+    response: Response,
     threads: Threads,
-) -> Array:  # fmt: skip
+) -> Array:
     """A table for each range of rows, added up in order. Float sums use the same ranges on any number of threads."""
     n_rows, most = len(response.values), _MOST_PARTS if dtype == "float64" else threads.n_free
 
@@ -148,7 +136,7 @@ def add_in_parts(
     return _total(threads.map(fill, split(n_rows, min(most, n_rows // max(4 * math.prod(shape), 2**16)))))
 
 
-def _add_rows(table: Array, codes: Array | None, folds: Array | None, response: Response) -> None:
+def add_rows(backend: "Backend", table: Array, codes: Array | None, folds: Array | None, response: Response) -> None:
     """Add the rows to a (size, n_folds, 1 + width) table, in order. `bincount` would need copies of both."""
     _, n_folds, n_channels = table.shape
     for rows in blocks(len(response.values), BLOCK):
@@ -167,6 +155,16 @@ def _add_rows(table: Array, codes: Array | None, folds: Array | None, response: 
         np.add.at(table.reshape(-1)[1:], cells, weights)
 
 
+def add_squares(
+    backend: "Backend", centres: Array, squares: Array, codes: Array | None, folds: Array | None, response: Response
+) -> None:
+    for rows in blocks(len(response.values), BLOCK):
+        values, weights, _ = response.take(rows)
+        cells = _cells(codes, folds, centres.shape[1], rows, len(values))
+        terms = (values - centres.reshape(-1).take(cells)) ** 2
+        np.add.at(squares.reshape(-1), cells, terms if weights is None else terms * weights)
+
+
 def _cells(codes: Array | None, folds: Array | None, n_folds: int, rows: slice, n_rows: int) -> Array:
     if codes is None:
         return np.zeros(n_rows, dtype=np.int64) if folds is None else folds[rows].astype(np.int64)
@@ -182,7 +180,7 @@ def cell_numbers(codes: Array, folds: Array | None, n_folds: int) -> Array:
     return cells
 
 
-def counts_rows(response: Response) -> bool:
+def _counts_rows(response: Response) -> bool:
     """Whether its sums are whole counts, which are the same in whatever order they are added."""
     return response.weights is None and response.values.dtype.kind != "f"
 
@@ -315,23 +313,18 @@ def is_tallied(sums: Array) -> bool:
 
 
 def sum_others_and_tally_part(backend: "Backend", sums: Array, totals: Array) -> tuple[Array, Array]:
-    """`sum_other_folds_part` and then `_tally_cells`, for a contiguous table."""
+    """`sum_other_folds_part` for a contiguous table of counts.
+
+    Returns how many of the new cells are of each kind, and the codes that are left out because they have a large one.
+    """
     sum_other_folds_part(backend, sums, totals)
-    return _tally_cells(backend, sums)
-
-
-def _tally_cells(backend: "Backend", sums: Array) -> tuple[Array, Array]:
-    """How many cells there are of each kind, and the codes that are left out because they have a large one."""
     size, n_folds, _ = sums.shape
     kinds, is_large = np.empty((size, n_folds), dtype=np.uint16), np.zeros(size, dtype=bool)
-    is_large[backend.classify_cells(np.ascontiguousarray(sums), kinds.reshape(-1)) // n_folds] = True
+    is_large[classify_cells(backend, sums, kinds.reshape(-1)) // n_folds] = True
     large = np.flatnonzero(is_large)
     kinds[large] = 0  # That of an empty cell.
-    return backend.tally_kinds(kinds.reshape(-1), n_folds * FEW**2), large
-
-
-def tally_kinds(backend: "Backend", kinds: Array, n_kinds: int) -> Array:
-    return _total([np.bincount(kinds[block], minlength=n_kinds) for block in blocks(len(kinds))])
+    tallies = [np.bincount(kinds[codes].ravel(), minlength=n_folds * FEW**2) for codes in blocks(size, BLOCK // 2)]
+    return _total(tallies), large
 
 
 def classify_cells(backend: "Backend", sums: Array, kinds: Array) -> Array:
