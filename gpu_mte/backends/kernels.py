@@ -47,9 +47,7 @@ class Backend:
     sum_others_and_profile = sums.sum_others_and_profile
 
     likeliest_strength = smoothing.likeliest_strength
-    smoothed_means = smoothing.smoothed_means
-    means_toward_parents = smoothing.means_toward_parents
-    smoothed_moments = smoothing.smoothed_moments
+    smooth = smoothing.smooth
 
     running_sums = time.running_sums
     running_minima = time.running_minima

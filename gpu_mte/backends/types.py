@@ -89,14 +89,19 @@ class Parent(NamedTuple):
 
 
 class Smoothing(NamedTuple):
-    """What `smoothed_moments` reads. The first five fields and `strength` are as in `smoothed_means`."""
+    """What `smooth` reads. Row i of fold f reads `sums[cells[i], f]`, `strength[f]`, and `prior[f]` or `prior[i]`."""
 
     sums: Array
+    """(size, n_folds, 1 + width). A fold axis of length 1 serves every fold."""
     cells: Array | None
+    """None means i."""
     folds: Array | None
+    """None means 0."""
     prior: Array
     prior_by_row: bool
     strength: Array = None
+    parents: Sequence[Parent] = ()
+    """If there are any, `parents_prior` takes the place of `prior`."""
     variance: Array = None
     """For `smooth="auto"`, in place of `strength`: a cell's strength is its own variance over this one."""
     variance_by_row: bool = False
@@ -111,6 +116,11 @@ class Smoothing(NamedTuple):
         by_fold = [self.strength, None if self.prior_by_row else self.prior]
         lengths = [len(values) for values in by_fold if values is not None]
         return 1 if self.folds is None else max([self.sums.shape[1], *lengths])
+
+    @property
+    def is_mean(self) -> bool:
+        """Whether it asks for means with a given strength, which have the quickest kernels."""
+        return self.variance is None and not self.is_std
 
     def take(self, rows: slice) -> "Smoothing":
         by_row = {"cells": True, "folds": True, "prior": self.prior_by_row, "variance": self.variance_by_row}
@@ -274,9 +284,14 @@ class Sweeps(Protocol):
         """(half-lives, stops, channels): the weight and sums of all labels, and the spread of amounts. Call first."""
 
     def encode_key(
-        self, codes: Array, size: int, first_used: int, centres: Sequence[tuple[Array, Array]],
-        means: Sequence[MeanSpace | None], activity: Sequence[Array | None],
-    ) -> SweptKey:  # fmt: skip
+        self,
+        codes: Array,
+        size: int,
+        first_used: int,
+        centres: Sequence[tuple[Array, Array]],
+        means: Sequence[MeanSpace | None],
+        activity: Sequence[Array | None],
+    ) -> SweptKey:
         """Fill in `means` for each target, and `activity`: the count, recent counts and idle time, as (columns, rows).
 
         Rows with codes below `first_used` get the prior. A target's `centres` are the arguments of `size_profile` and

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import FIRST, Backend, NumpyBackend, Parent, Response, parents_prior
+from gpu_mte.backends import FIRST, Backend, NumpyBackend, Parent, Response, Smoothing, parents_prior
 from gpu_mte.encoding.accumulators import SPREAD, Cells, Summary, leave_folds_out, summarise
 from gpu_mte.encoding.evidence import choose_strength
 from gpu_mte.encoding.keys.base import Key
@@ -168,7 +168,7 @@ class _Regression:
             table, type = self._other_folds(cells, response), "multiclass" if response.n_classes else "continuous"
             strength = choose_strength("bayes", [(table, overall)], (_N_FOLDS, response.width), type, self._host)
             prior = overall.mean[0] if toward is None else toward[part].T
-            self._host.smoothed_means(table.sums, cells, self._folds, prior, toward is not None, strength, out[part])
+            self._host.smooth(Smoothing(table.sums, cells, self._folds, prior, toward is not None, strength), out[part])
             is_known[part] = table.n[cells, self._folds, 0] > 0
         return out, is_known
 

@@ -11,7 +11,7 @@ from functools import partial
 from operator import attrgetter
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends import Backend, Parent, Smoothing, parents_prior
+from gpu_mte.backends import Backend, Parent, Smoothing
 from gpu_mte.encoding.accumulators import HIGHEST, LOWEST, SPREAD, Accumulator, Quantiles, Summary, divide, squares
 from gpu_mte.encoding.evidence import STRONGEST_FOR_SHAPE, Activity, Baseline, Evidence
 
@@ -115,14 +115,7 @@ def _logit(means: Array) -> Array:
 
 
 def _mean_kernel(evidence: Evidence, parents: Sequence[Parent], backend: Backend, out: Array) -> None:
-    baseline, strength = evidence.baseline, evidence.strength
-    table = (evidence.table.sums, evidence.cells, evidence.folds)
-    if strength is None:
-        backend.smoothed_moments(_smoothing(evidence, parents, baseline.prior, None), out)
-    elif parents:
-        backend.means_toward_parents(*table, parents, strength, out)
-    else:
-        backend.smoothed_means(*table, baseline.prior, baseline.by_row, strength, out)
+    backend.smooth(_smoothing(evidence, parents, evidence.baseline.prior, evidence.strength), out)
 
 
 def _std_kernel(evidence: Evidence, parents: Sequence[Parent], backend: Backend, out: Array) -> None:
@@ -130,14 +123,13 @@ def _std_kernel(evidence: Evidence, parents: Sequence[Parent], backend: Backend,
     if strength is not None and evidence.baseline.smooth == "bayes":
         strength = strength.clip(None, STRONGEST_FOR_SHAPE)
     request = _smoothing(evidence, parents, _overall_std(evidence.baseline), strength)
-    backend.smoothed_moments(request._replace(is_std=True), out)
+    backend.smooth(request._replace(is_std=True), out)
 
 
 def _smoothing(evidence: Evidence, parents: Sequence[Parent], without_rows: Array, strength: Array | None) -> Smoothing:
     baseline, table = evidence.baseline, evidence.table
-    prior, by_row = (parents_prior(parents).T, True) if parents else (without_rows, baseline.by_row)
-    spread = table.parts.get(SPREAD)
-    request = Smoothing(table.sums, evidence.cells, evidence.folds, prior, by_row, strength, spread=spread)
+    rows, spread = (evidence.cells, evidence.folds), table.parts.get(SPREAD)
+    request = Smoothing(table.sums, *rows, without_rows, baseline.by_row, strength, parents, spread=spread)
     if strength is None:
         return request._replace(variance=baseline.variance, variance_by_row=baseline.by_row)
     return request

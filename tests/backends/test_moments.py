@@ -60,7 +60,7 @@ def test_smoothed_moments(engine, size, n_classes, is_auto, is_std):
         **{"variance" if is_auto else "strength": move(factor)}, spread=None if n_classes else move(spread)
     )
     out = engine.xp.empty((columns.shape[1], 400))
-    engine.smoothed_moments(request, out)
+    engine.smooth(request, out)
     assert_allclose(to_host(out).T, expected, rtol=1e-11)
 
 

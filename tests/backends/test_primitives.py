@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_mte.arrays import to_host
-from gpu_mte.backends import FIRST, MAX_FOLDS, SIZE_BINS, UNKNOWN, Decay, Response, select_backend
+from gpu_mte.backends import FIRST, MAX_FOLDS, SIZE_BINS, UNKNOWN, Decay, Response, Smoothing, select_backend
 from gpu_mte.backends.numpy.folds import fold_of
 
 INTEGER_TYPES = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"]
@@ -279,7 +279,7 @@ def test_smoothed_means(engine, n_rows, n_folds, width, dtype, rng):
         own_prior = prior[row if prior_by_row else fold]
         expected[:, row] = (totals + strength[fold] * own_prior) / (n + strength[fold]) if n else own_prior
     place, out = placer(engine, rng), engine.xp.full((width, n_rows), -1, dtype=dtype)
-    engine.smoothed_means(*map(place, (sums, cells, folds, prior)), prior_by_row, place(strength), out)
+    engine.smooth(Smoothing(*map(place, (sums, cells, folds, prior)), prior_by_row, place(strength)), out)
     assert_allclose(to_host(out), expected, rtol=4 * np.finfo(dtype).eps)
 
 

@@ -49,7 +49,7 @@ def test_a_run_that_is_cut_short_has_printed_and_saved_its_rows(run, capsys, mon
 def test_a_wrong_backend_is_not_timed_and_fails_the_run(run, monkeypatch):
     from gpu_mte.backends.cuda import CupyBackend
 
-    monkeypatch.setattr(CupyBackend, "smoothed_means", lambda *arguments: arguments[-1].fill(0.5))
+    monkeypatch.setattr(CupyBackend, "smooth", lambda *arguments: arguments[-1].fill(0.5))
     with pytest.raises(SystemExit, match="gpu_mte cupy on default"):
         run("--jobs", "default", "f1")
     wrong, right = run.saved()[:2]

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from benchmarks import gpu_jobs
 from gpu_mte import TargetEncoder
 from gpu_mte.arrays import to_host
-from gpu_mte.backends import FIRST, NumpyBackend, Parent, Response, select_backend
+from gpu_mte.backends import FIRST, NumpyBackend, Parent, Response, Smoothing, select_backend
 from tests.doubles import recording
 
 HOST = NumpyBackend()
@@ -91,7 +91,7 @@ def test_means_toward_parents(engine, n_rows, width, n_parents, rng):
         expected[:, row] = (totals + strength[folds[row]] * prior) / (n + strength[folds[row]]) if n else prior
     move, out = engine.asarray, engine.xp.empty((width, n_rows))
     moved = [Parent(*map(move, parent)) for parent in parents]
-    engine.means_toward_parents(move(sums), move(cells), move(folds), moved, move(strength), out)
+    engine.smooth(Smoothing(move(sums), move(cells), move(folds), None, False, move(strength), moved), out)
     assert_allclose(out.get(), expected, rtol=1e-12)
 
 

@@ -1,13 +1,12 @@
 """Strengths and smoothed means on the device."""
 
-from collections.abc import Sequence
-
 import cupy
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import launch, packed
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.types import Parent, Smoothing
+from gpu_mte.backends.numpy.smoothing import with_parents_as_prior
+from gpu_mte.backends.types import Smoothing
 
 
 def likeliest_strength(backend: Backend, profile: Array, squares: Array) -> Array:
@@ -17,36 +16,25 @@ def likeliest_strength(backend: Backend, profile: Array, squares: Array) -> Arra
     return strengths
 
 
-def smoothed_means(
-    backend: Backend,
-    sums: Array,
-    cells: Array | None,
-    folds: Array | None,
-    prior: Array,
-    prior_by_row: bool,
-    strength: Array,
-    out: Array,
-) -> None:
-    _smooth("smoothed_means", sums, cells, folds, strength, out, packed(prior, "float64"), prior_by_row)
-
-
-def means_toward_parents(
-    backend: Backend,
-    sums: Array,
-    cells: Array | None,
-    folds: Array | None,
-    parents: Sequence[Parent],
-    strength: Array,
-    out: Array,
-) -> None:
-    if len(parents) != 2:
-        Backend.means_toward_parents(backend, sums, cells, folds, parents, strength, out)
+def smooth(backend: Backend, request: Smoothing, out: Array) -> None:
+    if request.is_mean and len(request.parents) == 2:
+        parents = [
+            part for values, is_known in request.parents for part in (packed(values, "float64"), packed(is_known))
+        ]
+        _smooth("means_toward_pair", *request[:3], request.strength, out, *parents)
         return
-    arrays = [array for values, is_known in parents for array in (packed(values, "float64"), packed(is_known))]
-    _smooth("means_toward_pair", sums, cells, folds, strength, out, *arrays)
+    request = with_parents_as_prior(request)
+    if request.is_mean:
+        _smooth(
+            "smoothed_means",
+            *request[:3],
+            request.strength,
+            out,
+            packed(request.prior, "float64"),
+            request.prior_by_row,
+        )
+        return
 
-
-def smoothed_moments(backend: Backend, request: Smoothing, out: Array) -> None:
     def steps(values: Array, by_row: bool) -> tuple[int, int]:
         return len(out) * by_row, len(out) * (not by_row and len(values) > 1)
 

@@ -9,7 +9,17 @@ import cupy
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import launch, packed, packed_response
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.types import ROUNDING_MARGIN, SIZE_BINS, Decay, MeanSpace, Response, SweepJob, Sweeps, SweptKey
+from gpu_mte.backends.types import (
+    ROUNDING_MARGIN,
+    SIZE_BINS,
+    Decay,
+    MeanSpace,
+    Response,
+    Smoothing,
+    SweepJob,
+    Sweeps,
+    SweptKey,
+)
 
 MOST_RUNS = 2**18
 _SHORTEST_RUN = 4
@@ -133,13 +143,9 @@ class _Sweeps:
     def _write_means(self, target: int, h: int, sums: Array, strengths: Array, out: MeanSpace) -> None:
         fixed, width = self._job.targets[target].prior, strengths.shape[1]
         columns, phases = slice(h * width, (h + 1) * width), self._phases[target] if len(strengths) > 1 else None
-        table, values = (sums, None, phases), out.values[columns]
-        if out.parents:
-            self._backend.means_toward_parents(*table, out.parents[h], strengths, values)
-        elif fixed is None:
-            self._backend.smoothed_means(*table, self._priors[target][h], True, strengths, values)
-        else:
-            self._backend.smoothed_means(*table, cupy.zeros(strengths.shape) + fixed, False, strengths, values)
+        prior = self._priors[target][h] if fixed is None else cupy.zeros(strengths.shape) + fixed
+        request = Smoothing(sums, None, phases, prior, fixed is None, strengths, out.parents[h] if out.parents else ())
+        self._backend.smooth(request, out.values[columns])
         if out.is_known is not None:
             out.is_known[h] = sums[:, 0, 0] > 0
 

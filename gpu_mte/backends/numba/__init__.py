@@ -28,7 +28,7 @@ class NumbaBackend(Backend):
     classify_cells = sums.classify_cells
 
     likeliest_strength = smoothing.likeliest_strength
-    means_toward_parents = smoothing.means_toward_parents
+    smooth = smoothing.smooth
     most_cells_smoothed_ahead = smoothing.most_cells_smoothed_ahead
     smooth_rows = smoothing.smooth_rows
     gather_rows = smoothing.gather_rows

@@ -17,9 +17,14 @@ TILE_ROWS = 256
 
 
 def effect_sums(
-    backend: Backend, slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array,
+    backend: Backend,
+    slots: Array,
+    numbers: Array,
+    weights: Array | None,
+    folds: Array | None,
+    table: Array,
     intercepts: Array,
-) -> Array:  # fmt: skip
+) -> Array:
     n_models, n_columns, n_slots = table.shape
     lanes, starts = frozen(table).reshape(-1, n_slots), intercepts.reshape(-1, 1)
     # 0 where a lane skips a fold. Without folds, all rows are put in one that no lane skips.

@@ -4,7 +4,6 @@ Most take the rows a tile at a time. One loop fetches their cells, which waits o
 arithmetic on what was fetched, several rows to an instruction and with no branch to mispredict.
 """
 
-from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numba.jit import CACHED, frozen, inline, kernel, prefetch
 from gpu_mte.backends.numpy import smoothing as reference
 from gpu_mte.backends.numpy.smoothing import LOG_GRID, NEWTON_STEPS, bounded_strength, is_plain, terms_by_fold
-from gpu_mte.backends.types import SIZE_BIN_SHIFT, SIZE_BIN_ZERO, SIZE_BINS, Parent, Smoothing
+from gpu_mte.backends.types import SIZE_BIN_SHIFT, SIZE_BIN_ZERO, SIZE_BINS, Smoothing
 
 _TILE = 256
 _AHEAD = 32
@@ -38,16 +37,15 @@ def smooth_rows(backend: Backend, request: Smoothing, out: Array, start: int, st
     _smooth(*cells, spread, *by_row, is_auto, request.is_std, *_scratch(), out, start, stop)
 
 
-def means_toward_parents(
-    backend: Backend, sums: Array, cells: Array | None, folds: Array | None, parents: Sequence[Parent], strength: Array,
-    out: Array,
-) -> None:  # fmt: skip
-    if len(parents) != 2:
-        reference.means_toward_parents(backend, sums, cells, folds, parents, strength, out)
+def smooth(backend: Backend, request: Smoothing, out: Array) -> None:
+    """A cross of two keys has a loop that averages its parents on the way."""
+    if len(request.parents) != 2 or not request.is_mean:
+        reference.smooth(backend, request, out)
         return
+    sums, cells, folds = request[:3]
     table = frozen(sums).reshape(-1), sums.shape[1], frozen(cells), frozen(folds)
-    priors = [frozen(part) for parent in parents for part in (parent.values, parent.is_known[0])]
-    write = partial(_means_toward_two, *table, *priors, frozen(strength))
+    priors = [frozen(part) for parent in request.parents for part in (parent.values, parent.is_known[0])]
+    write = partial(_means_toward_two, *table, *priors, frozen(request.strength))
     backend.threads.each_range(lambda start, stop: write(np.empty(5 * _TILE), out, start, stop), out.shape[1])
 
 
@@ -57,9 +55,16 @@ def most_cells_smoothed_ahead(backend: Backend, out: Array) -> int:
 
 
 def gather_rows(
-    backend: Backend, values: Array, kinds: Array | None, codes: Array, folds: Array | None, n_folds: int, out: Array,
-    start: int, stop: int,
-) -> None:  # fmt: skip
+    backend: Backend,
+    values: Array,
+    kinds: Array | None,
+    codes: Array,
+    folds: Array | None,
+    n_folds: int,
+    out: Array,
+    start: int,
+    stop: int,
+) -> None:
     _gather(values, kinds, frozen(codes), frozen(folds), n_folds, out, start, stop)
 
 

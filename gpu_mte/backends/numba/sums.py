@@ -141,9 +141,14 @@ def _count_pairs(pairs: Array, n_folds: int, codes: Array, folds: Array, labels:
 
 
 def running_sums(
-    backend: Backend, codes: Array | None, size: int, response: Response, usable: Array | None, decay: Decay | None,
+    backend: Backend,
+    codes: Array | None,
+    size: int,
+    response: Response,
+    usable: Array | None,
+    decay: Decay | None,
     readers: Array | None = None,
-) -> Array:  # fmt: skip
+) -> Array:
     """Here, and not with the other kernels of time, because it shares the helpers above."""
     out = np.empty((len(response.values), 1 + response.width))
     table = np.zeros(size * (out.shape[1] + (decay is not None)))

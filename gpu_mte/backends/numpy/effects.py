@@ -10,9 +10,14 @@ if TYPE_CHECKING:
 
 
 def effect_sums(
-    backend: "Backend", slots: Array, numbers: Array, weights: Array | None, folds: Array | None, table: Array,
+    backend: "Backend",
+    slots: Array,
+    numbers: Array,
+    weights: Array | None,
+    folds: Array | None,
+    table: Array,
     intercepts: Array,
-) -> Array:  # fmt: skip
+) -> Array:
     """A new array like `table`, (models, columns, slots): the weighted sums, by slot, of what each model predicts.
 
     A row's prediction is `intercepts[model, column]`, plus the table at each of `slots[:, row]` (int32), plus

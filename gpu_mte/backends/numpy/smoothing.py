@@ -26,25 +26,10 @@ _FEW_VALUES = 2048
 """Too few to repay looking for repeats among them."""
 
 
-def smoothed_means(
-    backend: "Backend", sums: Array, cells: Array | None, folds: Array | None, prior: Array, prior_by_row: bool,
-    strength: Array, out: Array,
-) -> None:  # fmt: skip
-    """Write `(sum + strength * prior) / (n + strength)`, or the prior where n is 0, to `out`.
-
-    Row i of fold f reads `sums[cells[i], f]`, `strength[f]`, and `prior[f]` or `prior[i]`. None for
-    `cells` means i, and for `folds` 0. A fold axis of length 1 in `sums` serves every fold. `prior`
-    and `strength` have `width` columns. `out` is contiguous, (width, rows), float32 or float64.
-    """
-    backend.smoothed_moments(Smoothing(sums, cells, folds, prior, prior_by_row, strength), out)
-
-
-def means_toward_parents(
-    backend: "Backend", sums: Array, cells: Array | None, folds: Array | None, parents: Sequence[Parent],
-    strength: Array, out: Array,
-) -> None:  # fmt: skip
-    """`smoothed_means` with `parents_prior` as each row's prior."""
-    backend.smoothed_means(sums, cells, folds, parents_prior(parents).T, True, strength, out)
+def with_parents_as_prior(request: Smoothing) -> Smoothing:
+    if not request.parents:
+        return request
+    return request._replace(prior=parents_prior(request.parents).T, prior_by_row=True, parents=())
 
 
 def parents_prior(parents: Sequence[Parent]) -> Array:
@@ -67,11 +52,13 @@ def parents_prior(parents: Sequence[Parent]) -> Array:
     return total
 
 
-def smoothed_moments(backend: "Backend", request: Smoothing, out: Array) -> None:
-    """`smoothed_means` widened to `smooth="auto"` and to standard deviations. `_smoothed` has the formulas.
+def smooth(backend: "Backend", request: Smoothing, out: Array) -> None:
+    """Write each row's smoothed mean or standard deviation to `out`: contiguous, (width, rows), float32 or float64.
 
+    A mean is `(sum + strength * prior) / (n + strength)`, or the prior where n is 0. `_smoothed` has all the formulas.
     Where many rows must get the same number, it is worked out ahead for each cell or kind of cell, and then looked up.
     """
+    request = with_parents_as_prior(request)
     if not request.sums.flags.c_contiguous:
         request = request._replace(sums=np.ascontiguousarray(request.sums))
     if out.size <= _FEW_VALUES:
@@ -119,9 +106,16 @@ def _each_kind_once(backend: "Backend", request: Smoothing) -> tuple[Array, Smoo
 
 
 def gather_rows(
-    backend: "Backend", values: Array, kinds: Array | None, codes: Array, folds: Array | None, n_folds: int, out: Array,
-    start: int, stop: int,
-) -> None:  # fmt: skip
+    backend: "Backend",
+    values: Array,
+    kinds: Array | None,
+    codes: Array,
+    folds: Array | None,
+    n_folds: int,
+    out: Array,
+    start: int,
+    stop: int,
+) -> None:
     """`out[:, i] = values[:, kinds[codes[i] * n_folds + folds[i]]]`, where None makes each cell its own kind."""
     for first in range(start, stop, BLOCK):
         rows = slice(first, min(first + BLOCK, stop))
@@ -136,7 +130,7 @@ def smooth_rows(backend: "Backend", request: Smoothing, out: Array, start: int, 
     step = max(256, BLOCK // 2 // len(out))
     if stop - start == out.shape[1] <= step:
         out[...] = _smoothed(request)
-    elif request.variance is None and not request.is_std and len(out) == 1 and request.cells is not None:
+    elif request.is_mean and len(out) == 1 and request.cells is not None:
         _one_column_of_means(request.take(slice(start, stop)), out[0, start:stop])
     else:
         for first in range(start, stop, step):
@@ -162,7 +156,7 @@ def _smoothed(request: Smoothing) -> Array:
     own = of_own_cell(request.sums)
     n, sums = own[:1], own[1:]
     prior = of_own_fold(request.prior, request.prior_by_row)
-    if request.variance is None and not request.is_std:
+    if request.is_mean:
         return _shrink(sums, n, prior, of_own_fold(request.strength, False))
 
     # For the zeros and ones of a class, the spread follows from the sums.
@@ -192,7 +186,7 @@ def terms_by_fold(request: Smoothing) -> Array:
 
 def is_plain(request: Smoothing) -> bool:
     """Whether it asks for means whose prior and strength go by the fold alone."""
-    return request.variance is None and not request.is_std and not request.prior_by_row
+    return request.is_mean and not request.prior_by_row
 
 
 def _one_column_of_means(request: Smoothing, out: Array) -> None:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def sweeps(backend: "Backend", job: SweepJob) -> Sweeps | None:
-    """A fused way to the means that `running_sums` and `smoothed_means` would give, or None if there is none."""
+    """A fused way to the means that `running_sums` and `smooth` would give, or None if there is none."""
     return None
 
 
@@ -37,9 +37,14 @@ def count_earlier(backend: "Backend", ticks: Array, delay: int) -> Array | None:
 
 
 def running_sums(
-    backend: "Backend", codes: Array | None, size: int, response: Response, usable: Array | None, decay: Decay | None,
+    backend: "Backend",
+    codes: Array | None,
+    size: int,
+    response: Response,
+    usable: Array | None,
+    decay: Decay | None,
     readers: Array | None = None,
-) -> Array:  # fmt: skip
+) -> Array:
     """Shape (rows, 1 + width): reader i's sums over those of the first `usable[i]` rows that share its code.
 
     There are as many readers as rows. `readers` is their codes, and None means those of the rows. `usable` is
