@@ -171,8 +171,8 @@ class Batch:
     def read(cls, plan: Plan, inputs: Inputs, backend: Backend) -> "Batch":
         inputs = _with_label_time(inputs, plan.options.rule)
         frame_names = plan.schema.match(inputs.frame, inputs.side_columns)
-        weights = inputs.sample_weight
-        weights = None if weights is None else read_weights(weights, inputs.frame.n_rows, backend)
+        given = inputs.sample_weight
+        weights = None if given is None else read_weights(given, inputs.frame.n_rows, backend)
         if not inputs.targets and plan.settings.reads_target:
             raise ValueError("The encoder requires y to be passed, but the target y is None. Only counts need none.")
         columns = inputs.targets or [Column("y", FLOAT, backend.xp.zeros(inputs.frame.n_rows))]

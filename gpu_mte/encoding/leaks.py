@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import bdtr
 
-from gpu_mte.arrays import Array, is_array, is_dask, is_instance, take, to_host
+from gpu_mte.arrays import Array, Values, is_array, is_dask, is_instance, take, to_host
 from gpu_mte.backends import Backend, Response
 from gpu_mte.data.column import FLOAT, INTEGER, Column
 from gpu_mte.data.frames import Frame
@@ -121,7 +121,7 @@ def _columns(
 
 def _hash(column: Column, number: int) -> Array:
     """An int64 for each row. The sum over all columns tells distinct rows apart."""
-    values = column.values if column.indices is None else column.indices
+    values: Values = column.values if column.indices is None else column.indices
     if not is_array(values):
         values = values.dictionary_encode().indices.to_numpy()
     words = (values.astype("float64") + 0.0).view("int64") if values.dtype.kind == "f" else values.astype("int64")
@@ -168,7 +168,7 @@ def _has_more_twins_than_chance(hashes: Array) -> bool:
 
 def _labels(responses: Sequence[Response], rows: Array) -> tuple[Array, Array]:
     """A hash of the targets of these rows, and whether any counts."""
-    labels, is_labelled = 0, np.zeros(len(rows), dtype=bool)
+    labels, is_labelled = np.zeros(len(rows), dtype="int64"), np.zeros(len(rows), dtype=bool)
     for number, (values, weights, _) in enumerate(responses):
         counts = np.ones(len(rows), dtype=bool) if weights is None else to_host(take(weights, rows)) > 0
         labels += _hash(Column("", FLOAT, to_host(take(values, rows)), ~counts), number)

@@ -124,7 +124,7 @@ def _cv_to_json(cv: Any) -> Any:
     if isinstance(cv, int | np.integer):
         return int(cv)
     if isinstance(cv, Expanding):
-        is_list = isinstance(cv.half_life, list | tuple) or np.ndim(cv.half_life) == 1
+        is_list = isinstance(cv.half_life, Iterable) and not isinstance(cv.half_life, str)
         half_life = [_span_to_json(value, "half_life") for value in as_tuple(cv.half_life)]
         return {
             "expanding": [_span_to_json(cv.delay, "delay"), half_life if is_list else half_life[0]],
