@@ -46,7 +46,7 @@ print([name for name in ("numba", "cupy", "cudf", "dask", "matplotlib") if name 
 def test_transform_from_many_threads(name):
     keys = np.char.mod("key number %d", np.random.default_rng(0).integers(0, 9000, (70_000, 3))).astype(object)
     y, batches = np.arange(len(keys)) % 3, [keys[:size] for size in (1, 50, 70_000, 3000) * 3]
-    shared, alone = (TargetEncoder(crosses=[(0, 1)], backend=name, n_jobs=2).fit(keys, y) for _ in range(2))
+    shared, alone = (TargetEncoder(crosses=[(0, 1)], cv=None, backend=name, n_jobs=2).fit(keys, y) for _ in range(2))
     with ThreadPoolExecutor(8) as pool:
         for batch, result in zip(batches, pool.map(shared.transform, batches), strict=True):
             assert_array_equal(result, alone.transform(batch))

@@ -44,7 +44,7 @@ from gpu_mte.encoding.by_fold import (
     without_folds,
 )
 from gpu_mte.encoding.merging import merge_states, require_mergeable
-from gpu_mte.encoding.schemes.folds import Folds, deal_folds, keep_twins_together, stratifying_target
+from gpu_mte.encoding.schemes.folds import Folds, keep_twins_together, random_folds, stratifying_target
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.targets import WeightScale, warn_of_doubtful_targets
@@ -153,7 +153,7 @@ def _assign_folds(rule: FoldRule, starts: list[int] | None, batch: Batch, number
     labels, ids = rule.assign(batch, starts[number] if starts else 0)
     if rule.count > 1 and rule.groups is None and not starts:
         seed = partition_seed(batch, number)
-        ids = deal_folds(batch.n_rows, rule.count, stratifying_target(batch), seed, batch.backend).ids
+        ids = random_folds(batch.n_rows, rule.count, stratifying_target(batch), seed, batch.backend).ids
     return BatchFolds(labels, keep_twins_together(Folds(ids, len(labels)), batch).ids)
 
 

@@ -109,7 +109,7 @@ def _folds_asked_for(batch: Batch) -> Folds:
         require_enough(n_rows, int(cv), "rows")
         if not options.shuffle:
             return block_folds(0, n_rows, n_rows, int(cv), backend)
-        return deal_folds(n_rows, int(cv), target, options.seed, backend)
+        return random_folds(n_rows, int(cv), target, options.seed, backend)
     if inputs.groups is not None and (is_leave_one_out(cv) or not hasattr(cv, "split")):
         raise ValueError("This cv cannot keep groups together. Use a fold count or a group splitter, or drop groups.")
     if cv is None:
@@ -148,7 +148,7 @@ def block_folds(first_row: int, n_rows: int, n_all_rows: int, count: int, backen
     return Folds(steps.cumsum(dtype=fold_dtype(count)), count)
 
 
-def deal_folds(n_rows: int, count: int, target: Target, seed: int, backend: Backend) -> Folds:
+def random_folds(n_rows: int, count: int, target: Target, seed: int, backend: Backend) -> Folds:
     xp = backend.xp
     n_strata = len(target.spec.classes or ()) + 1
     if count <= MAX_FOLDS:
