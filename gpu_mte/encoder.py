@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from gpu_mte.arrays import is_dask, is_source
 from gpu_mte.backends import select_backend
+from gpu_mte.backends.threads import lock_of
 from gpu_mte.base import BaseEncoder
 from gpu_mte.batches import in_time
 from gpu_mte.batches.jobs import SourceJob, on_source
@@ -24,7 +25,7 @@ from gpu_mte.encoding.as_of import require_servable
 from gpu_mte.encoding.batch import Batch, Plan, is_name, read_inputs, settle_names, without_labels
 from gpu_mte.encoding.by_fold import FoldRule, sum_by_fold
 from gpu_mte.encoding.merging import merge_settled, require_mergeable
-from gpu_mte.encoding.naming import output_names, with_kept_columns
+from gpu_mte.encoding.output import output_names, with_kept_columns
 from gpu_mte.encoding.pruning import compacted, prune
 from gpu_mte.encoding.schema import resolve_columns, resolve_keys, wants_search
 from gpu_mte.encoding.settings import check_min_count, check_parameters
@@ -36,7 +37,6 @@ from gpu_mte.errors import quote
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.runtimes.describe import describe_keys
 from gpu_mte.runtimes.fitted import Fitted, add_state, warn_of_training_rows
-from gpu_mte.sharing import lock_of
 from gpu_mte.storage.parameters import listed_categories
 from gpu_mte.storage.state import saved_bytes
 

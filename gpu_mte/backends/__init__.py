@@ -20,6 +20,7 @@ from gpu_mte.backends.numpy.smoothing import parents_prior
 from gpu_mte.backends.numpy.sums import pooling_gain
 from gpu_mte.backends.numpy.time import group_quantiles
 from gpu_mte.backends.self_check import check_once
+from gpu_mte.backends.threads import Result
 from gpu_mte.backends.types import (
     FIRST,
     MAX_FOLDS,
@@ -35,7 +36,6 @@ from gpu_mte.backends.types import (
     Parent,
     Queue,
     Response,
-    Result,
     Smoothing,
     SweepJob,
     Sweeps,

@@ -11,8 +11,8 @@ from time import perf_counter
 from typing import Any
 
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.types import NotCompiledError, Result, SweepJob, Sweeps, may_compile
-from gpu_mte.sharing import cached_property
+from gpu_mte.backends.threads import Result, cached_property
+from gpu_mte.backends.types import NotCompiledError, SweepJob, Sweeps, may_compile
 
 SECONDS_TO_LOAD = 0.6
 SECONDS_TO_COMPILE = 3.0

@@ -14,8 +14,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends.numpy import counting, effects, folds, keys, smoothing, sums, time
-from gpu_mte.backends.threads import Threads
-from gpu_mte.backends.types import Item, Result
+from gpu_mte.backends.threads import Item, Result, Threads
 
 
 class Backend:

@@ -1,14 +1,22 @@
 """Sharing a job among threads. Calls may be nested, made from many threads, made after a fork, or made at exit."""
 
+import codecs
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import lru_cache
 from threading import Lock
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
-from gpu_mte.backends.types import Item, Result
+import numpy as np
+import pyarrow as pa
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @lru_cache(maxsize=1)
@@ -93,3 +101,39 @@ def split(length: int, n_parts: int) -> list[tuple[int, int]]:
 def blocks(length: int, size: int = 2**16) -> list[slice]:
     """Slices that cover `length`, short enough for their temporaries to stay in cache."""
     return [slice(start, start + size) for start in range(0, length, size)]
+
+
+_locks: "WeakKeyDictionary[object, threading.RLock]" = WeakKeyDictionary()
+
+
+def _finish_lazy_imports() -> None:
+    """These import a module on first use. A child cannot import one that another thread was halfway through."""
+    pa.array(np.empty(0))
+    codecs.lookup("cp1252")
+
+
+if hasattr(os, "register_at_fork"):
+    # The threads that hold the locks are not in the child.
+    os.register_at_fork(before=_finish_lazy_imports, after_in_child=_locks.clear)
+
+
+def lock_of(owner: object) -> "threading.RLock":
+    """An object's own lock. It is kept outside the object, which can thus still be copied and pickled."""
+    return _locks.setdefault(owner, threading.RLock())
+
+
+class cached_property(Generic[Result]):
+    """`functools.cached_property` without the lock that it has in Python 3.11, one for all instances of a class.
+
+    Threads that race here each compute the value, and all then use the first that was finished.
+    """
+
+    def __init__(self, compute: Callable[[Any], Result]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type | None = None) -> Result:
+        value: Result = self if instance is None else vars(instance).setdefault(self._name, self._compute(instance))  # type: ignore[assignment]
+        return value

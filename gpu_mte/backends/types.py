@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from gpu_mte.arrays import Array, Values, namespace
-from gpu_mte.sharing import cached_property
+from gpu_mte.backends.threads import cached_property
 
 UNKNOWN = 0
 """The code of a key that is not in the vocabulary."""
@@ -25,8 +25,6 @@ ROUNDING_MARGIN = 1 + 2.0**-36
 """Faded weights are multiplied by this before a strength is estimated. Whole half-lives make weights that lie exactly
 between two size bins, and rounding would decide which one they join."""
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 may_compile = ContextVar("may_compile", default=True)
 """`auto` turns this off to ask for a compiled loop without waiting for the compiler."""

@@ -17,11 +17,11 @@ from scipy.special import bdtrc
 
 from gpu_mte.arrays import Array, namespace, take, to_host
 from gpu_mte.backends import FIRST, MISSING, UNKNOWN
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.column import FLOAT, Column, ValueType, to_python
 from gpu_mte.data.spelling import MISSING_SPELLING, KnownSpellings, means_missing
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import DataWarning, show, warn
-from gpu_mte.sharing import cached_property
 
 SAMPLE_ROWS = 4096
 FULL_CHECK_EVERY = 32

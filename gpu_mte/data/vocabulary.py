@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, Values, is_array, take, to_host
 from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend, KeyIndex
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.column import DECIMAL, EMPTY, NANOSECONDS, Column, ValueType, exact_text, require_same_kind, to_numpy
 from gpu_mte.limits import MAX_ROWS
-from gpu_mte.sharing import cached_property
 
 FEW_STRINGS = 512
 """So few are found faster in a dictionary than by an index, whose every call has a fixed cost."""

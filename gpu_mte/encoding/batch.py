@@ -10,6 +10,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array, is_instance, to_host
 from gpu_mte.backends import Backend
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.column import EMPTY, FLOAT, Column, require_length
 from gpu_mte.data.frames import Frame, read_column, read_frame, read_weights
 from gpu_mte.encoding.accumulators import SPREAD
@@ -32,7 +33,6 @@ from gpu_mte.encoding.time_settings import Expanding, TimeRule
 from gpu_mte.encoding.times import ROW_ORDER, Times, warn_of_far_time, warn_of_long_wait
 from gpu_mte.errors import DataWarning, NoTargetError, quote, warn
 from gpu_mte.limits import IN_BATCHES, require_host_memory
-from gpu_mte.sharing import cached_property
 
 
 class TargetNames(list[Hashable]):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends import MAX_FOLDS, Backend
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.encoding.accumulators import Summary, divide, squares, take_cells
-from gpu_mte.sharing import cached_property
 
 STRONGEST_FOR_SHAPE = 10.0
 FADED_AWAY = 1e-8

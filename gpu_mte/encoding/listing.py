@@ -7,14 +7,13 @@ import pyarrow as pa
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends import FIRST, MISSING
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.column import to_arrow
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.lookup import Lookup
-from gpu_mte.encoding.naming import names_by_key
-from gpu_mte.encoding.output import Layout
+from gpu_mte.encoding.output import Layout, names_by_key
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.statistics import MEAN
-from gpu_mte.sharing import cached_property
 
 
 class Listing:

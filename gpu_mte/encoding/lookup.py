@@ -7,6 +7,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array, allow_underflow, to_host
 from gpu_mte.backends import Backend
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.frames import Frame
 from gpu_mte.encoding.accumulators import Summary, leave_folds_out, take_cells
 from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, choose_strength
@@ -15,7 +16,6 @@ from gpu_mte.encoding.output import Features, Formula, Layout
 from gpu_mte.encoding.state import PackedSums, State, widened
 from gpu_mte.encoding.statistics import Statistic
 from gpu_mte.encoding.targets import fixed_priors
-from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, is_instance
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.frames import Frame, convert_output
 from gpu_mte.encoding.keys.base import Calibration, ColumnKey, Key, SingleKey, as_key
 from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.errors import DataWarning, quote, warn
-from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ from gpu_mte.backends import MAX_FOLDS
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.combined import with_pairs_learned
-from gpu_mte.encoding.naming import output_names
-from gpu_mte.encoding.output import Features, Layout
+from gpu_mte.encoding.output import Features, Layout, output_names
 from gpu_mte.encoding.schemes.base import InSampleScheme, Scheme, Totals
 from gpu_mte.encoding.schemes.folds import Folds, KFoldScheme, ManyFoldScheme, SplitScheme, is_leave_one_out, make_folds
 from gpu_mte.encoding.schemes.time import ShuffledScheme, TimedTotals, TimeScheme

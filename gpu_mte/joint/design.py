@@ -14,9 +14,8 @@ import numpy as np
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends import Backend, Response
-from gpu_mte.backends.threads import split
+from gpu_mte.backends.threads import cached_property, split
 from gpu_mte.encoding.keys.words import Bag
-from gpu_mte.sharing import cached_property
 
 MAX_PAIRED_CODES = 2**12
 """Small keys are looked up in pairs while their combinations stay in the CPU cache."""

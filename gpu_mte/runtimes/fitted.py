@@ -10,6 +10,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import MISSING, Backend, NumpyBackend
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.column import FLOAT, ValueType
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.unseen import ColumnWatch, Watches
@@ -22,7 +23,7 @@ from gpu_mte.encoding.leaks import warn_of_copies
 from gpu_mte.encoding.listing import Listing
 from gpu_mte.encoding.lookup import Lookup, build_lookups, coder_for, encode
 from gpu_mte.encoding.merging import history_of, merge_states, require_not_late, settle, unite_clocks
-from gpu_mte.encoding.naming import output_names
+from gpu_mte.encoding.output import output_names
 from gpu_mte.encoding.pruning import prune
 from gpu_mte.encoding.settings import TrainingOptions
 from gpu_mte.encoding.state import State, require_memory_to_serve, unite_folds
@@ -31,7 +32,6 @@ from gpu_mte.encoding.times import Times, common_type
 from gpu_mte.errors import DataWarning, warn
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.runtimes.python import RowEncoder
-from gpu_mte.sharing import cached_property
 
 FEW_ROWS, MOST_FINISHED = 2048, 2**17
 MEASUREMENT_VALUES, MEASUREMENT_SHARE = 30, 0.9

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends import Backend
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.column import TEXT
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.plain_columns import is_missing
@@ -22,7 +23,6 @@ from gpu_mte.joint.quantities import Quantity
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.python import RowCoder
 from gpu_mte.runtimes.trace import Trace, total
-from gpu_mte.sharing import cached_property
 from gpu_mte.storage.parameters import from_json, to_json
 from gpu_mte.table.parsing import ParsedFrame, Parsing, parse, parse_one, plain_form, read_raw
 

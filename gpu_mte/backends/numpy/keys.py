@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, Values, namespace, to_host
-from gpu_mte.backends.threads import blocks
+from gpu_mte.backends.threads import blocks, cached_property
 from gpu_mte.backends.types import FIRST, UNKNOWN, KeyIndex
-from gpu_mte.sharing import cached_property
 
 if TYPE_CHECKING:
     from gpu_mte.backends.kernels import Backend

@@ -8,11 +8,11 @@ import numpy as np
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend, pair_words
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.column import INTEGER, Column, array_column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.keys.base import Codebook, Coder, Key, Recodings, as_key
 from gpu_mte.encoding.settings import Settings
-from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.encoding.keys.base import Key, as_key
 from gpu_mte.encoding.keys.combined import CombinedKey
-from gpu_mte.sharing import cached_property
 
 
 class Within(CombinedKey):

@@ -7,6 +7,7 @@ from itertools import product
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends import UNKNOWN, Backend, Order, Response, scramble
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.encoding.accumulators import Accumulator, Cells, Summary, summarise
 from gpu_mte.encoding.batch import Batch, require_memory
 from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, choose_strength
@@ -16,7 +17,6 @@ from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums, State
 from gpu_mte.encoding.targets import Target, TargetSpec, fixed_priors
 from gpu_mte.encoding.time_settings import Span
-from gpu_mte.sharing import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, helper
 
-from gpu_mte.encoding.naming import clear_of
+from gpu_mte.encoding.output import clear_of
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.errors import ExportError
 from gpu_mte.runtimes import Export

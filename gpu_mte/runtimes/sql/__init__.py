@@ -10,7 +10,7 @@ import pyarrow as pa
 from sqlglot import exp
 
 from gpu_mte.arrays import allow_underflow
-from gpu_mte.encoding.naming import clear_of
+from gpu_mte.encoding.output import clear_of
 from gpu_mte.errors import ExportError
 from gpu_mte.runtimes import Export
 from gpu_mte.runtimes.fitted import Fitted
