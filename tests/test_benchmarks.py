@@ -9,6 +9,8 @@ from benchmarks import ablations, first_calls, past, quality
 from benchmarks.__main__ import PARTS, main
 from tests.test_manual import run
 
+pytestmark = pytest.mark.slow
+
 
 def test_speed(tmp_path, capsys):
     parts = [part for part in PARTS if part != "first_calls"]  # That starts many processes.

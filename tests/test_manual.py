@@ -41,6 +41,7 @@ def test_links_lead_somewhere():
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_demo():
     output = run(ROOT / "examples/demo.py")
     assert "336,776 flights" in output
@@ -56,6 +57,7 @@ def test_the_back_test():
     assert "the same" in output
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("cluster")
 def test_the_parquet_job():
     assert "200000" in run(ROOT / "examples/parquet_job.py")

@@ -132,6 +132,7 @@ def test_pickles_open_without_a_gpu(cudf, table, tmp_path):
     subprocess.run([sys.executable, "-c", script, tmp_path / "job"], check=True, cwd=ROOT)
 
 
+@pytest.mark.slow
 def test_running_out_of_gpu_memory_gives_the_remedy(gpu_backend):
     keys, y = np.arange(10_000) % 7, np.arange(10_000.0)
     encoder = TargetEncoder(backend=gpu_backend).fit(keys[:70], y[:70])

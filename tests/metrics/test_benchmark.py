@@ -8,6 +8,8 @@ from benchmarks import decisions, probabilities
 from benchmarks import metrics as benchmark
 from tests import public_tables
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.filterwarnings("ignore:Specified classes are not a subset")
 def test_a_tiny_benchmark_runs():

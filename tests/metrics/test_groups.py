@@ -116,6 +116,7 @@ def test_bad_groups_are_named(groups, message):
         score_interval(TRUE, PREDICTED, groups=groups)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:groups has too few")
 def test_coverage_and_false_alarms_by_simulation():
     case = "50 groups of 100 rows"

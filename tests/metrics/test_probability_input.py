@@ -290,6 +290,7 @@ def test_dask_gives_the_exact_result(partitioned):
         assert_multiclass(TRUE, da.from_array(PROBA, chunks=(77, 2)))
 
 
+@pytest.mark.slow
 def test_sums_do_not_gather_partitions(partitioned, monkeypatch):
     monkeypatch.delattr(inputs, "_Gathered")
     lazy, frame = partitioned

@@ -14,6 +14,7 @@ MODULES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not sklearn.__version__.startswith("1.9."), reason="other versions test other behaviour")
 def test_the_metrics_of_probabilities_pass_them(tmp_path):
     (tmp_path / "pytest.ini").touch()

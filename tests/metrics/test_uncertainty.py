@@ -93,6 +93,7 @@ def test_bad_options_are_named(options, weight, message):
         compare_predictions(rows, rows, rows, sample_weight=weights, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Some classes have fewer")
 @pytest.mark.parametrize("case", ["90:9:1, 2,000 rows", "99% right, 3 classes, 300 rows"])
 def test_coverage_by_simulation(case):
