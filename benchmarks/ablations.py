@@ -41,21 +41,13 @@ def without_keys(is_dropped: Callable[[object], bool]) -> Callable[[], AbstractC
     return lambda: patch.object(encoder, "choose_treatment", choose)
 
 
-def without_codes() -> AbstractContextManager:
-    def choose(column, asked, backend):
-        treatment = planning.choose_treatment(column, asked, backend)
-        return planning.choose_treatment(column, "number", backend) if treatment.kind == "number or code" else treatment
-
-    return patch.object(encoder, "choose_treatment", choose)
-
-
 PARTS = {
     "the joint column": Part("^joint(?:$|_)"),
     "means": Part("_mean(?:$|_)"),
     "counts": Part("_count$"),
     "crosses": Part("^crossed$", lambda: patch.object(encoder, "search_crosses", return_value=())),
     "one-hot columns": Part("one-hot", lambda: patch.object(encoder, "MAX_FLAGS", 0)),
-    "whole numbers as codes": Part("number or code", without_codes),
+    "numbers as codes": Part("number or code", lambda: patch.object(planning, "MIN_JAGGED", np.inf)),
     "bins": Part(" bins", without_keys(lambda key: isinstance(key, Bins))),
     "fine bins": Part("32 bins", without_keys(lambda key: getattr(key, "bins", 0) == planning.FINE_BINS)),
     "all of the text": Part("words, pairs", without_keys(lambda key: hasattr(key, "unit"))),

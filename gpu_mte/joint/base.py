@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -16,6 +16,7 @@ from gpu_mte.base import BaseEncoder
 from gpu_mte.data.frames import Frame, read_frame
 from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding.batch import Inputs, read_inputs
+from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.encoding.naming import final_names, with_kept_columns
 from gpu_mte.encoding.schema import Schema
@@ -79,8 +80,6 @@ class ModelEncoder(BaseEncoder, ABC):
 
     partial_fit = _refused("partial_fit", f"its model needs all rows at once, not batches. {_ON_A_SAMPLE}")
     merge = _refused("merge", f"its model needs all rows at once. {_ON_A_SAMPLE}")
-    to_sql = _refused("to_sql", "only TargetEncoder has exports. Serve this one with transform_one.")
-    to_onnx = _refused("to_onnx", "only TargetEncoder has exports. Serve this one with transform_one.")
     prune = _refused("prune", "each of its effects depends on all rows. Drop the rows, and fit again.")
 
     @property
@@ -155,6 +154,10 @@ class ModelEncoder(BaseEncoder, ABC):
             return self._remember_rows(X, frame)
         self._training_rows = None
         return self._as_configured(encoded)
+
+    def _own_target_shares(self, backend: Backend) -> Iterator[tuple[Key, float]]:
+        yield from super()._own_target_shares(backend)
+        yield from getattr(getattr(self._model, "joint", self._model), "own_shares", ())
 
     def _export(self) -> Export:
         return Export(self._fitted, self._served.names, self._model.traced)

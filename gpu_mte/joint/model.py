@@ -43,6 +43,8 @@ class JointModel:
     n_sweeps: int
     keeps_marks: bool = True
     """How texts are split; see `Words.split`."""
+    own_shares: Sequence[tuple[Words, float]] = ()
+    """For each text, how much of a training row's value is its own target. It is not saved."""
 
     @cached_property
     def tables(self) -> dict[Key | Quantity, Array]:

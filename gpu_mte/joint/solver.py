@@ -51,6 +51,8 @@ class Solution(NamedTuple):
     """(models, target columns)."""
     strengths: Array
     """The last model's, for each term and then for the slopes."""
+    freedoms: Array
+    """Likewise, the degrees of freedom that each would have alone."""
     n_sweeps: int
     has_converged: bool
 
@@ -100,7 +102,8 @@ def solve(
 
     effects = xp.concatenate([descent.effects[:, :width] for descent in descents]) * scales
     intercepts = (means - _dot(effects, centres))[..., 0]
-    return Solution(effects, intercepts, to_host(descents[-1].strengths[-1, 0]), n_sweeps, has_converged)
+    strengths, freedoms = to_host(xp.stack([descents[-1].strengths, descents[-1].freedoms_alone()]))[:, -1, 0]
+    return Solution(effects, intercepts, strengths, freedoms, n_sweeps, has_converged)
 
 
 class _Descent:
@@ -161,6 +164,9 @@ class _Descent:
             self._update_strengths()
         return bool(self._is_done.all())
 
+    def freedoms_alone(self) -> Array:
+        return self._design.by_term(self._variation / (self._variation + self._penalty))
+
     def _distance_left(self) -> Array:
         """An estimate of how far an effect may still move.
 
@@ -197,7 +203,7 @@ class _Descent:
         much of a term's signs the fit recovers is that term's degrees of freedom (Hutchinson's estimate of a trace).
         """
         xp, by_term, effects, old = self._xp, self._design.by_term, self.effects[:, :-1], self.strengths
-        alone = by_term(self._variation / (self._variation + self._penalty))
+        alone = self.freedoms_alone()
         freedom = by_term(self.effects[:, -1:] * self._signs).clip(0.2 * alone, alone)  # One draw of signs is noisy.
         explained = _dot(effects, self._sides[:, :-1] + self._residual[:, :-1]).sum(axis=1, keepdims=True)
         error = (1 - explained / self._total_weight).clip(1e-12, None)

@@ -91,7 +91,11 @@ def fit_joint(
     intercepts = np.concatenate([to_host(solution.intercepts[-1]) for solution in solutions])
     strengths = np.array([solution.strengths[:-1] for solution in solutions])
     n_sweeps = max(solution.n_sweeps for solution in solutions)
-    model = JointModel(fitted, keys, vocabularies, quantities, effects, intercepts, strengths, n_sweeps)
+    freedoms = np.max([solution.freedoms[len(keys) : -1] for solution in solutions], axis=0)
+    shares = list(zip(words, (freedoms / batch.n_rows).tolist(), strict=True))
+    model = JointModel(
+        fitted, keys, vocabularies, quantities, effects, intercepts, strengths, n_sweeps, own_shares=shares
+    )
     return model, xp.concatenate(predictions) if predictions else None
 
 

@@ -22,6 +22,7 @@ from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import ColumnTypeError, DataWarning, quote, warn
 
 COMMA, MONTH_FIRST, DAY_FIRST, YEAR_FIRST = "a decimal comma", "the month first", "the day first", "the year first"
+_FORMAT_2 = "the rounding of format 2"
 
 # Signs or brackets and a currency; digits, grouped or not, where "12.-" is 12; and a unit, signs or a bracket.
 _AMOUNT = re.compile(
@@ -67,9 +68,11 @@ class Parsing(NamedTuple):
     @classmethod
     def from_format_2(cls, saved: str) -> "Parsing":
         """From words such as "amounts in $" or "datetimes like %d.%m.%Y"."""
+        if saved == "seconds":
+            return cls(saved, convention=_FORMAT_2)
         words, _, form = saved.partition(" like ")
         kind, _, unit = words.partition(" in ")
-        return cls(kind, unit, form and (DAY_FIRST if form.startswith("%d") else MONTH_FIRST), kind != "seconds")
+        return cls(kind, unit, form and (DAY_FIRST if form.startswith("%d") else MONTH_FIRST), from_text=True)
 
 
 class ParsedFrame(Frame):
@@ -226,7 +229,9 @@ def parse(
     if parsing is None or column.type == EMPTY or column.type.kind == _TYPED.get(parsing.kind):
         return column, 0
     if parsing.kind == "seconds" and column.type.name in ("duration", "time"):
-        return replace(column, type=FLOAT, values=column.values * (NANOSECONDS[column.type.unit] / 1e9)), 0
+        tick = float(NANOSECONDS[column.type.unit])
+        seconds = column.values * (tick / 1e9) if parsing.convention == _FORMAT_2 else column.values * tick / 1e9
+        return replace(column, type=FLOAT, values=seconds), 0
     cells, codes, counts = _distinct_cells(column, backend)
     if parsing.kind == "text":
         if column.type == TEXT and known is None and not _matches(cells, _UNTIDY).any():

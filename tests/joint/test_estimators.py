@@ -1,6 +1,7 @@
 """What `JointEncoder` and `TableEncoder` share with `TargetEncoder`: checks, containers, files and serving."""
 
 import pickle
+from string import ascii_lowercase
 
 import dask.dataframe as dd
 import numpy as np
@@ -12,7 +13,18 @@ from sklearn.compose import make_column_selector
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.estimator_checks import estimator_checks_generator
 
-from gpu_mte import Bins, DataWarning, DatePart, FileFormatError, JointEncoder, TableEncoder, Within, Words, load
+from gpu_mte import (
+    Bins,
+    DataWarning,
+    DatePart,
+    FileFormatError,
+    JointEncoder,
+    LeakError,
+    TableEncoder,
+    Within,
+    Words,
+    load,
+)
 from gpu_mte.storage.container import read_container, write_container
 from tests.containers import CONTAINERS, values
 from tests.joint.messy import make_messy
@@ -122,14 +134,14 @@ def test_doubtful_keys_are_warned_of(encoder):
 
 
 @each_encoder
-def test_batches_dask_and_exports_are_refused_with_the_remedy(encoder):
+def test_batches_and_dask_are_refused_with_the_remedy(encoder):
     X, y = make_messy(60)
     with pytest.raises(NotFittedError, match=type(encoder).__name__):
         encoder.transform(X)
     partitions = dd.from_pandas(X.assign(y=y), 2)
     with pytest.raises(TypeError, match=r"Dask.*sample.*TargetEncoder"):
         encoder.fit_transform(partitions, "y")
-    for method in ("partial_fit", "merge", "to_sql", "to_onnx"):
+    for method in ("partial_fit", "merge"):
         assert not hasattr(encoder, method)
         with pytest.raises(NotImplementedError, match=f"no {method}.*TargetEncoder"):
             getattr(encoder, method)(X, y)
@@ -140,6 +152,15 @@ def test_transform_takes_a_dask_frame(encoder):
     X, y = make_messy(160)
     encoder.fit(X[:120], y[:120])
     pd.testing.assert_frame_equal(encoder.transform(dd.from_pandas(X[120:], 3)).compute(), encoder.transform(X[120:]))
+
+
+@pytest.mark.parametrize("estimator", [JointEncoder([Words("t")]), TableEncoder()], ids=ENCODERS)
+def test_training_rows_that_would_leak_through_words_are_refused(estimator):
+    rng = np.random.default_rng(0)
+    words, vocabulary = rng.integers(0, 676, (1000, 3)), [a + b for a in ascii_lowercase for b in ascii_lowercase]
+    X = pd.DataFrame({"t": [" ".join(vocabulary[word] for word in row) for row in words]})
+    with pytest.raises(LeakError, match="Words"):
+        clone(estimator).fit(X, rng.normal(size=676)[words].sum(axis=1)).transform(X)
 
 
 @each_encoder
