@@ -308,14 +308,17 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         if rows is None or not rows.are(X, frame, fitted.schema):
             return
         backend = Backend() if frame is None else self._backend_for(frame)
-        for key in fitted.schema.keys:
-            if (share := fitted.own_target_share(key, backend)) >= MOST_OWN_SHARE:
+        for key, share in self._own_target_shares(backend):
+            if share >= MOST_OWN_SHARE:
                 raise LeakError(
                     f"These are the rows that were just fitted, so transform would leak their targets: in "
                     f"{quote(key.given)}, a row's own makes up {share:.0%} of its value. Encode training rows with "
                     "fit_transform, or in batches with fold_ids. For plain in-sample means, set cv=None."
                 )
         self._training_rows = None  # They are harmless, so later calls need not look.
+
+    def _own_target_shares(self, backend: Backend) -> Iterator[tuple[Key, float]]:
+        return ((key, self._fitted.own_target_share(key, backend)) for key in self._fitted.schema.keys)
 
     def _backend_for(self, frame: Frame) -> Backend:
         return select_backend(self.backend, frame.place, frame.n_rows * len(frame.names), self.n_jobs)
