@@ -53,8 +53,8 @@ def draft_of(path: Path) -> Iterator[Path]:
 
 def write_parquet(chunks: Iterable[pa.Table | pa.RecordBatch], schema: pa.Schema, path: Path) -> None:
     """One file if `path` ends in .parquet. Otherwise a folder with a file for each chunk, written side by side."""
-    # Nearly all floats differ, so a dictionary of them would be built only to be thrown away.
-    options = {"use_dictionary": [field.name for field in schema if not pa.types.is_floating(field.type)]}
+    # Arrow tries a dictionary for every column. Giving up on large ones early halves the time to write.
+    options = {"dictionary_pagesize_limit": 2**17}
     if _is_file_name(path):
         with pq.ParquetWriter(path, schema, **options) as file:
             _in_threads(((file.write, chunk) for chunk in chunks), 1)
