@@ -46,7 +46,8 @@ def encode(train, times, label_times, targets, rows, at, rule, *, keys, stats, w
             mark = 4 ** math.floor(math.log(total, 4) + 1e-9)
             prefixes = ([j for j in range(len(due)) if due[j] <= end] for end in sorted(due))
             members = next(members for members in prefixes if weight(members) >= mark)
-            return {j: 0.5 ** ((max(times[k] for k in members) - times[j]) / half_life) for j in members}
+            newest = max(times[j] for j in members if weight([j]))
+            return {j: 0.5 ** (max(newest - times[j], 0) / half_life) for j in members}
 
         return sample
 

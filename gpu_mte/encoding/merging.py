@@ -166,6 +166,7 @@ def restated(state: State, positions: Sequence[int], targets: Sequence[TargetSpe
             history,
             rows=replace(history.rows, targets=tuple(waiting)),
             label_weights=tuple(history.label_weights[position] for position in positions),
+            newest_labels=tuple(history.newest_labels[position] for position in positions if history.newest_labels),
             absent_strengths=tuple(absent[track] for track, _ in tracks if absent),
         )
     sums = {key: restate(own) for key, own in state.sums.items()}
@@ -320,15 +321,21 @@ def _with_summed(state: State, is_summed: Array, backend: Backend) -> State:
     sums = dict(zip(state.sums, backend.map(sum_key, list(state.sums)), strict=True))
     added = add_states(state, replace(state, sums=sums, overall=summed.key_sums(None, 1), clock=summed.clock), backend)
     label_weights = tuple(np.add(history.label_weights, summed.label_weights).tolist())
+    newest = tuple(map(max, history.newest_labels, summed.newest_labels))
     return replace(
         added,
         sums={key: replace(own, waiting=sums[key].waiting) for key, own in added.sums.items()},
-        history=replace(history, rows=summed.waiting_rows, label_weights=label_weights),
+        history=replace(history, rows=summed.waiting_rows, label_weights=label_weights, newest_labels=newest),
     )
 
 
 def _estimate(state: State, track: int, backend: Backend) -> Strengths:
     spec, margin = state.tracks[track], ROUNDING_MARGIN if state.settings.half_lives else 1.0
+    if (newest := history_of(state).newest_labels) and state.clock is not None:
+        # Weigh the labels as of the newest, so that it does not matter whether rows came before their labels.
+        half_life, target = divmod(track, len(state.targets))
+        age = (state.clock.last - newest[target]) / state.settings.half_lives[half_life].length
+        margin *= 2.0 ** min(age, MOST_HALF_LIVES)
     overall = state.overall.summaries[track].faded(margin)
 
     def estimate(sums: KeySums) -> Array:

@@ -237,14 +237,17 @@ class History:
     """The earliest time fitted."""
     absent_strengths: tuple[float, ...] = ()
     """With "bayes": for each track, the strength in force for a class that is yet to appear."""
+    newest_labels: tuple[float, ...] = ()
+    """With "bayes" and a half-life: for each target, the `Clock.last` of its newest summed label. Not in format 2."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return History, (self.rule, self.rows.map(to_host), self.label_weights, self.start, self.absent_strengths)
+        return History, tuple(vars(self.map(to_host)).values())
 
     @classmethod
     def join(cls, a: "History", b: "History") -> "History":
         rows, first = TimedRows.join(a.rows, b.rows), min(a, b, key=lambda history: history.start.last)
-        return replace(first, rows=rows, label_weights=tuple(map(add, a.label_weights, b.label_weights)))
+        weights, newest = map(add, a.label_weights, b.label_weights), map(max, a.newest_labels, b.newest_labels)
+        return replace(first, rows=rows, label_weights=tuple(weights), newest_labels=tuple(newest))
 
     @property
     def as_of(self) -> Clock:

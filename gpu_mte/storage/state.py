@@ -1,5 +1,6 @@
 """A fitted state as JSON and flat Arrow arrays. Every field is named here, so that the format cannot drift."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -252,6 +253,7 @@ def history_to_parts(history: History) -> tuple[dict[str, Any], dict[str, pa.Arr
         "type": [type.name, type.unit, type.zone],
         "start": history.start.last,
         "label_weights": history.label_weights,
+        "newest_labels": [None if last == -math.inf else last for last in history.newest_labels],
         "absent_strengths": history.absent_strengths,
     }
     return description, {
@@ -288,7 +290,8 @@ def history_from_parts(
     times = Times(rule.time, type, get("times", dtype), get("label_times", dtype))
     targets = tuple(get_target(f"target{number}", spec) for number, spec in enumerate(specs))
     rows, start = TimedRows(times, get("weights", "float64"), targets), Clock(type.kind, saved["start"])
-    return History(rule, rows, tuple(saved["label_weights"]), start, tuple(saved["absent_strengths"]))
+    newest = tuple(-math.inf if last is None else last for last in saved.get("newest_labels", ()))
+    return History(rule, rows, tuple(saved["label_weights"]), start, tuple(saved["absent_strengths"]), newest)
 
 
 def codes_below(array: pa.Array, size: int, n_rows: int) -> Array:

@@ -33,13 +33,13 @@ def assert_same(actual, expected):
 
 
 @pytest.mark.parametrize(("type", "extras"), [("binary", {}), ("continuous", {"sample_weight": "weight"})])
-def test_a_month_of_late_labels_retries_and_nightly_files(type, extras):
+def test_a_month_of_late_labels_retries_and_nightly_files(type, extras, backend):
     orders, cv = (
         month_of_orders(type),
-        Expanding(time="at", label_time="known_at", refresh="1D"),
+        Expanding(time="at", label_time="known_at", refresh="1D", half_life=["2D", "9D"]),
     )
     encoder = TargetEncoder(KEYS, crosses=[KEYS], stats=STATS, cv=cv, target_type=type, prior=0.3)
-    expected = clone(encoder).fit_transform(orders, "y", **extras)
+    expected = clone(encoder).set_params(backend=backend).fit_transform(orders, "y", **extras)
     # The job at midnight takes the labels of that very moment too.
     orders["taken_at"] = (orders["known_at"] - pd.Timedelta("1s")).clip(lower=orders["at"])
     for day in range(30):
@@ -77,7 +77,7 @@ def test_labels_that_are_overdue_give_the_same_sums():
         clone(encoder).partial_fit(orders[[*KEYS, "at"]]).add_labels(orders[1000:], "y").add_labels(orders[:1000], "y")
     )
     assert_same(late.transform(new), encoder.fit(orders, "y").transform(new))
-    encoder.set_params(smooth="bayes", cv__half_life=None)
+    encoder.set_params(smooth="bayes")
     late = clone(encoder).partial_fit(orders[[*KEYS, "at"]]).add_labels(orders, "y")
     assert_same(late.transform(new), encoder.fit(orders, "y").transform(new))
 

@@ -79,7 +79,7 @@ class _Sweeps:
         self._n_summed = job.targets[0].stops[-1]
         self._last_summed = float(queue.decay_times[self._n_summed - 1]) if self._n_summed else 0.0
         self._labels = [target.labels._replace(values=_as_swept(target.labels)) for target in job.targets]
-        self._stops = [list(zip(target.stops, self._times_of_stops(target), strict=True)) for target in job.targets]
+        self._stops = [self._faded_stops(target) for target in job.targets]
 
     def overall(self, target: int) -> Array:
         has_spread = self._job.targets[target].is_amount
@@ -103,13 +103,18 @@ class _Sweeps:
         totals, strengths = zip(*found[: len(means)], strict=True)
         return SweptKey(totals, strengths, *(found[-1] if self._job.has_activity else ()))
 
-    def _times_of_stops(self, target: SweptTarget) -> list[list[float]]:
-        """For each stop and half-life, the time to which its sums are faded."""
+    def _faded_stops(self, target: SweptTarget) -> list[tuple[int, list[float], Array]]:
+        """Each stop, and for each half-life the time to which its sums are faded and a factor for them."""
         queue, rates, weights, newest = self._timeline.labels, self._job.rates, target.labels.weights, self._last_summed
         if weights is not None:  # Cap the decay, so that later unlabelled rows cannot underflow the labels.
             newest = queue.times[: self._n_summed].max(where=weights[: self._n_summed] > 0, initial=0.0)
         last = [min(self._last_summed, newest + MOST_HALF_LIVES / rate) if rate else newest for rate in rates]
-        return [*([queue.decay_times[stop - 1]] * len(rates) for stop in target.stops[:-1]), last]
+        stops = []
+        for stop in target.stops[:-1]:  # A checkpoint is weighed as of its newest label.
+            time = queue.decay_times[stop - 1]
+            age = 0.0 if weights is None else time - queue.times[:stop].max(where=weights[:stop] > 0, initial=0.0)
+            stops.append((stop, [time] * len(rates), np.exp2(np.minimum(age * np.array(rates), MOST_HALF_LIVES))))
+        return [*stops, (target.stops[-1], last, np.ones(len(rates)))]
 
     def _write_means(
         self, reading: Array, joining: Array, size: int, first_used: int, target: int, centres: tuple[Array, Array],
@@ -127,10 +132,11 @@ class _Sweeps:
                 self._job.targets[target].n_outcomes,
             )
             first_prior = 1 / n_outcomes if n_outcomes else math.nan
-        starts = timeline.first_rows(timeline.n_usable, [stop for stop, _ in checkpoints])
+        starts = timeline.first_rows(timeline.n_usable, [stop for stop, *_ in checkpoints])
         for phase, rows in enumerate(pairwise([0, *starts, len(reading)])):
             if phase:
-                sums = sweep.sums_at(*checkpoints[phase - 1], ROUNDING_MARGIN if any(rates) else 1.0, only_used=True)
+                stop, times, factors = checkpoints[phase - 1]
+                sums = sweep.sums_at(stop, times, factors * (ROUNDING_MARGIN if any(rates) else 1.0), only_used=True)
                 mean, squares = (part[:, phase - 1] for part in centres)
                 profiles = [backend.size_profile(own[:, None], mean[h : h + 1]) for h, own in enumerate(sums)]
                 strengths = backend.likeliest_strength(np.concatenate(profiles), squares)
@@ -204,7 +210,13 @@ class _Loops:
         return Growth(frozen(times), frozen(growth))
 
     def faded(
-        self, cells: Array, first: int, n_channels: int, times: Sequence[float], margin: float, skips_empty: bool
+        self,
+        cells: Array,
+        first: int,
+        n_channels: int,
+        times: Sequence[float],
+        margin: Array | float,
+        skips_empty: bool,
     ) -> Array:
         """(half-lives, cells, channels), as of a time for each half-life that none of the cells' rows is later than."""
         epoch, out = float(min(times) // self._epoch), np.empty((len(self.rates), len(cells), n_channels))
@@ -247,7 +259,7 @@ class _LabelSweep:
         smoothing = first_used, frozen(strengths).reshape(-1), first_prior, _or(toward, frozen(_NO_COLUMNS))
         self._run(0, *_reading(readers, rows), *smoothing, out, _NO_FLAGS if is_known is None else is_known)
 
-    def sums_at(self, stop: int, times: Sequence[float], margin: float = 1.0, only_used: bool = False) -> Array:
+    def sums_at(self, stop: int, times: Sequence[float], margin: Array | float = 1.0, only_used: bool = False) -> Array:
         """`_Loops.faded` of the first `stop` labels, times `margin`: for each code, or for those that have a label."""
         self._run(stop, *_NO_READING, 0, _NO_NUMBERS, 0.0, frozen(_NO_COLUMNS), _NO_COLUMNS, _NO_FLAGS)
         cells = self._table[: self._size]

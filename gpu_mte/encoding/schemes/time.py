@@ -68,6 +68,7 @@ class TimedTotals(Totals):
         history = History(self.batch.options.rule, rows, self._sums.label_weights, start)
         if self.settings.smooth != "bayes":
             return replace(state, history=history)
+        history = replace(history, newest_labels=self._sums.newest_labels)
         strengths = {key: tuple(self.strength_in_force(key, target) for target in self.targets) for key in state.sums}
         absent = tuple(float(self.strength_in_force(None, target)[0, 0]) for target in self.targets)
         return replace(state, history=replace(history, absent_strengths=absent), strengths=strengths)
@@ -266,10 +267,12 @@ class TimeScheme(TimedTotals, Scheme):
         )
 
     def _checkpoint(self, target: TargetRows, stop: int) -> tuple[Response, Summary]:
-        """The labels that a new "bayes" strength goes by, and their summary."""
+        """The labels that a new "bayes" strength goes by, as of the newest of them, and their summary."""
         queue, past = self.timeline.labels, self._labels[target].take(slice(stop))
         if rate := self._rate(target):
-            ages = (queue.times[:stop] - queue.decay_times[stop - 1]) * rate
+            times = queue.times[:stop]
+            newest = (times if past.weights is None else times * (past.weights > 0)).max()
+            ages = (times - newest).clip(None, 0.0) * rate
             past = past.scaled(self.backend.xp.exp2(ages) * ROUNDING_MARGIN)
         return past, summarise(Cells(), past, [SPREAD] if SPREAD in target.accumulators(None) else [], self.backend)
 

@@ -4,6 +4,7 @@ A row at time t has the cut-off t, or with `refresh` the last multiple of that. 
 usable, if it is *due* by that cut-off. A *stop* is a number of labels, from the first that falls due.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -237,6 +238,19 @@ class TimedSums:
     def label_weights(self) -> tuple[float, ...]:
         weights = [target.response.weights for target in self._all_rows.targets]
         return tuple(float(self._n_rows if own is None else self._of_summed(own).sum()) for own in weights)
+
+    @property
+    def newest_labels(self) -> tuple[float, ...]:
+        """For `History`. It is empty without a half-life, where nothing depends on it."""
+
+        def newest(weights: Array | None) -> float:
+            ticks = None if weights is None else self.rows.times.ticks[weights > 0]
+            if not self._n_rows or (ticks is not None and not len(ticks)):
+                return -math.inf
+            return self._times.clock(self._last if ticks is None else ticks.max().item()).last
+
+        targets = self._all_rows.targets if self._settings.half_lives else ()
+        return tuple(newest(self._of_summed(target.response.weights)) for target in targets)
 
     def total(self, number: int, codes: Array | None, size: int) -> Summary:
         """Of one track. `codes` are those of all rows."""
