@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -53,13 +54,17 @@ def few_rows(n_rows: int) -> None:
         rows.to_dict("records"),
         [TargetEncoder(list("abcd"), **own).fit(X, y) for own in options.values()],
     )
-    seconds = [measure(lambda own=own: list(map(own.transform_one, records)), most=99).seconds for own in encoders]
+    frames = {"pandas": rows, "Polars": pl.from_pandas(rows), "Arrow": pa.table(rows)}
+    calls = [lambda own=own: list(map(own.transform_one, records)) for own in encoders]
+    calls += [partial(encoders[0].transform, frame) for frame in frames.values()]
+    # In turns, so that a busy machine slows all alike.
+    rounds = [[timeit(call, timer=time.process_time, number=5) / 5 for call in calls] for _ in range(20)]
+    seconds = np.median(rounds, axis=0)
     print("| Encoder | `transform_one`, µs | Times the plain case |\n|---|---|---|")
-    for name, own in zip(options, seconds, strict=True):
+    for name, own in zip(options, seconds, strict=False):
         print(f"| {name} | {own * 1e4:.1f} | {own / seconds[0]:.1f} |")
     print("\n| `transform` of 100 rows | µs | Times 100 calls of `transform_one` |\n|---|---|---|")
-    for name, frame in {"pandas": rows, "Polars": pl.from_pandas(rows), "Arrow": pa.table(rows)}.items():
-        own = measure(partial(encoders[0].transform, frame), most=99).seconds
+    for name, own in zip(frames, seconds[len(options) :], strict=True):
         print(f"| {name} | {own * 1e6:.0f} | {own / seconds[0]:.1f} |")
 
 

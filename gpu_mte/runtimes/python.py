@@ -4,7 +4,7 @@ import datetime as dt
 import math
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
@@ -30,6 +30,9 @@ MOST_IN_DICTIONARIES = 2**17
 
 MOST_UNROLLED = 32
 """Classes that each get statements of their own. More are worked out together, by NumPy."""
+
+_OUTPUTS_AT_ONCE = 32
+"""In one function. The compiler takes about 100 kB for each output of a cross."""
 
 # For these, Python's equality is exact and matches the encoder's, so a value not found really is new.
 _PLAIN_TYPES: dict[str, set[type]] = {
@@ -76,7 +79,7 @@ class RowEncoder:
         """With a history, `source` gives the sums for times of each type."""
         self._state, self._names, self._source, self._coder = state, names, source, RowCoder(state, watches)
         self._is_float32 = state.settings.dtype == "float32"
-        self._by_type: dict[ValueType, tuple[AsOf, Callable[..., dict[str, float]]]] = {}
+        self._by_type: dict[tuple[str, str], tuple[AsOf, Callable[..., dict[str, float]]]] = {}
         self._untimed = None if callable(source) else self._compile(source)
         if state.history is not None:
             self._time_column, self._times = state.history.rule.time, (times := state.history.rows.times)
@@ -89,9 +92,9 @@ class RowEncoder:
 
     def _encode_in_time(self, row: Mapping[Any, Any], codes: list[int]) -> dict[str, float]:
         tick, type = self._read_time(self._coder.value(row, self._time_column))
-        if (prepared := self._by_type.get(type)) is None:
+        if (prepared := self._by_type.get((type.name, type.unit))) is None:
             assert callable(self._source)
-            prepared = self._by_type[type] = (as_of := self._source(type)), self._compile(as_of)
+            prepared = self._by_type[type.name, type.unit] = (as_of := self._source(type)), self._compile(as_of)
         as_of, function = prepared
         if tick < as_of.latest:
             tick = as_of.no_earlier_than_latest(np.array([tick])).item()
@@ -125,6 +128,14 @@ class RowEncoder:
 def compile_terms(inputs: Sequence[Term], outputs: Sequence[Term], names: Sequence[str]) -> Callable[..., Any]:
     """A function from one row's inputs to a dict of its outputs. Data reaches it as variables, never as source."""
     outputs = [part for term in outputs for part in (term.columns if term.width <= MOST_UNROLLED else [term])]
+    unused, starts = iter(names), range(0, len(outputs), _OUTPUTS_AT_ONCE)
+    functions = [_compile_some(inputs, outputs[start : start + _OUTPUTS_AT_ONCE], unused) for start in starts]
+    if len(functions) == 1:
+        return functions[0]
+    return lambda *row: {name: value for function in functions for name, value in function(*row).items()}
+
+
+def _compile_some(inputs: Sequence[Term], outputs: Sequence[Term], names: Iterator[str]) -> Callable[..., Any]:
     terms, lines = in_order(outputs), list[str]()
     scope = {"np": np, "bisect_left": bisect_left, "bisect_right": bisect_right, "log": math.log, "sqrt": math.sqrt}
     texts = {term: f"x{number}" for number, term in enumerate(inputs)}
@@ -139,7 +150,10 @@ def compile_terms(inputs: Sequence[Term], outputs: Sequence[Term], names: Sequen
             line = f"{variable(term.data if term.width > 1 else _items(term.data[:, 0]))}[{args[0]}]"
             return f"{line} + 0.0" if term.data.dtype.kind == "u" else line  # Whole sums are stored narrow.
         if term.operation == "searchsorted":
-            return f"bisect_{term.data[1]}({variable(_items(term.data[0]))}, {args[0]})"
+            ordered, side = term.data  # A list is searched twice as fast, and takes five times the memory.
+            return (
+                f"bisect_{side}({variable(ordered.tolist() if len(ordered) < 2**13 else _items(ordered))}, {args[0]})"
+            )
         if term.width > 1:
             return f"np.{term.operation}({', '.join(args)})"
         return spelling(_OPERATIONS, term).format(*args)
@@ -152,9 +166,9 @@ def compile_terms(inputs: Sequence[Term], outputs: Sequence[Term], names: Sequen
             if uses[term] > 1 or len(texts[term]) > 400:  # Others stay in place, so a branch not taken costs nothing.
                 lines.append(f"v{len(lines)} = {texts[term]}")
                 texts[term] = f"v{len(lines) - 1}"
-    entries, unused = [], iter(names)
+    entries = []
     for term in outputs:
-        own = [next(unused) for _ in range(term.width)]
+        own = [next(names) for _ in range(term.width)]
         wide = f"**dict(zip({variable(own)}, {texts[term]}.tolist()))" if term.width > 1 else None
         entries.append(wide or f"{variable(own[0])}: {texts[term]}")
     header = f"def encode({', '.join(texts[term] for term in inputs)}):"

@@ -48,6 +48,8 @@ class Number(NamedTuple):
 class Term(NDArrayOperatorsMixin):
     """`width` numbers for each row. It has no axis of rows, so transposing it or adding an axis changes nothing."""
 
+    __slots__ = ("_slices", "args", "data", "is_flag", "operation", "trace", "width")
+
     def __init__(self, trace: "Trace", operation: str, args: Sequence["Term"] = (), data: Any = None) -> None:
         self.trace, self.operation, self.args, self.data = trace, operation, args, data
         self._slices: dict[range, Term] = {}
