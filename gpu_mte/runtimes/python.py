@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_mte.arrays import Array, to_host
+from gpu_mte.arrays import Array, allow_underflow, to_host
 from gpu_mte.backends import FIRST, MISSING, UNKNOWN, NumpyBackend
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, ValueType, to_arrow
 from gpu_mte.data.frames import read_column
@@ -137,7 +137,13 @@ def compile_terms(inputs: Sequence[Term], outputs: Sequence[Term], names: Sequen
 
 def _compile_some(inputs: Sequence[Term], outputs: Sequence[Term], names: Iterator[str]) -> Callable[..., Any]:
     terms, lines = in_order(outputs), list[str]()
-    scope = {"np": np, "bisect_left": bisect_left, "bisect_right": bisect_right, "log": math.log, "sqrt": math.sqrt}
+    scope: dict[str, Any] = {
+        "np": np,
+        "bisect_left": bisect_left,
+        "bisect_right": bisect_right,
+        "log": math.log,
+        "sqrt": math.sqrt,
+    }
     texts = {term: f"x{number}" for number, term in enumerate(inputs)}
     uses = count_uses(terms, outputs)
 
@@ -173,7 +179,7 @@ def _compile_some(inputs: Sequence[Term], outputs: Sequence[Term], names: Iterat
         entries.append(wide or f"{variable(own[0])}: {texts[term]}")
     header = f"def encode({', '.join(texts[term] for term in inputs)}):"
     exec("\n    ".join([header, *lines, f"return {{{', '.join(entries)}}}"]), scope)
-    return scope["encode"]  # type: ignore[return-value]
+    return allow_underflow(scope["encode"]) if any(term.width > 1 for term in terms) else scope["encode"]
 
 
 def _items(values: Array) -> Any:
