@@ -118,7 +118,8 @@ def sum_by_fold(batch: Batch, folds: BatchFolds) -> State:
     if isinstance(batch.options.cv, Expanding):
         refuse_folds_with_expanding(None, folds)
     labels, ids = folds
-    if batch.copies is not None and bool((ids != ids[batch.copies.first]).any()):
+    # Folds that ignore the copies part at least half of them. Folds by original row part only the few honest twins.
+    if (copies := batch.copies) and 3 * int((copies.is_copy & (ids != ids[copies.first])).sum()) > batch.n_copies:
         raise ValueError(
             "Some rows are copies of others, as after oversampling, and fold_ids puts them in different "
             "folds, where each would meet its own target. Give copies one fold, or drop them. If they are separate "

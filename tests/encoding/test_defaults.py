@@ -235,6 +235,7 @@ LONG = "line\n" * 10_000
         lambda: TargetEncoder().fit(X, Y).transform_one({"a": LONG, "b": 1}),
         lambda: TargetEncoder().fit(X, Y).prune(drop=list(Y)),
         lambda: TargetEncoder().fit(X, Y).table(LONG),
+        lambda: TableEncoder(kinds={"a": LONG}).fit(X, Y),
         lambda: JointEncoder(numeric=["a"]).fit(X.assign(a=LONG), Y),
     ],
 )

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.dataset as ds
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import log_loss, roc_auc_score
@@ -119,6 +120,28 @@ def test_nor_on_dask_where_copies_share_a_partition(params):
     encoder = ENCODERS["target"](**params)
     features = only_warning(lambda: encoder.fit_transform(X, "y"), "^2,82. rows are copies")
     assert worst_surprise(features.compute(scheduler="sync"), rows["y"], rows.index.to_numpy()) < 4
+
+
+@pytest.mark.filterwarnings("ignore:.* rows are copies")
+@pytest.mark.parametrize("road", ["plan", "dataset", "batches"])
+def test_nor_in_batches_which_refuse_copies_that_they_cannot_match(road):
+    rows = COPYINGS["shuffled"](log())
+    origins, encoder = rows.index.to_numpy(), ENCODERS["target"](backend="numpy")
+    rows = rows.assign(w=compute_sample_weight("balanced", log()["y"])[origins])
+    if road == "plan":
+        features = encoder.fit_transform(pl.from_pandas(rows).lazy(), "y", sample_weight="w").collect()
+    elif road == "dataset":
+        source = ds.dataset(pa.Table.from_pandas(rows, preserve_index=False))
+        with pytest.raises(ValueError, match="copies"):
+            encoder.fit_transform(source, "y", sample_weight="w")
+        return
+    else:
+        with pytest.raises(ValueError, match="copies"):
+            encoder.partial_fit(rows, "y", sample_weight="w", fold_ids=np.arange(len(rows)) % 5)
+        features = encoder.partial_fit(rows, "y", sample_weight="w", fold_ids=origins % 5).transform(
+            rows, fold_ids=origins % 5
+        )
+    assert worst_surprise(features, rows["y"], origins) < 4
 
 
 @pytest.mark.parametrize("copying", sorted(set(COPYINGS) - {"none"}))

@@ -110,7 +110,7 @@ def test_only_the_first_clean_transform_waits(cupy):
     encoder = TargetEncoder(crosses=[(0, 1), (1, 2)]).fit(X, X[:, 0] % 2)
     for most in (6, 0):  # For each key's table, and for the sample of unseen keys.
         with recording() as ledger:
-            encoder.transform(X)
+            encoder.transform(X[1:])
         assert ledger.synchronisations <= most
 
 
