@@ -237,7 +237,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
     def _params(self) -> dict[str, Any]:
         """The parameters for a fit. An iterator of crosses becomes a list, since a second fit would find it empty."""
         if isinstance(crosses := getattr(self, "crosses", None), Iterator):
-            vars(self)["crosses"] = list(crosses)
+            self.set_params(crosses=list(crosses))
         return dict(self.get_params(deep=False))
 
     def _export(self) -> Export:

@@ -16,8 +16,7 @@ from gpu_mte.data.vocabulary import SortedIntegers, Vocabulary, narrowed
 from gpu_mte.encoding.accumulators import Summary
 from gpu_mte.encoding.keys.base import Codebook, Key, as_key
 from gpu_mte.encoding.keys.combined import Combinations, Cross
-from gpu_mte.encoding.naming import with_bin_details
-from gpu_mte.encoding.output import Layout
+from gpu_mte.encoding.output import Layout, with_bin_details
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums, State, require_few_folds

@@ -18,6 +18,7 @@ from gpu_mte.backends import (
     SweptTarget,
     Window,
 )
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.encoding.accumulators import SPREAD, Cells, Summary, summarise, summarise_windows
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.evidence import STRENGTH_WITHOUT_PAST, Activity, Centre, Evidence, strength_of_absent_class
@@ -30,7 +31,6 @@ from gpu_mte.encoding.statistics import MEAN
 from gpu_mte.encoding.targets import fixed_priors
 from gpu_mte.encoding.times import History, TimedRows
 from gpu_mte.limits import MOST_HALF_LIVES
-from gpu_mte.sharing import cached_property
 
 
 class TimedTotals(Totals):

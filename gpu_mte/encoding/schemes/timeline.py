@@ -14,6 +14,7 @@ import numpy as np
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.backends import UNKNOWN, Backend, Order, Response
 from gpu_mte.backends import Queue as Queue
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.encoding.accumulators import Cells, Summary, summarise
 from gpu_mte.encoding.schemes.base import TargetRows
 from gpu_mte.encoding.settings import Settings
@@ -21,7 +22,6 @@ from gpu_mte.encoding.state import KeySums
 from gpu_mte.encoding.time_settings import Span, TimeRule
 from gpu_mte.encoding.times import LAST_TICK, Clock, TimedRows, Times
 from gpu_mte.limits import MOST_HALF_LIVES
-from gpu_mte.sharing import cached_property
 
 CHECKPOINT_WEIGHTS = np.array([4.0**power for power in range(2, 32)]) - 1e-6
 """The "bayes" strength is estimated afresh when the usable labels reach each of these weights."""
