@@ -7,3 +7,4 @@ dependencies:
   - pip
   - pip:
       - ".[cu13,dask,demo,plot]"
+      - cuml-cu13  # For the notebook.
