@@ -369,6 +369,8 @@ def _take(data: Any, rows: Array) -> Any:
     if hasattr(data, "iloc"):
         data = data.to_numpy() if isinstance(data.dtype, np.dtype) else data.array
     data = pa.array(data) if is_instance(data, "pandas.arrays", "ArrowExtensionArray") else data
+    if is_instance(data, "pandas", "Categorical") and len(data.categories) > len(rows):
+        return np.asarray(data[rows])  # As a categorical, it would have all its categories read.
     if not isinstance(data, pa.Array | pa.ChunkedArray):
         return data[rows]
     chunks = getattr(data, "chunks", [data])  # Arrow's own `take` would first join them all.
