@@ -26,7 +26,7 @@ test: $(VENV)/.has-test emulator-colab
 
 test-all: test test-slow test-emulator test-lowest
 
-test-slow: $(VENV)/.has-test
+test-slow: $(VENV)/.has-test $(VENV)/.has-spark
 	$(PYTEST) -m "slow and not device" $(ARGS)
 
 # Every test of the GPU backends, on each CuPy. The second run is compiled for an H100.

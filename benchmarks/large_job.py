@@ -82,7 +82,8 @@ def run_job(name: str, source: Path, target: Path) -> dict:
     start = time.perf_counter()
     command = [sys.executable, "-m", "benchmarks.large_job", "--job", name, str(source), str(target)]
     cpu_seconds, peak = subprocess.check_output(command, text=True).split()[-2:]
-    return {"seconds": time.perf_counter() - start, "CPU seconds": float(cpu_seconds), "peak GB": float(peak)}
+    seconds, size = time.perf_counter() - start, sum(file.stat().st_size for file in target.iterdir()) / 1e9
+    return {"seconds": seconds, "CPU seconds": float(cpu_seconds), "peak GB": float(peak), "output GB": size}
 
 
 def checksums(folder: Path) -> np.ndarray:

@@ -44,6 +44,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     add("--fold-ids", metavar="COLUMN", help="each row's fold, in place of random ones")
     add("--groups", metavar="COLUMN", help="rows with the same value stay in one fold")
     add("--weight", metavar="COLUMN", help="each row's weight")
+    add("--copies", choices=["auto", "keep"], default="auto", help="auto refuses rows copied with their target")
     add("--dtype", choices=["float64", "float32"], default="float64", help="of the features (default: float64)")
 
 
@@ -52,7 +53,7 @@ def encode(args: argparse.Namespace) -> None:
     require_apart(args.output, args.input)
     if args.save:
         require_apart(args.save, args.input, args.output)
-    options = {name: getattr(args, name) for name in ("stats", "smooth", "target_type", "dtype", "backend")}
+    options = {name: getattr(args, name) for name in ("stats", "smooth", "target_type", "copies", "dtype", "backend")}
     encoder = TargetEncoder(args.columns, crosses=args.cross, cv=args.folds, random_state=args.seed, **options)
     encoder.set_params(remainder="keep", verbose=not args.quiet)
     with draft_of(args.output) as draft:

@@ -7,11 +7,12 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import date
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, DTypeLike, NDArray
+from sklearn.utils.metadata_routing import UNUSED
 
 from gpu_mte.arrays import is_dask, is_source
 from gpu_mte.backends import select_backend
@@ -105,6 +106,9 @@ class TargetEncoder(BaseEncoder):
     >>> encoder.transform(["a", "b", "new"]).tolist()
     [[0.6], [0.25], [0.5]]
     """
+
+    # A pipeline's `fold_ids` are for the fit. If `transform` asked too, scikit-learn would refuse the two requests.
+    __metadata_request__transform: ClassVar[dict[str, str]] = {"fold_ids": UNUSED}
 
     def __init__(
         self,
@@ -430,7 +434,12 @@ class TargetEncoder(BaseEncoder):
             from gpu_mte.distributed import fit_partitions
 
             return fit_partitions(params, X, arguments, plan, earlier, by_fold), None
-        fit = partial(SourceJob.fit, earlier=earlier, rule=FoldRule() if by_fold else None, needs_labels=not is_batch)
+        fit = partial(
+            SourceJob.fit,
+            earlier=earlier,
+            rule=FoldRule() if by_fold else None,
+            needs_labels=self._needs_labels(is_batch),
+        )
         if is_source(X) and (fitted := on_source(X, params, arguments, fit, plan)):
             return fitted, None
         with self._batch(X, arguments, plan, is_batch) as batch:
@@ -468,18 +477,22 @@ class TargetEncoder(BaseEncoder):
         Within this context, running out of memory gives an error with a remedy.
         """
         inputs = read_inputs(X, **arguments)
-        backend, types = self._backend_for(inputs.frame), np.atleast_1d(self.target_type).tolist()
+        backend = self._backend_for(inputs.frame)
         if is_batch and not inputs.targets and isinstance(self.cv, Expanding) and self.cv.time is not None:
             inputs = without_labels(inputs, [spec.name for spec in plan.known_targets] if plan else ["y"])
         with explain_memory_errors(backend.on_device):
             if plan is None:
-                yield Batch.first(self._params(), inputs, backend, needs_labels=not is_batch or "auto" in types)
+                yield Batch.first(self._params(), inputs, backend, needs_labels=self._needs_labels(is_batch))
             elif inputs.frame.n_rows:
                 batch = Batch.read(plan, inputs, backend)
                 batch.warn_of_doubtful_times()
                 yield batch
             else:
                 yield None
+
+    def _needs_labels(self, is_batch: bool) -> bool:
+        """A first batch needs none if the targets' types are given."""
+        return not is_batch or "auto" in np.atleast_1d(self.target_type).tolist()
 
     def _timed_batch(self, X: TableLike, y: Any, weights: Any, method: str) -> AbstractContextManager[Batch | None]:
         if not isinstance(self.cv, Expanding) or self.cv.time is None:

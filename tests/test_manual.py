@@ -1,5 +1,6 @@
 """The manual's examples, the example programs and the built package all run."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -61,6 +62,14 @@ def test_the_back_test():
 @pytest.mark.xdist_group("cluster")
 def test_the_parquet_job():
     assert "200000" in run(ROOT / "examples/parquet_job.py")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java")
+def test_the_spark_job():
+    pytest.importorskip("pyspark")
+    environment = os.environ | {"PYSPARK_PYTHON": sys.executable, "SPARK_LOCAL_IP": "127.0.0.1"}
+    assert float(run(ROOT / "examples/spark_job.py", env=environment).split()[-1]) < 1e-9
 
 
 def test_the_notebook():

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import reduce
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ def on_source(
 ) -> Result | None:
     """None if the source is to be read into memory: it is a Polars plan, and the job needs all rows."""
     try:
-        return run(SourceJob(X, params, arguments, plan))
+        with closing((job := SourceJob(X, params, arguments, plan)).source):
+            return run(job)
     except NeedsAllRowsError:
         if is_plan(X):
             return None
@@ -77,7 +79,7 @@ class SourceJob:
     ) -> Fitted:
         """The first pass. With a `rule` the sums are kept by fold."""
         fitted, n_rows, samples = earlier, 0, []
-        chunks = self.source.chunks(self.columns, "Summing")
+        chunks = self.source.chunks(self.columns, "Summing") if self.plan else self._plan_and_read(needs_labels)
         while group := list(islice(chunks, _CHUNKS_IN_BATCH)):
             self._checksums += [checksum(chunk, self.columns) for chunk in group]
             rows = pa.concat_tables(group)
@@ -93,11 +95,7 @@ class SourceJob:
             samples.append((len(rows), n_rows + positions, rows.take(positions)))
             n_rows += len(rows)
             del group, rows, batch, state
-        if fitted is None:
-            raise NoTargetError("X is empty (0 samples), and fitting needs at least one row. Pass training rows.")
-        for spec, overall in zip(fitted.targets, fitted.whole.overall.summaries, strict=False) if needs_labels else ():
-            if not self.is_in_time and not bool(overall.n.any()):
-                raise NoTargetError(f"Target {spec.name!r} is missing or has zero weight in every row. Pass labels.")
+        assert fitted is not None
         if n_rows and self.source.can_reread and self.options.copies == "auto" and self.options.cv is not None:
             self._refuse_copies(samples, n_rows)
         return fitted
@@ -148,20 +146,32 @@ class SourceJob:
     def _backend(self, rows: pa.Table) -> Backend:
         return select_backend(self.params["backend"], "host", len(rows) * len(self.columns), self.params["n_jobs"])
 
+    def _plan_and_read(self, needs_labels: bool) -> Iterator[pa.Table]:
+        """The first chunk with labels settles the keys and the targets' types. Returns the chunks of the first pass."""
+        source, chunks = self.source, self.source.chunks(self.columns, "Summing")
+        for number, rows in enumerate(chunks):
+            backend = self._backend(rows)
+            try:
+                first = Batch.first(
+                    self.params | {"copies": "keep"}, self._inputs(rows), backend, needs_labels=needs_labels
+                )
+            except NoTargetError:
+                if source.can_reread:
+                    continue
+                raise
+            schema = replace(first.schema, library=source.library)
+            if needs_sample := source.can_reread and any(key.samples_rows for key in schema.single_keys):
+                sample = source.take(calibration_rows(source.count_rows()), self.columns)
+                schema = replace(schema, calibrations=calibrate(schema, self._inputs(sample), backend))
+            self.plan = replace(first.plan, schema=schema, known_targets=first.specs)
+            return source.chunks(self.columns, "Summing") if number or needs_sample else chain([rows], chunks)
+        raise NoTargetError("X is empty, or a target is missing or has zero weight in every row. Pass training rows.")
+
     def _read(self, rows: pa.Table) -> Batch:
-        """The first rows settle the keys and the targets' types."""
-        inputs, backend = self._inputs(rows), self._backend(rows)
+        assert self.plan is not None
         # A batch lacks the other batches and the unread columns, so copies are looked for in `_refuse_copies`.
-        copies = "keep" if self.source.can_reread else self.options.copies
-        if self.plan is not None:
-            return Batch.read(replace(self.plan, options=replace(self.options, copies=copies)), inputs, backend)
-        batch = Batch.first(self.params | {"copies": copies}, inputs, backend, needs_labels=False)
-        schema = replace(batch.schema, library=self.source.library)
-        if self.source.can_reread and any(key.samples_rows for key in schema.single_keys):
-            sample = self.source.take(calibration_rows(self.source.count_rows()), self.columns)
-            schema = replace(schema, calibrations=calibrate(schema, self._inputs(sample), backend))
-            batch = replace(batch, coded={})
-        return batch.with_schema(schema)
+        options = replace(self.options, copies="keep") if self.source.can_reread else self.options
+        return Batch.read(replace(self.plan, options=options), self._inputs(rows), self._backend(rows))
 
     def _fold_rule(self) -> FoldRule:
         def sizes() -> Any:

@@ -33,6 +33,7 @@ class Source:
 
     def __init__(self, data: Any, verbose: bool = False) -> None:
         self._data, self._verbose = data, verbose
+        self._query: pa.RecordBatchReader | None = None
         self.can_reread = not isinstance(data, pa.RecordBatchReader)
         self.library = "polars" if is_plan(data) else "pyarrow"
         if is_plan(data):
@@ -81,8 +82,15 @@ class Source:
 
         # Arrow's types do not tell an Enum from a Categorical, so columns that pass through get theirs back.
         own, types = self._data.collect_schema(), dict(pl.DataFrame(schema.empty_table()).schema)
-        types |= {name: own[name] for name in own if self.no_rows.schema.field(name).type == _type(schema, name)}
+        types |= {
+            field.name: own[field.name] for field in schema if field.name in own and pa.types.is_dictionary(field.type)
+        }
         return register_io_source(scan, schema=types)
+
+    def close(self) -> None:
+        """Ends an unfinished pass over a relation, since a DuckDB connection runs one query at a time."""
+        if self._query is not None:
+            self._query.close()
 
     def _read(self, columns: list[str]) -> Iterator[pa.Table]:
         data = self._data
@@ -90,10 +98,12 @@ class Source:
             selected = data.select(sys.modules["polars"].nth([self.names.index(name) for name in columns]))
             return (frame.to_arrow() for frame in selected.collect_batches(chunk_size=self.chunk_rows))
         if _is_dataset(data):
-            data = data.to_batches(columns=columns, batch_readahead=4, fragment_readahead=1)
+            # With threads or read-ahead, Arrow decodes a whole file however slowly its batches are taken.
+            data = data.to_batches(columns=columns, use_threads=False, batch_readahead=0, fragment_readahead=0)
         elif _is_relation(data):
             quoted = ('"' + name.replace('"', '""') + '"' for name in columns)
-            data = pa.RecordBatchReader.from_stream(data.project(", ".join(quoted)))
+            self.close()
+            data = self._query = pa.RecordBatchReader.from_stream(data.project(", ".join(quoted)))
         return (pa.Table.from_batches([batch]) for batch in data)
 
 
@@ -111,10 +121,6 @@ def checksum(chunk: pa.Table, columns: Collection[Hashable]) -> int:
 
 
 _PLAIN_TYPES = {pa.bool_(): pa.uint8(), pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-
-
-def _type(schema: pa.Schema, name: str) -> pa.DataType | None:
-    return schema.field(name).type if name in schema.names else None
 
 
 def _in_chunks(tables: Iterator[pa.Table], n_rows: int) -> Iterator[pa.Table]:

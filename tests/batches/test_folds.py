@@ -4,11 +4,14 @@ import io
 import pickle
 from datetime import date
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from numpy.testing import assert_allclose
 from sklearn.base import clone
+from sklearn.pipeline import make_pipeline
 
 from gpu_mte import Expanding, TargetEncoder, load
 
@@ -135,3 +138,17 @@ def test_a_first_batch_may_have_no_labels(visits, y, type):
     encoder = TargetEncoder(KEYS, stats=["mean", "count"], target_type=type)
     encoder = reloaded(encoder.partial_fit(rows[:400], y)).partial_fit(rows[400:], y)
     pd.testing.assert_frame_equal(encoder.transform(rows[:50]), clone(encoder).fit(rows, y).transform(rows[:50]))
+
+
+def test_a_pipeline_routes_fold_ids_to_the_fit_alone(visits):
+    with sklearn.config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(TargetEncoder().set_fit_request(fold_ids=True), "passthrough")
+        features = pipeline.fit_transform(visits[KEYS], visits["label"], fold_ids=visits["fold"])
+    assert_allclose(features, TargetEncoder(KEYS).fit_transform(visits, "label", fold_ids="fold"))
+
+
+def test_dask_frames_are_batches_too(visits):
+    encoder = TargetEncoder(KEYS).partial_fit(dd.from_pandas(visits[:1500], 3), "amount", fold_ids="fold")
+    encoder.partial_fit(dd.from_pandas(visits[1500:], 2), "amount", fold_ids="fold")
+    features = encoder.transform(dd.from_pandas(visits, 4), fold_ids="fold").compute()
+    assert_allclose(features, TargetEncoder(KEYS).fit_transform(visits, "amount", fold_ids="fold"))
