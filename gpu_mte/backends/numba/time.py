@@ -87,9 +87,14 @@ class _Sweeps:
         return np.concatenate([sweep.sums_at(*stop) for stop in self._stops[target]], axis=1)
 
     def encode_key(
-        self, codes: Array, size: int, first_used: int, centres: Sequence[tuple[Array, Array]],
-        means: Sequence[MeanSpace | None], activity: Sequence[Array | None],
-    ) -> SweptKey:  # fmt: skip
+        self,
+        codes: Array,
+        size: int,
+        first_used: int,
+        centres: Sequence[tuple[Array, Array]],
+        means: Sequence[MeanSpace | None],
+        activity: Sequence[Array | None],
+    ) -> SweptKey:
         order, label_order = self._timeline.order, self._timeline.labels.order
         reading = order.arrange(codes)
         key = reading, reading if label_order is order else label_order.arrange(codes), size
@@ -117,9 +122,15 @@ class _Sweeps:
         return [*stops, (target.stops[-1], last, np.ones(len(rates)))]
 
     def _write_means(
-        self, reading: Array, joining: Array, size: int, first_used: int, target: int, centres: tuple[Array, Array],
+        self,
+        reading: Array,
+        joining: Array,
+        size: int,
+        first_used: int,
+        target: int,
+        centres: tuple[Array, Array],
         out: MeanSpace | None,
-    ) -> tuple[Array, Array]:  # fmt: skip
+    ) -> tuple[Array, Array]:
         """Returns the totals and the strengths. The sweep pauses at each checkpoint for a new strength."""
         timeline, backend, rates, labels = self._timeline, self._backend, self._job.rates, self._labels[target]
         sweep = _LabelSweep(self._loops, joining, size, self._labelled, labels, False)
