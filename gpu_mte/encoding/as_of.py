@@ -6,6 +6,7 @@ away. Codes and times may be arrays, or the terms of `runtimes/trace.py`.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -215,11 +216,12 @@ class AsOf:
 
     def overall_at(self, times: RowTimes) -> Overall:
         """All rows are one category, whose cell is the number of rows that have joined."""
-        xp, smooth = self.backend.xp, self.state.settings.smooth
+        xp, settings = self.backend.xp, self.state.settings
+        baseline = partial(Baseline, smooth=settings.smooth, starts_uniform=settings.starts_uniform)
         n_seen = xp.searchsorted(self.timeline.seen_due, times.cutoff_ticks, side="right")
         n_usable = xp.searchsorted(self.timeline.labels_due, times.cutoff_ticks, side="right")
         baselines = [
-            Baseline(own.at(n_usable, times.cutoff, MOST_HALF_LIVES), True, prior, spec.type, smooth, bool(own.rate))
+            baseline(own.at(n_usable, times.cutoff, MOST_HALF_LIVES), True, prior, spec.type, fades=bool(own.rate))
             for own, prior, spec in zip(self.overall.labels, self.fixed_priors, self.state.tracks, strict=True)
         ]
         phases = [

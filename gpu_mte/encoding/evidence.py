@@ -24,6 +24,7 @@ class Baseline:
     target_type: str
     smooth: float | str
     fades: bool = False
+    starts_uniform: bool = True
 
     @cached_property
     def prior(self) -> Array:
@@ -31,7 +32,8 @@ class Baseline:
             return namespace(self.summary.sums).zeros(self.summary.sums[..., 1:].shape) + self.fixed_prior
         # Before any label is usable, all classes are equally likely. Nothing can be said of an amount.
         n_classes = 2 if self.target_type == "binary" else self.summary.sums.shape[-1] - 1
-        return self.where_known(self.summary.mean, float("nan") if self.target_type == "continuous" else 1 / n_classes)
+        is_uniform = self.starts_uniform and self.target_type != "continuous"
+        return self.where_known(self.summary.mean, 1 / n_classes if is_uniform else float("nan"))
 
     @cached_property
     def variance(self) -> Array:

@@ -37,6 +37,8 @@ class Settings:
     names: Any = field(default=None, compare=False)
     as_of: TimeRule | None = None
     """Set if `transform` encodes each row as of its own time."""
+    starts_uniform: bool = field(default=True, compare=False)
+    """Whether all classes are equally likely until a label is usable. Formats 1 and 2 served NaN."""
 
     @property
     def statistics(self) -> tuple[Statistic, ...]:

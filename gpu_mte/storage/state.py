@@ -66,6 +66,7 @@ def state_to_parts(state: State) -> tuple[dict[str, Any], dict[str, pa.Array]]:
     description = {
         "settings": _fields(state.settings, _SETTINGS),
         "min_count": state.settings.min_count,
+        "starts_uniform": state.settings.starts_uniform,
         "names": _names(state),
         "half_lives": list(map(span_to_json, state.settings.half_lives)),
         "history": history,
@@ -124,6 +125,7 @@ def state_from_parts(saved: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -
         half_lives=half_lives_from_json(saved),
         as_of=rule_from_json(saved.get("history")),
         min_count=saved.get("min_count"),
+        starts_uniform=saved.get("starts_uniform", False),
         names=SavedNames(names) if isinstance(names, dict) else names,
     )
     schema = Schema(
