@@ -208,7 +208,7 @@ def test_the_memory_check_counts_most_of_the_need_and_no_more(monkeypatch, param
 @pytest.mark.parametrize("half_life", [None, [500, 5000]])
 def test_the_memory_check_counts_the_labels_that_wait(monkeypatch, half_life):
     counted, rows = [], np.arange(3000)
-    monkeypatch.setattr("gpu_mte.encoding.batch.require_host_memory", lambda n_bytes, *_: counted.append(n_bytes))
+    monkeypatch.setattr("gpu_mte.encoding.state.require_host_memory", lambda n_bytes, *_: counted.append(n_bytes))
     X, cv = pd.DataFrame({"a": rows % 5, "b": rows % 7, "at": rows}), Expanding(2500, half_life, time="at")
     encoder = TargetEncoder(cv=cv, smooth=1, target_type="multiclass", backend="numpy").fit(X, rows % 100)
     tracemalloc.start()

@@ -163,10 +163,10 @@ class Frame:
     def column(self, name: Hashable, backend: Backend | None = None) -> Column:
         return read_column(self._array(self.position(name)), name, backend)
 
-    def sample(self, rows: Array) -> Callable[[Hashable], Column]:
-        """A function that reads a column on the host, at these rising row numbers only."""
+    def sample(self, rows: Array) -> Callable[[Hashable], Any]:
+        """A function that copies these rising rows of a column to the host, for `read_column`."""
         if self.place == "host":
-            return lambda name: read_column(_take(self._array(self.position(name)), rows), name)
+            return lambda name: _take(self._array(self.position(name)), rows)
         taken = take(self.native, rows) if is_cudf(self.native) else self.native[sys.modules["cupy"].asarray(rows)]
         return read_frame(taken.to_pandas() if is_cudf(taken) else to_host(taken)).column
 
@@ -368,15 +368,16 @@ class _ArrayFrame(Frame):
 def _take(data: Any, rows: Array) -> Any:
     if hasattr(data, "iloc"):
         data = data.to_numpy() if isinstance(data.dtype, np.dtype) else data.array
-    data = pa.array(data) if is_instance(data, "pandas.arrays", "ArrowExtensionArray") else data
+    data = data.__arrow_array__() if is_instance(data, "pandas.arrays", "ArrowExtensionArray") else data
     if is_instance(data, "pandas", "Categorical") and len(data.categories) > len(rows):
         return np.asarray(data[rows])  # As a categorical, it would have all its categories read.
     if not isinstance(data, pa.Array | pa.ChunkedArray):
         return data[rows]
-    chunks = getattr(data, "chunks", [data])  # Arrow's own `take` would first join them all.
-    starts = np.cumsum([0, *map(len, chunks[:-1])])
-    pieces = zip(chunks, np.split(rows, rows.searchsorted(starts[1:])), starts, strict=True)
     try:
+        if getattr(data, "num_chunks", 1) == 1:
+            return getattr(data, "chunks", [data])[0].take(rows)
+        starts = np.cumsum([0, *map(len, data.chunks[:-1])])  # Arrow's own `take` would first join all chunks.
+        pieces = zip(data.chunks, np.split(rows, rows.searchsorted(starts[1:])), starts, strict=True)
         return pa.chunked_array([chunk.take(own - start) for chunk, own, start in pieces])
     except pa.ArrowNotImplementedError:  # As for string views.
         return read_arrow(data, "").take(rows)

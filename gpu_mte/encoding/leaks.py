@@ -25,7 +25,7 @@ from scipy.special import bdtr
 from gpu_mte.arrays import Array, Values, is_array, is_dask, is_instance, take, to_host
 from gpu_mte.backends import Backend, Response
 from gpu_mte.data.column import FLOAT, INTEGER, Column
-from gpu_mte.data.frames import Frame
+from gpu_mte.data.frames import Frame, read_column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.errors import DataWarning, warn
@@ -108,7 +108,7 @@ def _random_rows(n_rows: int, size: int) -> tuple[Array, Array]:
 
 
 def _columns(
-    read: Callable[[Hashable], Column], names: Sequence[Hashable], times: Array | None, rows: Array | None = None
+    read: Callable[[Hashable], Any], names: Sequence[Hashable], times: Array | None, rows: Array | None = None
 ) -> Iterator[Column]:
     if times is not None:
         yield Column(
@@ -116,7 +116,7 @@ def _columns(
         )
     for name in names:
         with suppress(ValueError):  # A column that is not encoded may hold anything, such as lists.
-            yield read(name)
+            yield read_column(read(name), name)
 
 
 def _hash(column: Column, number: int) -> Array:
@@ -219,7 +219,8 @@ class TrainingRows:
     """Enough of X to know it again: the values in a few of its rows or, where it is lazy, which query it is."""
 
     n_rows: int | None
-    values: dict[Hashable, list[Any]]
+    samples: dict[Hashable, Any]
+    """Of each column, left unread until a frame of the same length comes."""
     query: str | weakref.ref[Any] | None = None
     """Dask names a collection by its contents. Any other query is known only as the same object."""
 
@@ -230,22 +231,30 @@ class TrainingRows:
             return cls(None, {}, X._name if is_dask(X) else weakref.ref(X))
         used = {*schema.read_columns, *schema.side_columns}
         others = [name for name in schema.names if name not in used]
-        values = dict(_some_values(frame, schema, [*schema.read_columns, *others[:_OTHER_COLUMNS_REMEMBERED]]))
-        return cls(frame.n_rows, values, weakref.ref(X) if is_instance(X, "polars", "LazyFrame") else None)
+        samples = dict(_samples(frame, schema, [*schema.read_columns, *others[:_OTHER_COLUMNS_REMEMBERED]]))
+        return cls(frame.n_rows, samples, weakref.ref(X) if is_instance(X, "polars", "LazyFrame") else None)
 
     def are(self, X: Any, frame: Frame | None, schema: Schema) -> bool:
         if frame is None:
             return self.query() is X if callable(self.query) else is_dask(X) and self.query == X._name
         if frame.n_rows != self.n_rows:
             return False
-        are_equal = (own == self.values[name] for name, own in _some_values(frame, schema, list(self.values)))
+        pairs = ((own, self.samples[name]) for name, own in _samples(frame, schema, list(self.samples)))
+        are_equal = (_values(own) == _values(known) for own, known in pairs)
         return next(are_equal, False) and all(are_equal)
 
 
-def _some_values(frame: Frame, schema: Schema, names: Sequence[Hashable]) -> Iterator[tuple[Hashable, list[Any]]]:
+def _samples(frame: Frame, schema: Schema, names: Sequence[Hashable]) -> Iterator[tuple[Hashable, Any]]:
     """Of those of these training columns that the frame has."""
-    renamed = {name: name for name in names if name in frame}
-    if not (schema.has_names and frame.has_names):
-        renamed = schema.by_position(frame)
-    read = frame.sample(_random_rows(frame.n_rows, _ROWS_REMEMBERED)[0])
-    return ((name, own.to_list()) for name in names if name in renamed for own in _columns(read, [renamed[name]], None))
+    by_name = schema.has_names and frame.has_names
+    renamed = {name: name for name in names if name in frame} if by_name else schema.by_position(frame)
+    take_rows = frame.sample(_random_rows(frame.n_rows, _ROWS_REMEMBERED)[0])
+    for name in names:
+        with suppress(KeyError, ValueError):  # The frame lacks it, or has several of that name.
+            yield name, take_rows(renamed[name])
+
+
+def _values(sample: Any) -> list[Any] | None:
+    with suppress(ValueError):  # A column that is not encoded may hold anything, such as lists.
+        return read_column(sample, "").to_list()
+    return None
