@@ -23,7 +23,7 @@ from gpu_mte.batches.jobs import SourceJob, on_source
 from gpu_mte.data.frames import Frame, read_frame, table_in
 from gpu_mte.encoding import training
 from gpu_mte.encoding.as_of import require_servable
-from gpu_mte.encoding.batch import Batch, Plan, is_name, read_inputs, settle_names, without_labels
+from gpu_mte.encoding.batch import Batch, Plan, as_target_names, is_name, read_inputs, without_labels
 from gpu_mte.encoding.by_fold import FoldRule, sum_by_fold
 from gpu_mte.encoding.merging import merge_settled, require_mergeable
 from gpu_mte.encoding.output import output_names, with_kept_columns
@@ -465,7 +465,7 @@ class TargetEncoder(BaseEncoder):
         fitted = self._fitted
         require_mergeable(fitted.settings, settings)
         self._require_same_keys()
-        arguments["y"] = settle_names(arguments["y"], fitted.schema.side_columns)
+        arguments["y"] = as_target_names(arguments["y"], fitted.schema.side_columns)
         return Plan(fitted.schema, settings, options, self.categories, fitted.targets, fitted.declared(self.categories))
 
     @contextmanager

@@ -17,7 +17,7 @@ from gpu_mte.batches import in_time
 from gpu_mte.batches.sources import Source, checksum, is_plan
 from gpu_mte.data.frames import read_frame
 from gpu_mte.encoding import training
-from gpu_mte.encoding.batch import Batch, Inputs, Plan, TargetNames, calibrate, is_name, read_inputs, settle_names
+from gpu_mte.encoding.batch import Batch, Inputs, Plan, TargetNames, as_target_names, calibrate, is_name, read_inputs
 from gpu_mte.encoding.by_fold import FoldRule, OtherFolds, add_group_sizes, group_sizes, sum_by_fold
 from gpu_mte.encoding.keys.base import calibration_rows
 from gpu_mte.encoding.leaks import DECIDING, FEWEST_ROWS, judge_sample
@@ -56,7 +56,7 @@ class SourceJob:
     def __init__(self, X: Any, params: dict[str, Any], arguments: dict[str, Any], plan: Plan | None = None) -> None:
         self.source, self.params, self.plan = Source(X, params["verbose"]), params, plan
         self.arguments = {"groups": None, "fold_ids": None, **arguments}
-        self.arguments["y"] = settle_names(arguments["y"], self.source.names)
+        self.arguments["y"] = as_target_names(arguments["y"], self.source.names)
         for name, value in self.arguments.items():
             if not (value is None or is_name(value) or type(value) is TargetNames):
                 raise NeedsAllRowsError(f"With a source that is read in batches, {name} must be the name of a column.")

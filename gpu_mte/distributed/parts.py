@@ -18,7 +18,7 @@ from gpu_mte.backends import Backend, Place, select_backend
 from gpu_mte.data.column import Column
 from gpu_mte.data.frames import Frame, place_of, read_frame
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree
-from gpu_mte.encoding.batch import Batch, Inputs, Plan, TargetNames, is_name, read_inputs, settle_names
+from gpu_mte.encoding.batch import Batch, Inputs, Plan, TargetNames, as_target_names, is_name, read_inputs
 from gpu_mte.encoding.keys.base import calibration_rows
 from gpu_mte.encoding.state import State
 
@@ -87,7 +87,7 @@ def merging_backend(name: str, states: Sequence[State]) -> Backend:
 
 def sort_arguments(X: Any, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those that are names or None, and those that are values."""
-    arguments = {**arguments, "y": settle_names(arguments["y"], list(X.columns) if X.ndim == 2 else [])}
+    arguments = {**arguments, "y": as_target_names(arguments["y"], list(X.columns) if X.ndim == 2 else [])}
     names = {
         name: value
         for name, value in arguments.items()

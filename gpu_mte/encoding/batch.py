@@ -80,7 +80,7 @@ def is_name(value: Any) -> bool:
     return isinstance(value, str | int | np.integer)
 
 
-def settle_names(y: Any, known: Collection[Hashable]) -> Any:
+def as_target_names(y: Any, known: Collection[Hashable]) -> Any:
     """`y` as `TargetNames` if it lists only these names."""
     is_short = isinstance(y, list | tuple) and 0 < len(y) <= len(known)
     return TargetNames(y) if is_short and all(isinstance(name, str) and name in known for name in y) else y
