@@ -66,18 +66,15 @@ def fit_partitions(
     """`plan` is that of the `earlier` batches. `by_fold` keeps the sums by `fold_ids`."""
     parts, backend = split_into_parts(X, arguments), params["backend"]
     plan, fitted_on = (plan, earlier.backend_name) if plan and earlier else _first_plan(params, parts)
-    if plan.settings.as_of and not by_fold:  # Sums can be merged in any order, but a history is built in order of time.
-        periods = _periods(parts, plan, backend)
-        whole = time_order.chain(
-            periods.parts if periods else parts, _opaque(plan), backend, earlier and _opaque(earlier.state)
-        )
-        state = _run([whole[-1]], params["verbose"])[0].compute()
-        warn_of_doubtful_targets(state.targets, earlier.targets if earlier else (), state.settings)
-        return Fitted([state], fitted_on, earlier)
-    assign = (lambda batch, _: FoldRule().assign(batch, 0)) if by_fold else None
-    state = _run([_fit_all(parts, plan, backend, assign)], params["verbose"])[0].compute()
-    if earlier is None:
-        return _judged(state, fitted_on)
+    is_chained = plan.settings.as_of and not by_fold  # A history is built in order of time; sums merge in any order.
+    if is_chained:
+        periods, past = _periods(parts, plan, backend), earlier and _opaque(earlier.state)
+        whole = time_order.chain(periods.parts if periods else parts, _opaque(plan), backend, past)[-1]
+    else:
+        whole = _fit_all(parts, plan, backend, (lambda batch, _: FoldRule().assign(batch, 0)) if by_fold else None)
+    state = _run([whole], params["verbose"])[0].compute()
+    if earlier is None or is_chained:
+        return _judged(state, fitted_on, earlier)
     return earlier if state is None else earlier.extended(state, merging_backend(backend, [state]))
 
 
@@ -104,11 +101,8 @@ def transform_partitions(fitted: Fitted, X: Any, backend_name: str, *arguments: 
     """`arguments` go to `fitted.transform`."""
     require_frame(X)
     # The encoder is one key in the graph, so each worker fetches it once.
-    transform, shared, meta = (
-        warning_from_here(partial(_transform, backend_name, arguments)),
-        _opaque(fitted),
-        _meta(X, fitted),
-    )
+    transform = warning_from_here(partial(_transform, backend_name, arguments))
+    shared, meta = _opaque(fitted), _meta(X, fitted)
     if keeps_partitions(X):
         return _map(transform, X, shared, meta=meta)
     pieces = [delayed(transform)(piece, shared) for piece in own_partitions(X)]
@@ -233,10 +227,10 @@ def _calibrated(plan: Plan, sample: Part, backend_name: str) -> Plan:
     return replace(plan, schema=replace(plan.schema, calibrations=calibrations))
 
 
-def _judged(state: State, backend_name: str) -> Fitted:
+def _judged(state: State, backend_name: str, earlier: Fitted | None = None) -> Fitted:
     """Targets are judged here, where all partitions are known and a warning reaches the caller."""
-    warn_of_doubtful_targets(state.targets, (), state.settings)
-    return Fitted([state], backend_name)
+    warn_of_doubtful_targets(state.targets, earlier.targets if earlier else (), state.settings)
+    return Fitted([state], backend_name, earlier)
 
 
 def _opaque(value: Any) -> Any:
