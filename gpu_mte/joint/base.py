@@ -18,7 +18,7 @@ from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding.batch import Inputs, read_inputs
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.combined import Cross
-from gpu_mte.encoding.naming import final_names, with_kept_columns
+from gpu_mte.encoding.output import final_names, with_kept_columns
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.settings import Settings, check_parameters
 from gpu_mte.limits import explain_memory_errors

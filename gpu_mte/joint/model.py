@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, UNKNOWN, Backend
+from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.column import TEXT
 from gpu_mte.data.frames import Frame
 from gpu_mte.data.vocabulary import Vocabulary
@@ -22,7 +23,6 @@ from gpu_mte.joint.quantities import Quantity
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.python import RowCoder
 from gpu_mte.runtimes.trace import Trace, total
-from gpu_mte.sharing import cached_property
 from gpu_mte.storage.parameters import from_json, to_json
 
 

@@ -104,7 +104,7 @@ class TableModel:
             block[start + len(means) :] = self._on_output_scale(joint)
         return block
 
-    def traced(self, trace: Trace, means: list[Array]) -> list[Array]:
+    def traced(self, trace: Trace, means: list[Any]) -> list[Any]:
         """`assemble`, for an export."""
         for name, parsing in self.parsings.items():
             if parsing.from_text or parsing.kind == "seconds":

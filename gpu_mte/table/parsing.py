@@ -27,7 +27,7 @@ _FORMAT_2 = "the rounding of format 2"
 # Signs or brackets and a currency; digits, grouped or not, where "12.-" is 12; and a unit, signs or a bracket.
 _AMOUNT = re.compile(
     r"""(?P<before>[-+(\ ]* (?P<prefix>[A-Z]{0,3}[$¢-¥฿₠-⃀%]|[A-Z]{3}\ |(Rs|Rp|RM|kr|Fr)[.,]?)? [-+(\ ]*)
-    (?=\.?\d) (?P<digits>(\d*|[1-9]\d{0,2}([,'\ ]\d\d\d?)*[,'\ ]\d{3}) (\.-|\.\d*)? ([eE][-+]?\d{1,3})?)
+    (?=\.?\d) (?P<digits>(\d*|[1-9](\d{0,2}([,'\ ]\d{3})+|\d?(,\d\d)+,\d{3})) (\.-|\.\d*)? ([eE][-+]?\d{1,3})?)
     (?P<after>\)?\ ? (?P<suffix>[^\d\s.,()+-][^\d()+-]{0,11}[23]?)? [-+)\ ]*)""",
     re.VERBOSE,
 )
@@ -36,7 +36,7 @@ _SIGNS = str.maketrans("\u2212\u2013\u2019\u066b\u066c\u066a年月", "--'.,%--",
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _NUMERIC_DATE = r"^(\d\d?)[-/.](\d\d?)[-/.](\d\d|\d{4})\b"
 _TO_ISO = {MONTH_FIRST: r"\3-\1-\2", YEAR_FIRST: r"\3-\1-\2", DAY_FIRST: r"\3-\2-\1"}
-_SHORT_YEAR = r"^((?:\d\d?|[A-Za-z]+)[-/. ]\w+[-/., ]+|[A-Za-z]{3}-)"
+_SHORT_YEAR = r"^((?:\d\d?[-/. ]\w+|[A-Za-z]+[-/. ]\d\d?)[-/., ]+|[A-Za-z]{3}-)"
 # pandas makes a date of nearly anything. It is given only those that start with year and month, or name the month.
 _DATE = r"(?i)^\d{4}[-/.](0?[1-9]|1[0-2])([-/.]\d|$)|^\d{8}$|(\b|\d)(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)"
 _UNTIDY = r"^$|^ | $|[^ -~]"
@@ -167,8 +167,8 @@ def _stays_text(
     loses_cells = 1 - parsing.misfits < _NEARLY_ALL
     loses_codes = repeats and (counts[is_misfit] > 1).sum() > min(3, len(texts) / 10)
     if parsing.kind == "amounts" and re.fullmatch("([A-Z]{3})?", parsing.unit):
-        is_label = column.indices is not None and not _matches(texts, r"[.,]").any()
-        if is_label or _matches(texts, r"^([A-Z]{3} )?(0\d+|\d{19,})$").any():
+        is_label = column.indices is not None or _matches(texts, r"^([A-Z]{3} )?(0\d+|\d{19,})$").any()
+        if is_label and _matches(texts, "[.,]").mean() < 0.5:
             return True
         padded = texts.filter(_matches(texts, r"^\d+\.\d*[1-9]0+$"))
         if repeats and len(versions := padded.filter(pc.is_in(pc.utf8_rtrim(padded, "0"), texts))):  # 1.1 and 1.10.

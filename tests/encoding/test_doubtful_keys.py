@@ -271,7 +271,7 @@ def test_the_other_encoders_warn_too(kind):
     X = pd.DataFrame({"k": TOWNS * 30})
     encoder = only_warning(lambda: kind().fit(X, ["yes", "no", "N/A"] * 100), "the blank 'N/A'")
     copy = pickle.loads(pickle.dumps(encoder))
-    only_warning(lambda: encoder.transform(X.map(str.upper)), "differ in case")
+    only_warning(lambda: encoder.transform(X.map("'{}'".format)), "differ in quotes")
     only_warning(lambda: [copy.transform_one({"k": f"shop {number}"}) for number in range(200)], "many values")
 
 

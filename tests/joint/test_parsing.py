@@ -56,6 +56,7 @@ WRITTEN = [
     ("datetimes with the day first", DAYS, DAYS.dt.strftime("%d/%m/%y")),
     ("datetimes with the year first", DAYS, DAYS.dt.strftime("%y-%m-%d")),
     ("zoned datetimes", MOMENTS.dt.tz_localize("UTC"), MOMENTS.astype(str) + " UTC"),
+    ("zoned datetimes", MOMENTS.dt.tz_localize("UTC"), MOMENTS.dt.strftime("%a %b %d %H:%M:%S +0000 %Y")),
     ("zoned datetimes", MOMENTS.dt.tz_localize("UTC"), MOMENTS.dt.tz_localize("UTC").dt.tz_convert("CET").astype(str)),
     *(("seconds", CLOCKS, MOMENTS.dt.strftime(form)) for form in ("%H:%M:%S", "%H:%M", "%I:%M %p")),
     ("seconds", 3 * CLOCKS, (3 * CLOCKS).astype(str)),
@@ -132,6 +133,7 @@ def test_two_readings_are_named_and_settled_by_an_option(texts, option, expected
         (["$4.99", "0", "$0.99"], [4.99, 0, 0.99]),
         (["Rs. 1,23,456", "Rs. 900"], [123456, 900]),
         (["12,- €", "7,50 €"], [12, 7.5]),
+        (["1.5", "2.5", "07"], [1.5, 2.5, 7]),
         (["7", "12", "130"], [7, 12, 130]),
         ([1.5, "2.5", 3], [1.5, 2.5, 3]),
         (["Jan-70", "Feb-70"], [0, 31 * 86400]),
@@ -164,6 +166,11 @@ def test_what_only_resembles_a_number_or_a_date_is_named(values):
     with pytest.warns(DataWarning, match="'x' looks like.*kinds="):
         fit(values)
     fit(values, kinds={"x": "category"})
+
+
+def test_addresses_of_machines_are_not_taken_for_amounts():
+    addresses = [".".join(map(str, row)) for row in np.random.default_rng(0).integers(1, 256, (N, 4))]
+    assert fit(addresses)[2]["kind"] == "id"
 
 
 def test_kinds_make_gaps_of_many_strays_and_later_batches_may_have_as_many():
