@@ -296,8 +296,12 @@ class Batch:
         if self.options.copies == "keep" or self.options.cv is None or not inputs.targets:
             return self
         names = [name for name in inputs.frame.names if name not in inputs.side_columns]
-        ticks = None if times is None or times.type == ROW_ORDER else times.ticks
-        copies = find_copies(inputs.frame, names, ticks, [target.response for target in self.targets], self.backend)
+        unused, responses = set(names) - set(self.schema.read_columns), [target.response for target in self.targets]
+        time = None if times is None or times.type == ROW_ORDER else read_column(times.ticks, "time")
+        copies = find_copies(inputs.frame, names, time, responses, self.backend, unused) if len(names) > 1 else None
+        if copies is None and time is None and inputs.groups is not None:
+            # Groups that name the original rows show copies that X alone cannot, as where it has one column.
+            copies = find_copies(inputs.frame, names, inputs.groups, responses, self.backend, unused)
         if copies is None:
             return self
         factors = 1.0 - copies.is_copy

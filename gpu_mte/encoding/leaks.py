@@ -1,6 +1,6 @@
 """Two roads by which a row's own target could reach its features: copied rows, and `transform` of the training rows.
 
-Rows that are equal in every column are *twins*. Twins are *copies*, as after oversampling or a bootstrap, if
+Rows that are equal in every column but row ids are *twins*. Twins are *copies*, as after oversampling, if
 
 1. the table has two or more columns and many distinct rows,
 2. there are far more twins than independent columns would give, and
@@ -12,9 +12,9 @@ share r of the rows are copies, a sample of c * sqrt(n) rows holds about c**2 * 
 
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -33,8 +33,8 @@ from gpu_mte.errors import DataWarning, warn
 SCREENING, DECIDING = 12, 128
 """c for the sample that every fit reads, and for the one that is read if the first leaves copies possible."""
 FEWEST_ROWS, _FEWEST_TWINS = 50, 3
-MOST_ROWS_PER_DISTINCT = 20
-"""With more repeats than this, new rows will be repeats too, and their targets are worth learning."""
+MOST_ROWS_PER_DISTINCT, MOST_ALONE = 20, 0.05
+"""With more repeats, or a smaller share of lone rows, new rows will be repeats too, and are worth learning."""
 MOST_DISAGREEMENT = 0.25
 """Of twins, as a share of that of distinct rows. It leaves room for honest twins among the copies."""
 SIGNIFICANCE = 1e-3
@@ -55,36 +55,76 @@ class Copies(NamedTuple):
 
 
 def find_copies(
-    frame: Frame, names: Sequence[Hashable], times: Array | None, responses: Sequence[Response], backend: Backend
+    frame: Frame,
+    names: Sequence[Hashable],
+    extra: Column | None,
+    responses: Sequence[Response],
+    backend: Backend,
+    unused: Collection[Hashable] = (),
 ) -> Copies | None:
-    """None unless the rows hold copies. Twins are equal in the columns `names`, and in their time."""
-    if len(names) < 2 or frame.n_rows < FEWEST_ROWS:
+    """None unless the rows hold copies. Twins are equal in the columns `names` and in `extra`, their time or group."""
+    if frame.n_rows < FEWEST_ROWS:
         return None
     for size in (SCREENING * math.isqrt(frame.n_rows), max(DECIDING * math.isqrt(frame.n_rows), 2**14)):
-        verdict = judge_sample(frame, names, times, responses, size, frame.n_rows)
+        verdict = judge_sample(frame, names, extra, responses, size, frame.n_rows, unused)
         if verdict is False:
             return None
     if not verdict:
         return None
     xp, numbers = backend.xp, backend.xp.arange(frame.n_rows)
-    first = _first_equal_rows(_columns(lambda name: frame.column(name, backend), names, times), backend)
-    if int((first == numbers).sum()) * MOST_ROWS_PER_DISTINCT < frame.n_rows:
+    columns = _columns(lambda name: frame.column(name, backend), names)
+    first = _first_equal_rows(columns if extra is None else chain([extra], columns), backend)
+    sizes = xp.bincount(first)
+    n_of_size = to_host(xp.bincount(sizes[sizes > 0]))
+    if len(n_of_size) < 3 or _would_recur(n_of_size):
         return None
     labels = [own.values if own.weights is None else xp.where(own.weights > 0, own.values, xp.inf) for own in responses]
     with_targets = [Column("", INTEGER, first), *(Column("", FLOAT, values.astype("float64")) for values in labels)]
-    return Copies(first, first == numbers, _first_equal_rows(iter(with_targets), backend) != numbers)
+    return Copies(first, first == numbers, _first_equal_rows(with_targets, backend) != numbers)
 
 
 def judge_sample(
-    frame: Frame, names: Sequence[Hashable], times: Array | None, responses: Sequence[Response], size: int, n_all: int
+    frame: Frame,
+    names: Sequence[Hashable],
+    extra: Column | None,
+    responses: Sequence[Response],
+    size: int,
+    n_all: int,
+    unused: Collection[Hashable] = (),
 ) -> bool | None:
     """Whether `size` of the frame's rows show copies, or None if they cannot tell. It stands for `n_all` rows."""
     rows, shuffle = _random_rows(frame.n_rows, size)
-    hashes = _hashes_with_twins(_columns(frame.sample(rows), names, times, rows), shuffle)
+    columns = (own for own in _columns(frame.sample(rows), names) if not _is_row_id(own, n_all, own.name in unused))
+    extras = [] if extra is None else [extra.take(rows).decoded()]
+    on_host = [replace(own, values=to_host(own.values), missing=to_host(own.missing)) for own in extras]
+    hashes = _hashes_with_twins(chain(on_host, columns), shuffle)
     if hashes is None or not _has_more_twins_than_chance(hashes):
         return False
     labels, is_labelled = _labels(responses, rows[shuffle])
     return _twins_agree(hashes[:, is_labelled], labels[is_labelled], len(rows) / n_all)
+
+
+def _is_row_id(sample: Column, n_rows: int, is_unused: bool) -> bool:
+    """A row number, or an id that the encoder does not use. Given out after the copying, it would hide every copy."""
+    is_integer = sample.type == INTEGER and sample.indices is None
+    is_dense = is_integer and n_rows / 2 < int(sample.values.max()) - int(sample.values.min()) < 2 * n_rows
+    may_be = is_dense or (is_unused and (is_integer or sample.type.name in ("text", "uuid")))
+    return may_be and not len(_repeats(_hash(sample, 0)))
+
+
+def _would_recur(n_of_size: Array) -> bool:
+    """Whether the twins look like independent draws of few distinct rows, given how many sets of each size there are.
+
+    Hardly any row is then alone, so new rows will be repeats too (Good and Turing), and the sizes vary as a Poisson
+    count does. A table that was repeated whole has no lone rows either, but has even sizes.
+    """
+    sizes = np.arange(len(n_of_size))
+    mean = np.average(sizes, weights=n_of_size)
+    is_uneven = np.average((sizes - mean) ** 2, weights=n_of_size) > 0.6 * (mean - 1)
+    are_few_alone = n_of_size[1] < MOST_ALONE * (sizes @ n_of_size)
+    return bool(
+        mean > MOST_ROWS_PER_DISTINCT or (are_few_alone and is_uneven and np.gcd.reduce(sizes[n_of_size > 0]) == 1)
+    )
 
 
 def warn_of_copies(n_copies: int) -> None:
@@ -107,13 +147,7 @@ def _random_rows(n_rows: int, size: int) -> tuple[Array, Array]:
     return rows, random.permutation(len(rows))
 
 
-def _columns(
-    read: Callable[[Hashable], Any], names: Sequence[Hashable], times: Array | None, rows: Array | None = None
-) -> Iterator[Column]:
-    if times is not None:
-        yield Column(
-            "", FLOAT if times.dtype.kind == "f" else INTEGER, times if rows is None else to_host(take(times, rows))
-        )
+def _columns(read: Callable[[Hashable], Any], names: Sequence[Hashable]) -> Iterator[Column]:
     for name in names:
         with suppress(ValueError):  # A column that is not encoded may hold anything, such as lists.
             yield read_column(read(name), name)
@@ -203,11 +237,12 @@ def _twins_agree(hashes: Array, labels: Array, sampled_share: float) -> bool | N
     return True if is_far_less and bdtr(n_differing, n_pairs, expected) < SIGNIFICANCE else None
 
 
-def _first_equal_rows(columns: Iterator[Column], backend: Backend) -> Array:
-    """For each row, the number of the first that equals it in all these columns. Exact, unlike the hashes."""
-    vocabulary, codes = Vocabulary.learn(next(columns), backend)
-    for column in columns:
-        own, own_codes = Vocabulary.learn(column, backend)
+def _first_equal_rows(columns: Iterable[Column], backend: Backend) -> Array:
+    """For each row, the number of the first that equals it in all columns but row ids. Exact, unlike the hashes."""
+    learned = (Vocabulary.learn(column, backend) for column in columns)
+    repeating = ((own, codes) for own, codes in learned if len(own) < len(codes))
+    vocabulary, codes = next(repeating)
+    for own, own_codes in repeating:
         codes, pairs = backend.factorize_pairs(codes, own_codes, vocabulary.size, own.size)
         vocabulary = Vocabulary(INTEGER, pairs)
     _, first, inverse = backend.xp.unique(codes, return_index=True, return_inverse=True)

@@ -87,6 +87,36 @@ def test_no_feature_of_any_encoder_ranks_a_noise_target(encoder, copying, road):
     assert worst_surprise(features, y, origins) < 4
 
 
+@pytest.mark.filterwarnings("ignore:.* rows are copies")
+@pytest.mark.parametrize(
+    ("encoder", "ids"),
+    [(encoder, "numbers") for encoder in ENCODERS] + [("table", "text")],
+)
+def test_nor_with_row_ids_that_were_given_after_the_copying(encoder, ids):
+    rows = COPYINGS["shuffled"](log())
+    X = rows.assign(id=np.arange(len(rows)) if ids == "numbers" else [f"r{number:x}z" for number in range(len(rows))])
+    assert (
+        worst_surprise(ENCODERS[encoder](backend="numpy").fit_transform(X, "y"), rows["y"], rows.index.to_numpy()) < 4
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.* rows are copies")
+def test_nor_in_one_column_whose_groups_name_the_originals(backend):
+    rows = COPYINGS["shuffled"](log())
+    origins, encoder = rows.index.to_numpy(), TargetEncoder(stats=["mean", "count"], backend=backend)
+    assert worst_surprise(encoder.fit_transform(rows[["user"]], rows["y"], groups=origins), rows["y"], origins) < 4
+
+
+@pytest.mark.filterwarnings("error::gpu_mte.DataWarning")
+def test_groups_that_share_their_target_are_no_copies():
+    rng = np.random.default_rng(0)
+    patient = rng.integers(1500, size=N_ROWS)
+    X = np.column_stack([patient % 300, rng.integers(3, size=N_ROWS)])
+    y = rng.integers(2, size=1500)[patient]
+    expected = TargetEncoder(copies="keep").fit_transform(X, y, groups=patient)
+    assert_array_equal(TargetEncoder().fit_transform(X, y, groups=patient), expected)
+
+
 def test_that_check_fails_where_copies_are_kept():
     rows = oversampled(log())
     features = ENCODERS["target"](copies="keep").fit_transform(rows, "y")
@@ -204,6 +234,10 @@ def honest_tables():
         "a function of one key": ([user, few[0] % 3], of_user),
         "a function of one of two related keys": ([user, habit], of_user),
         "a function of two keys": (few, rng.integers(2, size=(30, 30))[few[0], few[1]]),
+        "a function of two related keys": (
+            [shop := user % 400, shelf := (7 * shop + few[0] % 3) % 50],
+            rng.normal(size=(400, 50))[shop, shelf],
+        ),
         "few distinct rows": ([user % 100, user % 100 // 3], rng.integers(2, size=100)[user % 100]),
         "twins with their own targets": ([user, habit], noise),
         "a constant column": ([user, 0 * user], of_user),
