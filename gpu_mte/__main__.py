@@ -14,7 +14,7 @@ import pyarrow as pa
 from gpu_mte import Expanding, TargetEncoder, __version__, metrics
 from gpu_mte.arrays import to_host
 from gpu_mte.backends import BACKENDS, select_backend
-from gpu_mte.command import add_commands
+from gpu_mte.command import add_commands, in_command_terms
 from gpu_mte.errors import BackendUnavailableError
 from gpu_mte.precompile import compile_common_jobs
 
@@ -94,13 +94,15 @@ def main(argv: list[str] | None = None) -> int:
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"gpu-mte: warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"gpu-mte: warning: {in_command_terms(message)}", file=sys.stderr
+            )
             if args.compile:
                 print(f"The compiled loops are in {compile_common_jobs()}")
             if "run" in args:
                 args.run(args)
     except (ValueError, TypeError, OSError, MemoryError, pa.ArrowException, BackendUnavailableError) as error:
-        parser.exit(1, f"gpu-mte: {(str(error) or repr(error)).splitlines()[0]}\n")
+        parser.exit(1, f"gpu-mte: {in_command_terms(error) or repr(error)}\n")
     except KeyboardInterrupt:
         parser.exit(130, "gpu-mte: interrupted.\n")
     finally:

@@ -1,6 +1,8 @@
 """`gpu-mte encode` and `gpu-mte apply`: from Parquet files to Parquet files, a chunk of rows at a time."""
 
 import argparse
+import re
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,6 +16,7 @@ _ENCODE = """Write training features: the input's columns, then one feature for 
 user_mean. Each row is encoded from the other folds, so it never meets its own target. IN is read twice."""
 _APPLY = """Write the input's columns and the features of a saved encoder. This is for new rows: on the rows that the
 encoder was fitted on it leaks the target, so take their features from `encode`."""
+_OPTIONS = {"X": "IN", "cv": "--folds", "fold_ids": "--fold-ids", "sample_weight": "--weight"}
 _EXAMPLE = "example: gpu-mte encode visits/ features/ --target clicked --columns user,site --save encoder.mte"
 
 
@@ -49,7 +52,10 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
 
 
 def encode(args: argparse.Namespace) -> None:
-    rows = open_parquet(args.input)
+    keys = args.columns or open_parquet(args.input).schema.names
+    rows = open_parquet(
+        args.input, [*keys, *chain(*args.cross or ()), args.target, args.weight, args.groups, args.fold_ids]
+    )
     require_apart(args.output, args.input)
     if args.save:
         require_apart(args.save, args.input, args.output)
@@ -65,10 +71,10 @@ def encode(args: argparse.Namespace) -> None:
 
 
 def apply(args: argparse.Namespace) -> None:
-    source = Source(open_parquet(args.input), verbose=not args.quiet)
     require_apart(args.output, args.input, args.encoder)
     encoder = load(args.encoder).set_params(backend=args.backend).set_output(transform="default")
     schema = encoder._fitted.schema
+    source = Source(open_parquet(args.input, schema.read_columns), verbose=not args.quiet)
     passed_through = source.names if schema.keeps_all else schema.kept
 
     def beside_input(rows: pa.Table) -> pa.Table:
@@ -80,6 +86,13 @@ def apply(args: argparse.Namespace) -> None:
 
     with draft_of(args.output) as draft:
         write_parquet(map(beside_input, source.chunks(task="Encoding")), beside_input(source.no_rows).schema, draft)
+
+
+def in_command_terms(message: object) -> str:
+    """A message of the library on one line, with the options that stand for its parameters."""
+    line = re.sub(r"\b(copies|target_type)='(\w+)'", r"--\1 \2", str(message).partition("\n")[0])
+    line = re.sub(r"(?<![\w'/])(X|cv|fold_ids|sample_weight)(?![\w'/=])", lambda name: _OPTIONS[name[0]], line)
+    return line.replace("--target_type", "--target-type")
 
 
 def _names(text: str) -> list[str]:

@@ -1,12 +1,14 @@
 """Parquet files and folders, for the command line. An output appears whole or not at all."""
 
+import re
 import shutil
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +19,23 @@ import pyarrow.parquet as pq
 _MOST_WRITERS = 4
 
 
-def open_parquet(path: Path) -> ds.Dataset:
-    """A file, or a folder's files in order of name. Folders named like `day=1` give columns."""
+def open_parquet(path: Path, needed: Collection[Hashable] = ()) -> ds.Dataset:
+    """A file, or a folder's files in order of name, with part.2 before part.10. Folders like `day=1` give columns."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give a Parquet file or folder.")
-    # Arrow would otherwise keep all that it has read of a file, and take the first file's columns for those of all.
-    format = ds.ParquetFileFormat(pre_buffer=False)
+    format = ds.ParquetFileFormat(pre_buffer=False)  # Arrow would otherwise keep all that it has read of a file.
     dataset = ds.dataset(path, format=format, partitioning="hive")
-    if not dataset.files:
+    files = sorted(dataset.get_fragments(), key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), file.path))
+    if not files:
         raise FileNotFoundError(f"{path} holds no files. Give a Parquet file or folder.")
-    schemas = [dataset.schema, *(file.physical_schema for file in dataset.get_fragments())]
-    return ds.dataset(path, pa.unify_schemas(schemas, promote_options="permissive"), format, partitioning="hive")
+    stored = pa.unify_schemas([file.physical_schema for file in files], promote_options="permissive")
+    for file, name in product(files, stored.names):
+        if name in needed and name not in file.physical_schema.names:
+            raise ValueError(
+                f"{file.path} lacks the column {name!r}, which other files have. Add it, or move the file."
+            )
+    schema = pa.unify_schemas([dataset.schema, stored], promote_options="permissive")
+    return ds.FileSystemDataset(files, schema, format, dataset.filesystem)
 
 
 def require_apart(written: Path, *others: Path) -> None:

@@ -42,6 +42,9 @@ class Source:
             reader = pa.RecordBatchReader.from_stream(data.limit(0)) if _is_relation(data) else data
             self.no_rows = reader.schema.empty_table()
         self.names: list[str] = self.no_rows.column_names
+        # pandas stores an index that is no range as columns. They are neither keys nor part of a row's content.
+        index = (self.no_rows.schema.pandas_metadata or {}).get("index_columns", ())
+        self.index_columns = [name for name in index if isinstance(name, str)]
         self.chunk_rows = min(CHUNK_ROWS, _CHUNK_VALUES // max(1, len(self.names)))
 
     def chunks(self, columns: Collection[Hashable] | None = None, task: str = "Reading") -> Iterator[pa.Table]:

@@ -12,7 +12,7 @@ import numpy as np
 from dask import compute, delayed, persist
 from tqdm.dask import TqdmCallback
 
-from gpu_mte.arrays import Array
+from gpu_mte.arrays import Array, to_host
 from gpu_mte.data.frames import read_frame
 from gpu_mte.data.partitions import reduce_as_tree
 from gpu_mte.distributed import time_order
@@ -34,12 +34,15 @@ from gpu_mte.distributed.parts import (
 from gpu_mte.encoding import training
 from gpu_mte.encoding.batch import Batch, Plan, calibrate
 from gpu_mte.encoding.by_fold import (
+    COPIES_ACROSS_BATCHES,
     BatchFolds,
     FoldRule,
     GroupSizes,
     OtherFolds,
     add_group_sizes,
     group_sizes,
+    sample_for_copies,
+    shows_copies,
     sum_by_fold,
     without_folds,
 )
@@ -51,7 +54,7 @@ from gpu_mte.encoding.targets import WeightScale, warn_of_doubtful_targets
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.encoding.times import warn_of_rows_without_past
 from gpu_mte.encoding.training import refuse_folds_with_expanding
-from gpu_mte.errors import NoTargetError, warning_from_here
+from gpu_mte.errors import NeedsAllRowsError, NoTargetError, warning_from_here
 from gpu_mte.runtimes.fitted import Fitted
 
 
@@ -127,10 +130,32 @@ def _fit_by_fold(parts: list[Any], plan: Plan, params: dict[str, Any], arguments
     rule = FoldRule.of(plan.options, arguments, sizes, lambda: starts()[-1])
     assign = partial(_assign_folds, rule, starts() if rule.n_rows else None)
     folded = delayed(OtherFolds)(_fit_all(parts, plan, backend, assign), rule.count == 1)
-    folded, fingerprints = _run([folded, _fingerprints(parts, plan)], params["verbose"])
-    state, fingerprints = compute(delayed(without_folds)(folded.state), fingerprints)
+    may_split_copies = len(parts) > 1 and rule.count > 1 and rule.groups is None and plan.options.copies == "auto"
+    has_copies = _copies_across(parts, _opaque(plan), backend) if may_split_copies else False
+    folded, *results = _run([folded, _fingerprints(parts, plan), has_copies], params["verbose"])
+    state, fingerprints, has_copies = compute(delayed(without_folds)(folded.state), *results)
+    if has_copies:
+        raise NeedsAllRowsError(COPIES_ACROSS_BATCHES)
     extras = _opaque(assign), folded
     return _FirstPass(state, fingerprints, _encode_by_fold, lambda number: extras)
+
+
+def _copies_across(parts: list[Any], plan: Any, backend_name: str) -> Any:
+    """Delayed: whether a pooled sample shows copies, once those within each partition are left out."""
+
+    def sample(part: Part, plan: Plan, number: int) -> tuple[Part, int]:
+        if not len(part):
+            return part, 0
+        rows, copies = sample_for_copies(len(part), len(part) * n_parts, number), part.batch(plan, backend_name).copies
+        return part.take(np.sort(rows if copies is None else rows[to_host(copies.is_first)[rows]])), len(part)
+
+    def judge(plan: Plan, *samples: tuple[Part, int]) -> bool:
+        pooled = reduce(Part.after, [part for part, n_rows in samples if n_rows])
+        batch = pooled.batch(replace(plan, options=replace(plan.options, copies="keep")), backend_name)
+        return shows_copies(batch, sum(n_rows for _, n_rows in samples))
+
+    n_parts = len(parts)
+    return delayed(judge)(plan, *(delayed(sample)(part, plan, number) for number, part in enumerate(parts)))
 
 
 def _group_sizes(part: Part, backend_name: str) -> GroupSizes:

@@ -4,8 +4,9 @@ Each batch is summed by (code, fold), and such states merge like any others. A b
 sums of the other folds. `partial_fit`, sources, the command and Dask are all loops over these two steps.
 """
 
+import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import and_
@@ -22,6 +23,7 @@ from gpu_mte.encoding import training
 from gpu_mte.encoding.accumulators import Cells, Summary, leave_folds_out
 from gpu_mte.encoding.batch import Batch, Inputs, is_name
 from gpu_mte.encoding.keys.base import Key
+from gpu_mte.encoding.leaks import DECIDING, FEWEST_ROWS, judge_sample
 from gpu_mte.encoding.lookup import Lookup, build_lookups, encode
 from gpu_mte.encoding.output import add_noise, target_std
 from gpu_mte.encoding.schemes import folds as in_memory
@@ -111,6 +113,28 @@ def group_sizes(inputs: Inputs, backend: Backend) -> GroupSizes:
 def add_group_sizes(a: GroupSizes, b: GroupSizes) -> GroupSizes:
     groups, ours, theirs = a[0].union(b[0], "groups", NumpyBackend())
     return groups, np.bincount(np.append(ours, theirs), np.append(a[1], b[1]), groups.size)
+
+
+COPIES_ACROSS_BATCHES = (
+    "Some rows are copies of others, target and all, as after oversampling or a join. In different batches or "
+    "partitions they cannot be matched, so each would meet its own target. Drop them, or encode in memory. If they are "
+    "separate observations, or fold_ids or groups keep them together, set copies='keep'."
+)
+
+
+def sample_for_copies(n_rows: int, n_all: int, seed: int) -> Array:
+    """Random positions among `n_rows`, in no order: their share of a sample that can show the copies in `n_all`."""
+    size = math.ceil(n_rows * min(1.0, DECIDING / math.sqrt(n_all)))
+    return np.random.default_rng(seed).choice(n_rows, size, replace=False)
+
+
+def shows_copies(sample: Batch, n_all: int, ignored: Collection[Hashable] = ()) -> bool:
+    """Whether a sample that was pooled from batches of `n_all` rows has copies, `ignored` columns aside."""
+    inputs, responses = sample.inputs, [target.response for target in sample.targets]
+    names = [name for name in inputs.frame.names if name not in (*inputs.side_columns, *ignored)]
+    if len(names) < 2 or n_all < FEWEST_ROWS or not inputs.targets:
+        return False
+    return bool(judge_sample(inputs.frame, names, None, responses, sample.n_rows, n_all))
 
 
 def sum_by_fold(batch: Batch, folds: BatchFolds) -> State:

@@ -75,7 +75,7 @@ def test_files_as_other_tools_write_them(tmp_path):
         ("encode in", "required"),
         ("encrypt in out", "invalid choice"),
         (f"{ENCODE} --backend tpu", "invalid choice"),
-        (f"{ENCODE} --folds 1", "fold count of 2 or more"),
+        (f"{ENCODE} --folds 1", "--folds must be a fold count"),
         (f"{ENCODE} --smooth much", "smooth must be"),
         (f"{ENCODE} --stats median", "Medians"),
         (f"{ENCODE} --save in/0.parquet", "would change in"),
@@ -130,3 +130,16 @@ def test_the_help_in_a_new_process():
         [sys.executable, "-m", "gpu_mte", "encode", "--help"], text=True, cwd=files.Path(files.__file__).parents[2]
     )
     assert all(word in text for word in ("IN", "OUT", "--target", "--backend", "example: gpu-mte encode"))
+
+
+def test_files_are_read_in_natural_order_and_each_must_have_the_keys(tmp_path, capsys):
+    (tmp_path / "parts").mkdir()
+    for number in range(12):
+        pq.write_table(pa.table({"k": [number] * 9, "y": np.arange(9) % 2}), tmp_path / f"parts/part.{number}.parquet")
+    main(["encode", "parts", "out", "--target", "y", "--save", "e.mte"])
+    assert pd.read_parquet("out")["k"].is_monotonic_increasing
+    pq.write_table(pa.table({"y": [1]}), tmp_path / "parts/part.12.parquet")
+    for command in "apply e.mte parts new", "encode parts new --target y":
+        with pytest.raises(SystemExit):
+            main(command.split())
+        assert "part.12.parquet lacks the column 'k'" in capsys.readouterr().err

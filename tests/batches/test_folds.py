@@ -11,6 +11,7 @@ import pytest
 import sklearn
 from numpy.testing import assert_allclose
 from sklearn.base import clone
+from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 
 from gpu_mte import Expanding, TargetEncoder, load
@@ -152,3 +153,17 @@ def test_dask_frames_are_batches_too(visits):
     encoder.partial_fit(dd.from_pandas(visits[1500:], 2), "amount", fold_ids="fold")
     features = encoder.transform(dd.from_pandas(visits, 4), fold_ids="fold").compute()
     assert_allclose(features, TargetEncoder(KEYS).fit_transform(visits, "amount", fold_ids="fold"))
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_copies_in_different_partitions_are_refused(is_shuffled):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"user": rng.integers(0, 6000, 20_000), "item": rng.integers(0, 2000, 20_000)})
+    rows["y"] = rng.random(20_000) < 0.07
+    rows = pd.concat([rows, *[rows[rows["y"]]] * 5])
+    rows = rows.sample(frac=1, random_state=0) if is_shuffled else rows
+    X = dd.from_pandas(rows.reset_index(names="original"), 4)
+    with pytest.raises(ValueError, match="In different batches or partitions"):
+        TargetEncoder().fit_transform(X[["user", "item", "y"]], "y")
+    features = TargetEncoder(copies="keep").fit_transform(X, "y", groups="original").compute()
+    assert abs(roc_auc_score(rows["y"], features["user"]) - 0.5) < 0.04
