@@ -45,6 +45,15 @@ class Number(NamedTuple):
     """Whether an infinity is an error."""
 
 
+class Tidying(NamedTuple):
+    """How `TableEncoder` reads a text column: trimmed, with a blank as missing, and respelled as a known category."""
+
+    spellings: Mapping[str, str]
+    """From a category's plain form, which ignores case, a final period and padding zeros, to the category."""
+    is_needed: bool
+    """Whether some training cells were untidy."""
+
+
 class Term(NDArrayOperatorsMixin):
     """`width` numbers for each row. It has no axis of rows, so transposing it or adding an axis changes nothing."""
 
@@ -119,6 +128,7 @@ class Trace:
         self._terms: dict[Hashable, tuple[Term, Any]] = {}
         self.kinds: dict[Hashable, str] = {}
         """Of the columns that `read` was asked for."""
+        self.tidied: dict[Hashable, Tidying] = {}
         self.codes = {key: self.term("code", (), key, key) for key in state.schema.keys}
         self.times = RowTimes(*(self.term("time", (), name, name) for name in RowTimes._fields))
         cells = {key: state.codebooks[key].size * self.layout.key_width for key in self.codes}
@@ -166,13 +176,16 @@ class Trace:
                 return chosen
         first, *others = [arg for arg in args if arg.operation != "constant"] or args
         is_by_code = first.operation == "take" and first.args[0].operation == "code"
-        if is_by_code and first.args[0].data in self._tabled and all(_is_beside(first, other) for other in others):
+        if is_by_code and first.args[0].data in self._tabled and all(_has_same_index(first, other) for other in others):
             tables = [arg.data.astype(float) if arg.data.dtype.kind == "u" else arg.data for arg in args]
             return Term(self, "take", first.args, getattr(np, operation)(*tables))
         return self.term(operation, args, None)
 
     def worked_out_ahead(self, key: Key, term: Any) -> Any:
-        """A combination that was seen decides the codes of its parts, and so all of a term that has no time in it."""
+        """Replaces a combined key's term by a table of its values, and by its parents' values for an unknown code.
+
+        The table can be made because a known combination tells the codes of all its parts.
+        """
         if not key.parts or self.state.history is not None or not self._tabled.issuperset([key, *key.ancestors]):
             return term
         lines, code = {}, self.codes[key]
@@ -259,5 +272,5 @@ def spelling(operations: Mapping[str, str], term: Term) -> str:
     return operations[term.operation]
 
 
-def _is_beside(take: Term, other: Term) -> bool:
+def _has_same_index(take: Term, other: Term) -> bool:
     return other.operation == "take" and other.args[0] is take.args[0]

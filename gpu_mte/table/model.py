@@ -22,7 +22,7 @@ from gpu_mte.joint.model import JointModel
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.python import RowCoder
-from gpu_mte.runtimes.trace import Trace, total
+from gpu_mte.runtimes.trace import Tidying, Trace, total
 from gpu_mte.storage.parameters import from_json, to_json
 from gpu_mte.table.parsing import ParsedFrame, Parsing, parse, parse_one, plain_form, read_raw
 
@@ -107,9 +107,11 @@ class TableModel:
     def traced(self, trace: Trace, means: list[Any]) -> list[Any]:
         """`assemble`, for an export."""
         for name, parsing in self.parsings.items():
-            if parsing.from_text or parsing.kind == "seconds":
-                how = "trimmed" if parsing.kind == "text" else f"parsed as {parsing}"
-                raise ExportError(f"Column {name!r} is {how}, which an export cannot do. Do that before the fit.")
+            if parsing.kind == "text":
+                spellings = {plain_form(text): text for text in self._spellings.get(name, {}).values()}
+                trace.tidied[name] = Tidying(spellings, parsing.from_text)
+            elif parsing.from_text or parsing.kind == "seconds":
+                raise ExportError(f"Column {name!r} is parsed as {parsing}, which an export cannot do. Parse it first.")
         columns = [quantity.traced(trace) - quantity.origin for quantity in self.numbers]
         for name in self.gaps:
             is_text = name not in trace.kinds and self.parsings.get(name, Parsing("text")).kind == "text"

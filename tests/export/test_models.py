@@ -63,6 +63,22 @@ def test_a_joint_encoder(engine, target):
     assert_allclose(run_onnx(encoder.to_onnx(), rows[600:]), np.column_stack(encoder.transform(rows[600:]).columns))
 
 
+@pytest.mark.parametrize("oslo", ["Oslo", " Oslo"])
+def test_a_table_encoders_query_tidies_text_as_transform_does(engine, oslo):
+    towns = np.resize(np.array([oslo, "St. Louis", "007", "0", "é", None]), 700)
+    coupons = MESSY["coupon"].to_numpy(object, na_value=None)
+    encoder = TableEncoder().fit(pa.table({"town": towns, "coupon": coupons}), np.arange(700) % 6 + AMOUNTS)
+    served = ["Oslo", "\tOSLO \n", "oslo.", "st.\xa0louis", "7", "7.0", "70", "00", ".", "é", "", " ", None, "Rome"]
+    served += ["e\u0301"] * (engine.dialect != "sqlite")
+    rows = pa.table({"town": served, "coupon": served})
+    engine.check(encoder, rows, rtol=1e-9)
+    means = encoder.transform(rows)["town_mean"].to_pylist()
+    assert means[0] == means[1] == means[2] != means[13]
+    if oslo != "Oslo":
+        with pytest.raises(ExportError, match="'town' has cells to trim"):
+            encoder.to_onnx()
+
+
 def test_an_infinity_stops_a_joint_encoder_everywhere(engine):
     encoder, endless = JointEncoder([], numeric=["x"]).fit(pa.table({"x": [1.0, 2]}), [1.0, 3]), {"x": [1, -np.inf]}
     with pytest.raises(ERRORS, match="Column x has infinite values"):

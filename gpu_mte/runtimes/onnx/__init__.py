@@ -72,6 +72,8 @@ def write_output(
 ) -> str:
     """The matrix that `transform` gives, where `beside` are the columns that are kept or pass through."""
     state = trace.state
+    if untidy := [name for name, tidying in trace.tidied.items() if tidying.is_needed]:
+        raise ExportError(f"Column {untidy[0]!r} has cells to trim, which ONNX cannot do. Trim them before the fit.")
     if texts := [name for name in beside if inputs[name].dtype == "string"]:
         raise ExportError(
             f"remainder={state.settings.remainder!r} would put the text column {texts[0]!r} in a matrix of numbers. "

@@ -58,6 +58,8 @@ class Dialect(ABC):
     """Whether text can hold a zero byte."""
     is_finer: ClassVar[str] = "FALSE"
     """A template that tests whether the datetime `x` has a part of a microsecond."""
+    composed: ClassVar[str] = "x"
+    """A template for the text `x` with its accents composed (NFC), if the engine can do that."""
     has_zones: ClassVar[bool] = True
     zone_prefix: ClassVar[str] = ""
     repeats_expressions: ClassVar[bool] = True

@@ -36,6 +36,7 @@ _POSTGRES_TYPES = {
 class DuckDB(Dialect):
     name, title = "duckdb", "DuckDB"
     repeats_expressions = False
+    composed = "NFC_NORMALIZE(x)"
     is_finer = "CASE WHEN TYPEOF(x) = 'TIMESTAMP_NS' THEN EPOCH_NS(x) % 1000 <> 0 ELSE FALSE END"
 
     def join(self, table: Sql, wanted: Mapping[str, Sql], time: Sql | None = None) -> Sql:
@@ -79,6 +80,7 @@ class Postgres(Dialect):
     ignores_case = False
     has_nanoseconds = False
     has_nul = False
+    composed = "NORMALIZE(x)"
     zone_prefix = ":"  # Without it, a zone such as CET is taken for the abbreviation, which has no summer time.
 
     def as_float32(self, double: Sql) -> Sql:

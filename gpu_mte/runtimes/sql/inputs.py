@@ -1,6 +1,7 @@
 """From the columns of the user's table to a row's categories and its time."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
 from functools import cache
@@ -26,6 +27,7 @@ from gpu_mte.runtimes.sql.query import Query
 from gpu_mte.runtimes.trace import Number
 
 _ZONE_DAYS = np.arange("1900", "2101", dtype="M8[D]").astype("M8[s]").view("int64")
+_SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))
 _HALF_OF_THE_BITS = 2.0**26
 
 
@@ -121,6 +123,26 @@ def _clock_changes(zone: str) -> tuple[Array, Array]:
         is_before = utc_offsets(middle, zone) == daily[changes]
         before, after = np.where(is_before, middle, before), np.where(is_before, after, middle)
     return np.append(_ZONE_DAYS[0], after), daily[np.append(0, changes + 1)]
+
+
+def tidied(label: str, spellings: Mapping[str, str], query: Query) -> Sql:
+    """A text column as `Tidying` describes it."""
+    sql, x = query.sql, query.read(label)
+    text = sql("(REPLACE(x, hard, ' '))", x=sql.text(x, wrong_kind(label, "text", x, sql)), hard="\xa0")
+    text = query.define(sql(f"NULLIF(TRIM({sql.composed}, spaces), '')", x=text, spaces=_SPACES))
+    spellings = {form: own for form, own in spellings.items() if sql.has_nul or "\0" not in own}
+    if not spellings:
+        return text
+    form = query.define(sql("LOWER(SUBSTR(x, 1, LENGTH(x) - CASE WHEN x LIKE '%.' THEN 1 ELSE 0 END))", x=text))
+    # A whole number loses its leading zeros and a fraction of zeros.
+    rest = sql("LTRIM(x, '0123456789')", x=form)
+    digits = "COALESCE(NULLIF(LTRIM(SUBSTR(x, 1, LENGTH(x) - LENGTH(rest)), '0'), ''), '0')"
+    template = f"CASE WHEN rest <> x AND (rest = '' OR RTRIM(rest, '0') = '.') THEN {digits} ELSE x END"
+    forms, known = (pa.array(list(own), pa.large_string()) for own in (spellings, spellings.values()))
+    (found,) = query.join(
+        f"{label} spellings", {"form": (forms, query.define(sql(template, x=form, rest=rest)))}, [known]
+    )
+    return query.define(sql("COALESCE(found, x)", found=found, x=text))
 
 
 def number(term: Number, label: str, query: Query) -> Sql:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from gpu_mte.encoding.keys.base import Key, SingleKey
 from gpu_mte.encoding.state import State
 from gpu_mte.runtimes import code_of_missing, refusals
 from gpu_mte.runtimes.sql.dialect import OPERATIONS, Dialect, Sql
-from gpu_mte.runtimes.sql.inputs import categories, number, row_times
+from gpu_mte.runtimes.sql.inputs import categories, number, row_times, tidied
 from gpu_mte.runtimes.sql.query import Query
 from gpu_mte.runtimes.trace import Term, Trace, count_uses, evaluate, in_order, spelling
 
@@ -38,7 +38,11 @@ def write_terms(trace: Trace, outputs: Sequence[Term], as_of: AsOf | None, query
     sql, labels = query.sql, trace.state.schema.labels
     columns = [column for term in outputs for column in term.columns]
     terms = in_order(columns, is_leaf=lambda term: term.operation == "take")
-    written = _join_tables(trace, [term for term in terms if term.operation == "take"], as_of, query)
+    sources = {name: query.read(labels[name]) for name in trace.state.schema.read_columns}
+    sources |= {
+        name: tidied(labels[name], own.spellings, query) for name, own in trace.tidied.items() if name in sources
+    }
+    written = _join_tables(trace, sources, [term for term in terms if term.operation == "take"], as_of, query)
     uses, lengths = count_uses(terms, columns), Counter[Term]()
     for term in terms:
         if term.operation == "constant":
@@ -46,7 +50,7 @@ def write_terms(trace: Trace, outputs: Sequence[Term], as_of: AsOf | None, query
         elif term.operation == "number":
             written[term] = number(term.data, labels[term.data.column], query)
         elif term.operation == "missing":
-            written[term] = sql.is_missing(query.read(labels[term.data.column]), may_be_nan=True)
+            written[term] = sql.is_missing(sources[term.data.column], may_be_nan=True)
         elif term not in written:
             written[term] = sql.apply(spelling(OPERATIONS, term), *(written[arg] for arg in term.args))
             lengths[term] = 1 + sum(lengths[arg] for arg in term.args)
@@ -55,7 +59,9 @@ def write_terms(trace: Trace, outputs: Sequence[Term], as_of: AsOf | None, query
     return [sql.apply(OPERATIONS["where"], written[own], 1.0, 0.0) if own.is_flag else written[own] for own in columns]
 
 
-def _join_tables(trace: Trace, takes: Sequence[Term], as_of: AsOf | None, query: Query) -> dict[Term, Sql]:
+def _join_tables(
+    trace: Trace, sources: Mapping[Hashable, Sql], takes: Sequence[Term], as_of: AsOf | None, query: Query
+) -> dict[Term, Sql]:
     """The inputs and the takes. All that is taken for one key comes from one table."""
     state, sql, written = trace.state, query.sql, dict[Term, Sql]()
     by_key: dict[Key | None, list[Term]] = defaultdict(list)
@@ -63,8 +69,8 @@ def _join_tables(trace: Trace, takes: Sequence[Term], as_of: AsOf | None, query:
         by_key[next((term.data for term in in_order([take]) if term.operation == "code"), None)].append(take)
     for key, code in trace.codes.items():
         own = by_key[key] if as_of is None else []
-        part_codes = [written[trace.codes[part]] for part in key.parts]
-        written[code], *found = _join_by_code(key, state, part_codes, [take.data[:, 0] for take in own], query)
+        inputs = [sources[key.column]] if isinstance(key, SingleKey) else [written[trace.codes[p]] for p in key.parts]
+        written[code], *found = _join_by_code(key, state, inputs, [take.data[:, 0] for take in own], query)
         written.update(zip(own, found, strict=True))
     if as_of is not None:
         query.most_repeated = 60  # A join by time reads its values at each step of a search.
@@ -82,20 +88,20 @@ def _join_tables(trace: Trace, takes: Sequence[Term], as_of: AsOf | None, query:
     return written | {take: sql("flag > 0", flag=written[take]) for take in takes if take.is_flag}
 
 
-def _join_by_code(key: Key, state: State, part_codes: Sequence[Sql], table: Sequence[Array], query: Query) -> list[Sql]:
-    """Each row's code, and then its entry in each array of `table`."""
+def _join_by_code(key: Key, state: State, inputs: Sequence[Sql], table: Sequence[Array], query: Query) -> list[Sql]:
+    """Each row's code, and then its entry in each array of `table`. `inputs` are its column, or its parts' codes."""
     codebook, sql, table = state.codebooks[key], query.sql, [column.astype(float) for column in table]
     codes, keys = np.arange(FIRST, codebook.size), dict[str, tuple[Any, Sql]]()
     otherwise: Any = UNKNOWN
     if isinstance(key, SingleKey):
-        x = query.read(state.schema.labels[key.column])
+        (x,) = inputs
         otherwise = _reserved_code(key, state, x, sql)
         if len(codes):
             values, of_row = categories(key, state, x, query)
             codes = codes[values.is_valid().to_numpy(zero_copy_only=False)]
             keys = {"category": (values.drop_null(), query.define(of_row))}
     else:
-        for position, (in_part, of_row) in enumerate(zip(codebook.part_codes(), part_codes, strict=True)):
+        for position, (in_part, of_row) in enumerate(zip(codebook.part_codes(), inputs, strict=True)):
             keys[f"part{position}"] = in_part[codes].astype("int64"), of_row
     found, *columns = [exp.cast(exp.Null(), "bigint"), *[exp.cast(exp.Null(), "double")] * len(table)]
     if len(codes):
