@@ -25,7 +25,7 @@ from gpu_mte.encoding import training
 from gpu_mte.encoding.as_of import require_servable
 from gpu_mte.encoding.batch import Batch, Plan, as_target_names, is_name, read_inputs, without_labels
 from gpu_mte.encoding.by_fold import FoldRule, sum_by_fold
-from gpu_mte.encoding.merging import merge_settled, require_mergeable
+from gpu_mte.encoding.merging import merge_fitted, require_mergeable
 from gpu_mte.encoding.output import output_names, with_kept_columns
 from gpu_mte.encoding.pruning import compacted, prune
 from gpu_mte.encoding.schema import resolve_columns, resolve_keys, wants_search
@@ -331,7 +331,7 @@ class TargetEncoder(BaseEncoder):
                 "batch to one of them, under an id of its own."
             )
         backend = select_backend(self.backend, "host", ours.n_codes + theirs.n_codes, self.n_jobs)
-        merged = self._with_state(merge_settled(ours, theirs, backend))
+        merged = self._with_state(merge_fitted(ours, theirs, backend))
         warn_of_doubtful_targets(merged._learned.targets, ours.targets, ours.settings)
         return merged
 

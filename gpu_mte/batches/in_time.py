@@ -8,7 +8,7 @@ from gpu_mte.data.column import INTEGER
 from gpu_mte.encoding import training
 from gpu_mte.encoding.as_of import AsOf
 from gpu_mte.encoding.batch import Batch
-from gpu_mte.encoding.merging import history_of, merge_states, require_not_late, settle
+from gpu_mte.encoding.merging import add_due_labels, history_of, merge_states, require_not_late
 from gpu_mte.encoding.output import add_noise
 from gpu_mte.encoding.schemes.timeline import Timeline
 from gpu_mte.encoding.state import State
@@ -66,7 +66,7 @@ def encode_and_add(fitted: Fitted | None, batch: Batch, batch_id: str | None) ->
     state = append(past, waiting(batch), backend)
     warn_of_doubtful_targets(state.targets, past.targets if past else state.targets, state.settings)
     block = encode_appended(state, batch, seed, first_row)
-    return Fitted([settle(state, backend)], backend.name, fitted).with_batch_id(batch_id), block
+    return Fitted([add_due_labels(state, backend)], backend.name, fitted).with_batch_id(batch_id), block
 
 
 def labels_only(past: State, batch: Batch) -> State:

@@ -21,7 +21,7 @@ from gpu_mte.encoding.batch import Batch, Inputs, Plan, TargetNames, as_target_n
 from gpu_mte.encoding.by_fold import FoldRule, OtherFolds, add_group_sizes, group_sizes, sum_by_fold
 from gpu_mte.encoding.keys.base import calibration_rows
 from gpu_mte.encoding.leaks import DECIDING, FEWEST_ROWS, judge_sample
-from gpu_mte.encoding.merging import require_mergeable, settle
+from gpu_mte.encoding.merging import add_due_labels, require_mergeable
 from gpu_mte.encoding.schema import build_schema, wants_search
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.encoding.time_settings import Expanding
@@ -121,7 +121,7 @@ class SourceJob:
                     folds = rule.assign(batch, first_row)
                     block = other_folds.encode(frame, folds, batch.unlabelled, backend, (noise, seed, first_row))
                 else:
-                    past = in_time.append(past and settle(past, backend), in_time.waiting(batch), backend)
+                    past = in_time.append(past and add_due_labels(past, backend), in_time.waiting(batch), backend)
                     block = in_time.encode_appended(past, batch, seed, first_row)
                 yield schema.build(frame, block, names)
                 first_row += len(rows)

@@ -16,7 +16,7 @@ from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.batches import in_time
 from gpu_mte.distributed.parts import Part, merging_backend, partition_seed
 from gpu_mte.encoding.batch import Plan
-from gpu_mte.encoding.merging import settle
+from gpu_mte.encoding.merging import add_due_labels
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.times import ROW_ORDER, Times, in_one_unit, warn_of_far_time, warn_of_long_wait
 
@@ -47,7 +47,7 @@ def _advance(past: State | None, waiting: State | None, backend_name: str) -> St
     if waiting is None:
         return past
     backend = merging_backend(backend_name, [waiting] if past is None else [past, waiting])
-    return settle(in_time.append(past, waiting, backend), backend)
+    return add_due_labels(in_time.append(past, waiting, backend), backend)
 
 
 class Extent(NamedTuple):

@@ -134,7 +134,7 @@ class Mergeable(Accumulator):
     def merge(self, a: Summary, b: Summary) -> Array: ...
 
     def without_each_fold(self, own: Summary, backend: Backend) -> tuple[Array, Array]:
-        """For each cell, over its category's other folds; and (size, 1, width) over all. May use up its own part."""
+        """For each cell, over its other folds; and (size, 1, width) over all. May overwrite its part of `own`."""
         own = Summary(own.sums, {self: own.parts[self]})
         before = self._earlier_folds(own)
         after = self._earlier_folds(own.map(_reverse)).map(_reverse)
@@ -198,7 +198,7 @@ def summarise_windows(
 
 
 def leave_folds_out(own: Summary, backend: Backend) -> tuple[Summary, Summary]:
-    """For each fold the summary of all the others, and the total over folds. `own` is used up."""
+    """For each fold the summary of all the others, and the total over folds. It overwrites `own`."""
     others, totals = dict[Accumulator, Array](), dict[Accumulator, Array]()
     for kind in own.parts:
         if isinstance(kind, Mergeable):

@@ -63,8 +63,8 @@ class Steps:
         ages, joined = decay_times * rate, namespace(decay_times).arange(1, len(decay_times) + 1, dtype="int64")
         return Window(self.codes, self.size, joined, Decay(ages, ages) if rate else None, self.codes)
 
-    def table(self, settled: Array, by_row: Array) -> Array:
-        return namespace(settled).concatenate([settled, by_row])
+    def table(self, summed: Array, by_row: Array) -> Array:
+        return namespace(summed).concatenate([summed, by_row])
 
     def after_zeros(self, by_row: Array) -> Array:
         """Zeros that are never written take no memory."""
@@ -85,14 +85,14 @@ class LabelSteps:
 
     @classmethod
     def of(
-        cls, steps: Steps, queue: Queue, track: TargetRows, settled: Summary, rate: float, first_used: int | None
+        cls, steps: Steps, queue: Queue, track: TargetRows, summed: Summary, rate: float, first_used: int | None
     ) -> "LabelSteps":
         """Without a `first_used` code, this is all rows as one category."""
         xp, labels = track.backend.xp, queue.order.arrange_response(track.response)
         decay_times = queue.label_decay_times(labels.weights) if first_used is None else queue.decay_times
-        faded, settled = queue.pre_faded(labels, rate), settled.map(lambda part: part[:, 0])
-        own = summarise_windows(steps.window(decay_times, rate), faded, settled.parts, track.backend, unfaded=labels)
-        table = Summary.join([settled, own + settled.take(steps.codes).faded(xp.exp2(-decay_times * rate)[:, None])])
+        faded, summed = queue.pre_faded(labels, rate), summed.map(lambda part: part[:, 0])
+        own = summarise_windows(steps.window(decay_times, rate), faded, summed.parts, track.backend, unfaded=labels)
+        table = Summary.join([summed, own + summed.take(steps.codes).faded(xp.exp2(-decay_times * rate)[:, None])])
         table.clear(steps.table(xp.arange(steps.size), steps.codes) < (first_used or 0))
         return cls(table, steps.after_zeros(decay_times), rate)
 
@@ -124,7 +124,7 @@ class SeenSteps:
         steps: Steps,
         queue: Queue,
         rows: Response,
-        settled: KeySums,
+        summed: KeySums,
         rates: list[float],
         tick: float,
         backend: Backend,
@@ -138,13 +138,13 @@ class SeenSteps:
             return steps.table(earlier, own + earlier.take(steps.codes) * xp.exp2(-queue.decay_times * rate))
 
         recent = latest = None
-        if settled.recent is not None:
-            recent = xp.stack([weigh(earlier, rate) for earlier, rate in zip(settled.recent, rates, strict=True)])
-        if settled.idle is not None:
-            earlier = -settled.idle / tick
+        if summed.recent is not None:
+            recent = xp.stack([weigh(earlier, rate) for earlier, rate in zip(summed.recent, rates, strict=True)])
+        if summed.idle is not None:
+            earlier = -summed.idle / tick
             own = xp.where(earlier.take(steps.codes) > queue.times, earlier.take(steps.codes), queue.times)
             latest = steps.table(earlier, xp.where(steps.codes == UNKNOWN, float("nan"), own))
-        return cls(weigh(settled.counts, 0.0), recent, latest, steps.after_zeros(queue.decay_times))
+        return cls(weigh(summed.counts, 0.0), recent, latest, steps.after_zeros(queue.decay_times))
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class Overall(NamedTuple):
 
 
 class AsOf:
-    """For times of one type, none of them before the state was last settled. Read-only."""
+    """For times of one type, none of them before the state last added due labels. Read-only."""
 
     @allow_underflow
     def __init__(self, state: State, type: ValueType, backend: Backend) -> None:
@@ -321,9 +321,9 @@ class AsOf:
         )
         first_used = None if key is None else key.first_used_code(settings)
         labels, strengths = [], []
-        for number, (track, settled) in enumerate(zip(self._tracks, sums.summaries, strict=True)):
+        for number, (track, summed) in enumerate(zip(self._tracks, sums.summaries, strict=True)):
             rate = self.rates[number // len(self.state.targets)]
-            labels.append(LabelSteps.of(by_label, timeline.labels, track, settled, rate, first_used))
+            labels.append(LabelSteps.of(by_label, timeline.labels, track, summed, rate, first_used))
             if key is not None and self.state.strengths:
                 later = [self._later[number][stop][key] for stop in self.checkpoints[number]]
                 strengths.append(xp.concatenate([self.backend.asarray(self.state.strengths[key][number]), *later]))

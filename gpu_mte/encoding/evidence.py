@@ -9,7 +9,7 @@ from gpu_mte.backends import MAX_FOLDS, Backend
 from gpu_mte.backends.threads import cached_property
 from gpu_mte.encoding.accumulators import Summary, divide, squares, take_cells
 
-STRONGEST_FOR_SHAPE = 10.0
+STRONGEST_FOR_SPREADS = 10.0
 FADED_AWAY = 1e-8
 """With a half-life, "auto" gives the prior to a category of less weight than this, whose variance is rounding error."""
 
@@ -92,10 +92,10 @@ class Evidence:
         return strength + FADED_AWAY**2 / self.rows.n.clip(1e-100, None) if self.baseline.fades else strength
 
     @property
-    def shape_strength(self) -> Array:
+    def spread_strength(self) -> Array:
         """For spreads and quantiles, which can differ where the means that "bayes" goes by do not."""
         strength = self.row_strength
-        return strength.clip(None, STRONGEST_FOR_SHAPE) if self.baseline.smooth == "bayes" else strength
+        return strength.clip(None, STRONGEST_FOR_SPREADS) if self.baseline.smooth == "bayes" else strength
 
     @property
     def suits_kernels(self) -> bool:

@@ -239,7 +239,7 @@ def history_of(state: State) -> History:
 
 
 @allow_underflow
-def settle(state: State, backend: Backend) -> State:
+def add_due_labels(state: State, backend: Backend) -> State:
     """With every row in the sums whose label is usable as of the latest time, and the strengths then in force."""
     if state.history is None:
         return state
@@ -288,9 +288,9 @@ def require_not_late(pieces: Sequence[State], batch: State, backend: Backend) ->
 
 
 @allow_underflow
-def merge_settled(a: State, b: State, backend: Backend) -> State:
+def merge_fitted(a: State, b: State, backend: Backend) -> State:
     """`merge_states`, for states that may each have labels in their sums and strengths of their own."""
-    merged = settle(merge_states(a, b, backend), backend)
+    merged = add_due_labels(merge_states(a, b, backend), backend)
     if merged.history is None or merged.settings.smooth != "bayes":
         return merged
     first, second = sorted(map(history_of, (a, b)), key=lambda history: history.start.last)

@@ -27,7 +27,10 @@ from gpu_mte.limits import IN_BATCHES, MAX_OUTPUT_COLUMNS, require_host_memory
 
 @dataclass(frozen=True)
 class Layout:
-    """Columns go key by key, then by statistic, then by half-life, then by target and class."""
+    """Columns go key by key, then by statistic, then by half-life, then by target and class.
+
+    A track is one target under one half-life, and has sums of its own. Without half-lives, it is just a target.
+    """
 
     keys: Sequence[Key]
     statistics: Sequence[Statistic]
@@ -84,7 +87,7 @@ class Layout:
         return [key.label(labels) + suffix for key in self.keys for suffix in suffixes]
 
     def _half_life_suffixes(self, stat: Statistic) -> list[str]:
-        return self._named_half_lives if stat.fades and len(self.half_lives) > 1 else [""]
+        return self._named_half_lives if stat.by_half_life and len(self.half_lives) > 1 else [""]
 
     @cached_property
     def _named_half_lives(self) -> list[str]:
@@ -145,7 +148,7 @@ class Formula:
             evidence, is_rare = without_rare(evidence, self._settings.min_count)
             self._is_rare[key] = is_rare & self._is_rare[key] if key in self._is_rare else is_rare
         for stat in self._sources(key):
-            if stat.fades or track < len(self.layout.targets):
+            if stat.by_half_life or track < len(self.layout.targets):
                 values, is_written = self._evaluate(key, stat, track, evidence)
                 is_known = evidence.is_known if key in self._parents else None
                 self._pass_on(key, stat, track, Parent(values, is_known), is_written)

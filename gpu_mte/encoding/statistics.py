@@ -13,7 +13,7 @@ from operator import attrgetter
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends import Backend, Parent, Smoothing
 from gpu_mte.encoding.accumulators import HIGHEST, LOWEST, SPREAD, Accumulator, Quantiles, Summary, divide, squares
-from gpu_mte.encoding.evidence import STRONGEST_FOR_SHAPE, Activity, Baseline, Evidence
+from gpu_mte.encoding.evidence import STRONGEST_FOR_SPREADS, Activity, Baseline, Evidence
 
 LOGIT_CLIP = 1e-6
 
@@ -24,7 +24,7 @@ class Statistic:
     """In `stats`, and at the end of its columns' names."""
     accumulators: tuple[Accumulator, ...] = field(default=(), kw_only=True)
     """What it reads besides the weights and sums."""
-    fades: bool = field(default=True, kw_only=True)
+    by_half_life: bool = field(default=True, kw_only=True)
     """Whether a list of half-lives gives a column for each. If not, it goes by the first."""
     needs_numbers: bool = field(default=False, kw_only=True)
     """Whether a multiclass target is refused."""
@@ -64,7 +64,7 @@ class DerivedStatistic(Statistic):
 
 @dataclass(frozen=True, eq=False)
 class KeyStatistic(Statistic):
-    """Involves no target. Gives one column, or one for each half-life if it fades."""
+    """Involves no target. Gives one column, or one for each half-life if `by_half_life`."""
 
     reads: tuple[str, ...]
     """The fields of `Activity` that it needs."""
@@ -90,7 +90,7 @@ def _std(evidence: Evidence, toward: Array) -> Array:
     """Variances are smoothed, each counting for its degrees of freedom."""
     freedom = (evidence.rows.n - 1).clip(0.0, None)
     variance = _sample_variance(evidence.rows, evidence.baseline.target_type)
-    return namespace(variance).sqrt(shrink(freedom * variance, freedom, toward * toward, evidence.shape_strength))
+    return namespace(variance).sqrt(shrink(freedom * variance, freedom, toward * toward, evidence.spread_strength))
 
 
 def _overall_std(baseline: Baseline) -> Array:
@@ -121,7 +121,7 @@ def _mean_kernel(evidence: Evidence, parents: Sequence[Parent], backend: Backend
 def _std_kernel(evidence: Evidence, parents: Sequence[Parent], backend: Backend, out: Array) -> None:
     strength = evidence.strength
     if strength is not None and evidence.baseline.smooth == "bayes":
-        strength = strength.clip(None, STRONGEST_FOR_SHAPE)
+        strength = strength.clip(None, STRONGEST_FOR_SPREADS)
     request = _smoothing(evidence, parents, _overall_std(evidence.baseline), strength)
     backend.smooth(request._replace(is_std=True), out)
 
@@ -142,14 +142,18 @@ STATISTICS: dict[str, Statistic] = {
     statistic.name: statistic
     for statistic in (
         MEAN,
-        KeyStatistic("count", ("count",), fades=False),
-        KeyStatistic("frequency", ("count", "total"), divide, fades=False),
+        KeyStatistic("count", ("count",), by_half_life=False),
+        KeyStatistic("frequency", ("count", "total"), divide, by_half_life=False),
         KeyStatistic("recent_count", ("recent",)),
-        KeyStatistic("since_last", ("idle",), for_unknown=math.nan, fades=False),
+        KeyStatistic("since_last", ("idle",), for_unknown=math.nan, by_half_life=False),
         STD,
         DerivedStatistic("var", STD, lambda std: std * std, noise_scale=lambda std: 2 * std**2),
-        TargetStatistic("min", partial(_extreme, LOWEST), accumulators=(LOWEST,), fades=False, needs_numbers=True),
-        TargetStatistic("max", partial(_extreme, HIGHEST), accumulators=(HIGHEST,), fades=False, needs_numbers=True),
+        TargetStatistic(
+            "min", partial(_extreme, LOWEST), accumulators=(LOWEST,), by_half_life=False, needs_numbers=True
+        ),
+        TargetStatistic(
+            "max", partial(_extreme, HIGHEST), accumulators=(HIGHEST,), by_half_life=False, needs_numbers=True
+        ),
         # The logit's slope at the prior is one over the variance.
         DerivedStatistic("logit", MEAN, _logit, needs_shares=True, noise_scale=lambda std: divide(std, std**2)),
     )
@@ -166,7 +170,7 @@ def find_statistic(name: str, all_names: Sequence[str]) -> Statistic | None:
         return summary.parts[kept][:, kept.levels.index(level)][:, None]
 
     def formula(evidence: Evidence, toward: Array) -> Array:
-        return shrink(evidence.rows.n * unsmoothed(evidence.rows), evidence.rows.n, toward, evidence.shape_strength)
+        return shrink(evidence.rows.n * unsmoothed(evidence.rows), evidence.rows.n, toward, evidence.spread_strength)
 
     def without_rows(baseline: Baseline) -> Array:
         return baseline.where_known(unsmoothed(baseline.summary), baseline.prior)

@@ -22,7 +22,7 @@ from gpu_mte.encoding.keys.base import Codebook, Coder, ColumnKey, DeclaredPart,
 from gpu_mte.encoding.leaks import warn_of_copies
 from gpu_mte.encoding.listing import Listing
 from gpu_mte.encoding.lookup import Lookup, build_lookups, coder_for, encode
-from gpu_mte.encoding.merging import history_of, merge_states, require_not_late, settle, unite_clocks
+from gpu_mte.encoding.merging import add_due_labels, history_of, merge_states, require_not_late, unite_clocks
 from gpu_mte.encoding.output import output_names
 from gpu_mte.encoding.pruning import prune
 from gpu_mte.encoding.settings import TrainingOptions
@@ -97,7 +97,7 @@ class Fitted:
             merged = pieces[-1]
             for piece in reversed(pieces[:-1]):
                 merged = merge_states(piece, merged, NumpyBackend())
-            self._pieces = pieces = (settle(merged, NumpyBackend()),)
+            self._pieces = pieces = (add_due_labels(merged, NumpyBackend()),)
         return pieces[0]
 
     @cached_property
@@ -145,7 +145,7 @@ class Fitted:
         while pieces and (must_merge or pieces[-1].n_codes <= 2 * batch.n_codes):
             batch = merge_states(pieces.pop(), batch, backend)
         warn_of_doubtful_targets(batch.targets, self.targets, self.settings)
-        return Fitted([*pieces, batch] if pieces else [settle(batch, backend)], backend.name, self)
+        return Fitted([*pieces, batch] if pieces else [add_due_labels(batch, backend)], backend.name, self)
 
     def declared(self, categories: Any) -> dict[Key, Codebook]:
         """The declared categories, if these are what they were read from. The first piece holds them all."""
@@ -242,4 +242,4 @@ class Fitted:
 
 def add_state(fitted: Fitted | None, state: State, backend: Backend) -> Fitted:
     """What is known after one more batch, which may be the first."""
-    return Fitted([settle(state, backend)], backend.name) if fitted is None else fitted.extended(state, backend)
+    return Fitted([add_due_labels(state, backend)], backend.name) if fitted is None else fitted.extended(state, backend)

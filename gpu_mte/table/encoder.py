@@ -20,7 +20,7 @@ from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.encoding.leaks import warn_of_copies
-from gpu_mte.encoding.merging import settle
+from gpu_mte.encoding.merging import add_due_labels
 from gpu_mte.encoding.schema import Schema, build_schema, resolve_columns, resolve_crosses, wants_search
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.encoding.training import choose_scheme, fold_scheme
@@ -169,7 +169,7 @@ class TableEncoder(ModelEncoder):
         else:
             state = training.fit(batch, self.verbose)
         warn_of_copies(state.n_copies)
-        fitted, joint, predictions = Fitted([settle(state, backend)], backend.name), None, None
+        fitted, joint, predictions = Fitted([add_due_labels(state, backend)], backend.name), None, None
         numbers = {
             one: Quantity.learn(frame.column(one), batch.weights, backend, is_lenient=True).for_dtype(self.dtype)
             for one in (treatment.column for treatment in treatments if treatment.is_number)
