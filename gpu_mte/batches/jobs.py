@@ -1,6 +1,5 @@
 """Fitting on a source in one pass, and encoding its rows in a second. Memory follows the vocabulary, not the rows."""
 
-import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -18,9 +17,17 @@ from gpu_mte.batches.sources import Source, checksum, is_plan
 from gpu_mte.data.frames import read_frame
 from gpu_mte.encoding import training
 from gpu_mte.encoding.batch import Batch, Inputs, Plan, TargetNames, as_target_names, calibrate, is_name, read_inputs
-from gpu_mte.encoding.by_fold import FoldRule, OtherFolds, add_group_sizes, group_sizes, sum_by_fold
+from gpu_mte.encoding.by_fold import (
+    COPIES_ACROSS_BATCHES,
+    FoldRule,
+    OtherFolds,
+    add_group_sizes,
+    group_sizes,
+    sample_for_copies,
+    shows_copies,
+    sum_by_fold,
+)
 from gpu_mte.encoding.keys.base import calibration_rows
-from gpu_mte.encoding.leaks import DECIDING, FEWEST_ROWS, judge_sample
 from gpu_mte.encoding.merging import add_due_labels, require_mergeable
 from gpu_mte.encoding.schema import build_schema, wants_search
 from gpu_mte.encoding.settings import check_parameters
@@ -67,6 +74,10 @@ class SourceJob:
             raise NeedsAllRowsError(
                 "Expanding needs all rows in memory, unless it names the time: Expanding(time=...)."
             )
+        if params["columns"] is None and self.source.index_columns:
+            unlisted = [*self.source.index_columns, self.options.rule.time, self.options.rule.label_time]
+            unlisted += self._inputs(self.source.no_rows).side_columns
+            self.params = params | {"columns": [name for name in self.source.names if name not in unlisted]}
         self.columns = self._needed_columns()
         self._checksums: list[int] = []
 
@@ -90,8 +101,7 @@ class SourceJob:
             fitted = add_state(fitted, state, batch.backend)
             self.plan = replace(batch.plan, known_targets=fitted.targets)
             # A sample for the check of copies. The share that it needs falls as more rows are read.
-            size = math.ceil(len(rows) * _sampled_share(n_rows + len(rows)))
-            positions = np.random.default_rng(n_rows).choice(len(rows), size, replace=False)
+            positions = sample_for_copies(len(rows), n_rows + len(rows), seed=n_rows)
             samples.append((len(rows), n_rows + positions, rows.take(positions)))
             n_rows += len(rows)
             del group, rows, batch, state
@@ -191,28 +201,10 @@ class SourceJob:
 
     def _refuse_copies(self, samples: list[tuple[int, Array, pa.Table]], n_rows: int) -> None:
         """The other columns are read only if the needed ones look like copies."""
-        share = _sampled_share(n_rows)
-        kept = [(numbers, rows, math.ceil(share * n_read)) for n_read, numbers, rows in samples]
-        sample = pa.concat_tables(rows[:size] for _, rows, size in kept)
-        if not self._shows_copies(sample, n_rows):
-            return
-        numbers = np.sort(np.concatenate([numbers[:size] for numbers, _, size in kept]))
-        if self._shows_copies(self.source.take(numbers), n_rows):
-            raise NeedsAllRowsError(
-                "Some rows are copies of others, target and all, as after oversampling or a join. In batches they "
-                "cannot be matched, so each would meet its own target. Drop them, or encode in memory. If they are "
-                "separate observations, or fold_ids or groups keep them together, set copies='keep'."
-            )
-
-    def _shows_copies(self, sample: pa.Table, n_rows: int) -> bool:
-        batch = self._read(sample)
-        names = [name for name in self.source.names if name not in batch.inputs.side_columns]
-        names = [name for name in names if sample[name].null_count < len(sample)]
-        responses = [target.response for target in batch.targets]
-        if len(names) < 2 or n_rows < FEWEST_ROWS or not batch.inputs.targets:
-            return False
-        return bool(judge_sample(batch.inputs.frame, names, None, responses, len(sample), n_rows))
-
-
-def _sampled_share(n_rows: int) -> float:
-    return min(1.0, DECIDING / math.sqrt(n_rows))
+        kept = [(numbers, rows, len(sample_for_copies(n_read, n_rows, 0))) for n_read, numbers, rows in samples]
+        sample, index = pa.concat_tables(rows[:size] for _, rows, size in kept), self.source.index_columns
+        unread = [name for name in self.source.names if name not in self.columns]
+        if shows_copies(self._read(sample), n_rows, [*index, *unread]):
+            numbers = np.sort(np.concatenate([numbers[:size] for numbers, _, size in kept]))
+            if shows_copies(self._read(self.source.take(numbers)), n_rows, index):
+                raise NeedsAllRowsError(COPIES_ACROSS_BATCHES)

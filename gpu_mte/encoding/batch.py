@@ -56,11 +56,13 @@ class Inputs:
 def read_inputs(X: Any, y: Any, **extras: Any) -> Inputs:
     """`extras` are `sample_weight`, `groups`, `fold_ids` and `time`."""
     frame = read_frame(X)
-    side_columns = list(_target_names(y, frame))
+    side_columns = list(target_names := _target_names(y, frame))
     targets, has_names = ([frame.column(name) for name in side_columns], True) if side_columns else _read_targets(y)
     columns = {}
     for argument, value in extras.items():
         if is_name(value):
+            if argument in ("fold_ids", "groups") and value in target_names:
+                raise ValueError(f"{argument} names the target, so folds would tell its value. Name another column.")
             side_columns.append(value)
             columns[argument] = frame.column(value)
         elif value is not None:

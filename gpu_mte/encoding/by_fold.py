@@ -134,7 +134,8 @@ def shows_copies(sample: Batch, n_all: int, ignored: Collection[Hashable] = ()) 
     names = [name for name in inputs.frame.names if name not in (*inputs.side_columns, *ignored)]
     if len(names) < 2 or n_all < FEWEST_ROWS or not inputs.targets:
         return False
-    return bool(judge_sample(inputs.frame, names, None, responses, sample.n_rows, n_all))
+    unused = set(names) - set(sample.schema.read_columns)
+    return bool(judge_sample(inputs.frame, names, None, responses, sample.n_rows, n_all, unused))
 
 
 def sum_by_fold(batch: Batch, folds: BatchFolds) -> State:

@@ -81,6 +81,8 @@ def test_files_as_other_tools_write_them(tmp_path):
         (f"{ENCODE} --save in/0.parquet", "would change in"),
         (f"{ENCODE} --save out", "would change out"),
         (f"{ENCODE} --save absent/e.mte", "folder does not exist"),
+        ("encode in out --target label --fold-ids label", "--fold-ids names the target"),
+        ("encode in out --target label --groups label", "groups names the target"),
         ("encode in out --target clicks", "no column 'clicks'"),
         ("encode in out --target amount --columns town", "'town'"),
         ("encode absent out --target y", "does not exist"),
@@ -143,3 +145,16 @@ def test_files_are_read_in_natural_order_and_each_must_have_the_keys(tmp_path, c
         with pytest.raises(SystemExit):
             main(command.split())
         assert "part.12.parquet lacks the column 'k'" in capsys.readouterr().err
+
+
+def test_a_stored_pandas_index_is_no_key_and_hides_no_copies(capsys):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"user": rng.integers(0, 2000, 6000), "item": rng.integers(0, 900, 6000)})
+    rows.assign(y=rng.random(6000) < 0.1).sample(frac=1, random_state=0).to_parquet("shuffled.parquet")
+    main(["encode", "shuffled.parquet", "out", "--target", "y", "--save", "e.mte"])
+    assert list(load("e.mte").transform_one({"user": 1, "item": 1})) == ["user_mean", "item_mean"]
+    resampled = pd.read_parquet("shuffled.parquet").sample(9000, replace=True, random_state=0)
+    resampled.set_axis(rng.permutation(9000)).to_parquet("copies.parquet")
+    with pytest.raises(SystemExit):
+        main(["encode", "copies.parquet", "new", "--target", "y"])
+    assert "set --copies keep" in capsys.readouterr().err

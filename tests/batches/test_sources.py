@@ -194,7 +194,7 @@ def test_copies_in_other_chunks_do_not_leak(monkeypatch, keys):
         features = collected(TargetEncoder(keys).fit_transform(pl.from_pandas(oversampled).lazy(), "y"))
     assert abs(roc_auc_score(oversampled["y"], features["user"]) - 0.5) < 0.03
     # Rows that differ in a column that is not encoded are no copies.
-    TargetEncoder(keys).fit_transform(ds.dataset(pa.table(oversampled.reset_index())), "y")
+    TargetEncoder(keys).fit_transform(ds.dataset(pa.table(oversampled.assign(price=rng.random(len(oversampled))))), "y")
     with pytest.raises(ValueError, match="fold_ids puts them in different folds"):
         TargetEncoder(keys).partial_fit(oversampled, "y", fold_ids=np.arange(len(oversampled)) % 5)
 
