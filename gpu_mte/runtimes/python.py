@@ -307,7 +307,7 @@ def _hash_table(values: Any) -> Finder:
     by_bucket = _items((np.sort((buckets << 32) + np.arange(len(values))) & (2**32 - 1)).astype("int32"))
     value_at = _items(values).__getitem__ if is_array else lambda position: values[position].as_py()
 
-    def find(value: Any) -> int:
+    def find(value: Any) -> Any:
         bucket = hash(value) % size
         for position in by_bucket[starts[bucket] : starts[bucket + 1]]:
             if value_at(position) == value:
