@@ -82,7 +82,7 @@ class JointModel:
             out += tables[quantity] * quantity.standardised(quantity.values(coder.column(quantity.column), backend))
         return out
 
-    def traced(self, trace: Trace, means: Sequence[Array] = ()) -> list[Array]:
+    def traced(self, trace: Trace, means: Sequence[Any] = ()) -> list[Any]:
         """`predict`, for an export."""
         for key in self.words:
             raise ExportError(f"Column {key.column!r} is split into words, which an export cannot do. Leave it out.")
