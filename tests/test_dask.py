@@ -227,6 +227,7 @@ def die_once(rows, marker, partition_info=None):
     return rows
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("cluster")
 def test_killing_a_worker_changes_no_result(frame, client, tmp_path):
     marker = tmp_path / "armed"

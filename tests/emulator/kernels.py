@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from tests.emulator import ledger, ptx
+from tests.emulator.memory import memory
 
 _HERE = Path(__file__).parent
 _GCC = ["gcc", "-w", "-shared", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-U_FORTIFY_SOURCE"]
@@ -50,7 +51,10 @@ class Kernel:
             raise KernelError(f"{self.name} {_FAULTS[fault]}.")
         n_blocks, n_bytes = math.prod(grid), ctypes.c_uint64.in_dll(scheduler(), "traffic").value
         is_cubs = n_blocks == 1 and self._read_one_contiguous_array(parameters, math.prod(block), n_bytes)
-        ledger.note_launch(self.name, None if is_cubs else n_blocks, n_bytes)
+        # Both a pointer and CuPy's struct for an array start with the address.
+        pointers = (ctypes.POINTER(ctypes.c_int64) * self._constant("n_parameters")).from_address(parameters)
+        array_bytes = tuple(memory.size_around(pointer[0]) for pointer in pointers)
+        ledger.note_launch(self.name, None if is_cubs else n_blocks, n_bytes, array_bytes)
 
     def _constant(self, name):
         return ctypes.c_int.in_dll(self._library, name).value

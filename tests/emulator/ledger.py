@@ -11,6 +11,8 @@ class Launch:
     """None where a library such as CUB or Thrust would choose."""
     n_bytes: int
     """Read from global memory and written to it."""
+    array_bytes: tuple
+    """For each parameter, the size of the allocation that it points into, or 0."""
 
 
 @dataclass(eq=False)
@@ -52,10 +54,10 @@ def note_call(name):
         ledger.calls.append(name)
 
 
-def note_launch(name, n_blocks, n_bytes):
+def note_launch(name, n_blocks, n_bytes, array_bytes):
     note_call(name)
     for ledger in _active:
-        ledger.launches.append(Launch(name, n_blocks, n_bytes))
+        ledger.launches.append(Launch(name, n_blocks, n_bytes, array_bytes))
 
 
 def note_copy(n_words):

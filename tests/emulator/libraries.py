@@ -25,7 +25,7 @@ def _note_sort(*arrays):
     """A radix sort is one library call, with a second buffer for all that it moves."""
     n_bytes = sum(array.nbytes for array in arrays)
     memory.peak_bytes = max(memory.peak_bytes, memory.used_bytes + n_bytes)
-    ledger.note_launch("thrust_sort", None, 2 * n_bytes)
+    ledger.note_launch("thrust_sort", None, 2 * n_bytes, (n_bytes,))
 
 
 def _sort(dtype, address, _segments, shape, descending=False):
@@ -54,7 +54,8 @@ def _multiply(
     a, b = _matrix(a, a_type, a_step, m, k, a_turned), _matrix(b, b_type, b_step, k, n, b_turned)
     product = _matrix(c, c_type, c_step, m, n, False)
     product[...] = a @ b
-    ledger.note_launch("cublas_gemm", None, a.nbytes + b.nbytes + product.nbytes)
+    sizes = a.nbytes, b.nbytes, product.nbytes
+    ledger.note_launch("cublas_gemm", None, sum(sizes), sizes)
 
 
 def _matrix(address, cuda_type, step, n_rows, n_columns, is_transposed):

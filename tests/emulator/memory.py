@@ -1,5 +1,6 @@
 """Device memory, which is host memory with a guard page beside every allocation."""
 
+import bisect
 import ctypes
 import mmap
 import random
@@ -24,7 +25,7 @@ class Memory:
         self._anywhere = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         self._in_place = self._anywhere | 0x10  # MAP_FIXED
         self._random = random.Random(0)
-        self._allocations = {}
+        self._allocations, self._sorted_addresses = {}, []
         self.used_bytes = self.peak_bytes = 0
 
     def allocate(self, n_bytes):
@@ -35,6 +36,7 @@ class Memory:
         ctypes.memset(first_page, _GARBAGE, room)
         address = first_page if self._random.random() < 0.25 else first_page + room - _round_up(n_bytes, _ALIGNMENT)
         self._allocations[address] = n_bytes, first_page, room
+        bisect.insort(self._sorted_addresses, address)
         self.used_bytes += n_bytes
         self.peak_bytes = max(self.peak_bytes, self.used_bytes)
         return address
@@ -43,10 +45,18 @@ class Memory:
         if address:
             n_bytes, first_page, room = self._allocations.pop(address)
             self._mmap(first_page, room, 0, self._in_place, -1, 0)
+            self._sorted_addresses.remove(address)
             self.used_bytes -= n_bytes
 
+    def size_around(self, address):
+        """The size of the allocation that holds `address`, or 0 if none does."""
+        position = bisect.bisect(self._sorted_addresses, address)
+        start = self._sorted_addresses[position - 1] if position else None
+        n_bytes, *_ = self._allocations.get(start, [0])
+        return n_bytes if n_bytes and address < start + n_bytes else 0
+
     def __contains__(self, address):
-        return any(start <= address < start + n_bytes for start, (n_bytes, *_) in list(self._allocations.items()))
+        return self.size_around(address) > 0
 
 
 memory = Memory()

@@ -23,7 +23,7 @@ _SWITCHES_THREADS = re.compile(r"\b(maybe_yield|barrier|exchange)\(")
 
 
 def translate(module, kernel):
-    """A C file with the function `kernel`, the flag `needs_fibers`, and the size of its first parameter.
+    """A C file with the function `kernel`, and three constants that describe it.
 
     Each kernel gets its own copy of the module's variables, so two kernels cannot share one.
     """
@@ -38,6 +38,7 @@ def translate(module, kernel):
         elif item["name"] == kernel:
             parameters = _parameters(item)
             lines.append(f"const int first_parameter_bytes = {_size(parameters[0]) if parameters else 0};")
+            lines.append(f"const int n_parameters = {len(parameters)};")
             lines.append("void kernel(char** arguments) {")
             lines += [f"char* {identifier(one['name'])} = arguments[{at}];" for at, one in enumerate(parameters)]
             lines += [*_body(item["body"]), "}"]

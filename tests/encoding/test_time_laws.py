@@ -168,6 +168,7 @@ def test_training_equals_serving(backend, tmp_path, history, data):
             check(merged.transform(history.later))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Dask cannot tell")
 @given(
     history=histories(most_rows=120), is_sorted=st.booleans(), is_named=st.booleans(), n_partitions=st.integers(2, 5)

@@ -1,8 +1,8 @@
 """What each job would ask of an H100, counted on the emulator. Run it as `make gpu-plan`.
 
-A launch is a kernel or a call of CUB, Thrust or cuBLAS. A pass is a launch whose memory traffic grows with the rows,
-which is found by running the job again on half of them. Scratch is the peak of device memory, less the input and the
-output.
+A launch is a kernel or a call of CUB, Thrust or cuBLAS. A pass is a launch whose arrays and memory traffic grow with
+the rows, which is found by running the job again on half of them. Scratch is the peak of device memory, less the input
+and the output.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import os
 import sys
 from collections import Counter
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, zip_longest
 from pathlib import Path
 
 from benchmarks import gpu_jobs
@@ -33,8 +33,8 @@ BUDGETS = {
     "transform": {"waits": 0},
 }
 
-_GROWTH, _ROWS_PER_BYTE = 1.25, 2
-"""Traffic grows with the rows if doubling them multiplies it by more than the first, and it gains a byte for every so
+_GROWTH, _ROWS_PER_BYTE = 1.1, 2
+"""A size grows with the rows if doubling them multiplies it by more than the first, and it gains a byte for every so
 many of them. The second leaves out small tables that grow with their logarithm, as the checkpoints in time do.
 """
 
@@ -44,7 +44,8 @@ _SCAN_KERNELS = {"cupy_bsum_shfl", "cupy_scan_naive", "cupy_scan_btree", "cupy_b
 
 def used_encoder(X, y):
     """It has made its tables, which it does at its first `transform`."""
-    encoder = TargetEncoder(backend="cupy").fit(X, y)
+    encoder = TargetEncoder(backend="cupy")
+    encoder.fit_transform(X, y)  # After `fit`, transforming the same rows would be checked for a leak.
     encoder.transform(X[:1000])
     return encoder, X
 
@@ -107,20 +108,27 @@ def trace(job, n_rows, n_levels):
 def _join_scans(launches):
     for is_scan, group in groupby(launches, lambda launch: launch.name in _SCAN_KERNELS):
         run = list(group)
-        yield from [ledger.Launch("scan", None, sum(level.n_bytes for level in run))] if is_scan else run
+        n_bytes = sum(launch.n_bytes for launch in run)
+        yield from [ledger.Launch("scan", None, n_bytes, run[0].array_bytes)] if is_scan else run
 
 
 def make_plan(job, n_rows):
-    n_levels = n_rows // 40
-    half = dict(_numbered(trace(job, n_rows // 2, n_levels)[0]))
+    n_levels, fewer_rows = n_rows // 40, n_rows // 2
+    smaller = dict(_numbered(trace(job, fewer_rows, n_levels)[0]))
     launches, waits, scratch_bytes = trace(job, n_rows, n_levels)
-    growing = [_has_grown(launch, half.get(place), n_rows // 2) for place, launch in _numbered(launches)]
+    growing = [_has_grown(launch, smaller.get(place), n_rows - fewer_rows) for place, launch in _numbered(launches)]
     return Plan(n_rows, launches, growing, waits, scratch_bytes)
 
 
 def _has_grown(launch, earlier, n_added_rows):
-    now, before = launch.n_bytes, earlier.n_bytes if earlier else 0
-    return now > _GROWTH * before and (now - before) * _ROWS_PER_BYTE >= n_added_rows
+    """One array that grows is enough, but a look-up of a few values in it is no pass."""
+
+    def grows(now, before):
+        return now > _GROWTH * before and (now - before) * _ROWS_PER_BYTE >= n_added_rows
+
+    earlier = earlier or ledger.Launch(launch.name, None, 0, ())
+    arrays = zip_longest(launch.array_bytes, earlier.array_bytes, fillvalue=0)
+    return grows(launch.n_bytes, earlier.n_bytes) and any(grows(*sizes) for sizes in arrays)
 
 
 def _numbered(launches):

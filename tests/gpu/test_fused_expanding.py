@@ -22,6 +22,7 @@ def make_rows(rng, n_rows, kind, is_sorted, tick):
     return pd.DataFrame({"a": keys[0], "b": np.where(keys[1] == 1, np.nan, keys[1]), "at": at}), y
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from([1, 15, 16, 17, 64, 300]),
     st.sampled_from(["binary", "multiclass", "continuous"]),

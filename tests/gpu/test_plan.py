@@ -17,11 +17,12 @@ def run(*arguments):
     return subprocess.run([sys.executable, *arguments], cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("job", BUDGETS)
-def test_the_job_keeps_to_its_budget(job):
-    result = run("-m", "tests.gpu.plan", "--jobs", job)
+@pytest.mark.parametrize("jobs", [["expanding"], [job for job in BUDGETS if job != "expanding"]], ids=" ".join)
+def test_jobs_keep_to_their_budgets(jobs):
+    """In two halves of about equal time."""
+    result = run("-m", "tests.gpu.plan", "--jobs", *jobs)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert f"\n{job} " in result.stdout
+    assert all(f"\n{job} " in result.stdout for job in jobs)
 
 
 WASTEFUL_JOB = """

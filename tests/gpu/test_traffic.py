@@ -46,6 +46,7 @@ def assert_copies_do_not_grow(cudf, job):
     assert 0 < copied[1] < copied[0] + 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["amount", "label"])
 @pytest.mark.parametrize(
     ("settings", "arguments"),
@@ -70,6 +71,7 @@ def test_the_encoder_copies_no_rows_to_the_host(cudf, target, settings, argument
     assert_copies_do_not_grow(cudf, job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["amount", "label"])
 @pytest.mark.parametrize("smooth", ["bayes", 3])
 def test_the_joint_encoder_copies_no_rows_to_the_host(cudf, target, smooth):
@@ -83,6 +85,7 @@ def test_the_joint_encoder_copies_no_rows_to_the_host(cudf, target, smooth):
     assert_copies_do_not_grow(cudf, job)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The first rows in time")
 @pytest.mark.parametrize("cv", [5, Expanding(half_life=10**5, time="time", earlier="latest")])
 def test_keys_of_every_kind_copy_no_rows_to_the_host(cudf, cv):
@@ -136,6 +139,7 @@ def test_the_cupy_backend_reads_cudf_text_on_the_device(cudf):
     )
 
 
+@pytest.mark.slow
 def encode(backend, n_levels, n_classes, n_folds):
     import cupy
 
