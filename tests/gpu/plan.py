@@ -43,10 +43,10 @@ _SCAN_KERNELS = {"cupy_bsum_shfl", "cupy_scan_naive", "cupy_scan_btree", "cupy_b
 
 
 def used_encoder(X, y):
-    """It has made its tables, which it does at its first `transform`."""
+    """Its first `transform` of so many rows makes its tables and checks the keys, for which it waits."""
     encoder = TargetEncoder(backend="cupy")
     encoder.fit_transform(X, y)  # After `fit`, transforming the same rows would be checked for a leak.
-    encoder.transform(X[:1000])
+    encoder.transform(X)
     return encoder, X
 
 
