@@ -239,7 +239,7 @@ def _count_other_folds(pairs: Array, totals: Array) -> None:
 
 def pool_other_folds_part(backend: "Backend", sums: Array, spread: Array, totals: Array) -> None:
     n_folds = sums.shape[1]
-    for codes in blocks(len(sums), 2**13):
+    for codes in blocks(len(sums), 2**15 // n_folds):
         by_fold = [np.ascontiguousarray(part[codes].T) for part in (sums[..., 0], sums[..., 1], spread)]
         own = [_Spread(*(part[fold] for part in by_fold)) for fold in range(n_folds)]
         up_to = list(accumulate(own, _Spread.pooled))
