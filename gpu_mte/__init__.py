@@ -26,7 +26,7 @@ from gpu_mte.storage.container import Source
 from gpu_mte.study import compare_encodings
 from gpu_mte.table.encoder import TableEncoder
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BackendCheckError",
