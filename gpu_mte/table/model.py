@@ -24,7 +24,7 @@ from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.python import RowCoder
 from gpu_mte.runtimes.trace import Tidying, Trace, total
 from gpu_mte.storage.parameters import from_json, to_json
-from gpu_mte.table.parsing import ParsedFrame, Parsing, parse, parse_one, plain_form, read_raw
+from gpu_mte.table.parsing import ParsedFrame, Parsing, Spellings, parse, parse_one, read_raw
 
 MAX_SPELLINGS = 100_000
 SMALLEST_SHARE = 0.01
@@ -108,7 +108,7 @@ class TableModel:
         """`assemble`, for an export."""
         for name, parsing in self.parsings.items():
             if parsing.kind == "text":
-                spellings = {plain_form(text): text for text in self._spellings.get(name, {}).values()}
+                spellings = self._spellings[name].safe if name in self._spellings else {}
                 trace.tidied[name] = Tidying(spellings, parsing.from_text)
             elif parsing.from_text or parsing.kind == "seconds":
                 raise ExportError(f"Column {name!r} is parsed as {parsing}, which an export cannot do. Parse it first.")
@@ -187,16 +187,13 @@ class TableModel:
         return RowCoder(state), [state.schema.keys.index(ColumnKey(flag.column)) for flag in self.flags]
 
     @cached_property
-    def _spellings(self) -> dict[Hashable, dict[str, str]]:
-        """For text keys: from each category and its plain form to the category, unless two share a plain form."""
-        spellings = {}
-        for key in self.fitted.schema.plain_keys:
-            vocabulary = self.fitted.state.codebooks[key]
-            if vocabulary.type == TEXT and len(vocabulary) <= MAX_SPELLINGS:
-                texts = vocabulary.to_numpy().tolist()
-                if len(forms := {plain_form(text): text for text in texts}) == len(texts):
-                    spellings[key.column] = forms | dict(zip(texts, texts, strict=True))
-        return spellings
+    def _spellings(self) -> dict[Hashable, Spellings]:
+        vocabularies = {key.column: self.fitted.state.codebooks[key] for key in self.fitted.schema.plain_keys}
+        return {
+            name: Spellings.of(vocabulary.to_numpy().tolist())
+            for name, vocabulary in vocabularies.items()
+            if name in self.parsings and vocabulary.type == TEXT and len(vocabulary) <= MAX_SPELLINGS
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -38,7 +38,7 @@ _NUMERIC_DATE = r"^(\d\d?)[-/.](\d\d?)[-/.](\d\d|\d{4})\b"
 _TO_ISO = {MONTH_FIRST: r"\3-\1-\2", YEAR_FIRST: r"\3-\1-\2", DAY_FIRST: r"\3-\2-\1"}
 _SHORT_YEAR = r"^((?:\d\d?[-/. ]\w+|[A-Za-z]+[-/. ]\d\d?)[-/., ]+|[A-Za-z]{3}-)"
 # pandas makes a date of nearly anything. It is given only those that start with year and month, or name the month.
-_DATE = r"(?i)^\d{4}[-/.](0?[1-9]|1[0-2])([-/.]\d|$)|^\d{8}$|(\b|\d)(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)"
+_DATE = r"(?i)^\d{4}[-/.](0?[1-9]|1[0-2])([-/.]\d|$)|^[12]\d{7}$|(\b|\d)(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)"
 _UNTIDY = r"^$|^ | $|[^ -~]"
 _ZONE = r":\d\d(\.\d+)? ?(Z|[-+]\d\d)"
 _LIKE_A_TIME = r"^\d\d?[-/. ]+[\pL\d]+[-/. ]+\d{4}\b|^\d{4}-\d\d?-\d\d?( |T|$)|(^| )\d+:\d\d(:\d\d)?( |$)"
@@ -73,6 +73,29 @@ class Parsing(NamedTuple):
         words, _, form = saved.partition(" like ")
         kind, _, unit = words.partition(" in ")
         return cls(kind, unit, form and (DAY_FIRST if form.startswith("%d") else MONTH_FIRST), from_text=True)
+
+
+class Spellings(NamedTuple):
+    """How later cells find the categories of a text column."""
+
+    safe: dict[str, str]
+    """The category of each `_plain_form`, unless it has several, or has letters where case tells categories apart."""
+    shared: dict[str, list[str]]
+    """The categories of each plain form that has several."""
+
+    @classmethod
+    def of(cls, categories: list[str]) -> "Spellings":
+        groups: dict[str, list[str]] = {}
+        for text in sorted(categories):
+            groups.setdefault(_plain_form(text), []).append(text)
+        shared = {form: texts for form, texts in groups.items() if len(texts) > 1}
+        case_matters = any(map(str.islower, shared))
+        safe = {
+            form: texts[0]
+            for form, texts in groups.items()
+            if len(texts) == 1 and not (case_matters and form.islower())
+        }
+        return cls(safe, shared)
 
 
 class ParsedFrame(Frame):
@@ -145,14 +168,24 @@ def _best_parsing(
     shares = {one: float(counts[_is_valid(values[one])].sum() / counts.sum()) for one in candidates}
     ranks = {one: (one.convention in preferred and share >= _NEARLY_ALL, share) for one, share in shares.items()}
     tied = [one for one in candidates if ranks[one] == max(ranks.values())]
+    tied = [one for one in tied if one.kind == tied[-1].kind]  # 20230205 is a date rather than an amount.
     if len(tied) > 1 and tied[-1].convention == YEAR_FIRST:  # Days that are taken for years span three decades.
         *others, own = (np.ptp(values[one].drop_null().cast("int64")) for one in tied)
         tied = tied[-1:] if 2 * own < min(others) else tied[:-1]
     best = tied[0]._replace(from_text=True, misfits=1 - shares[tied[0]])
 
-    if asked is None and _stays_text(column, texts, counts, ~_is_valid(values[tied[0]]), best, resemblance):
+    is_misfit = ~_is_valid(values[tied[0]])
+    if asked is None and _stays_text(column, texts, counts, is_misfit, best, resemblance):
         return None
-    if rival := next((one for one in tied if not values[one].equals(values[tied[0]])), None):
+    if asked is None and (is_lost := is_misfit & _matches(texts, r"^[^#]*\d")).any():  # Unlike TBD or #DIV/0!.
+        warn(
+            f"Column {column.name!r} is read as {best}, so {counts[is_lost].sum():,} cells like "
+            f"{quote(pc.min(texts.filter(is_lost)).as_py())} become gaps. Mend those, or confirm it with "
+            f"{_kinds(column, best)}.",
+            DataWarning,
+        )
+    rivals = (one for one in tied if one.convention != best.convention and one.unit == best.unit)
+    if rival := next((one for one in rivals if not values[one].equals(values[tied[0]])), None):
         options = "decimal='.' or decimal=','" if best.kind == "amounts" else "dayfirst=True or dayfirst=False"
         ours, theirs = (one.convention or "a decimal point" for one in (best, rival))
         warn(f"Column {column.name!r} is read with {ours}, but fits {theirs} as well. Set {options}.", DataWarning)
@@ -176,14 +209,17 @@ def _stays_text(
     if not loses_cells and not loses_codes:
         return False
     if len(texts) > _FEW and max(1 - parsing.misfits, resemblance * (not repeats)) >= 0.5:
-        kind = "date" if "datetimes" in parsing.kind else "number"
         warn(
             f"Column {column.name!r} looks like {parsing}, but is left as text because of cells like "
-            f"{quote(pc.min(strays).as_py())}. Mend those, or settle it with kinds={{{column.name!r}: {kind!r}}}, "
+            f"{quote(pc.min(strays).as_py())}. Mend those, or settle it with {_kinds(column, parsing)}, "
             "which makes a gap of what does not fit, or with 'category' or 'drop'.",
             DataWarning,
         )
     return True
+
+
+def _kinds(column: Column, parsing: Parsing) -> str:
+    return f"kinds={ {column.name: 'date' if 'datetimes' in parsing.kind else 'number'} }"
 
 
 def _candidates(texts: pa.Array, asked: str | None) -> tuple[list[Parsing], float]:
@@ -212,20 +248,17 @@ def _candidates(texts: pa.Array, asked: str | None) -> tuple[list[Parsing], floa
 
 
 def _warn_of_two_spellings(name: Hashable, cells: list[str]) -> None:
-    first: dict[str, str] = {}
-    for text in sorted({_read_text(cell, None) or "" for cell in cells}):
-        if first.setdefault(plain_form(text), text) != text and any(map(str.isalpha, text)):
+    for form, texts in Spellings.of(list({_read_text(cell, None) or "" for cell in cells})).shared.items():
+        if form.islower():
             return warn(
-                f"Column {name!r} has both {quote(first[plain_form(text)])} and {quote(text)}, which are kept apart. "
-                f"Spell them alike, or confirm it with kinds={{{name!r}: 'category'}}.",
+                f"Column {name!r} has both {quote(texts[0])} and {quote(texts[1])}, which are kept apart. Spell them "
+                f"alike, or confirm it with kinds={{{name!r}: 'category'}}.",
                 DataWarning,
             )
 
 
-def parse(
-    column: Column, parsing: Parsing | None, known: Mapping[str, str] | None, backend: Backend
-) -> tuple[Column, int]:
-    """The column as its kind, and how many cells did not fit and are gaps. `known` is for `_read_text`."""
+def parse(column: Column, parsing: Parsing | None, spellings: Spellings | None, backend: Backend) -> tuple[Column, int]:
+    """The column as its kind, and how many cells did not fit and are gaps."""
     if parsing is None or column.type == EMPTY or column.type.kind == _TYPED.get(parsing.kind):
         return column, 0
     if parsing.kind == "seconds" and column.type.name in ("duration", "time"):
@@ -234,9 +267,15 @@ def parse(
         return replace(column, type=FLOAT, values=seconds), 0
     cells, codes, counts = _distinct_cells(column, backend)
     if parsing.kind == "text":
-        if column.type == TEXT and known is None and not _matches(cells, _UNTIDY).any():
+        if column.type == TEXT and spellings is None and not _matches(cells, _UNTIDY).any():
             return column, 0
-        values, n_misfits = pa.array([_read_text(cell, known) for cell in cells.to_pylist()], pa.large_string()), 0
+        if column.type != TEXT and spellings and (lost := spellings.shared.keys() & set(cells.to_pylist())):
+            warn(
+                f"Column {column.name!r} held text in training and holds numbers now, so "
+                f"{quote(spellings.shared[min(lost)])} cannot be told apart. Read it as text, as with dtype=str.",
+                DataWarning,
+            )
+        values, n_misfits = pa.array([_read_text(cell, spellings) for cell in cells.to_pylist()], pa.large_string()), 0
     else:
         values = _read(_tidy(cells), parsing)
         n_misfits = _count_misfits(column.name, cells, values, counts, parsing)
@@ -266,14 +305,14 @@ def parse_target(column: Column, decimal: str | None, backend: Backend) -> Colum
     return replace(parsed, type=FLOAT, values=parsed.values.astype("float64"))
 
 
-def parse_one(value: Any, name: Hashable, parsing: Parsing, known: Mapping[str, str] | None) -> Any:
+def parse_one(value: Any, name: Hashable, parsing: Parsing, spellings: Spellings | None) -> Any:
     """`parse` for one cell."""
     if value is None or (type(value) in (int, float, bool) and _TYPED.get(parsing.kind) == "number"):
         return value
     if isinstance(value, str) and parsing.kind == "text":
-        return _read_text(value, known)
+        return _read_text(value, spellings)
     column = read_column([value], name)
-    parsed, _ = parse(column, parsing, known, NumpyBackend())
+    parsed, _ = parse(column, parsing, spellings, NumpyBackend())
     if parsed is column or parsed.missing is not None:
         return value if parsed is column else None
     return to_python(parsed.type, parsed.decoded().values)[0]
@@ -293,13 +332,13 @@ def spell(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _read_text(text: str, known: Mapping[str, str] | None) -> str | None:
-    """Trimmed, with plain spaces and composed accents. `known` maps each category and its `plain_form` to it."""
+def _read_text(text: str, spellings: Spellings | None) -> str | None:
+    """Trimmed, with plain spaces and composed accents."""
     text = normalize("NFC", text.strip().replace("\xa0", " "))
-    return (text if known is None else known.get(text) or known.get(plain_form(text), text)) or None
+    return (text if spellings is None else spellings.safe.get(_plain_form(text), text)) or None
 
 
-def plain_form(text: str) -> str:
+def _plain_form(text: str) -> str:
     """What is left of a category if case, character width, a final period and padding zeros are ignored."""
     text = normalize("NFKC", text).casefold().removesuffix(".")
     return exact_text(text) if re.fullmatch(r"[-+]?\d+(\.\d+)?", text) else text
@@ -336,7 +375,8 @@ def _matches(texts: pa.Array, pattern: str) -> Array:
 
 
 def _unit(match: re.Match[str]) -> str:
-    return ((match["prefix"] or "") + (match["suffix"] or "")).replace(",", "").replace(".", "").strip()
+    unit = ((match["prefix"] or "") + (match["suffix"] or "")).replace(",", "").replace(".", "").strip()
+    return unit.removesuffix("s") if len(unit) > 2 else unit
 
 
 def _read_amount(text: str, parsing: Parsing) -> float | None:

@@ -134,6 +134,8 @@ def test_two_readings_are_named_and_settled_by_an_option(texts, option, expected
         (["Rs. 1,23,456", "Rs. 900"], [123456, 900]),
         (["12,- €", "7,50 €"], [12, 7.5]),
         (["1.5", "2.5", "07"], [1.5, 2.5, 7]),
+        (["1 day", "2 days"], [1, 2]),
+        (["19700102", "19700201"], [86400, 31 * 86400]),
         (["7", "12", "130"], [7, 12, 130]),
         ([1.5, "2.5", 3], [1.5, 2.5, 3]),
         (["Jan-70", "Feb-70"], [0, 31 * 86400]),
@@ -166,6 +168,21 @@ def test_what_only_resembles_a_number_or_a_date_is_named(values):
     with pytest.warns(DataWarning, match="'x' looks like.*kinds="):
         fit(values)
     fit(values, kinds={"x": "category"})
+
+
+@pytest.mark.parametrize(("usual", "odd"), [("{}", "{}k"), ("{} kg", "{} g"), ("{}", "<{}")])
+def test_a_few_misfits_that_hold_digits_are_named(usual, odd):
+    values = [(odd if row < 5 else usual).format(amount) for row, amount in enumerate(AMOUNTS.abs())]
+    with pytest.warns(DataWarning, match=r"'x' is read as amounts.*5 cells like.*kinds={'x': 'number'}"):
+        assert fit(values)[2]["misfits"] == 5
+    fit(values, kinds={"x": "number"})
+
+
+def test_codes_that_a_later_reader_merged_are_named():
+    encoder = fit(np.resize(["1.1", "1.10", "2.0", "x"], N))[0]
+    assert_frame_equal(later(encoder, [2.0]), later(encoder, ["2.0"]))
+    with pytest.warns(DataWarning, match=r"\['1.1', '1.10'\] cannot be told apart"):
+        later(encoder, [2.0, 1.1])
 
 
 def test_addresses_of_machines_are_not_taken_for_amounts():
