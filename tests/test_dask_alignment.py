@@ -74,6 +74,6 @@ def test_rows_that_were_filtered_first(X):
 def test_partitions_that_are_copies_of_each_other():
     part = ROWS[:50]
     X = dd.concat([dd.from_pandas(part, 1)] * 3).clear_divisions()
-    features = TargetEncoder(["user"], shuffle=False, cv=3).fit_transform(X, "y")
-    expected = TargetEncoder(["user"], shuffle=False, cv=3).fit_transform(pd.concat([part] * 3), "y")
+    features = TargetEncoder(["user"], shuffle=False, cv=3, copies="keep").fit_transform(X, "y")
+    expected = TargetEncoder(["user"], shuffle=False, cv=3, copies="keep").fit_transform(pd.concat([part] * 3), "y")
     assert_allclose(X.assign(e=features["user"]).compute()["e"], expected["user"])

@@ -68,7 +68,8 @@ def test_the_joint_and_table_encoders_get_the_numbers_that_they_take(table):
 
 
 def test_a_table_of_ids_alone_scores_as_chance():
-    study = compare_encodings(np.arange(300), np.arange(300) % 2, encodings=["table"], verbose=False)
+    ids = [f"u{number}" for number in range(300)]
+    study = compare_encodings(ids, np.arange(300) % 2, encodings=["table"], verbose=False)
     assert list(study.scores["score"]) == [0.5]
 
 

@@ -101,8 +101,7 @@ class Source:
             selected = data.select(sys.modules["polars"].nth([self.names.index(name) for name in columns]))
             return (frame.to_arrow() for frame in selected.collect_batches(chunk_size=self.chunk_rows))
         if _is_dataset(data):
-            # With threads or read-ahead, Arrow decodes a whole file however slowly its batches are taken.
-            data = data.to_batches(columns=columns, use_threads=False, batch_readahead=0, fragment_readahead=0)
+            data = _scan(data, columns)
         elif _is_relation(data):
             quoted = ('"' + name.replace('"', '""') + '"' for name in columns)
             self.close()
@@ -124,6 +123,25 @@ def checksum(chunk: pa.Table, columns: Collection[Hashable]) -> int:
 
 
 _PLAIN_TYPES = {pa.bool_(): pa.uint8(), pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+
+
+def _scan(dataset: Any, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    """A row group at a time, since Arrow decodes a whole file ahead however slowly its batches are taken."""
+    options = {"columns": columns, "use_threads": False, "batch_readahead": 0, "fragment_readahead": 0}
+    try:
+        files = dataset.get_fragments()
+    except ValueError:  # A filtered dataset does not show its files.
+        yield from dataset.to_batches(**options)
+        return
+    for file in files:
+        pieces = [file]
+        if hasattr(file, "split_by_row_group") and file.filesystem is not None:
+            # A new fragment, since one keeps the footer that it has read, also after its file is rewritten.
+            pieces = file.format.make_fragment(
+                file.path, file.filesystem, file.partition_expression
+            ).split_by_row_group()
+        for piece in pieces:
+            yield from piece.to_batches(schema=dataset.schema, **options)
 
 
 def _in_chunks(tables: Iterator[pa.Table], n_rows: int) -> Iterator[pa.Table]:

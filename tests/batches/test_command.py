@@ -35,11 +35,11 @@ def test_encode_and_apply(visits, output, capsys):
     encoder = TargetEncoder(KEYS, crosses=[KEYS], stats=["mean", "count"], smooth=3, remainder="keep")
     rows = pq.read_table("in")
     expected = encoder.fit_transform(rows, "amount", fold_ids="fold", sample_weight="weight")
-    pd.testing.assert_frame_equal(pd.read_parquet(output), expected.to_pandas())
+    pd.testing.assert_frame_equal(pq.read_table(output).to_pandas(), expected.to_pandas())
 
     assert main(["apply", "e.mte", "in/1.parquet", "new", "--quiet"]) == 0
     assert capsys.readouterr().err == ""
-    pd.testing.assert_frame_equal(pd.read_parquet("new"), encoder.transform(rows[1000:2000]).to_pandas())
+    pd.testing.assert_frame_equal(pq.read_table("new").to_pandas(), encoder.transform(rows[1000:2000]).to_pandas())
     assert load("e.mte").transform_one({"city": "a", "user": 1}) == pytest.approx(
         encoder.transform_one({"city": "a", "user": 1})
     )

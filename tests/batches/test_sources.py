@@ -21,7 +21,7 @@ from gpu_mte.batches import sources
 KEYS = ["city", "user"]
 OPENERS = {
     "dataset": ds.dataset,
-    "duckdb": lambda folder: duckdb.connect().sql(f"FROM '{folder}/*.parquet'"),
+    "duckdb": lambda folder: duckdb.sql(f"FROM '{folder}/*.parquet'"),
     "polars": pl.scan_parquet,
 }
 each_source = pytest.mark.parametrize("open", OPENERS.values(), ids=OPENERS)
@@ -106,7 +106,7 @@ def test_a_source_that_changes_between_the_passes_is_an_error(folder, open, chan
 
 
 def test_only_the_needed_columns_are_read(folder):
-    broken = duckdb.connect().sql(f"SELECT *, error('was read')::INT AS other FROM '{folder}/*.parquet'")
+    broken = duckdb.sql(f"SELECT *, error('was read')::INT AS other FROM '{folder}/*.parquet'")
     assert list(collected(TargetEncoder(KEYS).fit_transform(broken, "label"))) == [
         f"{key}_{label}" for key in KEYS for label in range(3)
     ]
@@ -215,3 +215,8 @@ def test_a_failed_fit_leaves_the_connection_usable(folder):
         TargetEncoder(KEYS).fit(connection.sql(f"FROM '{folder}/*.parquet'"), "label", sample_weight="amount")
     assert held.traceback
     assert connection.sql("SELECT 1").fetchall() == [(1,)]
+
+
+def test_a_filtered_dataset(visits, folder):
+    source, rows = ds.dataset(folder).filter(ds.field("user") > 9), visits[visits["user"] > 9].reset_index(drop=True)
+    assert_same(TargetEncoder(KEYS), source, rows, "label", fold_ids="fold")
