@@ -276,14 +276,15 @@ def _times(values: list[Any], present: list[Any], kind: str, name: Hashable) -> 
             value = value.astimezone(dt.UTC).replace(tzinfo=None)
         return scalar(value)
 
-    scalars = [scalar("NaT", "D") if value is None else exact(value) for value in values]
+    # Gaps are masked, since NumPy 2.0 turns a NaT among durations of another unit into zero.
+    scalars = [exact(present[0] if value is None else value) for value in values]
     array = np.array(scalars)
-    if any(own != common.astype(own.dtype) for own, common in zip(scalars, array, strict=True) if not np.isnat(own)):
+    if any(own != common.astype(own.dtype) for own, common in zip(scalars, array, strict=True)):
         raise _mixed(name, "nanosecond and far-off time")  # NumPy has wrapped the far ones around.
     unit = np.datetime_data(array.dtype)[0]
     if unit not in ("s", "ms", "us", "ns") and (kind, unit) != ("datetime", "D"):
         array = array.astype(f"{array.dtype.kind}8[s]")
-    converted = pa.array(array, from_pandas=True)
+    converted = pa.array(array, mask=np.array([value is None for value in values]))
     return converted.cast(pa.timestamp(converted.type.unit, "UTC")) if aware == {True} else converted
 
 

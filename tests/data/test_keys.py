@@ -63,7 +63,8 @@ FAMILIES = {
         np.array(TEXT),
         np.array(TEXT, dtype=np.dtypes.StringDType()),
         list(Colour),
-        *(pd.Series(TEXT, dtype=dtype) for dtype in (object, "string[python]", "string[pyarrow]", "category")),
+        *(pd.Series(TEXT, dtype=dtype) for dtype in (object, "string[python]", "string[pyarrow]")),
+        pd.Series(pd.Categorical.from_codes(range(3), TEXT)),  # pandas 2.2 would factorize only up to the NUL.
         *(pl.Series(TEXT, dtype=dtype) for dtype in (pl.String, pl.Categorical, pl.Enum(TEXT[::-1]))),
         *(sliced(TEXT, type) for type in (pa.string(), pa.large_string(), pa.string_view())),
         pa.chunked_array([TEXT[:2], [], TEXT[2:]], pa.string()),
@@ -107,6 +108,11 @@ FAMILIES = {
 
 def fitted(keys, backend="numpy", **params):
     return TargetEncoder(smooth=0, prior=-1, backend=backend, **params).fit(keys, np.arange(float(len(keys))))
+
+
+def test_a_gap_among_duration_objects_is_no_duration():
+    spans = np.array([None, dt.timedelta(0), dt.timedelta(minutes=1)], dtype=object)
+    assert list(column(fitted(spans).transform(spans))) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
