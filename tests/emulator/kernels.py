@@ -50,23 +50,22 @@ class Kernel:
         if fault:
             raise KernelError(f"{self.name} {_FAULTS[fault]}.")
         n_blocks, n_bytes = math.prod(grid), ctypes.c_uint64.in_dll(scheduler(), "traffic").value
-        is_cubs = n_blocks == 1 and self._read_one_contiguous_array(parameters, math.prod(block), n_bytes)
-        # Both a pointer and CuPy's struct for an array start with the address.
-        pointers = (ctypes.POINTER(ctypes.c_int64) * self._constant("n_parameters")).from_address(parameters)
-        array_bytes = tuple(memory.size_around(pointer[0]) for pointer in pointers)
+        # A parameter starts with an address if it is a pointer, or CuPy's struct for an array.
+        words = (ctypes.POINTER(ctypes.c_int64) * self._constant("n_parameters")).from_address(parameters)
+        array_bytes = tuple(memory.size_around(parameter[0]) for parameter in words)
+        is_cubs = n_blocks == 1 and self._reduced_a_contiguous_array(words, math.prod(block), n_bytes)
         ledger.note_launch(self.name, None if is_cubs else n_blocks, n_bytes, array_bytes)
 
     def _constant(self, name):
         return ctypes.c_int.in_dll(self._library, name).value
 
-    def _read_one_contiguous_array(self, parameters, n_threads, n_bytes):
-        """On a GPU, CuPy gives the reduction of such an array to CUB, which spreads it over all multiprocessors."""
-        if not self.name.startswith("cupy_") or self._constant("first_parameter_bytes") != 32:
+    def _reduced_a_contiguous_array(self, words, n_threads, n_bytes):
+        """To a single value. On a GPU, CuPy gives that to CUB, which spreads it over all multiprocessors."""
+        is_one_dimensional = self._constant("first_parameter_bytes") == 32
+        if not (self.name.startswith("cupy_") and is_one_dimensional and len(words) > 1):
             return False
-        _address, size, _length, stride = (ctypes.c_int64 * 4).from_address(
-            ctypes.c_void_p.from_address(parameters).value
-        )
-        return size > n_threads and size * stride <= n_bytes
+        (_, size, _, stride), (_, n_results) = words[0][:4], words[1][:2]
+        return n_results == 1 and size > n_threads and size * stride <= n_bytes
 
 
 @cache

@@ -56,7 +56,8 @@ def test_memory_is_shared(cupy):
 
 
 def test_encoding_stays_on_the_device(cupy, share):
-    encoder, reference = TargetEncoder(), TargetEncoder(backend="numpy")
+    # The search for copies would bring a sample of the rows to the host.
+    encoder, reference = (TargetEncoder(copies="keep", backend=name) for name in ("auto", "numpy"))
     with recording() as ledger:
         encoded = encoder.fit_transform(share(X), share(LABELS), sample_weight=share(WEIGHTS))
     assert not ledger.is_kept or max(ledger.copies) < 500

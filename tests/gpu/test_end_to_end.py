@@ -172,7 +172,8 @@ class Proxy:
 @pytest.mark.skipif(has_gpu(), reason="test_cudf_pandas_proxies has the real ones")
 def test_proxies_on_the_gpu_come_back_as_proxies_and_stay_there(cudf, table, monkeypatch):
     monkeypatch.setitem(sys.modules, "cudf.pandas", SimpleNamespace(as_proxy_object=Proxy))
-    frame, encoder = cudf.from_pandas(table[["city", "rate", "amount"]]), TargetEncoder(smooth=1)
+    frame = cudf.from_pandas(table[["city", "rate", "amount"]])
+    encoder = TargetEncoder(smooth=1, copies="keep")  # The sample that is searched for copies would be all these rows.
     for X in (frame[["city", "rate"]], frame["rate"].values):
         with recording() as ledger:
             encoded = encoder.fit_transform(Proxy(X), Proxy(frame["amount"]))._fsproxy_wrapped
