@@ -33,7 +33,6 @@ TABLES = [
 # docs/migrating.md gives the same list to users.
 DELIBERATE_DIFFERENCES = {
     "check_fit1d": "a 1-D array is one column",
-    "check_sample_weight_equivalence_on_dense_data": "repeated rows are copies, and count once",
 }
 
 
