@@ -22,7 +22,7 @@ from tests.emulator.memory import memory
 
 N_PROCESSORS = 132
 
-ROWS = {"crosses": 100_000, "expanding": 8_000_000, "default": 4_000_000, "f1": 4_000_000}
+ROWS = {"crosses": 100_000, "expanding": 8_000_000, "default": 4_000_000, "f1": 4_000_000, "joint": 500_000}
 USUAL_ROWS = 2_000_000
 
 BUDGETS = {
@@ -31,6 +31,7 @@ BUDGETS = {
     "crosses": {"launches": 1500, "passes": 1200, "waits": 30},
     "expanding": {"launches": 120, "passes": 25, "waits": 6, "bytes_per_row": 60},
     "transform": {"waits": 0},
+    "joint": {"launches": 420, "passes": 45, "waits": 16},
 }
 
 _GROWTH, _ROWS_PER_BYTE = 1.1, 2

@@ -17,9 +17,9 @@ def run(*arguments):
     return subprocess.run([sys.executable, *arguments], cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("jobs", [["expanding"], [job for job in BUDGETS if job != "expanding"]], ids=" ".join)
+@pytest.mark.parametrize("jobs", [list(BUDGETS)[::2], list(BUDGETS)[1::2]], ids=" ".join)
 def test_jobs_keep_to_their_budgets(jobs):
-    """In two halves of about equal time."""
+    """In two halves, for two workers."""
     result = run("-m", "tests.gpu.plan", "--jobs", *jobs)
     assert result.returncode == 0, result.stdout + result.stderr
     assert all(f"\n{job} " in result.stdout for job in jobs)
