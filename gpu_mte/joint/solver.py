@@ -92,9 +92,8 @@ def solve(
         if any(descent.n_updates_left for descent in descents):
             products = design.sweep(directions, intercepts, sample)
         else:  # The signs have done their work.
-            products = design.sweep(
-                *(xp.ascontiguousarray(part[:, :width]) for part in (directions, intercepts)), sample
-            )
+            targets_only = xp.ascontiguousarray(directions[:, :width])
+            products = design.sweep(targets_only, xp.ascontiguousarray(intercepts[:, :width]), sample)
         moves = [(descent, products[models]) for descent, models in zip(descents, groups, strict=True)]
         has_converged = all(backend.map(lambda move: move[0].move(move[1], stopping.tol), moves))
         n_sweeps += 1

@@ -41,6 +41,8 @@ MIN_TEXTS, MIN_WORDS = 20, 1.3
 """Free text has more distinct values than the first, and on average more words than the second."""
 MAX_LETTERS, MAX_LETTERS_IN_ALL = 60, 3_000_000
 """Longer texts, or more of them, are not cut into letters."""
+MAX_LETTERS_FOR_PAIRS = 10_000_000
+"""In all distinct texts. Past that, word pairs would double the memory for a gain of about 1%."""
 _N_SAMPLED_TEXTS = 2000
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]")
 """Thai, Lao, Japanese and Chinese put no spaces between words."""
@@ -174,8 +176,9 @@ def _as_text(plain: Treatment, profile: Profile) -> Treatment:
     if n_words <= MIN_WORDS * len(texts) and not is_asked:
         return fallback
     length = sum(map(len, texts)) / len(texts)
-    is_short = length <= MAX_LETTERS and length * len(distinct) <= MAX_LETTERS_IN_ALL
-    return plain._replace(kind="text", words=[words, Words(name, "pairs"), *[Words(name, "letters")] * is_short])
+    pairs = [Words(name, "pairs")] * (length * len(distinct) <= MAX_LETTERS_FOR_PAIRS)
+    letters = [Words(name, "letters")] * (length <= MAX_LETTERS and length * len(distinct) <= MAX_LETTERS_IN_ALL)
+    return plain._replace(kind="text", words=[words, *pairs, *letters])
 
 
 def confirm(treatment: Treatment, batch: Batch) -> Treatment:
