@@ -410,7 +410,10 @@ def _read_datetimes(texts: pa.Array, parsing: Parsing) -> pa.Array:
     texts, is_afternoon = _without_am_pm(texts)
     fits = _matches(texts, _DATE) & _matches(texts, r"\d{4}") & (_matches(texts, _ZONE) == bool(type.tz))
     moments = pd.to_datetime(pc.if_else(fits, texts, None).to_pandas(), format="mixed", utc=True, errors="coerce")
-    return pa.array(moments + pd.to_timedelta(12 * is_afternoon, "h")).cast(type, safe=False)
+    read = pa.array(moments + pd.to_timedelta(12 * is_afternoon, "h")).cast(type, safe=False)
+    # pandas 2 holds only the years 1678 to 2261, and tables write "never" as 12/31/9999.
+    far = pc.if_else(fits & _matches(texts, r"^(0\d|1[0-6]|2[2-9]|[3-9]\d)\d\d-"), texts, None)
+    return pc.coalesce(read, pc.strptime(far, "%Y-%m-%d", "us", error_is_null=True).cast(type))
 
 
 def _read_seconds(texts: pa.Array) -> pa.Array:

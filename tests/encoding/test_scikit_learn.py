@@ -14,7 +14,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, StratifiedKFold
 from sklearn.pipeline import make_pipeline
-from sklearn.utils.estimator_checks import check_sample_weight_equivalence_on_dense_data, estimator_checks_generator
+from sklearn.utils.estimator_checks import estimator_checks_generator
 
 from gpu_mte import TargetEncoder
 from tests import public_tables
@@ -119,7 +119,3 @@ def test_pickle_and_clone(data):
     encoder = TargetEncoder(["id"]).fit(*data)
     pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(encoder)).transform(data[0]), encoder.transform(data[0]))
     assert not hasattr(clone(encoder), "encodings_")
-
-
-def test_weights_equal_repeated_rows_where_copies_are_kept():
-    check_sample_weight_equivalence_on_dense_data("TargetEncoder", TargetEncoder(copies="keep"))

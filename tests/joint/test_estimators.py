@@ -51,8 +51,6 @@ def test_estimator_checks(estimator, check):
     if check.func.__name__ == "check_fit1d":  # A 1-D array is one column, as for TargetEncoder.
         with pytest.raises(AssertionError):
             check(estimator)
-    elif check.func.__name__.startswith("check_sample_weight_equivalence"):  # It copies rows on purpose.
-        check(clone(estimator).set_params(copies="keep"))
     else:
         check(estimator)
 

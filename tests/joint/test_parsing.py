@@ -255,3 +255,10 @@ def test_float32_keeps_close_times_apart():
     encoder, features, _ = fit(pd.Timestamp("2024-01-01") + pd.to_timedelta(seconds, "s"), dtype="float32")
     assert_allclose(features["x"], seconds)
     assert encoder.transform_one({"x": "2024-01-01 00:00:07", "other": 1.5})["x"] == 7
+
+
+def test_a_date_that_stands_for_never_is_a_date():
+    days = pd.date_range("2020-01-01", periods=200)
+    X = pd.DataFrame({"ends": [*days.strftime("%m/%d/%Y"), "12/31/9999", "01/01/1600"]})
+    seconds = TableEncoder().fit_transform(X, np.arange(202.0))["ends"]
+    assert seconds[-2:].tolist() == np.array(["9999-12-31", "1600-01-01"], "M8[s]").astype(float).tolist()
