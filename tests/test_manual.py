@@ -50,6 +50,7 @@ def test_the_demo():
     assert float(re.search(r"macro .* F1 (\S+)", output)[1]) > 0.5
 
 
+@pytest.mark.slow
 def test_the_back_test():
     output = run(ROOT / "examples/backtest.py")
     losses = [float(loss) for loss in re.findall(r"(0\.\d+) +0\.\d+$", output, re.MULTILINE)]
@@ -72,6 +73,7 @@ def test_the_spark_job():
     assert float(run(ROOT / "examples/spark_job.py", env=environment).split()[-1]) < 1e-9
 
 
+@pytest.mark.slow
 def test_the_notebook():
     notebook = nbformat.read(ROOT / "examples/flights.ipynb", as_version=4)
     NotebookClient(notebook, timeout=600).execute()

@@ -123,7 +123,10 @@ def test_the_environment_sets_the_default_backend(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::gpu_mte.DataWarning")
-def test_the_self_check_passes(backend, capsys):
+def test_the_self_check_passes(backend, capsys, monkeypatch):
+    if backend in ("numpy", "numba"):  # An earlier test may have left the GPU backends loaded, on the emulator.
+        for module in ("cuda", "cudf_backend"):
+            monkeypatch.setitem(sys.modules, f"gpu_mte.backends.{module}", None)
     assert main([]) == 0
     assert f"{backend}: ok" in capsys.readouterr().out
 

@@ -53,7 +53,7 @@ class Threads:
         borrowed: list[int] = []
         helpers: list[Lock] = []
 
-        def work(n_helpers: int) -> None:
+        def work(n_helpers: int = 0, help_with: Any = None) -> None:
             while not errors and (position := next(positions, None)) is not None:
                 try:
                     # An executor takes no work once the main thread has ended, or when no thread can be started.
@@ -61,21 +61,15 @@ class Threads:
                         while self._permits and len(helpers) < min(n_helpers, len(items) - 1 - position):
                             borrowed.append(self._permits.pop())
                             helpers.append(Lock())
-                            _pool(self.n_threads).submit(copy_context().run, help_caller, helpers[-1])
+                            _pool(self.n_threads).submit(copy_context().run, _help, helpers[-1], help_with)
                     results[position] = function(items[position])
                 except BaseException as error:
                     errors[position] = error
             with suppress(IndexError):  # Whoever runs out of items frees a permit, for the others' nested work.
                 self._permits.append(borrowed.pop())
 
-        def help_caller(working: Lock) -> None:
-            if working.acquire(blocking=False):
-                try:
-                    work(0)
-                finally:
-                    working.release()
-
-        work((most or self.n_threads) - 1)
+        # `work` is passed in, not named within itself: that cycle would keep the job's arrays until a collection.
+        work((most or self.n_threads) - 1, work)
         for working in helpers:
             working.acquire()  # Waits for a helper that has started, and turns away one that has not.
         self._permits += borrowed
@@ -90,6 +84,14 @@ class Threads:
         grain *= 1 if self.n_free > 1 else 4  # Each range ends in a wait for the GIL, so busy threads take fewer.
         n_parts = min(4 * self.n_threads, length // grain)
         return self.map(lambda part: function(*part), split(length, n_parts))
+
+
+def _help(working: Lock, work: Callable[[], None]) -> None:
+    if working.acquire(blocking=False):
+        try:
+            work()
+        finally:
+            working.release()
 
 
 def split(length: int, n_parts: int) -> list[tuple[int, int]]:

@@ -1,5 +1,7 @@
+import gc
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -49,3 +51,18 @@ def test_nested_work_keeps_to_its_share_of_threads():
 def test_the_first_failing_item_is_the_one_raised():
     with pytest.raises(ValueError, match="'b'"):
         Threads(4).map(int, ["1", "b", "c", "d"])
+
+
+def test_a_finished_job_is_freed_without_a_collection():
+    """Otherwise each call would hold its arrays, and the next would have to take fresh memory."""
+    gc.disable()
+    try:
+        freed = weakref.ref(function := lambda item: item)
+        Threads(2).map(function, range(4))
+        del function
+        deadline = time.monotonic() + 60
+        while freed() is not None:  # A helper may still be on its way out.
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    finally:
+        gc.enable()

@@ -25,7 +25,7 @@ TABLES = [
     "open_payments",
     "midwest_survey",
     "video_game_sales",
-    "diabetes130",
+    pytest.param("diabetes130", marks=pytest.mark.slow),
     "employee_salaries",
     "flights",
 ]

@@ -65,7 +65,7 @@ def test_hash_table_grows_until_every_key_fits(cupy, monkeypatch, room):
 
     monkeypatch.setattr(keys, "FIRST_ROOM", room)
     ids = np.random.default_rng(room).permutation(np.arange(5000) % 1000) << 32
-    codes, distinct = keys.factorize(cupy.asarray(ids))
+    codes, distinct = select_backend("cupy", "cupy", 1).factorize(cupy.asarray(ids))
     assert len(distinct) == 1000
     assert_array_equal(distinct.get()[codes.get() - FIRST], ids)
 
