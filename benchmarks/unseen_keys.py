@@ -1,4 +1,4 @@
-"""What the watch for doubtful keys adds to a clean `transform`: `python -m benchmarks.doubts`.
+"""What the watch for doubtful keys adds to a clean `transform`: `python -m benchmarks.unseen_keys`.
 
 The watch's own calls are timed inside the transform. A difference of two whole timings would be lost in their noise.
 """
