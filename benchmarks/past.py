@@ -49,7 +49,7 @@ def with_polars(events: pd.DataFrame, keys: Sequence[str]) -> Callable[[], Any]:
         rows = frame.lazy().with_columns(**{f"n{d}": 2.0 ** (age / (d * _DAY)) for d in DAYS})
         rows = rows.with_columns(**{f"s{d}": pl.col(f"n{d}") * pl.col("y") for d in DAYS})
         rows = rows.with_columns(
-            **{f"prior{d}": earlier(f"s{d}") / earlier(f"n{d}") for d in DAYS},
+            **{f"prior{d}": (earlier(f"s{d}") / earlier(f"n{d}")).fill_null(0.5) for d in DAYS},
             **{f"{key}{part}{d}": earlier(f"{part}{d}", key) for key in keys for part in "ns" for d in DAYS},
         )
         features = []
@@ -75,10 +75,11 @@ def with_duckdb(events: pd.DataFrame, keys: Sequence[str]) -> Callable[[], Any]:
         n, s = ({d: f"coalesce(sum(n{d}{y}) OVER by_{key}, 0) / n{d}" for d in DAYS} for y in ("", " * y"))
         features += [f"({s[d]} + {SMOOTH} * prior{d}) / ({n[d]} + {SMOOTH})" for d in DAYS]
         features += [f"count(*) OVER by_{key}", *n.values(), f'("at" - lag("at") OVER by_{key}) / 1e6']
+    priors = [f"coalesce(sum(n{d} * y) OVER earlier / sum(n{d}) OVER earlier, 0.5) AS prior{d}" for d in DAYS]
     query = f"""
         WITH grown AS (SELECT *, {", ".join(f'pow(2, "at" / {d * _DAY}) AS n{d}' for d in DAYS)} FROM events),
         rows AS (
-            SELECT *, {", ".join(f"sum(n{d} * y) OVER earlier / sum(n{d}) OVER earlier AS prior{d}" for d in DAYS)}
+            SELECT *, {", ".join(priors)}
             FROM grown WINDOW earlier AS ({before})
         )
         SELECT {", ".join(f"{feature} AS f{number}" for number, feature in enumerate(features))} FROM rows
