@@ -26,6 +26,10 @@ class _AsScalar(Expr):  # type: ignore[misc]
     def _divisions(self) -> Any:
         return self.frame.divisions
 
+    def _layer(self) -> dict[Any, Any]:
+        """Never run, as lowering removes this step. Dask 2026.1 builds a graph just to recognise a collection."""
+        return {}
+
 
 class _Unchanged(Blockwise):  # type: ignore[misc]
     """Keeps a `tail` from being moved into arithmetic after lowering, where Dask could not run it."""
@@ -41,6 +45,7 @@ class _InStep(Blockwise):  # type: ignore[misc]
     """Where the optimiser slices the partitions of `frame`, it does the same to `features`."""
 
     _parameters: ClassVar[list[str]] = ["frame", "features"]
+    _layer = _AsScalar._layer
 
     @property
     def _disguised(self) -> Any:

@@ -32,7 +32,7 @@ TYPES = {
         **dict.fromkeys(["varchar", "char(4)", "enum('NO', 'PE', 'CHAD')", "blob"], TEXTS),
         **dict.fromkeys(["timestamp", "timestamp_s", "timestamp_ms", "timestamp_ns"], MOMENTS),
         **{"boolean": TRUTHS, "date": DATES, "timestamptz": ZONED, "time": TIMES, "interval": INTERVALS},
-        **{"uuid": UUIDS, "json": JSON, "bit": BITS, "bignum": WHOLE, "timetz": ["12:00:00+02", "11:00:00+01"]},
+        **{"uuid": UUIDS, "json": JSON, "bit": BITS, "varint": WHOLE, "timetz": ["12:00:00+02", "11:00:00+01"]},
         **{"integer[]": ["[1]", "[2]"], "struct(a integer)": ["{a: 1}", "{a: 2}"]},
     },
     "postgres": {
@@ -50,7 +50,7 @@ TYPES = {
     "sqlite": {"integer": WHOLE, "real": FRACTIONS, "numeric": ["1", "0.5"], "text": TEXTS, "blob": TEXTS},
 }
 REFUSED = {
-    "duckdb": {"bit", "bignum", "timetz", "integer[]", "struct(a integer)"},
+    "duckdb": {"bit", "varint", "timetz", "integer[]", "struct(a integer)"},
     "postgres": {"json", "jsonb", "inet", "cidr", "timetz", "integer[]", "int4range"},
     "sqlite": set(),
 }

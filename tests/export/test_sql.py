@@ -41,8 +41,8 @@ def fitted(columns, keys=None, **params):
         ([b"\0", b"\xff'", b""], [b"\xff'", b"", b"\0", b"\0\0", None]),
         (["a", "a\0b", "x" * 4 + np.random.default_rng(0).bytes(5000).hex()], ["a", "b"]),
         (
-            pa.array([uuid.UUID(int=1), uuid.UUID(int=2)], pa.uuid()),
-            pa.array([uuid.UUID(int=2), uuid.UUID(int=3)], pa.uuid()),
+            pa.array([uuid.UUID(int=1).bytes, uuid.UUID(int=2).bytes], pa.uuid()),
+            pa.array([uuid.UUID(int=2).bytes, uuid.UUID(int=3).bytes], pa.uuid()),
         ),
         (
             [dt.date(2024, 1, 1), dt.date(9999, 12, 31)],
