@@ -239,6 +239,8 @@ class History:
     """With "bayes": for each track, the strength in force for a class that is yet to appear."""
     newest_labels: tuple[float, ...] = ()
     """With "bayes" and a half-life: for each target, the `Clock.last` of its newest summed label. Not in format 2."""
+    label_counts: tuple[tuple[float, float], ...] = ()
+    """With "bayes": for each target, the rest of its `Tally`. Earlier files lack it, and count weights as they are."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return History, tuple(vars(self.map(to_host)).values())
