@@ -1,34 +1,35 @@
 """A confusion matrix that is filled batch by batch."""
 
-import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import coo_array, csr_array
+from scipy.sparse import coo_array, csr_array, issparse
 
-from gpu_mte.arrays import Array, is_cupy, is_dask, to_host
+from gpu_mte.arrays import Array, is_array, is_cupy, is_dask, namespace, to_host
 from gpu_mte.backends import BACKENDS
-from gpu_mte.data.column import INTEGER, to_numpy
-from gpu_mte.errors import DataWarning, warn
+from gpu_mte.backends.threads import lock_of
+from gpu_mte.data.column import INTEGER, Column, to_numpy
 from gpu_mte.metrics import display, formulas
 from gpu_mte.metrics.averaging import Averaging
 from gpu_mte.metrics.counts import ClassCounts, Tally, count_pairs, longest_side, tally_integers, to_dense
 from gpu_mte.metrics.inputs import (
     Batch,
     Labels,
-    ScoreColumns,
-    brief_list,
     column_names,
+    count_rows,
+    deliver,
+    missing_scores,
+    reduce_rows,
     require_option,
     require_weight,
-    summarise_any,
+    warn_of_order,
 )
 from gpu_mte.metrics.intervals import Bounds, Metric, Sampling, Seed, interval
-from gpu_mte.metrics.labels import NO_LABELS, read_labels, require_comparable, require_distinct
+from gpu_mte.metrics.labels import NO_LABELS, read_labels, require_comparable, sort_labels
 from gpu_mte.metrics.report import build_report, lists_every_label
 from gpu_mte.metrics.scores import NORMALIZATIONS
 from gpu_mte.metrics.units import Units
@@ -64,8 +65,13 @@ class ConfusionMatrix:
         require_option("backend", backend, ("auto", *BACKENDS))
         self.backend = backend
         self._listed = read_labels(labels)
-        require_distinct(self._listed)
-        self._running = _RunningCounts()
+        if self._listed is not None:
+            sort_labels(self._listed)
+        # An update's cost follows its own size. Small integer labels are added in place to one table, on their device.
+        # Other batches become parts, which are merged only with parts of their own size.
+        self._parts: list[Tally] = []
+        self._table: Array | None = None
+        self._table_is_on_device = False
 
     def update(self, y_true: Labels, y_pred: Labels, sample_weight: ArrayLike | None = None) -> "ConfusionMatrix":
         """Add rows, and return this matrix. A batch that is refused changes nothing.
@@ -73,10 +79,12 @@ class ConfusionMatrix:
         `y_pred` holds labels of shape (n_rows,), or scores of shape (n_rows, n_classes) whose highest wins.
         The columns of scores are the `labels` given to the constructor, or else 0, 1, 2 and so on.
         """
-        self._warn_of_column_order(column_names(y_pred))
-        targets = {"y_true": y_true, "y_pred": y_pred}
+        names = column_names(y_pred)
+        if names and names != (numbers := list(range(len(names)))):  # Libraries number columns, whatever the classes.
+            warn_of_order("y_pred", names, numbers if self._listed is None else self.labels.tolist())
         count = count_pairs if any(map(is_dask, (y_true, y_pred, sample_weight))) else self._absorb_or_count
-        tally = summarise_any(count, targets, sample_weight, self.backend, ScoreColumns(self._listed))
+        count_batch = partial(count_rows, count, self.backend, partial(_best_labels, self._listed))
+        tally = reduce_rows(count_batch, {"y_true": y_true, "y_pred": y_pred}, sample_weight=sample_weight)
         if tally is not None:
             self._add(tally)
         return self
@@ -90,7 +98,7 @@ class ConfusionMatrix:
             raise ValueError("The matrices were given different labels. Give both the same list, or neither.")
         total = ConfusionMatrix(backend=self.backend)
         total._listed = other._listed if self._listed is None else self._listed
-        for tally in (self._running.tally(), other._running.tally()):
+        for tally in (self._tally(), other._tally()):
             total._add(tally)
         return total
 
@@ -101,18 +109,18 @@ class ConfusionMatrix:
     @property
     def labels(self) -> Array:
         """The classes in the order of the matrix, as a NumPy array of shape (n_classes,)."""
-        labels = self._running.counts().labels if self._listed is None else self._listed
+        labels = self._tally().labels if self._listed is None else self._listed
         return to_numpy(labels.type, labels.values).copy()
 
     def to_array(self, normalize: str | None = None) -> Array:
         """Shape (n_classes, n_classes), as `confusion_matrix` gives it; on the GPU if any batch was."""
         require_option("normalize", normalize, NORMALIZATIONS)
-        tally = self._running.tally()
+        tally = self._tally()
         return to_dense(tally.select(self._listed), normalize, tally.on_device)
 
     def to_sparse(self) -> csr_array:
         """The matrix as a SciPy CSR array, for any number of classes."""
-        matrix = csr_array(self._running.tally().select(self._listed), copy=True)
+        matrix = csr_array(self._tally().select(self._listed), copy=True)
         matrix.eliminate_zeros()
         return matrix
 
@@ -157,7 +165,7 @@ class ConfusionMatrix:
         counts = self._counts()
         if not lists_every_label(counts, self._listed):
             raise ValueError("Some rows have a class outside labels, so the gap has no split. List them all.")
-        return counts.deliver(formulas.macro_gap(counts.select(self._listed)))
+        return deliver(formulas.macro_gap(counts.select(self._listed)), counts.on_device)
 
     def interval(
         self,
@@ -181,7 +189,7 @@ class ConfusionMatrix:
         scorer = Metric(metric, Averaging(average, self._listed, pos_label, 0, beta))
         sampling = Sampling(level, n_resamples, random_state)
         self._counts()
-        tally = self._running.tally()
+        tally = self._tally()
         cells = coo_array(tally.matrix)
         kept = slice(None) if cells.data.all() else cells.data > 0
         units = Units([cells.row[kept], cells.col[kept]], cells.data[kept].astype(np.float64))
@@ -197,113 +205,74 @@ class ConfusionMatrix:
         """
         require_option("normalize", normalize, NORMALIZATIONS)
         self._counts()
-        matrix = self._running.tally().select(self._listed)
+        matrix = self._tally().select(self._listed)
         axes: Axes = display.plot(matrix, self.labels, ax, normalize, cmap)
         return axes
 
     def __repr__(self) -> str:
-        rows = display.amount(self._running.counts().total)
+        rows = display.amount(self._tally().total)
         return f"<ConfusionMatrix of {len(self.labels):,} classes and {rows} rows>"
 
     def _repr_html_(self) -> str:
-        return display.html(self._running.tally().select(self._listed), self.labels)
+        return display.html(self._tally().select(self._listed), self.labels)
 
     def __copy__(self) -> "ConfusionMatrix":
         return self + ConfusionMatrix()
 
-    def _warn_of_column_order(self, names: list[Any] | None) -> None:
-        if not names or names == list(range(len(names))):  # Libraries number columns so, whatever the classes.
-            return
-        labels = list(range(len(names))) if self._listed is None else self.labels.tolist()
-        given, expected = list(map(str, names)), list(map(str, labels))
-        if given != expected and sorted(given) == sorted(expected):
-            warn(
-                f"y_pred has the columns {brief_list(names)}, but scores are read in the order {brief_list(labels)}. "
-                "Put the columns in that order.",
-                DataWarning,
-            )
-
-    def _absorb_or_count(self, batch: Batch) -> Tally | None:
-        takes_integers = self._listed is None or self._listed.type.kind == "number"
-        return None if takes_integers and self._running.absorb(batch) else count_pairs(batch)
-
-    def _add(self, tally: Tally) -> None:
-        if self._listed is not None:
-            require_comparable(self._listed, tally.labels, "labels", "the new rows")
-        self._running.add(tally)
+    def __getstate__(self) -> dict[str, Any]:
+        tally = replace(self._tally(), on_device=False)  # It must open without a GPU.
+        return vars(self) | {"_parts": [tally] if len(tally.labels) else [], "_table": None}
 
     def _counts(self) -> ClassCounts:
-        counts = self._running.counts()
+        counts = ClassCounts.of(self._tally())
         if not len(counts.labels):
             raise ValueError("This ConfusionMatrix is empty. Call update with some rows first.")
-        require_weight(counts.total)
+        require_weight(counts)
         return counts
 
     def _score(self, name: str, average: str | None, pos_label: Any, zero_division: Any) -> Any:
         return Averaging(average, self._listed, pos_label, zero_division).scores([name], self._counts(), [name])[0]
 
+    def _tally(self) -> Tally:
+        with lock_of(self):
+            self._flush()
+            if len(self._parts) > 1:
+                self._parts = [sum(self._parts[-2::-1], self._parts[-1])]
+            return self._parts[0] if self._parts else _NO_ROWS
 
-class _RunningCounts:
-    """The counts of all batches so far, at a cost per batch that follows its own size. Safe to share between threads.
+    def _absorb_or_count(self, batch: Batch) -> Tally | None:
+        """None if the batch could be added to the table."""
+        if batch.weights is None and batch.n_rows <= _MOST_TABLE_ROWS and batch.holds_plain_integers:
+            with lock_of(self):
+                known = self._parts[0].labels if self._parts else self._listed
+                if (known is None or known.type == INTEGER) and self._add_to_table(batch):
+                    self._table_is_on_device |= batch.on_device
+                    return None
+        return count_pairs(batch)
 
-    Small integer labels are added in place to one table, on their device. Other batches arrive as tallies.
-    """
-
-    def __init__(self, parts: tuple[Tally, ...] = ()) -> None:
-        # Parts are merged only with those of their own size, so a small batch never rewrites a large one.
-        self._parts = parts
-        self._table: Array | None = None
-        self._table_is_on_device = False
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        tally = replace(self.tally(), on_device=False)  # It must open without a GPU.
-        return _RunningCounts, ((tally,) if len(tally.labels) else (),)
-
-    def absorb(self, batch: Batch) -> bool:
-        """Add the batch to the table in place, if it can be."""
-        if batch.weights is not None or batch.n_rows > _MOST_TABLE_ROWS or not batch.holds_plain_integers:
-            return False
+    def _add_to_table(self, batch: Batch) -> bool:
         backend = batch.backend
         true, predicted = (backend.asarray(column.values) for column in batch.columns)
-        with self._lock:
-            if self._parts and self._parts[-1].labels.type != INTEGER:
-                return False
-            is_at_hand = self._table is not None and is_cupy(self._table) == backend.on_device
-            if not is_at_hand or not backend.add_to_matrix(self._table, true, predicted):
-                # The table serves many batches, so it may be larger than would pay for one.
-                matrix = backend.count_matrix(true, predicted, None, longest_side(16 * batch.n_rows))
-                if matrix is None:
-                    return False
-                table, side = matrix, 1 << (len(matrix) - 1).bit_length()
-                if len(matrix) < side:
-                    table = backend.xp.zeros((side, side), dtype="int64")
-                    table[: len(matrix), : len(matrix)] = matrix
-                self._flush()
-                self._table = table
-            self._table_is_on_device |= batch.on_device
-        return True
+        is_at_hand = self._table is not None and is_cupy(self._table) == backend.on_device
+        if is_at_hand and backend.add_to_matrix(self._table, true, predicted):
+            return True
+        # The table serves many batches, so it may be larger than would pay for one.
+        matrix = backend.count_matrix(true, predicted, None, longest_side(16 * batch.n_rows))
+        if matrix is not None:
+            spare = (1 << (len(matrix) - 1).bit_length()) - len(matrix)
+            table = backend.xp.pad(matrix, (0, spare)) if spare else matrix
+            self._flush()
+            self._table = table
+        return matrix is not None
 
-    def add(self, tally: Tally) -> None:
+    def _add(self, tally: Tally) -> None:
+        if self._listed is not None:
+            require_comparable(self._listed, tally.labels, "labels", "the new rows")
         if len(tally.labels):
-            with self._lock:
+            with lock_of(self):
                 if tally.labels.type != INTEGER:
                     self._flush()
                 self._push(tally)
-
-    def tally(self) -> Tally:
-        with self._lock:
-            self._flush()
-            while len(self._parts) > 1:
-                self._merge_last()
-            return self._parts[0] if self._parts else _NO_ROWS
-
-    def counts(self) -> ClassCounts:
-        """All that scores need, without merging the matrices."""
-        with self._lock:
-            self._flush()
-            parts = self._parts or (_NO_ROWS,)
-        return reduce(ClassCounts.merge, map(ClassCounts.of, reversed(parts)))
 
     def _flush(self) -> None:
         if self._table is not None:
@@ -312,13 +281,28 @@ class _RunningCounts:
             self._table, self._table_is_on_device = None, False
 
     def _push(self, tally: Tally) -> None:
-        """Adds the rows in its last step, so that a failure leaves the counts as they were."""
-        is_new_type = bool(self._parts) and self._parts[-1].labels.type != tally.labels.type
-        if is_new_type:
-            require_comparable(self._parts[-1].labels, tally.labels, "the earlier rows", "the new ones")
-        while len(self._parts) > 1 and (is_new_type or self._parts[-2].size <= 2 * self._parts[-1].size):
-            self._merge_last()
-        self._parts = (self._parts[0].merge(tally),) if is_new_type else (*self._parts, tally)
+        """Labels of a new type are merged at once, so that those which cannot be are refused and change nothing."""
+        parts = self._parts.copy()
+        while parts and (parts[-1].size <= 2 * tally.size or parts[-1].labels.type != tally.labels.type):
+            tally = parts.pop() + tally
+        self._parts = [*parts, tally]
 
-    def _merge_last(self) -> None:
-        self._parts = (*self._parts[:-2], self._parts[-2].merge(self._parts[-1]))
+
+def _best_labels(listed: Column | None, true: Column, scores: Any) -> Column:
+    """The label with the highest score in each row; the first, where several tie."""
+    if issparse(scores):
+        raise TypeError("Class scores must be dense. Pass y_pred.toarray(), or the predicted labels.")
+    xp, n_columns = namespace(scores), scores.shape[1]
+    if listed is not None and len(listed) != n_columns:
+        raise ValueError(f"y_pred has {n_columns} columns of scores for {len(listed)} labels. Give one each.")
+    if listed is None and len(true):
+        values = true.decoded().values
+        if true.type.kind != "number" or not is_array(values) or (values.min() < 0) | (values.max() >= n_columns):
+            raise ValueError(
+                f"y_true has labels other than 0 to {n_columns - 1}, so the columns of scores cannot be told "
+                "apart. Name them with ConfusionMatrix(labels=model.classes_)."
+            )
+    if scores.dtype.kind == "f" and len(scores) and xp.isnan(scores.max()):
+        raise missing_scores("y_pred", xp.isnan(scores).any(axis=1))
+    best = Column("y_pred", INTEGER, scores.argmax(axis=1))
+    return best if listed is None else replace(listed, name="y_pred", indices=best.values)

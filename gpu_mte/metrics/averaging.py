@@ -13,10 +13,11 @@ from gpu_mte.arrays import Array
 from gpu_mte.data.column import Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import warn
+from gpu_mte.limits import require
 from gpu_mte.metrics.counts import ClassCounts
 from gpu_mte.metrics.formulas import Margins, divide, fraction, mean
-from gpu_mte.metrics.inputs import require_option, undefined_value
-from gpu_mte.metrics.labels import ABSENT, pick, positions_of, read_labels
+from gpu_mte.metrics.inputs import brief_list, deliver, require_option
+from gpu_mte.metrics.labels import ABSENT, pick, position_of
 
 AVERAGES = (None, "binary", "micro", "macro", "weighted", "samples")
 
@@ -40,9 +41,10 @@ class Averaging:
 
     def __post_init__(self) -> None:
         require_option("average", self.average, AVERAGES)
-        if not isinstance(self.beta, Real) or not self.beta >= 0:
-            raise ValueError(f"beta must be a number of at least 0, got {self.beta!r}.")
-        undefined_value(self.zero_division)
+        require(isinstance(self.beta, Real) and self.beta >= 0, "beta", "a number of at least 0", self.beta)
+        zero = self.zero_division
+        is_valid = isinstance(zero, str | Real) and (zero in ("warn", 0, 1) or zero != zero)
+        require(is_valid, "zero_division", "'warn', 0, 1 or numpy.nan", zero)
         if self.average != "binary" and self.pos_label not in (None, 1):
             warn(
                 f"Note that pos_label (set to {self.pos_label!r}) is ignored when average != 'binary' (got "
@@ -52,10 +54,9 @@ class Averaging:
     def scores(self, names: Collection[str], counts: ClassCounts, warn_for: Collection[str]) -> list[Any]:
         """For each name a float, or without an average an array on the labels' device."""
         if self.average == "samples":
-            rows = counts.require_rows()
-            margins, row_weights = rows.margins, rows.weights
-            if row_weights is not None:  # As in scikit-learn, a row of no weight has no labels, and so warns.
-                margins = Margins(*(part * (row_weights > 0) for part in margins))
+            margins, row_weights = counts.by_row()
+            # As in scikit-learn, a row of no weight has no labels, and so warns.
+            margins = Margins(*(part * (row_weights > 0) for part in margins))
         else:
             margins, row_weights = self.margins(counts), None
         results = []
@@ -63,12 +64,14 @@ class Averaging:
             if self.zero_division == "warn" and name in warn_for:
                 self._warn_if_undefined(name, margins)
             score = self.apply(name, margins, row_weights)
-            results.append(counts.deliver(score) if self.average is None else float(score))
+            results.append(deliver(score, counts.on_device) if self.average is None else float(score))
         return results
 
     def apply(self, name: str, margins: Margins, row_weights: Array | None = None) -> Array:
         """The score of classes that are already chosen. Leading axes are kept."""
-        scores = divide(*self._fraction(name, margins), undefined_value(self.zero_division))
+        scores = divide(
+            *self._fraction(name, margins), 0.0 if self.zero_division == "warn" else float(self.zero_division)
+        )
         if self.average is None:
             return scores
         return mean(scores, margins.true if self.average == "weighted" else row_weights)
@@ -85,15 +88,12 @@ class Averaging:
             options = [name for name in AVERAGES if name != "binary" and (is_multilabel or name != "samples")]
             kind = "multilabel-indicator" if is_multilabel else "multiclass"
             raise ValueError(f"Target is {kind} but average='binary'. Please choose another average, one of {options}.")
-        positive = None if self.pos_label is None else read_labels([self.pos_label], "pos_label")
-        position = np.array([ABSENT])
-        if positive is not None and positive.type.kind == labels.type.kind:
-            position = positions_of(positive, labels)
-        if position[0] == ABSENT and len(labels) == 2:
+        position = position_of(self.pos_label, labels)
+        if position == ABSENT and len(labels) == 2:
             raise ValueError(
-                f"pos_label={self.pos_label!r} is not a valid label. It should be one of {labels.to_numpy().tolist()}."
+                f"pos_label={self.pos_label!r} is not a valid label. Use one of {brief_list(labels.to_numpy())}."
             )
-        return position
+        return np.array([position])
 
     def _fraction(self, name: str, margins: Margins) -> tuple[Array, Array]:
         return fraction(name, margins.pooled() if self.average == "micro" else margins, self.beta)

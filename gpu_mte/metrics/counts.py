@@ -1,7 +1,6 @@
 """Counts of labels: the whole matrix as a `Tally`, or only its diagonal and totals as `ClassCounts`."""
 
 import math
-import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,14 +8,15 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
-from gpu_mte.arrays import Array, namespace, to_host
+from gpu_mte.arrays import Array, is_cupy, namespace, to_host
+from gpu_mte.backends.threads import blocks
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import MemoryLimitError
 from gpu_mte.limits import explain_memory_errors, require_host_memory
-from gpu_mte.metrics.formulas import Margins, divide
+from gpu_mte.metrics.formulas import Margins
 from gpu_mte.metrics.inputs import Batch, deliver, summarise
-from gpu_mte.metrics.labels import ABSENT, HOST, are_same, code_columns, join_labels, pick, positions_of
+from gpu_mte.metrics.labels import ABSENT, HOST, code_columns, join_labels, pick, positions_of
 
 MAX_DENSE_CLASSES = 2**15
 """The side of the largest dense matrix that is handed out: 8.6 GB."""
@@ -46,12 +46,9 @@ class Tally:
         """The number of stored cells and labels."""
         return int(self.matrix.size) + len(self.labels)
 
-    def merge(self, other: "Tally") -> "Tally":
-        if are_same(self.labels, other.labels):
-            labels, matrix = self.labels, self.matrix + other.matrix
-        else:
-            labels, moves = join_labels([self.labels, other.labels])
-            matrix = _spread(self.matrix, moves[0], len(labels)) + _spread(other.matrix, moves[1], len(labels))
+    def __add__(self, other: "Tally") -> "Tally":
+        labels, moves = join_labels([self.labels, other.labels])
+        matrix = _spread(self.matrix, moves[0], len(labels)) + _spread(other.matrix, moves[1], len(labels))
         return Tally(labels, _compact(matrix), self.on_device or other.on_device)
 
     def select(self, listed: Column | None) -> Any:
@@ -109,36 +106,24 @@ def tally_integers(matrix: Array, occupied: Array, on_device: bool) -> Tally:
 
 def to_dense(matrix: Any, normalize: str | None = None, on_device: bool = False) -> Array:
     """A new array. `normalize` makes each row ("true"), each column ("pred") or "all" sum to 1."""
-    side = matrix.shape[0]
-    require_dense(side, on_device)
-    xp = sys.modules["cupy"] if on_device else np
-    if not issparse(matrix):
-        if normalize is None:
-            return xp.array(matrix)
-        axis = {"true": 1, "pred": 0, "all": None}[normalize]
-        return xp.asarray(divide(matrix, matrix.sum(axis=axis, keepdims=True)))
-    cells = matrix.tocoo()
-    values = cells.data
-    if normalize == "all":
-        values = divide(values, values.sum())
-    elif normalize is not None:
-        lines = cells.row if normalize == "true" else cells.col
-        values = divide(values, np.bincount(lines, values)[lines])
+    require_dense(matrix.shape[0])
     with explain_memory_errors(on_device, _USE_SPARSE):
-        dense = xp.zeros((side, side), dtype=values.dtype)
-    dense[xp.asarray(cells.row), xp.asarray(cells.col)] = xp.asarray(values)
-    return dense
+        copy = matrix.astype(matrix.dtype if normalize is None else np.float64)
+        dense = copy.toarray() if issparse(copy) else copy
+        if normalize is not None:
+            totals = dense.sum(axis={"true": 1, "pred": 0, "all": None}[normalize], keepdims=True)
+            dense /= totals + (totals == 0)
+        return deliver(dense, on_device)
 
 
-def require_dense(side: int, on_device: bool = False) -> None:
+def require_dense(side: int) -> None:
     what, n_bytes = f"A dense confusion matrix of {side:,} classes", 8 * side**2
     if side > MAX_DENSE_CLASSES:
         raise MemoryLimitError(
             f"{what} would take {n_bytes / 1e9:,.1f} GB of memory; the limit is {MAX_DENSE_CLASSES:,} "
             f"classes. {_USE_SPARSE}"
         )
-    if not on_device:
-        require_host_memory(n_bytes, what, _USE_SPARSE)
+    require_host_memory(n_bytes, what, _USE_SPARSE)
 
 
 def longest_side(n_rows: int) -> int:
@@ -158,22 +143,13 @@ def _count_codes(codes: list[Array], size: int, batch: Batch) -> Any:
     if size <= most:
         matrix = to_host(backend.count_matrix(codes[0], codes[1], batch.weights, most))
         return _compact(matrix[:size, :size].copy())
-    step = batch.n_rows if batch.backend.on_device else _SORTED_ROWS
-    total = None
-    for start in range(0, batch.n_rows, step):
-        rows = slice(start, start + step)
+    total = csr_array((size, size), dtype=np.int64)
+    for rows in blocks(batch.n_rows, batch.n_rows if backend.on_device else _SORTED_ROWS):
         weights = None if batch.weights is None else batch.weights[rows]
         keys, counts = map(to_host, backend.count_cells([column[rows] for column in codes], weights, size))
-        part = _csr(counts, keys % size, np.bincount(keys // size, minlength=size))
-        total = part if total is None else total + part
+        # SciPy keeps the width of the indices that it is given.
+        total += csr_array((counts, np.array(divmod(keys, size), dtype=np.int32)), shape=total.shape)
     return _compact(total)
-
-
-def _csr(counts: Array, columns: Array, row_lengths: Array) -> Any:
-    index = np.int32 if len(counts) < 2**31 else np.int64  # SciPy keeps the width that it is given.
-    starts = np.zeros(len(row_lengths) + 1, dtype=index)
-    row_lengths.cumsum(out=starts[1:])
-    return csr_array((counts, columns.astype(index, copy=False), starts), shape=(len(row_lengths),) * 2)
 
 
 def _submatrix(matrix: Any, kept: Array) -> Any:
@@ -192,9 +168,8 @@ def _spread(matrix: Any, places: Array, size: int) -> Any:
         dense[np.ix_(places, places)] = matrix
         return dense
     matrix = csr_array(matrix)
-    row_lengths = np.zeros(size, dtype=np.int64)
-    row_lengths[places] = np.diff(matrix.indptr)
-    return _csr(matrix.data, places[matrix.indices], row_lengths)
+    starts = matrix.indptr[places.searchsorted(np.arange(size + 1))]
+    return csr_array((matrix.data, places[matrix.indices], starts), shape=(size, size))
 
 
 def _compact(matrix: Any) -> Any:
@@ -206,21 +181,6 @@ def _compact(matrix: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class RowCounts:
-    """Multilabel input only: each row's numbers of labels, left where they were counted."""
-
-    margins: Margins
-    weights: Array | None
-    n_labels: int
-
-    def merge(self, other: "RowCounts") -> "RowCounts":
-        join = namespace(self.margins.hits).concatenate
-        margins = Margins(*map(join, zip(self.margins, other.margins, strict=True)))
-        weights = None if self.weights is None else join([self.weights, other.weights])
-        return RowCounts(margins, weights, self.n_labels)
-
-
-@dataclass(frozen=True)
 class ClassCounts:
     labels: Vocabulary
     margins: Margins
@@ -228,20 +188,21 @@ class ClassCounts:
     total: float
     on_device: bool
     is_multilabel: bool = False
-    rows: RowCounts | None = None
+    rows: Array | None = None
+    """Shape (4, rows), left where it was counted: the margins of each row of multilabel input, and its weight."""
 
     @classmethod
     def of(cls, tally: Tally) -> "ClassCounts":
         margins = margins_of(tally.matrix)
         return cls(tally.labels, margins, margins.true.sum().item(), tally.on_device)
 
-    def merge(self, other: "ClassCounts") -> "ClassCounts":
+    def __add__(self, other: "ClassCounts") -> "ClassCounts":
         labels, moves = join_labels([self.labels, other.labels])
         table = np.zeros((3, len(labels)), dtype=np.result_type(self.margins.true, other.margins.true))
         for part, move in zip((self, other), moves, strict=True):
             table[:, move] += np.stack(part.margins)
         on_device = self.on_device or other.on_device
-        rows = None if self.rows is None or other.rows is None else self.rows.merge(other.rows)
+        rows = None if self.rows is None else namespace(self.rows).hstack([self.rows, other.rows])
         return ClassCounts(labels, Margins(*table), self.total + other.total, on_device, self.is_multilabel, rows)
 
     def select(self, listed: Column | None) -> Margins:
@@ -251,17 +212,14 @@ class ClassCounts:
         positions = _columns_of(listed, self.labels) if self.is_multilabel else positions_of(listed, self.labels)
         return Margins(*(pick(part, positions) for part in self.margins))
 
-    def require_rows(self) -> RowCounts:
+    def by_row(self) -> tuple[Margins, Array]:
+        """The margins and the weights of the rows."""
         if self.rows is None:
             raise ValueError(
                 "Samplewise metrics are not available outside of multilabel classification. With one label "
                 "per row, use accuracy_score or another average."
             )
-        return self.rows
-
-    def deliver(self, array: Array) -> Array:
-        """The array, on the labels' device."""
-        return deliver(array, self.on_device)
+        return Margins(*self.rows[:3]), self.rows[3]
 
 
 def class_counts(
@@ -285,24 +243,27 @@ def count_classes(batch: Batch, by_row: bool = False, listed: Column | None = No
 
 def _count_indicators(batch: Batch, by_row: bool, listed: Column | None) -> ClassCounts:
     true, predicted = batch.indicators
-    labels = Vocabulary(INTEGER, np.arange(true.shape[1]))
+    xp, labels = namespace(true), Vocabulary(INTEGER, np.arange(true.shape[1]))
     matrices = [true * predicted if issparse(true) else true & predicted, true, predicted]
     weights = to_host(batch.weights) if issparse(true) else batch.weights
-    margins = Margins(*(to_host(_column_totals(matrix, weights, batch)) for matrix in matrices))
+    margins = Margins(*(to_host(_column_totals(matrix, weights)) for matrix in matrices))
     rows = None
     if by_row:
         if listed is not None:
-            kept = namespace(true).asarray(_columns_of(listed, labels))
-            matrices = [matrix[:, kept] for matrix in matrices]
-        by_rows = Margins(*(matrix.sum(axis=1, dtype="int64") for matrix in matrices))
-        rows = RowCounts(by_rows, weights, matrices[0].shape[1])
-    return ClassCounts(labels, margins, batch.total, batch.on_device, is_multilabel=True, rows=rows)
+            matrices = [matrix[:, xp.asarray(_columns_of(listed, labels))] for matrix in matrices]
+        each = xp.ones(batch.n_rows, dtype="int64") if weights is None else weights
+        rows = xp.stack([*(matrix.sum(axis=1, dtype="int64") for matrix in matrices), each])
+    total = batch.n_rows if weights is None else float(weights.sum())
+    return ClassCounts(labels, margins, total, batch.on_device, is_multilabel=True, rows=rows)
 
 
-def _column_totals(matrix: Any, weights: Array | None, batch: Batch) -> Array:
-    if not issparse(matrix):
-        return batch.backend.count_columns(matrix, weights)
-    return matrix.sum(axis=0, dtype="int64") if weights is None else weights @ matrix
+def _column_totals(flags: Any, weights: Array | None) -> Array:
+    if weights is None and is_cupy(flags):  # CuPy's sum over rows would use few of a GPU's cores.
+        return _column_totals(flags, namespace(flags).ones(len(flags))).astype("int64")
+    if weights is None:
+        return flags.sum(axis=0, dtype="int64")
+    step = len(weights) if issparse(flags) else max(1, 2**22 // flags.shape[1])  # The product turns flags into floats.
+    return sum(weights[rows] @ flags[rows] for rows in blocks(len(weights), step))
 
 
 def _columns_of(listed: Column, labels: Vocabulary) -> Array:

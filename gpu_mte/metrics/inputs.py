@@ -1,30 +1,36 @@
 """A call's options, labels and weights: checked, read and counted, in memory or by Dask partition."""
 
-import math
+import re
 import sys
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial, reduce
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
-from numbers import Integral, Real
-from typing import Any, Protocol, Self, TypeAlias, TypeVar
+from numbers import Number
+from os.path import commonprefix
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array, issparse, sparray, spmatrix
 
 from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, namespace, to_host
-from gpu_mte.backends import Backend, Place, select_backend
-from gpu_mte.data.column import INTEGER, Column, as_floats, require_length
+from gpu_mte.backends import Backend, select_backend
+from gpu_mte.data.column import DECIMAL, EMPTY, INTEGER, Column, as_floats, require_length
 from gpu_mte.data.frames import is_device_tensor, place_of, read_column, read_frame, read_weights, unwrap
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree, slice_rows
 from gpu_mte.data.plain_columns import read_array
-from gpu_mte.errors import DataWarning, warn
-from gpu_mte.limits import explain_memory_errors, require_rows
+from gpu_mte.errors import ColumnTypeError, DataWarning, quote, warn
+from gpu_mte.limits import explain_memory_errors, require, require_rows
 from gpu_mte.metrics.labels import HOST, require_comparable, require_complete
 
 Labels: TypeAlias = ArrayLike | sparray | spmatrix
 """One label a row, or a matrix of 0 and 1, in any supported container."""
+
+Summary = TypeVar("Summary")
+"""What is kept of some rows. Summaries are added with `+`, and their `total` is the weight of the rows."""
 
 IN_BATCHES = "Add the rows in batches with ConfusionMatrix.update, or pass Dask collections."
 
@@ -36,38 +42,16 @@ _FAN_IN = 8
 
 
 def require_option(name: str, value: Any, options: tuple[Any, ...]) -> None:
-    if not isinstance(value, str | None) or value not in options:
-        raise ValueError(f"{name} must be one of {options}, got {value!r}.")
+    require(isinstance(value, str | None) and value in options, name, f"one of {options}", value)
 
 
 def require_flag(name: str, value: Any) -> None:
-    if not isinstance(value, bool | np.bool_):
-        raise ValueError(f"{name} must be True or False, got {value!r}.")
+    require(isinstance(value, bool | np.bool_), name, "True or False", value)
 
 
-def require_count(name: str, value: Any) -> None:
-    if not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}.")
-
-
-def brief_list(values: Sequence[Any] | Any, most: int = 12) -> str:
+def brief_list(values: Sequence[Any] | Array) -> str:
     """The first few values, for a message."""
-    shown = values[:most].tolist() if isinstance(values, np.ndarray) else list(values[:most])
-    return str(shown) if len(values) <= most else f"{str(shown)[:-1]}, ...]"
-
-
-def require_weight(total: float) -> None:
-    if not total:
-        raise ValueError("sample_weight is zero for every row. It must contain at least one non-zero number.")
-
-
-def undefined_value(zero_division: Any) -> float:
-    """The score that stands for 0/0."""
-    if isinstance(zero_division, str) and zero_division == "warn":
-        return 0.0
-    if isinstance(zero_division, Real) and (zero_division in (0, 1) or math.isnan(zero_division)):
-        return float(zero_division)
-    raise ValueError(f"zero_division must be 'warn', 0, 1 or numpy.nan, got {zero_division!r}.")
+    return quote(values[:100].tolist() if isinstance(values, np.ndarray) else values)
 
 
 @dataclass(frozen=True)
@@ -82,11 +66,7 @@ class Batch:
     backend: Backend
     on_device: bool
     """Whether the caller holds the labels on a GPU, and so expects arrays there."""
-    groups: Column | None = None
-
-    @property
-    def total(self) -> float:
-        return self.n_rows if self.weights is None else float(self.weights.sum())
+    groups: Column | None
 
     @property
     def holds_plain_integers(self) -> bool:
@@ -100,47 +80,66 @@ class Batch:
             )
 
 
-@dataclass(frozen=True)
-class ScoreColumns:
-    """Asks for a matrix of predictions to be read as class scores, for these labels or for 0, 1, 2..."""
+def summarise(
+    count: Callable[[Batch], Summary], targets: Mapping[str, Any], sample_weight: Any, backend: str, groups: Any = None
+) -> Summary:
+    """`count` of all rows. `targets` maps the names of arguments to labels in any container."""
+    (_, expected), *others = [(name, column_names(data)) for name, data in targets.items()]
+    for name, names in others:
+        warn_of_order(name, names, expected)
+    summary: Summary = reduce_rows(
+        partial(count_rows, count, backend, None), targets, sample_weight=sample_weight, groups=groups
+    )
+    require_weight(summary)
+    return summary
 
-    labels: Column | None
+
+def require_weight(summary: Any) -> None:
+    if summary is None:
+        raise ValueError("Found empty input: a score needs at least 1 row of labels.")
+    if not summary.total:
+        raise ValueError("sample_weight is zero for every row. It must contain at least one non-zero number.")
 
 
-def _read_batch(
-    targets: Mapping[str, Any],
-    sample_weight: Any,
+def count_rows(
+    count: Callable[[Batch], Summary],
     backend_name: str,
-    place: Place,
-    scores: ScoreColumns | None,
-) -> Batch:
-    """`targets` maps argument names to labels in any container."""
-    names = list(targets)
-    read = [read_target(data, name) for name, data in targets.items()]
-    n_rows = n_rows_of(read[0])
-    require_rows(n_rows, IN_BATCHES)
-    n_jobs = 1 if n_rows < _THREADED_ROWS else None
-    backend = select_backend(backend_name, place, n_rows * len(read), n_jobs, saved_per_value=_SAVED_PER_LABEL)
-    if scores is not None and not isinstance(read[1], Column) and isinstance(read[0], Column):
-        read[1] = _best_labels(read[1], read[0], scores.labels)
+    choose_labels: Callable[[Column, Any], Column] | None,
+    sample_weight: Any = None,
+    groups: Any = None,
+    **targets: Any,
+) -> Summary | None:
+    """`count` of rows in memory, or None if there is none. `choose_labels` makes labels of a matrix of scores."""
+    names, place = list(targets), place_of(*targets.values())
+    with explain_memory_errors(backend_name in ("cupy", "cudf") or place != "host", IN_BATCHES):
+        read = [read_target(data, name) for name, data in targets.items()]
+        n_rows = length_of(read[0])
+        require_rows(n_rows, IN_BATCHES)
+        n_jobs = 1 if n_rows < _THREADED_ROWS else None
+        backend = select_backend(backend_name, place, n_rows * len(read), n_jobs, saved_per_value=_SAVED_PER_LABEL)
+        if choose_labels is not None and isinstance(read[0], Column) and not isinstance(read[1], Column):
+            read[1] = choose_labels(*read)
 
-    columns = [require_complete(target) for target in read if isinstance(target, Column)]
-    if 0 < len(columns) < len(read):
-        raise ValueError(
-            f"Classification metrics can't handle a mix of labels and matrices in {' and '.join(names)}. "
-            "Take the argmax of scores or one-hot rows first, or pass scores to ConfusionMatrix.update."
+        columns = [target for target in read if isinstance(target, Column)]
+        if 0 < len(columns) < len(read):
+            raise ValueError(
+                f"Classification metrics can't handle a mix of labels and matrices in {' and '.join(names)}. "
+                "Take the argmax of scores or one-hot rows first, or pass scores to ConfusionMatrix.update."
+            )
+        for column in columns[1:]:
+            require_comparable(columns[0], require_length(column, n_rows, names[0]), names[0], column.name)
+        indicators = [] if columns else read_indicators(read, names, backend)
+
+        weights, is_whole = None, True
+        if sample_weight is not None:
+            column = read_column(sample_weight, "sample_weight")
+            weights = read_weights(column, n_rows, backend, names[0])
+            is_whole = column.type.name in ("bool", "int64", "uint64")
+        groups = None if groups is None else _read_groups(groups, n_rows)
+        on_device = place != "host" and is_on_device(*targets.values())
+        return (
+            count(Batch(columns, indicators, n_rows, weights, is_whole, backend, on_device, groups)) if n_rows else None
         )
-    for column in columns[1:]:
-        require_comparable(columns[0], require_length(column, n_rows, names[0]), names[0], column.name)
-    indicators = [] if columns else read_indicators(read, names, backend)
-
-    weights, is_whole = None, True
-    if sample_weight is not None:
-        column = read_column(sample_weight, "sample_weight")
-        weights = read_weights(column, n_rows, backend, names[0])
-        is_whole = not n_rows or column.type.name in ("bool", "int64", "uint64")
-    on_device = place != "host" and is_on_device(*targets.values())
-    return Batch(columns, indicators, n_rows, weights, is_whole, backend, on_device)
 
 
 def _read_groups(data: Any, n_rows: int) -> Column:
@@ -176,74 +175,94 @@ def column_names(data: Any) -> list[Hashable] | None:
     return list(data.columns) if hasattr(type(data), "columns") else None
 
 
-def _warn_of_column_order(targets: Mapping[str, Any]) -> None:
-    """Indicator columns pair by position, as in scikit-learn, even where their names say otherwise."""
-    (first, expected), *others = [(name, column_names(data)) for name, data in targets.items()]
-    for other, names in others:
-        if expected and names and names != expected and set(names) == set(expected):
-            warn(
-                f"{first} has the columns {brief_list(expected)} and {other} has them in another order, "
-                f"{brief_list(names)}. Columns pair by position, so pass {other}[{first}.columns].",
-                DataWarning,
-            )
+def warn_of_order(argument: str, names: Sequence[Hashable] | None, expected: Sequence[Hashable] | None) -> None:
+    """For columns that are read by position, though names such as "P(Cat)" suggest another order."""
+    if not names or not expected or names == expected:
+        return
+    spellings = [[str(name) for name in side] for side in (names, expected)]
+    if any(given != read and sorted(given) == sorted(read) for given, read in (spellings, map(_stems, spellings))):
+        warn(
+            f"{argument} has the columns {brief_list(names)}, but they are read in the order {brief_list(expected)}. "
+            "Put them in that order.",
+            DataWarning,
+        )
 
 
-def n_rows_of(target: Any) -> int:
-    return len(target) if isinstance(target, Column) else int(target.shape[0])
+def _stems(names: list[str]) -> list[str]:
+    """The names without case, punctuation, and the start and the end that all share."""
+    texts = [re.sub(r"[\W_]", "", name.casefold()) for name in names]
+    for _ in ("start", "end"):
+        shared = len(commonprefix(texts))  # noqa: RUF071
+        texts = [text[shared:][::-1] for text in texts]
+    return texts
 
 
 def read_target(data: Any, name: str) -> Any:
-    """A `Column`, or a numeric matrix with several columns."""
+    """A `Column` without gaps, or a numeric matrix with several columns."""
     data = unwrap(data)
     if type(data) is np.ndarray and data.ndim == 1:  # Keep this cheap: every small update runs it.
-        return read_array(data, name)
+        return require_complete(read_array(data, name))
     if issparse(data):
         if data.ndim < 2 or data.shape[1] < 2:
             raise TypeError(f"{name} is sparse, which only multilabel input may be. Pass a dense column.")
         return data
     if is_instance(data, "polars", "LazyFrame"):
         data = data.collect()
-    is_nested = isinstance(data, list | tuple) and data and np.ndim(data[0]) > 0
-    if not is_nested and len(getattr(data, "shape", ())) != 2:
-        return read_column(data, name)
-    if is_array(data) and data.shape[1] > 1 and data.dtype.kind in "biuf" and not hasattr(data, "mask"):
-        return data if is_cupy(data) else np.asarray(data)
+    is_list = isinstance(data, list | tuple) and len(data) > 0
+    row_shape = np.shape(data[0]) if is_list else tuple(getattr(data, "shape", ()))[1:]
+    if len(row_shape) != 1:
+        return require_complete(read_column(data, name))
+    if row_shape == (1,):
+        return require_complete(read_column(read_frame(data).native_column(0), name))
+    return read_matrix(data, name)[0]
+
+
+def read_matrix(data: Any, argument: str) -> tuple[Array, list[Hashable] | None]:
+    """Numbers of shape (rows, columns), left where they live and as narrow as they came, and the columns' names."""
+    data = unwrap(data)
+    if data is None or isinstance(data, Number):
+        raise TypeError(f"{argument} must hold a score for each row, got {data!r}. Pass a list, an array or a frame.")
+    if issparse(data):
+        raise TypeError(f"Sparse data was passed for {argument}, but dense data is required. Use .toarray().")
+    if isinstance(data, list | tuple) and data and is_array(data[0]) and data[0].ndim == 2:
+        raise ValueError(
+            f"{argument} is a list of matrices, as a multi-output model gives. Stack the positive column of "
+            "each: np.column_stack([p[:, 1] for p in proba])."
+        )
+    if is_array(data) and data.ndim in (1, 2) and data.dtype.char in "?bBhHiIlLqQefd" and not hasattr(data, "mask"):
+        matrix = data if is_cupy(data) else np.asarray(data, dtype=data.dtype.newbyteorder("="))
+        if matrix.shape[1:] != (0,):
+            return matrix[:, None] if matrix.ndim == 1 else matrix, None
+    if is_instance(data, "pandas.api.extensions", "ExtensionArray") or isinstance(data, range):
+        return _numbers(data, argument)[:, None], None
     frame = read_frame(data)
-    columns = [read_column(frame.native_column(position), name) for position in range(len(frame.names))]
-    if len(columns) == 1:
-        return columns[0]
-    if not columns or any(column.type.kind not in ("number", "empty") for column in columns):
-        raise ValueError(
-            f"{name} has {len(columns)} columns, so it must hold numbers: multiclass-multioutput is not "
-            "supported. Score one column at a time, or use scikit-learn's MultiLabelBinarizer."
+    columns = [_numbers(frame.native_column(at), argument) for at in range(len(frame.names))]
+    if not columns:
+        raise ValueError(f"{argument} has no columns. Pass one for each class, or the positive class's alone.")
+    xp = namespace(columns[0])
+    matrix = columns[0][:, None] if len(columns) == 1 else xp.stack([xp.asarray(column) for column in columns]).T
+    return matrix, frame.names if frame.has_names else None
+
+
+def _numbers(data: Any, argument: str) -> Array:
+    try:
+        column = read_column(data, argument)
+    except ColumnTypeError as error:
+        raise ColumnTypeError(
+            f"{argument} must hold one number in each cell. If each row holds a list, pass np.stack of those lists."
+        ) from error
+    if column.type.kind != "number" and column.type != EMPTY:
+        raise ColumnTypeError(
+            f"{argument} must hold numbers, but holds {column.type}. Pass scores, or flags of 0 and 1. "
+            "For multioutput labels, score one column at a time."
         )
-    backend = HOST if frame.place == "host" else select_backend("cupy", frame.place, frame.n_rows)
-    return backend.xp.stack([as_floats(require_complete(column), backend) for column in columns], axis=1)
+    if column.missing is not None:
+        raise missing_scores(argument, column.missing)
+    return as_floats(column, HOST) if column.type == DECIMAL else column.decoded().values
 
 
-def _best_labels(scores: Any, true: Column, listed: Column | None) -> Column:
-    """The label with the highest score in each row; the first, where several tie."""
-    if issparse(scores):
-        raise TypeError("Class scores must be dense. Pass y_pred.toarray(), or the predicted labels.")
-    n_columns = scores.shape[1]
-    if listed is not None and len(listed) != n_columns:
-        raise ValueError(f"y_pred has {n_columns} columns of scores for {len(listed)} labels. Give one each.")
-    if listed is None and len(true) and not _are_column_numbers(require_complete(true), n_columns):
-        raise ValueError(
-            f"y_true has labels other than 0 to {n_columns - 1}, so the columns of scores cannot be told "
-            "apart. Name them with ConfusionMatrix(labels=model.classes_)."
-        )
-    if scores.dtype.kind == "f" and len(scores) and namespace(scores).isnan(scores.max()):
-        raise ValueError("y_pred has missing scores (NaN). Drop those rows or fill the scores in.")
-    best = Column("y_pred", INTEGER, scores.argmax(axis=1))
-    return best if listed is None else replace(listed, name="y_pred", indices=best.values)
-
-
-def _are_column_numbers(true: Column, n_columns: int) -> bool:
-    if true.type.kind != "number" or not is_array(true.values):
-        return False
-    values = true.decoded().values
-    return bool((values.min() >= 0) & (values.max() < n_columns))
+def missing_scores(argument: str, is_missing: Array) -> ValueError:
+    return ValueError(f"{argument} has missing scores in {int(is_missing.sum()):,} rows. Drop or fill each NaN.")
 
 
 def read_indicators(matrices: list[Any], names: list[str], backend: Backend) -> list[Any]:
@@ -267,129 +286,55 @@ def read_indicators(matrices: list[Any], names: list[str], backend: Backend) -> 
     return indicators
 
 
-class Mergeable(Protocol):
-    @property
-    def total(self) -> float: ...
-
-    def merge(self, other: Self) -> Self: ...
-
-
-Summary = TypeVar("Summary", bound=Mergeable)
-
-
-@dataclass(frozen=True)
-class WeightedSum:
-    """A sum over rows, and the weight of those rows."""
-
-    value: Any
-    total: float
-
-    def merge(self, other: "WeightedSum") -> "WeightedSum":
-        return WeightedSum(self.value + other.value, self.total + other.total)
-
-
 class _MisalignedError(Exception):
     """Partitions with the same number hold different numbers of rows."""
 
 
-def summarise(
-    count: Callable[[Batch], Summary], targets: Mapping[str, Any], sample_weight: Any, backend: str, groups: Any = None
-) -> Summary:
-    """`count` of all rows, of which some must have weight."""
-    return require_summary(summarise_any(count, targets, sample_weight, backend, groups=groups))
-
-
-def require_summary(summary: Summary | None) -> Summary:
-    if summary is None:
-        raise ValueError("Found empty input: a score needs at least 1 row of labels.")
-    require_weight(summary.total)
-    return summary
-
-
-def summarise_any(
-    count: Callable[[Batch], Summary | None],
-    targets: Mapping[str, Any],
-    sample_weight: Any,
-    backend: str,
-    scores: ScoreColumns | None = None,
-    groups: Any = None,
-) -> Summary | None:
-    """`count` of all rows, or None if there is none."""
-    _warn_of_column_order(targets)
-    optional = {"sample_weight": sample_weight, "groups": groups}
-    inputs = {**targets, **{name: data for name, data in optional.items() if data is not None}}
-    summary: Summary | None = reduce_rows(partial(_count_rows, count, list(inputs), backend, scores), inputs)
-    return summary
-
-
-def _count_rows(
-    count: Callable[[Batch], Summary | None],
-    names: list[str],
-    backend: str,
-    scores: ScoreColumns | None,
-    *data: Any,
-) -> Summary | None:
-    targets = dict(zip(names, data, strict=True))
-    sample_weight, groups = targets.pop("sample_weight", None), targets.pop("groups", None)
-    place = place_of(*targets.values())
-    with explain_memory_errors(backend in ("cupy", "cudf") or place != "host", IN_BATCHES):
-        batch = _read_batch(targets, sample_weight, backend, place, scores)
-        if groups is not None:
-            batch = replace(batch, groups=_read_groups(groups, batch.n_rows))
-        return count(batch) if batch.n_rows else None
-
-
-def reduce_rows(count_rows: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
-    """`count_rows(*inputs.values())`; for Dask collections, of each partition and then merged.
+def reduce_rows(count: Callable[..., Any], inputs: Mapping[str, Any], **optional: Any) -> Any:
+    """`count(**inputs, **optional)`; for Dask collections, its sum over the partitions that give one, or None.
 
     Rows pair by position. The lengths of partitions cost a pass of their own, so they are found only when needed.
     """
+    inputs = {**inputs, **{name: data for name, data in optional.items() if data is not None}}
     if not any(map(is_dask, inputs.values())):
-        return count_rows(*inputs.values())
+        return count(**inputs)
     from dask import compute, delayed
 
-    partitions = {name: partitions_of(data, name) for name, data in inputs.items() if is_dask(data)}
-    if len(partitions) == len(inputs) and len(set(map(len, partitions.values()))) == 1:
-        count_aligned = delayed(partial(_count_aligned, count_rows))
-        try:
-            return _reduce([count_aligned(*parts) for parts in zip(*partitions.values(), strict=True)])
-        except _MisalignedError:
-            pass
+    def add_up(pieces: Mapping[str, Sequence[Any]]) -> Any:
+        count_piece = delayed(partial(_count_aligned, count, list(pieces)))
+        summaries = [count_piece(*parts) for parts in zip(*pieces.values(), strict=True)]
+        return reduce_as_tree(summaries, _merge, _FAN_IN).compute() if summaries else None
 
-    (lengths,) = compute({name: [delayed(length_of)(part) for part in parts] for name, parts in partitions.items()})
-    ends = {name: list(accumulate(lengths.get(name) or [length_of(data)])) for name, data in inputs.items()}
-    if len({positions[-1] for positions in ends.values()}) > 1:
-        sizes = ", ".join(f"{name} has {positions[-1]:,}" for name, positions in ends.items())
+    pieces = {name: partitions_of(data, name) for name, data in inputs.items() if is_dask(data)}
+    if len(pieces) == len(inputs) and len(set(map(len, pieces.values()))) == 1:
+        with suppress(_MisalignedError):
+            return add_up(pieces)
+
+    (lengths,) = compute({name: [delayed(length_of)(part) for part in parts] for name, parts in pieces.items()})
+    edges = {name: [0, *accumulate(lengths.get(name) or [length_of(data)])] for name, data in inputs.items()}
+    if len({positions[-1] for positions in edges.values()}) > 1:
+        sizes = ", ".join(f"{name} has {positions[-1]:,}" for name, positions in edges.items())
         raise ValueError(f"Found inconsistent numbers of samples: {sizes}. Rows pair by position.")
-    cuts = sorted({0}.union(*ends.values()))
-    pieces = [
-        _cut_partitions(partitions[name], ends[name], cuts) if name in partitions else cut_in_memory(data, cuts)
-        for name, data in inputs.items()
-    ]
-    return _reduce([delayed(count_rows)(*parts) for parts in zip(*pieces, strict=True)])
+    cuts = sorted(set().union(*edges.values()))
+
+    def cut(name: str, start: int, stop: int) -> Any:
+        number = bisect_right(edges[name], start) - 1
+        return delayed(slice_rows)(pieces[name][number], start - edges[name][number], stop - edges[name][number])
+
+    return add_up(
+        {
+            name: [cut(name, *span) for span in pairwise(cuts)] if name in pieces else cut_in_memory(data, cuts)
+            for name, data in inputs.items()
+        }
+    )
 
 
-def _count_aligned(count_rows: Callable[..., Any], *parts: Any) -> Any:
+def _count_aligned(count: Callable[..., Any], names: list[str], *parts: Any) -> Any:
     if len(set(map(length_of, parts))) > 1:
         raise _MisalignedError
-    return count_rows(*parts)
+    return count(**dict(zip(names, parts, strict=True)))
 
 
-def _cut_partitions(partitions: Sequence[Any], ends: Sequence[int], cuts: Sequence[int]) -> list[Any]:
-    from dask import delayed
-
-    starts, number, pieces = [0, *ends], 0, []
-    for start, stop in pairwise(cuts):
-        while ends[number] < stop:
-            number += 1
-        pieces.append(delayed(slice_rows)(partitions[number], start - starts[number], stop - starts[number]))
-    return pieces
-
-
-def _reduce(summaries: list[Any]) -> Any:
-    return reduce_as_tree(summaries, _merge, _FAN_IN).compute() if summaries else None
-
-
-def _merge(*summaries: Summary | None) -> Summary | None:
+def _merge(*summaries: Any) -> Any:
     present = [summary for summary in summaries if summary is not None]
-    return reduce(lambda a, b: a.merge(b), present) if present else None
+    return sum(present[1:], present[0]) if present else None

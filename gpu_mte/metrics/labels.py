@@ -49,15 +49,26 @@ def read_labels(labels: Any, name: str = "labels") -> Column | None:
     return Column(name, column.type, values.copy() if is_array(values) else values)
 
 
-def require_distinct(listed: Column | None) -> None:
-    if listed is not None and len(Vocabulary.learn(listed, HOST)[0]) < len(listed):
-        raise ValueError("labels has repeated entries. List each label once.")
+def sort_labels(listed: Column) -> tuple[Vocabulary, Array]:
+    """The set of the listed labels, which must differ, and the position of each in it."""
+    labels, (positions,) = code_columns([listed], HOST)
+    if len(labels) < len(listed):
+        raise ValueError(f"{listed.name} has repeated entries. List each label once.")
+    return labels, positions
 
 
 def positions_of(listed: Column, labels: Vocabulary) -> Array:
     """Where each listed label stands in `labels`, or `ABSENT`."""
     require_comparable(listed, labels, listed.name, "the data")
     return np.maximum(labels.find(listed, HOST) - FIRST, ABSENT)
+
+
+def position_of(label: Any, labels: Vocabulary) -> int:
+    """As `positions_of`, but a label of another kind is merely absent."""
+    # A list is read through Arrow, whose first use costs more than a call on 100,000 rows.
+    listed = np.array([label]) if isinstance(label, int | float | np.number | np.bool_) else [label]
+    column = read_column(listed, "pos_label")
+    return int(positions_of(column, labels)[0]) if column.type.kind == labels.type.kind else ABSENT
 
 
 def pick(per_class: Array, positions: Array) -> Array:
@@ -81,7 +92,11 @@ def code_columns(columns: Sequence[Column], backend: Backend) -> tuple[Vocabular
 def join_labels(parts: Sequence[Vocabulary], backend: Backend = HOST) -> tuple[Vocabulary, list[Array]]:
     """The sorted union, and for each part the new positions of its values, on the host."""
     if all(part.type == parts[0].type and is_array(part.values) for part in parts):
-        return _join_arrays(parts)
+        # Asking for the index makes the sort a stable one, which merges sorted parts in linear time.
+        joined = np.concatenate([to_host(part.values) for part in parts])
+        values, _, moves = np.unique(joined, return_index=True, return_inverse=True)
+        ends = np.cumsum([len(part) for part in parts])
+        return Vocabulary(parts[0].type, values), np.split(moves.astype(np.int32), ends[:-1])
     union, tables = parts[0], [backend.xp.arange(parts[0].size, dtype="int32")]
     for part in parts[1:]:
         require_comparable(union, part, "some rows", "others")
@@ -93,24 +108,6 @@ def join_labels(parts: Sequence[Vocabulary], backend: Backend = HOST) -> tuple[V
         floats, exact = convert(labels.values, INTEGER, FLOAT)
         labels = Vocabulary(FLOAT, floats) if exact.all() else labels
     return labels, [ranks.take(to_host(table)[FIRST:] - FIRST) for table in tables]
-
-
-def _join_arrays(parts: Sequence[Vocabulary]) -> tuple[Vocabulary, list[Array]]:
-    """The stable sort merges parts that are sorted already in linear time, as a stream needs."""
-    values = np.concatenate([to_host(part.values) for part in parts])
-    order = values.argsort(kind="stable")
-    values = values[order]
-    is_first = np.append(True, values[1:] != values[:-1])
-    moves = np.empty(len(values), dtype=np.int32)
-    moves[order] = is_first.cumsum(dtype=np.int32) - 1
-    ends = np.cumsum([len(part) for part in parts[:-1]], dtype=np.int64)
-    return Vocabulary(parts[0].type, values[is_first]), np.split(moves, ends)
-
-
-def are_same(a: Vocabulary, b: Vocabulary) -> bool:
-    if a.type != b.type or len(a) != len(b):
-        return False
-    return bool((a.values == b.values).all() if is_array(a.values) else a.values.equals(b.values))
 
 
 def _require_whole(vocabulary: Vocabulary, column: Column) -> None:

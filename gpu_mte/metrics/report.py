@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 
 from gpu_mte.data.column import Column, to_numpy
 from gpu_mte.errors import warn
+from gpu_mte.limits import require
 from gpu_mte.metrics.averaging import Averaging
 from gpu_mte.metrics.counts import ClassCounts, class_counts
-from gpu_mte.metrics.inputs import Labels, undefined_value
+from gpu_mte.metrics.inputs import Labels
 from gpu_mte.metrics.labels import positions_of, read_labels
 
 _SCORES = ("precision", "recall", "f-score")
@@ -41,7 +42,6 @@ def classification_report(
     >>> classification_report(["no", "no", "yes"], ["no", "yes", "yes"], output_dict=True)["yes"]["recall"]
     1.0
     """
-    undefined_value(zero_division)
     listed = read_labels(labels)
     counts = class_counts(y_true, y_pred, sample_weight, backend, listed, by_row=True)
     return build_report(counts, listed, target_names, digits, output_dict, zero_division)
@@ -55,8 +55,7 @@ def build_report(
     output_dict: bool,
     zero_division: str | float,
 ) -> str | dict[str, Any]:
-    if not isinstance(digits, Integral) or digits < 0:
-        raise ValueError(f"digits must be a whole number of at least 0, got {digits!r}.")
+    require(isinstance(digits, Integral) and digits >= 0, "digits", "a whole number of at least 0", digits)
     counts = replace(counts, on_device=False)
 
     def scores(average: str | None) -> list[Any]:

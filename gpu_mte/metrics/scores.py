@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy.sparse import coo_array
 from sklearn.exceptions import UndefinedMetricWarning
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.data.column import Column
+from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.errors import warn
 from gpu_mte.metrics import formulas
 from gpu_mte.metrics.averaging import Averaging
@@ -24,8 +25,8 @@ from gpu_mte.metrics.counts import (
     to_dense,
 )
 from gpu_mte.metrics.formulas import Margins
-from gpu_mte.metrics.inputs import Batch, Labels, WeightedSum, require_flag, require_option, summarise
-from gpu_mte.metrics.labels import read_labels, require_distinct
+from gpu_mte.metrics.inputs import Batch, Labels, deliver, require_flag, require_option, summarise
+from gpu_mte.metrics.labels import read_labels, sort_labels
 
 NORMALIZATIONS = (None, "true", "pred", "all")
 
@@ -52,7 +53,7 @@ def confusion_matrix(
     require_option("normalize", normalize, NORMALIZATIONS)
     listed = read_labels(labels)
     if listed is not None:
-        require_dense(len(listed), on_device=True)  # The fixed limit needs no rows.
+        require_dense(len(listed))
     matrix, on_device = _listed_matrix({"y_true": y_true, "y_pred": y_pred}, listed, sample_weight, backend)
     return to_dense(matrix, normalize, on_device)
 
@@ -61,7 +62,8 @@ def _listed_matrix(
     targets: dict[str, Any], listed: Column | None, sample_weight: Any, backend: str
 ) -> tuple[Any, bool]:
     """The dense or sparse matrix of the listed labels, and whether the rows were on a device."""
-    require_distinct(listed)
+    if listed is not None:
+        sort_labels(listed)
     tally = summarise(count_pairs, targets, sample_weight, backend)
     if listed is not None and not ClassCounts.of(tally).select(listed).true.any():
         # A label may be among the true ones and still have no weight.
@@ -92,12 +94,13 @@ def multilabel_confusion_matrix(
     """
     listed = read_labels(labels)
     counts = class_counts(y_true, y_pred, sample_weight, backend, listed, samplewise)
-    rows = counts.require_rows() if samplewise else None
-    (hits, true, predicted), total = (rows.margins, rows.n_labels) if rows else (counts.select(listed), counts.total)
-    tables = namespace(hits).stack([total - true - predicted + hits, predicted - hits, true - hits, hits], axis=1)
-    if rows and rows.weights is not None:
-        tables = tables * rows.weights[:, None]
-    return counts.deliver(tables.reshape(-1, 2, 2))
+    if samplewise:
+        (hits, true, predicted), weights = counts.by_row()
+        total: float = len(listed or counts.labels)
+    else:
+        (hits, true, predicted), weights, total = counts.select(listed), 1, counts.total
+    tables = namespace(hits).stack([total - true - predicted + hits, predicted - hits, true - hits, hits]) * weights
+    return deliver(tables.T.reshape(-1, 2, 2), counts.on_device)
 
 
 def precision_recall_fscore_support(
@@ -147,7 +150,7 @@ def precision_recall_fscore_support(
     averaging = Averaging(average, read_labels(labels), pos_label, zero_division, beta)
     counts = class_counts(y_true, y_pred, sample_weight, backend, averaging.listed, averaging.average == "samples")
     precision, recall, f_score = averaging.scores(("precision", "recall", "f-score"), counts, warn_for)
-    support = counts.deliver(averaging.margins(counts).true) if average is None else None
+    support = deliver(averaging.margins(counts).true, counts.on_device) if average is None else None
     return precision, recall, f_score, support
 
 
@@ -263,11 +266,8 @@ def jaccard_score(
 
 
 def _score(name: str, y_true: Any, y_pred: Any, sample_weight: Any, backend: str, averaging: Averaging) -> Any:
-    return averaging.scores(
-        [name],
-        class_counts(y_true, y_pred, sample_weight, backend, averaging.listed, averaging.average == "samples"),
-        [name],
-    )[0]
+    counts = class_counts(y_true, y_pred, sample_weight, backend, averaging.listed, averaging.average == "samples")
+    return averaging.scores([name], counts, [name])[0]
 
 
 def accuracy_score(
@@ -286,8 +286,8 @@ def accuracy_score(
     0.5
     """
     require_flag("normalize", normalize)
-    matches = summarise(_count_matches, {"y_true": y_true, "y_pred": y_pred}, sample_weight, backend)
-    return float(matches.value / matches.total if normalize else matches.value)
+    counts = summarise(_count_matches, {"y_true": y_true, "y_pred": y_pred}, sample_weight, backend)
+    return float(counts.margins.hits.sum() / (counts.total if normalize else 1))
 
 
 def balanced_accuracy_score(
@@ -381,13 +381,12 @@ def _count_single_labels(batch: Batch) -> ClassCounts:
     return count_classes(batch)
 
 
-def _count_matches(batch: Batch) -> WeightedSum:
-    counts = count_classes(batch, by_row=True)
-    if counts.rows is None:
-        return WeightedSum(float(counts.margins.hits.sum()), counts.total)
-    (hits, true, predicted), weights = counts.rows.margins, counts.rows.weights
-    is_exact = (hits == true) & (hits == predicted)
-    return WeightedSum(float((is_exact if weights is None else is_exact * weights).sum()), counts.total)
+def _count_matches(batch: Batch) -> ClassCounts:
+    if batch.indicators:  # A row's label becomes its number of wrong flags, which should be 0.
+        true, predicted = batch.indicators
+        n_wrong = (true != predicted).sum(axis=1)
+        batch = replace(batch, indicators=[], columns=[Column("wrong", INTEGER, n) for n in (0 * n_wrong, n_wrong)])
+    return count_classes(batch)
 
 
 def _warn_of_single_label(n_labels: int) -> None:

@@ -38,7 +38,7 @@ class Cells:
     def total(self) -> float:
         return float(self.counts.sum())
 
-    def merge(self, other: "Cells") -> "Cells":
+    def __add__(self, other: "Cells") -> "Cells":
         labels, (own, others) = join_labels([self.labels, other.labels])
         codes = [np.concatenate([own[a], others[b]]) for a, b in zip(self.codes, other.codes, strict=True)]
         counts, groups = np.concatenate([self.counts, other.counts]), None

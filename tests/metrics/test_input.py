@@ -182,7 +182,7 @@ def test_labels_gathered_in_a_loop():
 )
 def test_indicator_frames_in_another_column_order_warn(frame):
     flags = {"cat": [1, 0, 1], "dog": [0, 1, 0]}
-    with pytest.warns(DataWarning, match=r"\['cat', 'dog'\].*\['dog', 'cat'\]") as caught:
+    with pytest.warns(DataWarning, match=r"y_pred has the columns \['dog', 'cat'\].*\['cat', 'dog'\]") as caught:
         assert metrics.accuracy_score(frame(flags), frame(dict(reversed(flags.items())))) == 0
     assert [warning.filename for warning in caught] == [__file__]
     with warnings.catch_warnings(action="error"):
@@ -194,6 +194,8 @@ def test_scores_named_for_the_classes_in_another_order_warn():
     scores = pd.DataFrame({"dog": [0.1], "cat": [0.9]})
     with pytest.warns(DataWarning, match=r"\['dog', 'cat'\].*\['cat', 'dog'\]"):
         metrics.ConfusionMatrix(["cat", "dog"]).update(["cat"], scores)
+    with pytest.warns(DataWarning, match=r"\[1, -1\].*\[-1, 1\]"):
+        metrics.ConfusionMatrix([-1, 1]).update([1], scores.set_axis([1, -1], axis=1))
     with warnings.catch_warnings(action="error"):
         assert metrics.ConfusionMatrix(["dog", "cat"]).update(["cat"], scores).accuracy() == 1
         assert metrics.ConfusionMatrix([1, 0]).update([0], pd.DataFrame(scores.to_numpy())).accuracy() == 1

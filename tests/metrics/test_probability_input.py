@@ -193,7 +193,7 @@ def test_bad_input_is_named(name, options, true, proba, message):
         (lambda: metrics.log_loss(TRUE, PROBA, labels=["ant", "bee", "cow"]), r"not in parameter 'labels': \['cat'\]"),
         (lambda: metrics.top_k_accuracy_score(CODES, pd.DataFrame(PROBA), labels=[2, 1, 0]), "must be ordered"),
         (lambda: metrics.top_k_accuracy_score(TRUE, PROBA, k=0), "k must be"),
-        (lambda: metrics.calibration_curve([0, 1], [0, 1], n_bins=10**12), "n_bins can be at most"),
+        (lambda: metrics.calibration_curve([0, 1], [0, 1], n_bins=10**12), "n_bins must be from 1 to"),
     ],
 )
 def test_bad_options_are_named(call, message):
@@ -292,7 +292,7 @@ def test_dask_gives_the_exact_result(partitioned):
 
 @pytest.mark.slow
 def test_sums_do_not_gather_partitions(partitioned, monkeypatch):
-    monkeypatch.delattr(inputs, "_Gathered")
+    monkeypatch.delattr(inputs, "_computed")
     lazy, frame = partitioned
     for name in ("log_loss", "brier_score_loss", "top_k_accuracy_score", "calibration_curve"):
         # Only the last partitions go below 0, and the threshold of top-k accuracy must follow in all.

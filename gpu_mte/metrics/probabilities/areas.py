@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,8 +12,9 @@ from sklearn.exceptions import UndefinedMetricWarning
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.errors import warn
+from gpu_mte.limits import require
 from gpu_mte.metrics.formulas import divide
-from gpu_mte.metrics.inputs import Labels, brief_list, require_option
+from gpu_mte.metrics.inputs import Labels, brief_list, deliver, require_option
 from gpu_mte.metrics.probabilities.columns import Classes, match_classes, positive_class
 from gpu_mte.metrics.probabilities.inputs import Rows, Source, count_unnormalised
 from gpu_mte.metrics.probabilities.ranking import Ranking, Steps, rank, rank_each_row
@@ -46,18 +47,15 @@ def roc_auc_score(
     """
     require_option("average", average, AVERAGES)
     require_option("multi_class", multi_class, ("raise", "ovr", "ovo"))
-    if max_fpr is not None and not (isinstance(max_fpr, Real) and 0 < float(max_fpr) <= 1):
-        raise ValueError(f"max_fpr must be None or in the range (0, 1], got {max_fpr!r}.")
+    is_share = isinstance(max_fpr, Real) and 0 < float(max_fpr) <= 1
+    require(max_fpr is None or is_share, "max_fpr", "None or in the range (0, 1]", max_fpr)
     area = RocArea(1.0 if max_fpr is None else float(max_fpr))
     with Source(y_true, y_score, sample_weight, backend).gathered() as rows:
         present = rows.outline.labels
         if present is None:
             return _average(area, rows, match_classes(rows.outline, None), average)
         if len(present) <= 2 and rows.scores.shape[1] <= 2:
-            if len(present) == 1:
-                area.warn_if_undefined(np.zeros(1), np.zeros(1))
-                return math.nan
-            return _binary(area, rows, present.to_numpy()[1])
+            return _binary(area, rows, present.to_numpy()[1]) if len(present) == 2 else _undefined()
         classes = _check_multiclass(rows, average, area.max_fpr, multi_class, labels)
         return _average(area, rows, classes, average) if multi_class == "ovr" else _one_vs_one(rows, classes, average)
 
@@ -84,30 +82,14 @@ def average_precision_score(
         present = rows.outline.labels
         if present is not None and len(present) <= 2 and rows.scores.shape[1] <= 2:
             return _binary(PrecisionArea(), rows, pos_label)
-        if pos_label != 1:
-            kind = "multilabel-indicator" if present is None else "multiclass"
-            raise ValueError(
-                f"Parameter pos_label is fixed to 1 for {kind} y_true. Do not set pos_label or set pos_label to 1."
-            )
+        require(pos_label == 1, "pos_label", "left at 1 for multiclass or multilabel y_true", pos_label)
         return _average(PrecisionArea(), rows, match_classes(rows.outline, None), average)
 
 
-class Area(Protocol):
+@dataclass(frozen=True)
+class RocArea:
     """A sum over the steps of a ranking. The totals are numbers, or arrays where many rankings go at once."""
 
-    def term(self, steps: Steps, positives: Array, negatives: Array) -> Array: ...
-
-    def finish(self, sums: Array, positives: Array, negatives: Array) -> Array: ...
-
-    def warn_if_undefined(self, positives: Array, negatives: Array, labels: Array | None = None) -> None: ...
-
-    def of(self, ranking: Ranking) -> float:
-        totals = np.float64(ranking.positives), np.float64(ranking.negatives)
-        return float(self.finish(ranking.add_up(lambda steps: self.term(steps, *totals)), *totals))
-
-
-@dataclass(frozen=True)
-class RocArea(Area):
     max_fpr: float = 1.0
 
     def term(self, steps: Steps, positives: Array, negatives: Array) -> Array:
@@ -137,7 +119,7 @@ class RocArea(Area):
             )
 
 
-class PrecisionArea(Area):
+class PrecisionArea:
     def term(self, steps: Steps, positives: Array, negatives: Array) -> Array:
         return (steps.true - steps.true_before) * (steps.true / (steps.true + steps.false))
 
@@ -150,9 +132,22 @@ class PrecisionArea(Area):
             warn(NO_POSITIVES + which)
 
 
+Area = RocArea | PrecisionArea
+
+
+def area_of(area: Area, ranking: Ranking) -> float:
+    totals = np.float64(ranking.positives), np.float64(ranking.negatives)
+    return float(area.finish(ranking.add_up(lambda steps: area.term(steps, *totals)), *totals))
+
+
+def _undefined() -> float:
+    RocArea().warn_if_undefined(np.zeros(1), np.zeros(1))
+    return math.nan
+
+
 def rank_class(rows: Rows, position: int, column: int) -> Ranking:
     """The class at this position of the truth against all other rows."""
-    return rank(rows.is_class(position), rows.scores[:, column], rows.weights, rows.outline.scores, rows.backend)
+    return rank(rows.is_class(position), rows.scores[:, column], rows.weights, rows.outline.extent, rows.backend)
 
 
 def _binary(area: Area, rows: Rows, pos_label: Any) -> float:
@@ -161,7 +156,7 @@ def _binary(area: Area, rows: Rows, pos_label: Any) -> float:
 
 def _single(area: Area, ranking: Ranking) -> float:
     area.warn_if_undefined(np.float64(ranking.positives), np.float64(ranking.negatives))
-    return area.of(ranking)
+    return area_of(area, ranking)
 
 
 def _average(area: Area, rows: Rows, classes: Classes, average: str | None) -> Any:
@@ -170,19 +165,18 @@ def _average(area: Area, rows: Rows, classes: Classes, average: str | None) -> A
     if average == "micro":
         weights = None if rows.weights is None else rows.weights.repeat(len(classes.labels))
         pooled = _indicators(rows, classes).reshape(-1), rows.scores.reshape(-1)
-        return _single(area, rank(*pooled, weights, rows.outline.scores, rows.backend))
+        return _single(area, rank(*pooled, weights, rows.outline.extent, rows.backend))
 
-    def score(pair: tuple[int, int]) -> tuple[float, float, float]:
-        ranking = rank_class(rows, *pair)
-        return area.of(ranking), ranking.positives, ranking.negatives
+    def score(column: int) -> tuple[float, float, float]:
+        ranking = rank_class(rows, int(classes.positions[column]), column)
+        return area_of(area, ranking), ranking.positives, ranking.negatives
 
-    pairs = list(zip(classes.positions.tolist(), classes.columns.tolist(), strict=True))
-    areas, positives, negatives = np.array(rows.backend.map(score, pairs)).T
+    areas, positives, negatives = np.array(rows.backend.map(score, classes.order.tolist())).T
     if average == "weighted" and not positives.any():
         return 0.0
-    area.warn_if_undefined(positives, negatives, classes.labels)
+    area.warn_if_undefined(positives, negatives, classes.labels[classes.order])
     if average is None:
-        return rows.outline.deliver(areas.copy())
+        return deliver(areas.copy(), rows.outline.on_device)
     return _mean(areas, positives if average == "weighted" else None)
 
 
@@ -194,9 +188,8 @@ def _mean(areas: Array, weights: Array | None) -> float:
 
 
 def _indicators(rows: Rows, classes: Classes) -> Array:
-    """The truth in the shape and column order of the scores."""
-    positions = rows.backend.asarray(classes.positions[classes.columns.argsort()])
-    return rows.truth[:, positions] if rows.truth.ndim == 2 else rows.truth[:, None] == positions
+    """The truth in the shape of the scores."""
+    return rows.truth if rows.truth.ndim == 2 else rows.truth[:, None] == rows.backend.asarray(classes.positions)
 
 
 def _average_over_rows(area: Area, rows: Rows, classes: Classes) -> float:
@@ -216,42 +209,32 @@ def _average_over_rows(area: Area, rows: Rows, classes: Classes) -> float:
 
 
 def _check_multiclass(rows: Rows, average: str | None, max_fpr: float, multi_class: str, labels: Any) -> Classes:
-    if max_fpr != 1:
-        raise ValueError(
-            "Partial AUC computation not available in multiclass setting, 'max_fpr' must be set to `None`, "
-            f"received `max_fpr={max_fpr}` instead. Score one class at a time."
-        )
+    require(max_fpr == 1, "max_fpr", "None for more than two classes", max_fpr)
     if multi_class == "raise":
         raise ValueError(
             "multi_class must be in ('ovo', 'ovr') for more than two classes: 'ovr' scores each class against "
             "the rest, and 'ovo' each pair of classes."
         )
     averages = ("micro", "macro", "weighted", None) if multi_class == "ovr" else ("macro", "weighted", None)
-    if average not in averages:
-        raise ValueError(f"average must be one of {averages} for multiclass problems, got {average!r}.")
+    require(average in averages, "average", f"one of {averages} for more than two classes", average)
     if multi_class == "ovo" and average is None:
         raise NotImplementedError("average=None is not implemented for multi_class='ovo'. Use 'ovr'.")
     if multi_class == "ovo" and rows.weights is not None:
+        raise ValueError("sample_weight is not supported for multi_class='ovo'. Use 'ovr'.")
+    classes, tolerance = match_classes(rows.outline, labels), max(_SUM_TOLERANCE, rows.outline.precision)
+    if n_rows := rows.add_up(lambda block: count_unnormalised(block.scores, tolerance)):
         raise ValueError(
-            "sample_weight is not supported for multiclass one-vs-one ROC AUC, 'sample_weight' must be None in "
-            "this case. Use multi_class='ovr'."
+            "Target scores need to be probabilities for multiclass roc_auc, i.e. they should sum up to 1.0 over "
+            f"classes, and {n_rows:,} rows do not. Pass predict_proba, or divide each row by its sum."
         )
-    if rows.scores.shape[1] > 1:
-        tolerance = max(_SUM_TOLERANCE, float(np.finfo(rows.scores.dtype).eps) if rows.scores.dtype.kind == "f" else 0)
-        if n_rows := sum(rows.each_block(lambda block: int(count_unnormalised(block.scores, tolerance)))):
-            raise ValueError(
-                "Target scores need to be probabilities for multiclass roc_auc, i.e. they should sum up to 1.0 over "
-                f"classes, and {n_rows:,} rows do not. Pass predict_proba, or divide each row by its sum."
-            )
-    return match_classes(rows.outline, labels)
+    return classes
 
 
 def _one_vs_one(rows: Rows, classes: Classes, average: str | None) -> float:
     """Hand and Till's mean over the pairs of classes that have rows. One pass over a column serves all its pairs."""
-    xp, columns = rows.backend.xp, classes.column_by_position().tolist()
+    xp, columns = rows.backend.xp, classes.columns_of(np.arange(classes.positions.max() + 1)).tolist()
     if len(columns) == 1:
-        RocArea().warn_if_undefined(np.zeros(1), np.zeros(1))
-        return math.nan
+        return _undefined()
     order = xp.argsort(rows.truth.astype(np.min_scalar_type(len(columns))), kind="stable")
     truth = rows.truth.take(order)
     sizes = to_host(xp.bincount(truth))

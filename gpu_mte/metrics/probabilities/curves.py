@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import pairwise
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,18 +12,19 @@ from sklearn.exceptions import UndefinedMetricWarning
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.errors import warn
+from gpu_mte.limits import require
 from gpu_mte.metrics.display import import_matplotlib, shorten
-from gpu_mte.metrics.inputs import Labels, brief_list, require_count, require_flag, require_option
+from gpu_mte.metrics.inputs import Labels, brief_list, deliver, require_flag, require_option
 from gpu_mte.metrics.labels import ABSENT
-from gpu_mte.metrics.probabilities.areas import NO_POSITIVES, Area, PrecisionArea, RocArea, rank_class
+from gpu_mte.metrics.probabilities.areas import NO_POSITIVES, Area, PrecisionArea, RocArea, area_of, rank_class
 from gpu_mte.metrics.probabilities.columns import match_classes, positive_class
 from gpu_mte.metrics.probabilities.inputs import Outline, Rows, Source
-from gpu_mte.metrics.probabilities.ranking import Curve
+from gpu_mte.metrics.probabilities.ranking import Curve, from_zero
 
-MAX_BINS = 10**6
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+MAX_BINS = 10**6
 _STRIPS = 500
 _MOST_NAMED = 12
 
@@ -46,12 +48,12 @@ def roc_curve(
     """
     require_flag("drop_intermediate", drop_intermediate)
     with Source(y_true, y_score, sample_weight, backend).gathered() as rows:
-        curve, xp = _curve_of(rows, pos_label), rows.backend.xp
-        if drop_intermediate:
-            curve = _keep(curve, lambda: (xp.diff(curve.false, 2) != 0) | (xp.diff(curve.true, 2) != 0))
+        curve, xp = rank_class(rows, *positive_class(rows.outline, pos_label)).curve(), rows.backend.xp
+        if drop_intermediate and len(curve.true) > 2:
+            curve = _keep(curve, (xp.diff(curve.false, 2) != 0) | (xp.diff(curve.true, 2) != 0))
         thresholds = xp.concatenate([xp.full(1, np.inf), curve.thresholds.astype("float64", copy=False)])
-        fpr, tpr = map(rows.outline.deliver, _roc_points(curve))
-        return fpr, tpr, rows.outline.deliver(thresholds)
+        fpr, tpr, thresholds = (deliver(part, rows.outline.on_device) for part in (*_roc_points(curve), thresholds))
+        return fpr, tpr, thresholds
 
 
 def precision_recall_curve(
@@ -73,13 +75,15 @@ def precision_recall_curve(
     """
     require_flag("drop_intermediate", drop_intermediate)
     with Source(y_true, y_score, sample_weight, backend).gathered() as rows:
-        curve = _curve_of(rows, pos_label)
-        if drop_intermediate:
-            curve = _keep(curve, lambda: curve.true[2:] != curve.true[:-2])
+        curve = rank_class(rows, *positive_class(rows.outline, pos_label)).curve()
+        if drop_intermediate and len(curve.true) > 2:
+            curve = _keep(curve, curve.true[2:] != curve.true[:-2])
         recall, precision = _precision_points(curve)
         thresholds = curve.thresholds.astype(rows.scores.dtype, copy=False)
-        precision, recall, thresholds = (rows.outline.deliver(part[::-1]) for part in (precision, recall, thresholds))
-        return precision, recall, thresholds
+        recall, precision, thresholds = (
+            deliver(part, rows.outline.on_device) for part in (recall, precision, thresholds)
+        )
+        return precision[::-1], recall[::-1], thresholds[::-1]
 
 
 def calibration_curve(
@@ -108,16 +112,16 @@ def calibration_curve(
         with source.gathered() as rows:
             outline = rows.outline
             points = _calibration_points(rows, *_binary_class(outline, pos_label), n_bins, strategy)
-    return outline.deliver(points[1]), outline.deliver(points[0])
+    return deliver(points[1], outline.on_device), deliver(points[0], outline.on_device)
 
 
 def _roc_points(curve: Curve) -> tuple[Array, Array]:
     """The false and the true positive rates, from the origin on."""
-    xp, rates = namespace(curve.true), []
+    rates = []
     for totals, kind, rate in ((curve.false, "negative", "false"), (curve.true, "positive", "true")):
         if not (total := float(totals[-1])):
             warn(f"No {kind} samples in y_true, {rate} positive value should be meaningless", UndefinedMetricWarning)
-        rates.append(xp.concatenate([xp.zeros(1), totals]))
+        rates.append(from_zero(totals))
         rates[-1] /= total or np.nan
     return rates[0], rates[1]
 
@@ -128,7 +132,7 @@ def _precision_points(curve: Curve) -> tuple[Array, Array]:
     if not (total := float(curve.true[-1])):
         warn(NO_POSITIVES)
     recall = curve.true / total if total else xp.ones(len(curve.true))
-    return xp.concatenate([xp.zeros(1), recall]), xp.concatenate([xp.ones(1), curve.true / (curve.true + curve.false)])
+    return from_zero(recall), xp.concatenate([xp.ones(1), curve.true / (curve.true + curve.false)])
 
 
 def _calibration_points(rows: Rows, position: int, column: int, n_bins: int, strategy: str) -> tuple[Array, Array]:
@@ -144,29 +148,18 @@ def _calibration_points(rows: Rows, position: int, column: int, n_bins: int, str
 
 def _require_bins(n_bins: Any, strategy: Any) -> None:
     require_option("strategy", strategy, ("uniform", "quantile"))
-    require_count("n_bins", n_bins)
-    if n_bins > MAX_BINS:
-        raise ValueError(f"n_bins can be at most {MAX_BINS:,}, got {n_bins:,}. Ten or twenty usually serve.")
+    require(isinstance(n_bins, Integral) and 1 <= int(n_bins) <= MAX_BINS, "n_bins", f"from 1 to {MAX_BINS:,}", n_bins)
 
 
-def _curve_of(rows: Rows, pos_label: Any) -> Curve:
-    if pos_label is None and rows.outline.labels is not None and len(rows.outline.labels) > 2:
-        raise ValueError("multiclass format is not supported without pos_label. Name the class that y_score is for.")
-    return rank_class(rows, *positive_class(rows.outline, pos_label)).curve()
-
-
-def _keep(curve: Curve, inner_flags: Callable[[], Array]) -> Curve:
+def _keep(curve: Curve, inner_flags: Array) -> Curve:
     """The two ends, and the points between them that are flagged."""
-    if len(curve.true) <= 2:
-        return curve
-    xp = namespace(curve.true)
-    end = xp.ones(1, dtype=bool)
-    kept = xp.flatnonzero(xp.concatenate([end, inner_flags(), end]))
+    xp = namespace(inner_flags)
+    kept = xp.flatnonzero(xp.pad(inner_flags, 1, constant_values=True))
     return Curve(*(part.take(kept) for part in curve))
 
 
 def _binary_class(outline: Outline, pos_label: Any) -> tuple[int, int]:
-    outline.scores.require_probabilities()
+    outline.require_probabilities()
     if outline.labels is not None and len(outline.labels) > 2:
         raise ValueError(
             f"Only binary classification is supported, and y_true has {brief_list(outline.labels.to_numpy())}. "
@@ -211,7 +204,6 @@ def plot_roc_curve(
     gives each one's curve against the rest, or only that of `pos_label`. To compare models, pass the same `ax`
     and a `name` for each.
     """
-
     trace = partial(_trace_ranking, _roc_points, "AUC", RocArea())
     lines = _trace_classes(trace, Source(y_true, y_score, sample_weight, backend), pos_label, labels)
     return _draw(lines, ax, name, ("False positive rate", "True positive rate"), "lower right", has_diagonal=True)
@@ -229,7 +221,6 @@ def plot_precision_recall_curve(
     backend: str = "auto",
 ) -> "Axes":
     """Draw precision against recall, with the average precision in the legend. See `plot_roc_curve`."""
-
     trace = partial(_trace_ranking, _precision_points, "AP", PrecisionArea())
     lines = _trace_classes(trace, Source(y_true, y_score, sample_weight, backend), pos_label, labels)
     return _draw(lines, ax, name, ("Recall", "Precision"), "best", has_diagonal=False, drawstyle="steps-pre")
@@ -254,7 +245,7 @@ def plot_calibration_curve(
     _require_bins(n_bins, strategy)
 
     def trace(rows: Rows, position: int, column: int) -> _Line:
-        rows.outline.scores.require_probabilities()
+        rows.outline.require_probabilities()
         return _Line(*thin(*_calibration_points(rows, position, column, n_bins, strategy)))
 
     lines = _trace_classes(trace, Source(y_true, y_prob, None, backend, "y_prob"), pos_label, labels)
@@ -278,7 +269,7 @@ def _trace_ranking(
     points: Callable[[Curve], tuple[Array, Array]], name: str, area: Area, rows: Rows, position: int, column: int
 ) -> _Line:
     ranking = rank_class(rows, position, column)
-    return _Line(*thin(*points(ranking.curve())), f"{name} {area.of(ranking):.3f}")
+    return _Line(*thin(*points(ranking.curve())), f"{name} {area_of(area, ranking):.3f}")
 
 
 def _trace_classes(
@@ -292,14 +283,11 @@ def _trace_classes(
             positive = present.to_numpy().tolist()[-1] if pos_label is None else pos_label
             return [(None, trace(rows, *positive_class(rows.outline, positive)))]
         classes = match_classes(rows.outline, labels)
-        chosen = [
-            (label, position, column)
-            for label, column, position in zip(*(part.tolist() for part in classes), strict=True)
-            if position != ABSENT and pos_label in (None, label)
-        ]
+        names, positions = classes.labels.tolist(), classes.positions.tolist()
+        chosen = [at for at in classes.order.tolist() if positions[at] != ABSENT and pos_label in (None, names[at])]
         if not chosen:
             raise ValueError(f"pos_label={pos_label!r} is not a label in y_true. Leave it out to draw every class.")
-        return [(label, trace(rows, position, column)) for label, position, column in chosen]
+        return [(names[column], trace(rows, positions[column], column)) for column in chosen]
 
 
 def _draw(

@@ -14,25 +14,16 @@ from scipy.ndimage import gaussian_filter1d
 
 from gpu_mte.arrays import Array, is_dask, is_instance, namespace, to_host
 from gpu_mte.backends import Backend
-from gpu_mte.data.frames import place_of
-from gpu_mte.data.vocabulary import Vocabulary
+from gpu_mte.data.frames import read_column
 from gpu_mte.errors import DataWarning, warn
 from gpu_mte.metrics.averaging import Averaging
 from gpu_mte.metrics.formulas import Margins, divide
-from gpu_mte.metrics.inputs import Labels, brief_list, deliver, is_on_device
+from gpu_mte.metrics.inputs import Labels, brief_list, deliver, is_on_device, read_matrix
 from gpu_mte.metrics.intervals import Metric
-from gpu_mte.metrics.labels import ABSENT, HOST, code_columns, read_labels
-from gpu_mte.metrics.probabilities.columns import match_classes, name_columns, warn_of_likely_order, warn_of_other_class
-from gpu_mte.metrics.probabilities.inputs import (
-    Rows,
-    Scores,
-    Source,
-    array_backend,
-    check_scores,
-    each_block,
-    read_scores,
-)
-from gpu_mte.metrics.probabilities.ranking import rank
+from gpu_mte.metrics.labels import ABSENT, sort_labels
+from gpu_mte.metrics.probabilities.columns import match_classes, name_columns, warn_of_names
+from gpu_mte.metrics.probabilities.inputs import Outline, Rows, Source, array_backend, each_block
+from gpu_mte.metrics.probabilities.ranking import from_zero, rank
 
 Objective = Callable[[Margins], Array]
 
@@ -79,36 +70,30 @@ class Decisions:
         """
         if is_dask(proba):
             return _map_rows(partial(self.predict, backend=backend), proba, self.labels[:0])
-        matrix, names = read_scores(proba, "proba")
+        matrix, names = read_matrix(proba, "proba")
         chosen = np.empty(0, dtype=np.int32)
         if len(matrix):
-            compute = array_backend(backend, place_of(proba), matrix.size)
+            compute = array_backend(backend, matrix.size, matrix)
             matrix = compute.asarray(matrix)
-            scores = check_scores(matrix, names, "proba", compute)
-            scores.require_probabilities()
-            chosen = _choose(self._in_order(matrix, scores), self.weights, compute)
+            outline = Outline.of_scores(matrix, names, "proba", compute)
+            outline.require_probabilities()
+            chosen = _choose(self._in_order(matrix, outline), self.weights, compute)
         if is_on_device(proba) and self.labels.dtype.kind in "biuf":
             return deliver(self.labels, True).take(deliver(chosen, True))
         return self.labels.take(to_host(chosen))
 
-    def _in_order(self, matrix: Array, scores: Scores) -> Array:
-        n_classes = len(self.labels)
-        if max(scores.n_columns, 2) != n_classes:
+    def _in_order(self, matrix: Array, outline: Outline) -> Array:
+        if max(outline.n_columns, 2) != len(self.labels):
             raise ValueError(
-                f"proba has {scores.n_columns} columns, and the decisions were tuned for the {n_classes} classes "
-                f"{brief_list(self.labels)}. Pass a column for each, and a single row as [row]."
+                f"proba has {outline.n_columns} columns, and the decisions were tuned for the {len(self.labels)} "
+                f"classes {brief_list(self.labels)}. Pass a column for each, and a single row as [row]."
             )
-        if scores.names is None:
-            return _with_both_classes(matrix)
-        known, ranks = _sorted(self.labels)
-        if scores.n_columns == 1:
-            warn_of_other_class(scores, known, self.labels[1])
-            return _with_both_classes(matrix)
-        if (named := name_columns(scores.names, known, may_add=False)) is None:
-            warn_of_likely_order(scores, self.labels)
-            return matrix
-        columns = code_columns([named], HOST)[1][0].argsort()[ranks]
-        return matrix[:, namespace(matrix).asarray(columns)]
+        if outline.names is not None:
+            known, ranks = sort_labels(read_column(self.labels, "labels"))
+            if (named := name_columns(outline, known, may_add=False)) is not None:
+                return matrix[:, namespace(matrix).asarray(sort_labels(named)[1].argsort()[ranks])]
+            warn_of_names(outline, known, self.labels)
+        return _with_both_classes(matrix)
 
 
 def tune_decisions(
@@ -144,18 +129,16 @@ def tune_decisions(
     with Source(y_true, proba, sample_weight, backend, "proba").gathered() as rows:
         if rows.outline.labels is None:
             raise ValueError("y_true is a matrix, and a decision is one class a row. Tune each column on its own.")
-        rows.outline.scores.require_probabilities()
+        rows.outline.require_probabilities()
         is_lone_column = rows.scores.shape[1] == 1
         if pos_label is not None and average != "binary" and not is_lone_column:
             warn("pos_label is ignored, since proba has a column for each class and average is not 'binary'.")
         classes = match_classes(rows.outline, labels, pos_label=scored_label if average == "binary" else pos_label)
-        by_column = classes.columns.argsort()
-        names, has_rows = classes.labels[by_column], classes.positions[by_column] != ABSENT
-        truth = rows.backend.asarray(classes.column_by_position().astype(np.int32)).take(rows.truth)
-        rows = replace(rows, truth=truth, scores=_with_both_classes(rows.scores))
+        truth = classes.columns_of(rows.truth).astype("int32", copy=False)
+        names, rows = classes.labels, replace(rows, truth=truth, scores=_with_both_classes(rows.scores))
 
-        known, ranks = _sorted(names)
-        scored = scorer.classes(known, np.sort(ranks[has_rows]))
+        known, ranks = sort_labels(read_column(names, "labels"))
+        scored = scorer.classes(known, np.sort(ranks[classes.positions != ABSENT]))
         objective = partial(_score, scorer, ranks.argsort()[scored])
         _warn_of_small_classes(rows, names)
         if is_lone_column:
@@ -181,14 +164,6 @@ def _map_rows(function: Callable[..., Array], collection: Any, meta: Array) -> A
 
 def _score(scorer: Metric, columns: Array, margins: Margins) -> Array:
     return scorer(margins, namespace(margins.hits).asarray(columns))
-
-
-def _sorted(labels: Array) -> tuple[Vocabulary, Array]:
-    """The labels as a sorted set, and the position of each in it."""
-    listed = read_labels(labels)
-    assert listed is not None
-    known, (ranks,) = code_columns([listed], HOST)
-    return known, ranks
 
 
 def _with_both_classes(matrix: Array) -> Array:
@@ -248,12 +223,12 @@ def _log_probabilities(proba: Array, dtype: str, backend: Backend) -> Array:
 def _best_of_two(rows: Rows, objective: Objective) -> Array:
     """The offsets of the best threshold, of all that there are. `rows.truth` holds the number of a column."""
     logs = _log_probabilities(rows.scores, "float64", rows.backend)
-    extent = replace(rows.outline.scores, lowest=np.log(FLOOR), highest=-np.log(FLOOR))
+    extent = np.log(FLOOR), -np.log(FLOOR)
     odds, true, false = rank(rows.is_class(1), logs[:, 1] - logs[:, 0], rows.weights, extent, rows.backend).curve()
     xp = rows.backend.xp
     # Cut i gives class 1 to the i highest log odds, and lies between above[i] and below[i].
     above, below = xp.concatenate([xp.full(1, np.inf), odds]), xp.concatenate([odds, xp.full(1, -np.inf)])
-    true, false = (xp.concatenate([xp.zeros(1), part]) for part in (true, false))
+    true, false = from_zero(true), from_zero(false)
 
     def score_cuts(cuts: slice) -> Array:
         missed, cleared = true[-1] - true[cuts], false[-1] - false[cuts]
@@ -331,8 +306,7 @@ def _effective_rows(rows: Rows) -> Array:
 
 
 def _margins_of_choices(rows: Rows, chosen: Array) -> Margins:
-    table = rows.backend.count_margins(rows.truth, chosen, rows.weights, rows.scores.shape[1])
-    return Margins(*to_host(table))
+    return Margins(*to_host(rows.backend.count_margins(rows.truth, chosen, rows.weights, rows.scores.shape[1])))
 
 
 class _Search:
@@ -390,10 +364,8 @@ class _Search:
         """How far to look. It follows the rows that the class has or wins, since models differ widely in confidence."""
         xp = namespace(needs)
         distances = abs(xp.concatenate([needs[self._rows.is_class(column)], needs[won]]) - present)
-        distances = distances[
-            (distances > 1e-6) & (distances < -np.log(FLOOR) / 2)
-        ]  # Drop ties and zero probabilities.
-        return 2 * float(distances.mean()) if len(distances) else 1.0
+        is_telling = (distances > 1e-6) & (distances < -np.log(FLOOR) / 2)  # Not ties, nor zero probabilities.
+        return 2 * float(distances[is_telling].mean()) if is_telling.any() else 1.0
 
     def _margins_along(self, column: int, needs: Array, lowest: float, step: float) -> Margins:
         """The margins at each offset that is tried, from one count of the rows by need, other class and outcome."""

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from numbers import Integral
 
-import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import UndefinedMetricWarning
 
 from gpu_mte.arrays import Array
 from gpu_mte.errors import DataWarning, warn
-from gpu_mte.metrics.inputs import Labels, brief_list, require_count, require_flag
+from gpu_mte.limits import require
+from gpu_mte.metrics.inputs import Labels, brief_list, require_flag
 from gpu_mte.metrics.labels import ABSENT
 from gpu_mte.metrics.probabilities.columns import Classes, match_classes, positive_class
 from gpu_mte.metrics.probabilities.inputs import Outline, Rows, Source, count_unnormalised
@@ -44,7 +45,6 @@ def log_loss(
         y_proba = y_pred
 
     def plan(outline: Outline) -> Terms:
-        outline.scores.require_probabilities()
         return partial(_log_terms, match_classes(outline, labels, insist_on_order=False))
 
     outline, loss = _add_up_loss(Source(y_true, y_proba, sample_weight, backend, "y_proba"), plan)
@@ -74,14 +74,7 @@ def brier_score_loss(
 
     def plan(outline: Outline) -> Terms:
         present = outline.labels
-        if outline.scores.n_columns == 1 and (present is None or len(present) > 2):
-            kind = "multilabel-indicator" if present is None else "multiclass"
-            raise ValueError(
-                f"The type of the target inferred from y_true is {kind} but should be binary according to the "
-                "shape of y_proba. Pass a column of probabilities for each class."
-            )
-        outline.scores.require_probabilities()
-        if outline.scores.n_columns > 1 or present is None:
+        if outline.n_columns > 1 or present is None or len(present) > 2:
             return partial(_brier_terms, match_classes(outline, labels, insist_on_order=False))
         values, positive = present.to_numpy(), pos_label
         if positive is None and present.type.kind == "number" and values.tolist() not in ([0], [-1]):
@@ -89,7 +82,7 @@ def brier_score_loss(
         return partial(_binary_brier_terms, positive_class(outline, positive)[0])
 
     outline, loss = _add_up_loss(Source(y_true, y_proba, sample_weight, backend, "y_proba"), plan)
-    is_halved = outline.scores.n_columns < 3 if scale_by_half == "auto" else scale_by_half
+    is_halved = outline.n_columns < 3 if scale_by_half == "auto" else scale_by_half
     return loss / outline.total / (2 if is_halved else 1)
 
 
@@ -111,21 +104,21 @@ def top_k_accuracy_score(
     >>> top_k_accuracy_score([0, 1, 2, 2], [[0.5, 0.2, 0.2], [0.3, 0.4, 0.2], [0.2, 0.4, 0.3], [0.7, 0.2, 0.1]])
     0.75
     """
-    require_count("k", k)
+    require(isinstance(k, Integral) and k >= 1, "k", "a whole number of at least 1", k)
     require_flag("normalize", normalize)
 
     def plan(outline: Outline) -> Terms:
         if outline.labels is None:
             raise ValueError("y type must be 'binary' or 'multiclass', got 'multilabel-indicator'. Take its argmax.")
-        classes, scores = match_classes(outline, labels), outline.scores
+        classes = match_classes(outline, labels)
         if k >= len(classes.labels):
             warn(
                 f"'k' ({k}) greater than or equal to 'n_classes' ({len(classes.labels)}) will result in a perfect "
                 "score and is therefore meaningless.",
                 UndefinedMetricWarning,
             )
-        are_probabilities = scores.lowest >= 0 and scores.highest <= 1
-        if scores.n_columns == 1:
+        are_probabilities = min(outline.extent) >= 0 and max(outline.extent) <= 1
+        if outline.n_columns == 1:
             return partial(_binary_top_k_terms, int(classes.positions[1]), 0.5 if are_probabilities else 0.0, int(k))
         if labels is None and not are_probabilities and len(extra := classes.labels[classes.positions == ABSENT]):
             warn(
@@ -140,7 +133,11 @@ def top_k_accuracy_score(
 
 
 def _add_up_loss(source: Source, plan: Callable[[Outline], Terms]) -> tuple[Outline, float]:
-    outline, (loss, n_unnormalised) = source.add_up(lambda outline: partial(_with_row_sums, plan(outline)))
+    def plan_with_checks(outline: Outline) -> Terms:
+        outline.require_probabilities()
+        return partial(_with_row_sums, plan(outline))
+
+    outline, (loss, n_unnormalised) = source.add_up(plan_with_checks)
     if n_unnormalised:
         warn(
             f"The y_prob values do not sum to one. That is so in {n_unnormalised:,.0f} rows: pass probabilities, "
@@ -155,38 +152,25 @@ def _with_row_sums(terms: Terms, rows: Rows) -> Array:
     sums = xp.zeros(2)
     sums[0] = terms(rows)
     if rows.scores.shape[1] > 1:
-        sums[1] = count_unnormalised(rows.scores, 1e-8 + _precision(rows) ** 0.5)
+        sums[1] = count_unnormalised(rows.scores, 1e-8 + rows.outline.precision**0.5)
     return sums
-
-
-def _precision(rows: Rows) -> float:
-    dtype = rows.outline.scores.dtype
-    return float(np.finfo(dtype if dtype.kind == "f" else np.float64).eps)
 
 
 def _total(per_row: Array, rows: Rows) -> Array:
     return (per_row if rows.weights is None else per_row * rows.weights).sum()
 
 
-def _true_cells(classes: Classes, rows: Rows) -> tuple[Array, Array]:
-    """The index of each row's score for its true class."""
-    columns = rows.backend.asarray(classes.column_by_position()).take(rows.truth)
-    return rows.backend.xp.arange(len(columns)), columns
-
-
 def _true_scores(classes: Classes, rows: Rows) -> Array:
+    xp, columns = rows.backend.xp, classes.columns_of(rows.truth)
     if not rows.scores.flags.c_contiguous:
-        return rows.scores[_true_cells(classes, rows)]
-    cells = rows.backend.xp.arange(0, rows.scores.size, rows.scores.shape[1])  # A flat index is twice as quick.
-    columns = classes.column_by_position()
-    cells += (
-        rows.truth if (columns == np.arange(len(columns))).all() else rows.backend.asarray(columns).take(rows.truth)
-    )
+        return rows.scores[xp.arange(len(columns)), columns]
+    cells = xp.arange(0, rows.scores.size, rows.scores.shape[1])  # A flat index is twice as quick.
+    cells += columns
     return rows.scores.take(cells)
 
 
 def _log_terms(classes: Classes, rows: Rows) -> Array:
-    xp, eps = rows.backend.xp, _precision(rows)
+    xp, eps = rows.backend.xp, rows.outline.precision
     if rows.scores.shape[1] == 1:
         chances = rows.scores[:, 0].astype("float64")
         chances -= ~rows.is_class(int(classes.positions[1]))
@@ -194,7 +178,7 @@ def _log_terms(classes: Classes, rows: Rows) -> Array:
     elif rows.truth.ndim == 1:
         chances = _true_scores(classes, rows).astype("float64", copy=False)
     else:
-        chances = rows.scores[:, rows.backend.asarray(classes.columns)].astype("float64", copy=False)
+        chances = rows.scores.astype("float64")
     logs = xp.log(chances.clip(eps, 1 - eps, out=chances), out=chances)
     return -_total(logs if rows.truth.ndim == 1 else (logs * rows.truth).sum(axis=1), rows)
 
@@ -202,9 +186,9 @@ def _log_terms(classes: Classes, rows: Rows) -> Array:
 def _brier_terms(classes: Classes, rows: Rows) -> Array:
     errors = rows.scores.astype("float64")
     if rows.truth.ndim == 1:
-        errors[_true_cells(classes, rows)] -= 1
+        errors[rows.backend.xp.arange(len(errors)), classes.columns_of(rows.truth)] -= 1
     else:
-        errors -= rows.truth[:, rows.backend.asarray(classes.columns.argsort())]
+        errors -= rows.truth
     errors *= errors
     return errors.sum() if rows.weights is None else (rows.weights @ errors).sum()
 
@@ -222,8 +206,8 @@ def _top_k_terms(classes: Classes, k: int, rows: Rows) -> Array:
     is_ahead = rows.scores > own
     is_tied = rows.scores == own
     if xp.count_nonzero(is_tied) > len(own):
-        ranks = rows.backend.asarray(classes.columns.argsort())
-        is_ahead |= is_tied & (ranks > ranks.take(_true_cells(classes, rows)[1])[:, None])
+        ranks = rows.backend.asarray(classes.order.argsort())
+        is_ahead |= is_tied & (ranks > ranks.take(classes.columns_of(rows.truth))[:, None])
     return _total(is_ahead.astype("float32") @ xp.ones(is_ahead.shape[1], "float32") < k, rows)
 
 

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from gpu_mte.arrays import Array, namespace
+from gpu_mte.arrays import Array, is_cupy, namespace
 from gpu_mte.backends import Backend, Result
-from gpu_mte.backends.threads import blocks
-from gpu_mte.metrics.probabilities.inputs import Scores, block_size, each_block
+from gpu_mte.metrics.probabilities.inputs import block_size, each_block
 
 
 class Steps(NamedTuple):
@@ -34,26 +33,19 @@ class Curve(NamedTuple):
     false: Array
 
 
-class Ranking(Protocol):
-    positives: float
-    negatives: float
-
-    def curve(self) -> Curve: ...
-
-    def add_up(self, term: Callable[[Steps], Array]) -> float:
-        """The sum of `term` over the steps. It must be 0 for a step without positives, which may be left out."""
-
-
-def rank(is_positive: Array, values: Array, weights: Array | None, scores: Scores, backend: Backend) -> Ranking:
-    """`values` are some of `scores`. Rows without weight are left out; at least one has some."""
-    if values.dtype.kind != "f" and max(-scores.lowest, scores.highest) < 2**53:
+def rank(
+    is_positive: Array, values: Array, weights: Array | None, extent: tuple[float, float], backend: Backend
+) -> "Ranking":
+    """`values` lie within `extent`. Rows without weight are left out; at least one has some."""
+    lowest, highest = extent
+    if values.dtype.kind != "f" and max(-lowest, highest) < 2**53:
         values = values.astype("float64")
     elif values.dtype == "float16":
         values = values.astype("float32")
     if weights is None and values.dtype.kind == "f":
         # Dividing by this brings every score within (-2, 2).
-        unit = 2.0 ** max(0, math.frexp(max(-scores.lowest, scores.highest))[1] - 1)
-        keys = _pack(is_positive, values, unit, scores.lowest < 0, backend)
+        unit = 2.0 ** max(0, math.frexp(max(-lowest, highest))[1] - 1)
+        keys = _pack(is_positive, values, unit, lowest < 0, backend)
         if keys is not None:
             return _PackedRanking(keys, unit, backend)
     return _WeightedRanking(is_positive, values, weights, backend)
@@ -108,6 +100,7 @@ class _PackedRanking:
         return Curve(*map(self._backend.xp.concatenate, zip(*self._each_block(part), strict=True)))
 
     def add_up(self, term: Callable[[Steps], Array]) -> float:
+        """The sum of `term` over the steps. It must be 0 for a step without positives, which may be left out."""
         xp = self._backend.xp
 
         def part(keys: Array, start: int, true_before: int) -> float:
@@ -118,8 +111,8 @@ class _PackedRanking:
                 false = rows + start - true[:-1]
                 return float(term(Steps(true[:-1], false, true[1:], false)).sum())
             ends = _ends_of_ties(keys >> 1)
-            true = _from_zero(labels.cumsum()[ends]) + true_before
-            return float(term(Steps.between(true, _from_zero(ends + 1) + start - true)).sum())
+            true = from_zero(labels.cumsum()[ends]) + true_before
+            return float(term(Steps.between(true, from_zero(ends + 1) + start - true)).sum())
 
         return math.fsum(self._each_block(part))
 
@@ -134,25 +127,25 @@ class _WeightedRanking:
         elif not weights.all():
             kept = backend.xp.flatnonzero(weights)
             is_positive, values, weights = is_positive[kept], values[kept], weights[kept]
-        order, values = _falling_order(values, backend)
-        true, false = backend.xp.zeros(len(order) + 1), backend.xp.zeros(len(order) + 1)
+        order, row_bits, spans = _near_order(values, backend)
+        ordered, (true, false) = backend.xp.empty_like(values), backend.xp.zeros((2, len(values) + 1))
 
-        def gather(rows: slice) -> None:
-            own = weights.take(order[rows])
-            true[1:][rows] = own * is_positive.take(order[rows])
-            false[1:][rows] = own - true[1:][rows]
+        def gather(span: slice) -> None:
+            rows = order[span] & row_bits
+            scores = ordered[span] = values.take(rows)
+            if (scores[1:] > scores[:-1]).any():  # A stable sort of such a near order is quick.
+                mended = (-scores).argsort(kind="stable")
+                rows, ordered[span] = rows.take(mended), scores.take(mended)
+            own = weights.take(rows)
+            true[1:][span] = own * is_positive.take(rows)
+            false[1:][span] = own - true[1:][span]
 
-        def accumulate(totals: Array) -> None:
-            for rows in blocks(len(order), block_size(len(order))):
-                overlapping = slice(rows.start, rows.stop + 1)  # It starts with the total so far.
-                totals[overlapping] = totals[overlapping].cumsum()
-
-        each_block(gather, order, backend)
-        backend.map(_accumulate_on_device if backend.on_device else accumulate, [true, false])
-        if (values[1:] == values[:-1]).any():
-            ends = _ends_of_ties(values)
-            values, true, false = values[ends], _from_zero(true[1:][ends]), _from_zero(false[1:][ends])
-        self._thresholds, self._true, self._false = values, true, false
+        backend.map(gather, spans)
+        backend.map(_accumulate, [true, false])
+        if (ordered[1:] == ordered[:-1]).any():
+            ends = _ends_of_ties(ordered)
+            ordered, true, false = ordered[ends], from_zero(true[1:][ends]), from_zero(false[1:][ends])
+        self._thresholds, self._true, self._false = ordered, true, false
         self.positives, self.negatives = float(self._true[-1]), float(self._false[-1])
         self._backend = backend
 
@@ -168,8 +161,15 @@ class _WeightedRanking:
         return math.fsum(each_block(part, steps.true, self._backend))
 
 
-def _accumulate_on_device(terms: Array) -> None:
-    """A parallel scan rounds each total in its own way, so a curve would dip at a zero. Zeros are left out of it."""
+Ranking = _PackedRanking | _WeightedRanking
+
+
+def _accumulate(terms: Array) -> None:
+    """In place."""
+    if not is_cupy(terms):
+        terms.cumsum(out=terms)
+        return
+    # A parallel scan rounds each total in its own way, so a curve would dip at a zero. Zeros are left out of it.
     is_added = terms != 0
     n_added = is_added.cumsum()
     added = namespace(terms).zeros(len(terms) + 1)
@@ -177,11 +177,10 @@ def _accumulate_on_device(terms: Array) -> None:
     added.cumsum().take(n_added, out=terms)
 
 
-def _falling_order(values: Array, backend: Backend) -> tuple[Array, Array]:
-    """The stable order of falling value, and the values in it."""
+def _near_order(values: Array, backend: Backend) -> tuple[Array, int, list[slice]]:
+    """The rows by falling value, the bits that hold their numbers, and spans that no misplaced row has left."""
     if backend.on_device or values.dtype.kind != "f":
-        order = backend.xp.argsort(_reversed(values), kind="stable")
-        return order, values.take(order)
+        return backend.xp.argsort(_reversed(values), kind="stable"), -1, [slice(None)]
     # NumPy's sort is far quicker than its argsort, so the row number takes the place of the value's last bits.
     order = np.empty(len(values), dtype=np.int64)
     row_bits = (1 << len(values).bit_length()) - 1
@@ -193,22 +192,7 @@ def _falling_order(values: Array, backend: Backend) -> tuple[Array, Array]:
 
     each_block(tag, values, backend)
     order = backend.sort_integers(order)
-    ordered = np.empty_like(values)
-
-    def gather(rows: slice) -> None:
-        order[rows] &= row_bits
-        ordered[rows] = values[order[rows]]
-
-    def mend(rows: slice) -> None:
-        if (ordered[rows][1:] > ordered[rows][:-1]).any():
-            mended = np.argsort(-ordered[rows], kind="stable")
-            order[rows], ordered[rows] = order[rows].take(mended), ordered[rows].take(mended)
-
-    # Values that differ only in those bits may be out of order. A stable sort of such a near order is quick.
-    spans = _spans(order, row_bits)
-    each_block(gather, values, backend)
-    backend.map(mend, spans)
-    return order, ordered
+    return order, row_bits, _spans(order, row_bits)
 
 
 def _spans(keys: Array, low_bits: int) -> list[slice]:
@@ -229,7 +213,7 @@ def _ends_of_ties(ordered: Array) -> Array:
     return xp.flatnonzero(is_last)
 
 
-def _from_zero(totals: Array) -> Array:
+def from_zero(totals: Array) -> Array:
     xp = namespace(totals)
     return xp.concatenate([xp.zeros(1), totals])
 
@@ -243,4 +227,4 @@ def rank_each_row(indicators: Array, values: Array) -> tuple[Steps, Array]:
     true = xp.take_along_axis(indicators, order, axis=1).cumsum(axis=1).reshape(-1)[ends].astype("float64")
     false = ends % width + 1 - true
     continues = xp.concatenate([xp.zeros(1, dtype=bool), rows[1:] == rows[:-1]])
-    return Steps(_from_zero(true[:-1]) * continues, _from_zero(false[:-1]) * continues, true, false), rows
+    return Steps(from_zero(true[:-1]) * continues, from_zero(false[:-1]) * continues, true, false), rows
