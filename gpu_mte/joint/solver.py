@@ -32,7 +32,7 @@ NO_PENALTY = 1e-6
 """Stands in for a strength of 0, so that effects which the rows cannot tell apart stay finite."""
 
 # Estimating the strengths ends after `MAX_UPDATES`, or once none changes by more than the share `STABLE`.
-MAX_UPDATES, STABLE = 16, 0.1
+MAX_UPDATES, STABLE = 8, 0.1
 MAX_FACTOR, MIN_STRENGTH = 4.0, 0.1
 USUAL_STRENGTH = 100.0
 """Each term is taken to have one more effect, of the size that this strength implies. It steadies few-valued keys."""
@@ -130,6 +130,7 @@ class _Descent:
         self._signs = None if isinstance(smooth, float) else smooth
         self.n_updates_left = 0 if self._signs is None else MAX_UPDATES
         self._is_done = xp.zeros(total_weight.shape, dtype=bool)
+        self._error = xp.ones(total_weight.shape)  # The share of the target's variance that is left.
         self._is_stable = self._is_done | (self._signs is None)
         if self._signs is None:
             asked = design.backend.asarray(np.array([*[smooth] * len(design.terms), 0.0]))
@@ -171,12 +172,12 @@ class _Descent:
 
         Between a category and those nested in it only the penalty decides, so there a residual r leaves the effects
         off by r / strength. Estimated strengths are too rough to be worth that: with them, held-out error
-        stops falling at a far looser bound.
+        stops falling at a far looser bound, the more so the noisier the target.
         """
         if self._signs is None:
             distances = self._xp.abs(self._residual) / (self._penalty + 1e-4 * self._diagonal)
         else:
-            distances = self._xp.abs(self._residual[:, :-1]) * (self._inverse / 10)
+            distances = self._xp.abs(self._residual[:, :-1]) * (self._inverse / (100 * self._error**0.5).clip(10, None))
         return distances.max(axis=(1, 2), keepdims=True)
 
     def _set_strengths(self, strengths: Array) -> None:
@@ -205,8 +206,8 @@ class _Descent:
         alone = self.freedoms_alone()
         freedom = by_term(self.effects[:, -1:] * self._signs).clip(0.2 * alone, alone)  # One draw of signs is noisy.
         explained = _dot(effects, self._sides[:, :-1] + self._residual[:, :-1]).sum(axis=1, keepdims=True)
-        error = (1 - explained / self._total_weight).clip(1e-12, None)
-        new = (freedom + 1) / (by_term(effects**2).sum(axis=1, keepdims=True) / error + 1 / USUAL_STRENGTH)
+        self._error = (1 - explained / self._total_weight).clip(1e-12, None)
+        new = (freedom + 1) / (by_term(effects**2).sum(axis=1, keepdims=True) / self._error + 1 / USUAL_STRENGTH)
         new = xp.minimum(new.clip(MIN_STRENGTH, None), self._total_weight.clip(2 * USUAL_STRENGTH, None))
         new = xp.where(self._is_stable, old, new.clip(old / MAX_FACTOR, old * MAX_FACTOR))
 
