@@ -89,7 +89,7 @@ def search_crosses(
         cells, encoding = cells_of(key), None
         sizes = np.bincount(cells)
         if np.count_nonzero(sizes == 1) <= MAX_SINGLES * len(cells):
-            encoding = regression.encode(cells, parents_prior([parents[name] for name in key]))[0]
+            encoding = regression.encode(cells, parents_prior([parents[name] for name in key]))[0].astype("float32")
         if len(kept) * regression.residuals.size < _MOST_VALUES_KEPT:
             kept[key] = encoding, len(sizes)
         return encoding, len(sizes)
@@ -102,14 +102,14 @@ def search_crosses(
         # Rounding keeps the order of equal candidates the same on every backend.
         return _Candidate(-round(gain, 8) * (z > LATER_Z), [names.index(name) for name in key], z, key)
 
-    queue = sorted(map(rate, pairs))
+    queue = sorted(host.map(rate, pairs))
     if not any(-candidate.loss > min_gain and candidate.z > min_z for candidate in queue):
         return ()
     min_gain = max(LATER_GAIN * min(width, 5), overfit)
     tried: set[Members] = set()
     for sweep in range(N_SWEEPS):
         if sweep:  # A cross that said nothing at first may correct those that have joined since.
-            queue = sorted(rate(candidate.key) for candidate in queue)
+            queue = sorted(host.map(rate, [candidate.key for candidate in queue]))
         n_chosen = len(chosen)
         while queue and -queue[0].loss > min_gain and len(chosen) < MAX_CROSSES:
             key = heapq.heappop(queue).key
@@ -177,16 +177,19 @@ class _Regression:
 
         Negative slopes count in place of positive ones only if their z-score passes `correcting_z`.
         """
-        terms = self._new_direction(encoding) * self.residuals
-        slopes = terms.sum(axis=1)
-        z = float(slopes.sum() / (np.linalg.norm(terms.sum(axis=0)) + 1e-12))
+        weighted, known, scale = self._project(encoding)
+        slopes, z = _dot(weighted, self.residuals) * scale, 0.0  # The residuals have no part along the bases.
+        variance = _dot(self.residuals, self.residuals).sum() + 1e-12
+        if (slopes**2).sum() > LATER_GAIN * variance:  # Most candidates fail here, which halves their cost.
+            by_row = (self._new_direction(weighted, known, scale) * self.residuals).sum(axis=0)
+            z = float(slopes.sum() / (_dot(by_row, by_row) ** 0.5 + 1e-12))
         if -z > correcting_z:
             slopes, z = -slopes, -z
-        return float((slopes.clip(0) ** 2).sum() / ((self.residuals**2).sum() + 1e-12)), z
+        return float((slopes.clip(0) ** 2).sum() / variance), z
 
     def add(self, encoding: Array) -> None:
-        direction = self._new_direction(encoding)
-        self.residuals = self.residuals - direction * (direction * self.residuals).sum(axis=1, keepdims=True)
+        direction = self._new_direction(*self._project(encoding))
+        self.residuals = self.residuals - direction * _dot(direction, self.residuals)[:, None]
         self._bases = np.concatenate([self._bases, direction[:, None]], axis=1)
 
     def _other_folds(self, codes: Array | None, response: Response) -> Summary:
@@ -194,22 +197,30 @@ class _Regression:
         accumulators = [SPREAD] if codes is None and not response.n_classes else []
         return leave_folds_out(summarise(cells, response, accumulators, self._host), self._host)[0]
 
-    def _new_direction(self, encoding: Array) -> Array:
-        """The part that the fit does not have yet, at unit length, or zeros if there is none."""
+    def _project(self, encoding: Array) -> tuple[Array, Array, Array]:
+        """The weighted encoding, its part along each basis, and one over the length of the rest, or else 0."""
         weighted = encoding * self._roots
-        known = (self._bases @ weighted[..., None]).transpose(0, 2, 1) @ self._bases
-        new = weighted - known[:, 0]
-        length = np.linalg.norm(new, axis=1, keepdims=True)
-        return new * ((length > 1e-6 * np.linalg.norm(weighted, axis=1, keepdims=True)) / (length + (length == 0)))
+        known, whole = _dot(self._bases, weighted[:, None]), _dot(weighted, weighted)
+        rest = whole - _dot(known, known)
+        return weighted, known, np.where(rest > 1e-10 * whole, rest, np.inf) ** -0.5
+
+    def _new_direction(self, weighted: Array, known: Array, scale: Array) -> Array:
+        """The part that the fit does not have yet, at unit length."""
+        return (weighted - np.einsum("cb,cbr->cr", known, self._bases)) * scale[:, None]
+
+
+def _dot(a: Array, b: Array) -> Array:
+    """Along the last axis. Not by BLAS, whose threads take ten times as long when another process wants a core."""
+    return np.einsum("...i,...i->...", a, b)
 
 
 def _sample_response(response: Response, rows: Array) -> Response:
-    """On the host, with the rarer classes joined into one."""
+    """On the host, with amounts centred and the rarer classes joined into one."""
     values, weights, n_classes = (to_host(part) for part in response.take(rows))
     if n_classes > MAX_CLASSES:
         ranks = np.argsort(np.argsort(-np.bincount(values, weights, n_classes), kind="stable"))
         values, n_classes = np.minimum(ranks, MAX_CLASSES - 1).astype(np.int32)[values], MAX_CLASSES
-    return Response(values, weights, n_classes)
+    return Response(values if n_classes else values - values.mean(), weights, n_classes)
 
 
 def _renumber(cells: Array, host: Backend) -> Array:
