@@ -139,7 +139,8 @@ class JointEncoder(ModelEncoder):
         quantities = [Quantity.learn(inputs.frame.column(name), batch.weights, backend, False) for name in numeric]
         fitted, stopping = Fitted([training.fit(batch)], backend.name), Stopping(int(self.max_iter), float(self.tol))
         warn_of_training_rows(fitted.state)
-        return fit_joint(batch, fitted, (keys, words, quantities), folds, stopping, self.verbose)
+        make_model, predictions = fit_joint(batch, (keys, words, quantities), folds, stopping, self.verbose)
+        return make_model(fitted), predictions
 
     def _params_to_save(self) -> dict[str, Any]:
         chosen = [key.given for key in (*self._fitted_model.keys, *self._model.words) if not isinstance(key, Cross)]

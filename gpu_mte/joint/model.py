@@ -30,8 +30,6 @@ from gpu_mte.storage.parameters import from_json, to_json
 class JointModel:
     """`intercept + effect of each key + effects of the words + slopes * quantities`, for each target column."""
 
-    fitted: Fitted
-    """It holds the codebooks of the keys."""
     keys: Sequence[Key]
     words: Mapping[Words, Vocabulary]
     quantities: Sequence[Quantity]
@@ -41,10 +39,12 @@ class JointModel:
     strengths: Array
     """(targets, keys and words)."""
     n_sweeps: int
+    own_shares: Sequence[tuple[Words, float]]
+    """For each text, how much of a training row's value is its own target. It is not saved."""
+    fitted: Fitted
+    """It holds the codebooks of the keys."""
     keeps_marks: bool = True
     """How texts are split; see `Words.split`."""
-    own_shares: Sequence[tuple[Words, float]] = ()
-    """For each text, how much of a training row's value is its own target. It is not saved."""
 
     @cached_property
     def tables(self) -> dict[Key | Quantity, Array]:
@@ -132,7 +132,7 @@ class JointModel:
         effects = arrays["joint/effects"].cast(pa.float64()).to_numpy().reshape(width, -1)
         intercepts, strengths = np.array(saved["intercepts"], "float64").reshape(width), np.array(saved["strengths"])
         keys, keeps_marks = from_json(saved["keys"]), saved.get("keeps_marks", False)
-        model = cls(fitted, keys, words, quantities, effects, intercepts, strengths, saved["n_sweeps"], keeps_marks)
+        model = cls(keys, words, quantities, effects, intercepts, strengths, saved["n_sweeps"], (), fitted, keeps_marks)
         model.tables  # noqa: B018  Checks the number of effects.
         return model
 

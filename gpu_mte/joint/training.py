@@ -1,7 +1,7 @@
 """Fitting a joint model to a batch, and predicting each of its rows from the other folds."""
 
 import zlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, MAX_FOLDS, scramble
+from gpu_mte.backends.threads import blocks
 from gpu_mte.data.column import TEXT
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.keys.base import Codebook, Key, SingleKey
@@ -47,15 +48,14 @@ def joint_folds(batch: Batch) -> Folds:
 
 def fit_joint(
     batch: Batch,
-    fitted: Fitted,
     terms: tuple[Sequence[Key], Sequence[Words], Sequence[Quantity]],
     folds: Folds | None,
     stopping: Stopping,
     verbose: bool,
-) -> tuple[JointModel, Array | None]:
+) -> tuple[Callable[[Fitted], JointModel], Array | None]:
     """The model of all rows and, given folds, each row's (target columns, rows) prediction from the other folds.
 
-    `batch` holds the codes of all keys.
+    `batch` holds the codes of all keys. The model is made by a call with their sums, so that those can wait.
     """
     (keys, words, quantities), backend, xp, coder = terms, batch.backend, batch.backend.xp, batch.coder()
     bags = {key: key.bag(coder.column(key.column), None, backend) for key in words}
@@ -63,7 +63,7 @@ def fit_joint(
     numbers = xp.empty((len(quantities), batch.n_rows))
     for position, quantity in enumerate(quantities):
         numbers[position] = quantity.standardised(quantity.values(coder.column(quantity.column), backend))
-    whitening, numbers = _whitened(numbers, batch)
+    whitening = _whiten(numbers, batch)
     key_terms = [Term(coder.codes[key], coder.codebooks[key].size, None, frozenset(columns_of(key))) for key in keys]
     design = Design([*key_terms, *(Term(*bag) for bag in bags.values())], numbers, backend)
     smooth: float | Array = batch.settings.smooth
@@ -93,29 +93,31 @@ def fit_joint(
     n_sweeps = max(solution.n_sweeps for solution in solutions)
     freedoms = np.max([solution.freedoms[len(keys) : -1] for solution in solutions], axis=0)
     shares = list(zip(words, (freedoms / batch.n_rows).tolist(), strict=True))
-    model = JointModel(
-        fitted, keys, vocabularies, quantities, effects, intercepts, strengths, n_sweeps, own_shares=shares
-    )
+    model = partial(JointModel, keys, vocabularies, quantities, effects, intercepts, strengths, n_sweeps, shares)
     return model, xp.concatenate(predictions) if predictions else None
 
 
-def _whitened(numbers: Array, batch: Batch) -> tuple[Array, Array]:
-    """The symmetric matrix that makes the numbers uncorrelated, on the host, and its product with them.
+def _whiten(numbers: Array, batch: Batch) -> Array:
+    """Make the numbers uncorrelated, in place. Returns the symmetric matrix that does it, on the host.
 
     Otherwise the penalty would wipe out a small difference of large numbers, such as a trip's end less its start.
     """
     backend, xp, weights = batch.backend, batch.backend.xp, batch.weights
     if not 1 < len(numbers) <= batch.n_rows / ROWS_PER_WHITENED_NUMBER:
-        return np.eye(len(numbers)), numbers
+        return np.eye(len(numbers))
 
     def product(a: Array, b: Array) -> Array:  # On a GPU, loading cuBLAS would take longer than the whole fit.
         return xp.stack([(row[:, None] * b).sum(axis=0) for row in a]) if backend.on_device else a @ b
 
-    weighted = numbers / batch.n_rows if weights is None else numbers * (weights / weights.sum())
-    variances, axes = np.linalg.eigh(to_host(product(weighted, numbers.T)))
+    parts = blocks(batch.n_rows, batch.n_rows if backend.on_device else 2**15)
+    shares = xp.full(batch.n_rows, 1 / batch.n_rows) if weights is None else weights / weights.sum()
+    covariance = sum(product(numbers[:, rows] * shares[rows], numbers[:, rows].T) for rows in parts)
+    variances, axes = np.linalg.eigh(to_host(covariance))
     is_real = variances > 1e-12
     whitening = (axes[:, is_real] / np.sqrt(variances[is_real])) @ axes[:, is_real].T
-    return whitening, product(backend.asarray(whitening), numbers)
+    for rows in parts:
+        numbers[:, rows] = product(backend.asarray(whitening), numbers[:, rows])
+    return whitening
 
 
 def columns_of(key: Key) -> list[Hashable]:

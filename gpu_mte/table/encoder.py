@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -163,21 +164,21 @@ class TableEncoder(ModelEncoder):
         crosses = _search_crosses(batch, treatments) if crosses is None else crosses
         batch = _with_output_keys(batch, treatments, crosses, has_joint)
 
+        learn = partial(Quantity.learn, weights=batch.weights, backend=backend, is_lenient=True)
+        learned = backend.map(learn, [frame.column(one.column) for one in treatments if one.is_number])
+        numbers = {quantity.column: quantity.for_dtype(self.dtype) for quantity in learned}
+        words = [key for one in treatments for key in one.words]
+        terms = batch.schema.keys, words, [numbers[one.column] for one in treatments if one.has_slope]
+        make_joint = predictions = None
+        if has_joint and any(terms):  # Before the means, so that their memory and the solver's do not add up.
+            make_joint, predictions = fit_joint(batch, terms, folds, Stopping(), self.verbose)
         if encodes_rows:
             scheme = choose_scheme(batch, warns_of_nan=False) if folds is None else fold_scheme(batch, folds)
             state, means = training.fit_transform(batch, self.verbose, scheme)
         else:
             state = training.fit(batch, self.verbose)
         warn_of_copies(state.n_copies)
-        fitted, joint, predictions = Fitted([add_due_labels(state, backend)], backend.name), None, None
-        numbers = {
-            one: Quantity.learn(frame.column(one), batch.weights, backend, is_lenient=True).for_dtype(self.dtype)
-            for one in (treatment.column for treatment in treatments if treatment.is_number)
-        }
-        words = [key for one in treatments for key in one.words]
-        terms = batch.schema.keys, words, [numbers[one.column] for one in treatments if one.has_slope]
-        if has_joint and any(terms):
-            joint, predictions = fit_joint(batch, fitted, terms, folds, Stopping(), self.verbose)
+        fitted = Fitted([add_due_labels(state, backend)], backend.name)
 
         has_amounts = any(spec.type == "continuous" for spec in batch.specs)
         model = TableModel(
@@ -186,7 +187,7 @@ class TableEncoder(ModelEncoder):
             list(numbers.values()),
             [one.column for one in treatments if one.flags_gaps],
             [flag for one in treatments if one.one_hot for flag in _flags(one, batch)],
-            joint,
+            make_joint(fitted) if make_joint else None,
             describe(treatments, profiles, crosses, schema.labels, has_joint),
             fills_means=not has_joint and self.prior is None and has_amounts and bool(batch.schema.output_keys),
         )
@@ -213,8 +214,8 @@ class TableEncoder(ModelEncoder):
                 parsing = parsing or choose_parsing(
                     column, None if is_time else asked, self.decimal, self.dayfirst, backend
                 )
-                profiles[name] = Profile.of(*parse(column, parsing, None, backend), backend)
-                treatment = treatment or choose_treatment(profiles[name], parsing, asked, backend)
+                profiles[name], distinct = Profile.of(*parse(column, parsing, None, backend), backend)
+                treatment = treatment or choose_treatment(profiles[name], distinct, parsing, asked, backend)
                 treatment = treatment._replace(parsing=parsing)
             if isinstance(self.cv, Expanding) and (treatment.details or treatment.words):
                 if treatment.words and not treatment.means:

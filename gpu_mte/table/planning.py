@@ -81,31 +81,36 @@ class Treatment(NamedTuple):
 
 class Profile(NamedTuple):
     column: Column
-    distinct: Vocabulary
+    n_distinct: int
     n_present: int
     repeated: float
     """The share of the rows with a value whose value occurs again."""
     n_misfits: int
 
     @classmethod
-    def of(cls, column: Column, n_misfits: int, backend: Backend) -> "Profile":
+    def of(cls, column: Column, n_misfits: int, backend: Backend) -> tuple["Profile", Vocabulary]:
+        """And the distinct values, which are too many to keep for every column."""
         distinct, codes = Vocabulary.learn(column, backend)
         sizes = backend.xp.bincount(codes, minlength=distinct.size)[FIRST:]
         n_present = int(sizes.sum())
-        return cls(column, distinct, n_present, 1 - int((sizes == 1).sum()) / max(n_present, 1), n_misfits)
+        return cls(
+            column, len(distinct), n_present, 1 - int((sizes == 1).sum()) / max(n_present, 1), n_misfits
+        ), distinct
 
     @property
     def has_repeats(self) -> bool:
-        return self.n_present - len(self.distinct) >= MIN_REPEATS
+        return self.n_present - self.n_distinct >= MIN_REPEATS
 
 
-def choose_treatment(profile: Profile, parsing: Parsing | None, asked: str | None, backend: Backend) -> Treatment:
+def choose_treatment(
+    profile: Profile, distinct: Vocabulary, parsing: Parsing | None, asked: str | None, backend: Backend
+) -> Treatment:
     """`asked` is one of `KINDS`, or None to go by the values. The target has no say yet."""
     column, type, key = profile.column, profile.column.type, ColumnKey(profile.column.name)
     plain = Treatment(column.name, asked or "", parsing, flags_gaps=column.missing is not None)
     if type == EMPTY and asked in (None, "id"):
         return Treatment(column.name, asked or "empty")
-    if asked is None and len(profile.distinct) == 1 and column.missing is None:
+    if asked is None and len(distinct) == 1 and column.missing is None:
         return plain._replace(kind="constant")
     if asked == "id":
         return plain
@@ -113,24 +118,25 @@ def choose_treatment(profile: Profile, parsing: Parsing | None, asked: str | Non
         return plain._replace(means=[key], flags_gaps=False)
     if asked == "text":
         require_text(column)
-        return _as_text(plain, profile)
+        return _as_text(plain, profile, distinct)
     fitting = ("datetime",) if asked == "date" else ("number",)
     if asked is not None and type != EMPTY and type.kind.split()[0] not in fitting:
         raise ColumnTypeError(f"kinds calls column {column.name!r} a {asked}, but it holds {type}. Convert it first.")
     number = plain._replace(is_number=True, has_slope=len(column) >= MIN_ROWS)
     if type.name == "datetime":
-        return number._replace(kind="date", means=_date_parts(profile, backend))
+        return number._replace(kind="date", means=_date_parts(profile, distinct, backend))
     if asked == "boolean" or (asked is None and type.name == "bool"):
         return number._replace(kind="boolean", levels=[key] * number.has_slope)
     if asked is not None or (type.kind == "number" and column.indices is None):
-        return plain._replace(kind="id") if asked is None and _is_row_number(profile) else _as_number(number, profile)
-    return _as_text(plain, profile)
+        is_id = asked is None and _is_row_number(column, distinct)
+        return plain._replace(kind="id") if is_id else _as_number(number, profile)
+    return _as_text(plain, profile, distinct)
 
 
-def _is_row_number(profile: Profile) -> bool:
-    if len(profile.distinct) < max(len(profile.column), MIN_ROWS_FOR_IDS) or profile.column.type.name == "decimal":
+def _is_row_number(column: Column, distinct: Vocabulary) -> bool:
+    if len(distinct) < max(len(column), MIN_ROWS_FOR_IDS) or column.type.name == "decimal":
         return False
-    values = profile.distinct.values
+    values = distinct.values
     first = float(values.min())
     return first in (0, 1) and float(values.max()) == first + len(values) - 1 and not bool((values % 1).any())
 
@@ -140,16 +146,16 @@ def _as_number(number: Treatment, profile: Profile) -> Treatment:
     number = number._replace(kind=asked or "number", means=[key] * (asked == "number or code"))
     if not number.has_slope:
         return number
-    if len(profile.distinct) <= FINE_BINS:
+    if profile.n_distinct <= FINE_BINS:
         return number._replace(levels=[key] * (not number.means))
     fine = [Bins(name, FINE_BINS)] * (profile.n_present >= MIN_ROWS_FOR_FINE_BINS)
     number = number._replace(levels=[Bins(name, COARSE_BINS)], details=fine)
     return number._replace(means=[key], is_tentative=True) if profile.has_repeats and not asked else number
 
 
-def _date_parts(profile: Profile, backend: Backend) -> list[Key]:
+def _date_parts(profile: Profile, distinct: Vocabulary, backend: Backend) -> list[Key]:
     """Those that vary and repeat."""
-    moments, parts = Column(profile.column.name, profile.distinct.type, profile.distinct.values), list[Key]()
+    moments, parts = Column(profile.column.name, distinct.type, distinct.values), list[Key]()
     for part in ("hour", "weekday", "day", "month", "year", "date"):
         key = DatePart(moments.name, part)
         n_values = len(Vocabulary.learn(key.categorise(moments, (), backend), backend)[0])
@@ -157,8 +163,8 @@ def _date_parts(profile: Profile, backend: Backend) -> list[Key]:
     return parts
 
 
-def _as_text(plain: Treatment, profile: Profile) -> Treatment:
-    name, distinct, is_asked = plain.column, profile.distinct, bool(plain.kind)
+def _as_text(plain: Treatment, profile: Profile, distinct: Vocabulary) -> Treatment:
+    name, is_asked = plain.column, bool(plain.kind)
     if profile.repeated >= MIN_REPEATED or profile.n_present < MIN_ROWS_FOR_IDS:
         fallback = plain = plain._replace(kind="category", means=[ColumnKey(name)], flags_gaps=False)
     else:
@@ -241,7 +247,7 @@ def describe(
             {
                 "column": labels[name],
                 "kind": treatment.kind,
-                "distinct": profile and len(profile.distinct),
+                "distinct": profile and profile.n_distinct,
                 "missing": profile and 1 - profile.n_present / len(profile.column),
                 "misfits": profile and profile.n_misfits,
                 "treatment": _in_words(treatment, has_joint),
