@@ -85,10 +85,10 @@ def fit_joint(
                 predictions.append(xp.empty((target.spec.width, batch.n_rows)))
                 for is_tested, sample in _each_split(folds, weights, batch):
                     xp.copyto(predictions[-1], design.predict(*fit(sample)[:2]), where=is_tested)
-    effects = np.concatenate([to_host(solution.effects[-1]) for solution in solutions])
+    last = to_host(xp.concatenate([xp.column_stack([one.intercepts[-1], one.effects[-1]]) for one in solutions]))
+    intercepts, effects = last[:, 0].copy(), last[:, 1:].copy()
     slopes = effects[:, effects.shape[1] - len(quantities) :]
     slopes[...] = slopes @ whitening
-    intercepts = np.concatenate([to_host(solution.intercepts[-1]) for solution in solutions])
     strengths = np.array([solution.strengths[:-1] for solution in solutions])
     n_sweeps = max(solution.n_sweeps for solution in solutions)
     freedoms = np.max([solution.freedoms[len(keys) : -1] for solution in solutions], axis=0)
@@ -148,7 +148,7 @@ def _fit(
     design: Design, target: Target, smooth: float | Array, stopping: Stopping, progress: tqdm, sample: Sample
 ) -> Solution:
     spec, response = target.spec, target.response._replace(weights=sample.weights)
-    low, high = float(response.values.min()), float(response.values.max())
+    low, high = map(float, to_host(design.backend.xp.stack([response.values.min(), response.values.max()])))
     total_weight = float(design.n_rows if sample.weights is None else sample.weights.sum())
     require_summable(spec.name, max(-low, high), high - low, total_weight, takes_squares=True)
     if sample.weights is not None and not bool((design.sums(None, 1, response, sample)[:, 0] > 0).all()):

@@ -31,7 +31,7 @@ BUDGETS = {
     "crosses": {"launches": 1500, "passes": 1200, "waits": 30},
     "expanding": {"launches": 120, "passes": 25, "waits": 6, "bytes_per_row": 60},
     "transform": {"waits": 0},
-    "joint": {"launches": 420, "passes": 45, "waits": 16},
+    "joint": {"launches": 420, "passes": 45, "waits": 13},
 }
 
 _GROWTH, _ROWS_PER_BYTE = 1.1, 2
