@@ -16,18 +16,22 @@ from numpy.typing import NDArray
 from sklearn import get_config
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import _check_feature_names_in
 
-from gpu_mte.arrays import is_source, to_host
+from gpu_mte.arrays import is_dask, is_source, to_host
 from gpu_mte.backends import Backend, select_backend
 from gpu_mte.batches.sources import Source, is_plan
-from gpu_mte.data.frames import Frame, convert_output
+from gpu_mte.data.frames import Frame, convert_output, read_frame, table_in
+from gpu_mte.encoding.batch import is_name
 from gpu_mte.encoding.leaks import FEWEST_ROWS_REFUSED, MOST_OWN_SHARE, TrainingRows
+from gpu_mte.encoding.listing import describe, unseen_shares
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import BackendUnavailableError, LeakError, quote, warn
 from gpu_mte.runtimes import Export, require_package
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.storage import Saved, encoder_contents, read_encoder
 from gpu_mte.storage.container import Destination, write_container
+from gpu_mte.storage.state import saved_bytes
 
 if TYPE_CHECKING:
     import cudf
@@ -39,6 +43,7 @@ if TYPE_CHECKING:
     from sklearn.model_selection import BaseCrossValidator
 
     from gpu_mte.encoding.keys.base import Key
+    from gpu_mte.encoding.state import State
     from gpu_mte.runtimes.sql import SqlExport
 
     # The types of public signatures. They exist for editors and type checkers, since most libraries are optional.
@@ -127,27 +132,19 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
 
     def get_feature_names_out(self, input_features: Sequence[Hashable] | None = None) -> NDArray[np.object_]:
         """The output's column names. `input_features` names the columns of an X that had no text names."""
-        fitted = self._fitted
-        labels = fitted.schema.labels
+        labels = self._fitted.schema.labels
         if input_features is not None:
-            if len(input_features) != self.n_features_in_:
-                raise ValueError(
-                    f"input_features should have length equal to number of features ({self.n_features_in_}), "
-                    f"got {len(input_features)}."
-                )
-            if hasattr(self, "feature_names_in_") and list(input_features) != list(fitted.schema.names):
-                raise ValueError("input_features is not equal to feature_names_in_. Leave it out.")
-            labels = dict(zip(fitted.schema.names, map(str, input_features), strict=True))
+            _check_feature_names_in(self, input_features)
+            labels = dict(zip(self._fitted.schema.names, map(str, input_features), strict=True))
         return np.array(self._feature_names(labels), dtype=object)
 
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. `cv__half_life` and the like give the encoder a changed copy of its `Expanding`."""
         cv: Any = params.get("cv", getattr(self, "cv", None))
-        names = [name for name in cv.get_params() if f"cv__{name}" in params] if isinstance(cv, Expanding) else []
-        if names:
-            params["cv"] = replace(cv, **{name: params.pop(f"cv__{name}") for name in names})
-        if isinstance(cv, Expanding) and (unknown := [name for name in params if name.startswith("cv__")]):
-            raise ValueError(f"Invalid parameter {unknown[0]!r}. Expanding has {', '.join(cv.get_params())}.")
+        if isinstance(cv, Expanding) and (nested := [name for name in params if name.startswith("cv__")]):
+            if unknown := [name for name in nested if name.removeprefix("cv__") not in cv.get_params()]:
+                raise ValueError(f"Invalid parameter {unknown[0]!r}. Expanding has {', '.join(cv.get_params())}.")
+            params["cv"] = replace(cv, **{name.removeprefix("cv__"): params.pop(name) for name in nested})
         super().set_params(**params)
         return self
 
@@ -265,6 +262,22 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         """`set_output` asks for a frame in memory, so a Polars plan is then collected."""
         return self._output_library == "default" if is_plan(X) else is_source(X)
 
+    def _transform(self, served: Any, X: TableLike, fold_ids: Any = None, options: Any = None) -> Any:
+        """`served` transforms frames. With `fold_ids`, and the `TrainingOptions`, X holds training rows."""
+        frame = None if is_dask(X) or self._stays_lazy(X) else read_frame(X)
+        if fold_ids is None:
+            self._refuse_training_rows(X, frame)
+        elif frame is None and not is_name(fold_ids):
+            raise ValueError("With lazy input, fold_ids must be the name of a column of X.")
+        by_fold = () if fold_ids is None else (fold_ids, options)
+        if frame is not None:
+            return self._as_configured(served.transform(frame, self._backend_for(frame), *by_fold))
+        if is_dask(X):
+            from gpu_mte.distributed import transform_partitions
+
+            return self._as_configured(transform_partitions(served, X, self.backend, *by_fold))
+        return self._transform_lazily(X, **({"fold_ids": fold_ids} if by_fold else {}))
+
     def _transform_lazily(self, X: Any, **columns: Any) -> Any:
         """`columns` are further arguments of `transform`, each the name of a column."""
         # X is read later, and neither a new fit nor a new configuration may change the result by then.
@@ -294,6 +307,16 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
                     f"{quote(list(schema.names))}. Select those, or leave set_output out."
                 )
         return output
+
+    def _summary(self, keys: Sequence[Key], as_saved: State, frame: Frame | None) -> Any:
+        fitted, sizes = self._fitted, saved_bytes(as_saved)
+        columns = describe(fitted.state, keys)
+        columns["strength"] = [np.median(fitted.listing.strengths(key)) for key in keys]
+        columns["bytes"] = [sizes[key] for key in keys]
+        if frame is not None:
+            unseen = unseen_shares(fitted.served, frame, self._backend_for(frame))
+            columns["unseen"] = [unseen[key] for key in keys]
+        return table_in(fitted.schema.library, pa.table(columns))
 
     def _remember_rows(self, X: TableLike, frame: Frame | None) -> None:
         """After `fit` or `partial_fit` has learned from X. `frame` is None where X was not read into memory."""

@@ -10,7 +10,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 from sklearn.utils.metadata_routing import UNUSED
 
@@ -23,7 +22,7 @@ from gpu_mte.batches.jobs import SourceJob, on_source
 from gpu_mte.data.frames import Frame, read_frame, table_in
 from gpu_mte.encoding import training
 from gpu_mte.encoding.as_of import require_servable
-from gpu_mte.encoding.batch import Batch, Plan, as_target_names, is_name, read_inputs, without_labels
+from gpu_mte.encoding.batch import Batch, Plan, as_target_names, read_inputs, without_labels
 from gpu_mte.encoding.by_fold import FoldRule, sum_by_fold
 from gpu_mte.encoding.merging import merge_fitted, require_mergeable
 from gpu_mte.encoding.output import output_names, with_kept_columns
@@ -36,10 +35,8 @@ from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.encoding.training import choose_scheme
 from gpu_mte.errors import quote
 from gpu_mte.limits import explain_memory_errors
-from gpu_mte.runtimes.describe import describe_keys
 from gpu_mte.runtimes.fitted import Fitted, add_state, warn_of_training_rows
 from gpu_mte.storage.parameters import listed_categories
-from gpu_mte.storage.state import saved_bytes
 
 if TYPE_CHECKING:
     from gpu_mte.base import ColumnLike, Columns, Crosses, Names, Seed, Splits, Table, TableLike
@@ -237,21 +234,8 @@ class TargetEncoder(BaseEncoder):
         folds. Lazy input gives lazy output, and nothing is read until that is. Under `Expanding(time=...)`, each row
         gets what was known at its own time.
         """
-        fitted, by_fold = self._fitted, tuple[Any, ...]()
-        frame = None if is_dask(X) or self._stays_lazy(X) else read_frame(X)
-        if fold_ids is None:
-            self._refuse_training_rows(X, frame)
-        elif frame is None and not is_name(fold_ids):
-            raise ValueError("With lazy input, fold_ids must be the name of a column of X.")
-        else:
-            by_fold = fold_ids, check_parameters(self._params())[1]
-        if frame is not None:
-            return self._as_configured(fitted.transform(frame, self._backend_for(frame), *by_fold))
-        if is_dask(X):
-            from gpu_mte.distributed import transform_partitions
-
-            return self._as_configured(transform_partitions(fitted, X, self.backend, *by_fold))
-        return self._transform_lazily(X, **({"fold_ids": fold_ids} if by_fold else {}))
+        options = None if fold_ids is None else check_parameters(self._params())[1]
+        return self._transform(self._fitted, X, fold_ids, options)
 
     def partial_fit(
         self,
@@ -367,11 +351,7 @@ class TargetEncoder(BaseEncoder):
         `bytes`, its part of the saved file. Given X, `unseen` is the share of X's rows that the key does not know.
         """
         fitted = self._fitted
-        frame = None if X is None else read_frame(X)
-        columns = describe_keys(
-            fitted, saved_bytes(compacted(fitted.state)), None if frame is None else (frame, self._backend_for(frame))
-        )
-        return table_in(fitted.schema.library, pa.table(columns))
+        return self._summary(fitted.schema.output_keys, compacted(fitted.state), None if X is None else read_frame(X))
 
     def transform_one(self, row: Mapping[Any, object]) -> dict[str, float]:
         """Encode one row, a dict from column name to raw value. The first call builds the lookups."""
@@ -398,13 +378,7 @@ class TargetEncoder(BaseEncoder):
     @property
     def smooth_(self) -> NDArray[np.float64]:
         """The strength that `transform` uses for each of `encodings_`. NaN for "auto", which has one per category."""
-        lookups, targets = self._fitted.lookups(), self._fitted.state.tracks
-        strengths = [
-            np.full(spec.width, np.nan) if evidence.strength is None else evidence.strength[0]
-            for key in self._fitted.schema.output_keys
-            for evidence, spec in zip(lookups[key].evidence, targets, strict=True)
-        ]
-        return np.concatenate(strengths)
+        return np.concatenate([self._fitted.listing.strengths(key) for key in self._fitted.schema.output_keys])
 
     def _feature_names(self, labels: Mapping[Hashable, str]) -> list[str]:
         fitted = self._fitted

@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import count
@@ -50,12 +50,8 @@ class Layout:
         """Where each (statistic, track number) lies among one key's columns."""
         parts, start = {}, 0
         for stat in self.statistics:
-            n_half_lives = len(self._half_life_suffixes(stat))
-            widths = (
-                [n_half_lives]
-                if isinstance(stat, KeyStatistic)
-                else [spec.width for spec in self.targets] * n_half_lives
-            )
+            n_spans = len(self._spans) if stat.by_half_life else 1
+            widths = [n_spans] if isinstance(stat, KeyStatistic) else [spec.width for spec in self.targets] * n_spans
             for number, width in enumerate(widths):
                 parts[stat, number] = slice(start, start := start + width)
         return parts
@@ -83,29 +79,23 @@ class Layout:
         return [stat for stat in self.statistics if isinstance(stat, DerivedStatistic) and stat.source == source]
 
     def names(self, labels: Mapping[Hashable, str]) -> list[str]:
-        suffixes = list(self._suffixes())
+        suffixes = [suffix for part in self.parts for suffix in self._suffixes(*part)]
         return [key.label(labels) + suffix for key in self.keys for suffix in suffixes]
 
-    def _half_life_suffixes(self, stat: Statistic) -> list[str]:
-        return self._named_half_lives if stat.by_half_life and len(self.half_lives) > 1 else [""]
-
     @cached_property
-    def _named_half_lives(self) -> list[str]:
-        return [f"_{span}" for span in self.half_lives]
+    def _spans(self) -> list[str]:
+        """What each half-life adds to a name."""
+        return [f"_{span}" for span in self.half_lives] if len(self.half_lives) > 1 else [""]
 
-    def _suffixes(self) -> Iterator[str]:
-        for stat, number in self.parts:
-            suffix = "" if stat.name == "mean" else f"_{stat.name}"
-            if isinstance(stat, KeyStatistic):
-                yield from (suffix + half_life for half_life in self._half_life_suffixes(stat))
-                continue
-            target = self.tracks[number]
-            suffix += self._half_life_suffixes(stat)[number // len(self.targets)]
-            suffix += f"_{target.name}" if len(self.targets) > 1 else ""
-            if target.classes is not None and target.type == "multiclass":
-                yield from (f"{suffix}_{label}" for label in target.classes.to_numpy())
-            else:
-                yield suffix
+    def _suffixes(self, stat: Statistic, track: int) -> list[str]:
+        name, spans = "" if stat.name == "mean" else f"_{stat.name}", self._spans if stat.by_half_life else [""]
+        if isinstance(stat, KeyStatistic):
+            return [name + span for span in spans]
+        target = self.tracks[track]
+        name += spans[track // len(self.targets)] + (f"_{target.name}" if len(self.targets) > 1 else "")
+        if target.classes is None or target.type != "multiclass":
+            return [name]
+        return [f"{name}_{label}" for label in target.classes.to_numpy()]
 
 
 class Formula:
@@ -119,6 +109,7 @@ class Formula:
         self.layout, self._settings = layout, settings
         self._starts = {key: position * layout.key_width for position, key in enumerate(layout.keys)}
         self._parents = {ancestor for key in layout.keys for ancestor in key.ancestors}
+        self._written: dict[tuple[Key, Statistic, int], Array] = {}
         self._for_children: dict[tuple[Key, Statistic, int], Parent] = {}
         self._blanks: dict[Key, Array] = {}
         self._is_rare: dict[Key, Array] = {}
@@ -126,10 +117,10 @@ class Formula:
 
     def part(self, key: Key, stat: Statistic, track: int) -> Array:
         """The output's columns for these."""
-        raise NotImplementedError
+        return self._written[key, stat, track]
 
     def put(self, key: Key, stat: Statistic, track: int, values: Array) -> None:
-        raise NotImplementedError
+        self._written[key, stat, track] = values
 
     def write_key(self, key: Key, codes: Array, activity: Activity) -> None:
         """What involves no target: the key's own statistics, and which rows the policies make NaN."""
@@ -149,9 +140,9 @@ class Formula:
             self._is_rare[key] = is_rare & self._is_rare[key] if key in self._is_rare else is_rare
         for stat in self._sources(key):
             if stat.by_half_life or track < len(self.layout.targets):
-                values, is_written = self._evaluate(key, stat, track, evidence)
+                values = self._evaluate(key, stat, track, evidence)
                 is_known = evidence.is_known if key in self._parents else None
-                self._pass_on(key, stat, track, Parent(values, is_known), is_written)
+                self._pass_on(key, stat, track, Parent(values, is_known))
 
     def apply_policies(self) -> None:
         """A category under `min_count` for every target is unknown. A "nan" policy blanks the keys made of it too."""
@@ -166,21 +157,21 @@ class Formula:
             for part in self.layout.target_parts:
                 self.put(key, *part, namespace(rows).where(rows, math.nan, self.part(key, *part)))
 
-    def _evaluate(self, key: Key, stat: TargetStatistic, track: int, evidence: Evidence) -> tuple[Array, bool]:
-        """The values for the shifted target, and whether they are in the output already."""
+    def _evaluate(self, key: Key, stat: TargetStatistic, track: int, evidence: Evidence) -> Array:
+        """The values for the shifted target."""
         if key.parents:
             toward = average_of_known(self._parent_values(key, stat, track)).T
         else:
             toward = evidence.baseline_rows(stat.without_rows(evidence.baseline))
-        return stat.formula(evidence, toward).T, False
+        return stat.formula(evidence, toward).T
 
-    def _pass_on(self, key: Key, stat: TargetStatistic, track: int, found: Parent, is_written: bool) -> None:
+    def _pass_on(self, key: Key, stat: TargetStatistic, track: int, found: Parent) -> None:
         """Values go to the key's children, to the output, and to the statistics that are derived from them."""
         if key in self._parents:
             self._for_children[key, stat, track] = found
         if key in self._starts:
             values = found.values + shift if (shift := self._shift(stat, track)) else found.values
-            if not is_written and (stat, track) in self.layout.parts:
+            if (stat, track) in self.layout.parts:
                 self.put(key, stat, track, values)
             for derived in self.layout.derived_from(stat):
                 self.put(key, derived, track, derived.formula(values))
@@ -224,7 +215,8 @@ class Features(Formula):
         return None if part is None or key not in self._starts else self.block[self._starts[key] :][part]
 
     def put(self, key: Key, stat: Statistic, track: int, values: Array) -> None:
-        self.block[self._starts[key] :][self.layout.parts[stat, track]] = values
+        if values.base is not self.block:  # A kernel has written it in place.
+            self.part(key, stat, track)[...] = values
 
     def finish(self) -> Array:
         self.apply_policies()
@@ -234,42 +226,36 @@ class Features(Formula):
         """For a scheme that works out a target's means under all half-lives at once. None if nothing needs them."""
         if not self._sources(key):
             return None
-        xp, mean, tracks = self.backend.xp, MEAN, range(target, len(self.layout.tracks), len(self.layout.targets))
-        n_columns, first = len(tracks) * self.layout.targets[target].width, self._direct_part(key, mean, target)
-        is_output = first is not None and 1 in (len(tracks), len(self.layout.targets))
-        if is_output:
-            values = self.block[self._starts[key] + self.layout.parts[mean, target].start :][:n_columns]
+        xp, tracks = self.backend.xp, range(target, len(self.layout.tracks), len(self.layout.targets))
+        n_columns = len(tracks) * self.layout.targets[target].width
+        if self._direct_part(key, MEAN, target) is not None and 1 in (len(tracks), len(self.layout.targets)):
+            values = self.block[self._starts[key] + self.layout.parts[MEAN, target].start :][:n_columns]
         else:
             values = xp.empty((n_columns, self.n_rows))
-        parents = [self._parent_values(key, mean, track) for track in tracks if key.parents]
+        parents = [self._parent_values(key, MEAN, track) for track in tracks if key.parents]
         is_known = xp.empty((len(tracks), self.n_rows), dtype=bool) if key in self._parents else None
-        return MeanSpace(values, is_known, parents, is_output)
+        return MeanSpace(values, is_known, parents, values.base is self.block)
 
     def write_means(self, key: Key, target: int, filled: MeanSpace) -> None:
         for h, values in enumerate(filled.values.reshape(-1, self.layout.targets[target].width, self.n_rows)):
             is_known = None if filled.is_known is None else filled.is_known[h : h + 1]
-            self._pass_on(key, MEAN, h * len(self.layout.targets) + target, Parent(values, is_known), filled.is_output)
+            self._pass_on(key, MEAN, h * len(self.layout.targets) + target, Parent(values, is_known))
 
     def space_for_activity(self, key: Key) -> Activity:
         """float64 (columns, rows) to fill in for `write_key`. Where it can be, it is the output itself."""
         widths = {"count": 1, "recent": max(1, len(self.layout.half_lives)), "idle": 1}
-        statistics = [stat for stat in self.layout.key_statistics if stat.combine is None]
+        statistics = [stat for stat in self.layout.key_statistics if stat.combine is None and key in self._starts]
         parts = {stat.reads[0]: self.part(key, stat, 0) for stat in statistics if self.block.dtype == "float64"}
-        return Activity(
-            **{
-                name: self.backend.xp.empty((widths[name], self.n_rows)) if parts.get(name) is None else parts[name]
-                for name in self._settings.activity_read & set(widths)
-            }
-        )
+        others = self._settings.activity_read & widths.keys() - parts.keys()
+        return Activity(**parts, **{name: self.backend.xp.empty((widths[name], self.n_rows)) for name in others})
 
-    def _evaluate(self, key: Key, stat: TargetStatistic, track: int, evidence: Evidence) -> tuple[Array, bool]:
+    def _evaluate(self, key: Key, stat: TargetStatistic, track: int, evidence: Evidence) -> Array:
         if stat.kernel is None or not evidence.suits_kernels:
             return super()._evaluate(key, stat, track, evidence)
-        values = direct = self._direct_part(key, stat, track)
-        if direct is None:
+        if (values := self._direct_part(key, stat, track)) is None:
             values = self.backend.xp.empty((self.layout.tracks[track].width, self.n_rows))
         stat.kernel(evidence, self._parent_values(key, stat, track), self.backend, values)
-        return values, direct is not None
+        return values
 
     def _direct_part(self, key: Key, stat: TargetStatistic, track: int) -> Array | None:
         """The values go straight to the output, unless others need them unshifted or unrounded."""
@@ -345,11 +331,6 @@ def with_kept_columns(names: Sequence[str], schema: Schema, labels: Mapping[Hash
     if schema.keeps_all:
         return [*(labels[name] for name in schema.names), *names]
     return [*names, *(labels[name] for name in schema.kept)]
-
-
-def names_by_key(schema: Schema, settings: Settings, targets: Sequence[TargetSpec]) -> dict[Key, list[str]]:
-    names, width = output_names(schema, settings, targets), Layout.of(schema, settings, targets).key_width
-    return {key: names[number * width : (number + 1) * width] for number, key in enumerate(schema.output_keys)}
 
 
 def _rename(defaults: Sequence[str], rule: Any) -> list[str]:

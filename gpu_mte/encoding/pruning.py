@@ -16,7 +16,7 @@ from gpu_mte.encoding.as_of import AsOf
 from gpu_mte.encoding.evidence import fewest_rows
 from gpu_mte.encoding.keys.base import Codebook, Key
 from gpu_mte.encoding.keys.combined import Combinations
-from gpu_mte.encoding.lookup import build_lookups
+from gpu_mte.encoding.lookup import Lookups
 from gpu_mte.encoding.state import KeySums, State
 
 
@@ -40,8 +40,7 @@ def prune(state: State, min_count: float | None, drop: Mapping[Any, Any] | None 
         column = read_column([values] if is_one else values if hasattr(values, "dtype") else list(values), key.given)
         kept[key][state.codebooks[key].find(column, backend)] = False
     # Estimated from what is left, the strengths would change.
-    lookups = build_lookups(state, backend)
-    strengths = {key: tuple(evidence.strength for evidence in lookup.evidence) for key, lookup in lookups.items()}
+    strengths = {key: tuple(own.strength for own in tracks) for key, tracks in Lookups(state, backend).evidence.items()}
     return replace(_renumbered(state, kept), strengths=strengths if state.settings.smooth == "bayes" else None)
 
 

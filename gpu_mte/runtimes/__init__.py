@@ -7,12 +7,10 @@ from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from gpu_mte.backends import MISSING, UNKNOWN, NumpyBackend
+from gpu_mte.backends import NumpyBackend
 from gpu_mte.encoding.as_of import AsOf
-from gpu_mte.encoding.keys.base import SingleKey
-from gpu_mte.encoding.lookup import build_lookups
+from gpu_mte.encoding.lookup import Lookups
 from gpu_mte.encoding.pruning import compacted
-from gpu_mte.encoding.state import State
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.trace import Term, Trace
 
@@ -28,26 +26,10 @@ class Export(NamedTuple):
     def traced(self, as_of: AsOf | None = None) -> tuple[Trace, list[Term]]:
         """A model goes by the codes as they are. Without one, crosses that begin alike can share that beginning."""
         trace = Trace(self.fitted.served if self.model or as_of else compacted(self.fitted.served))
-        features = trace.features(as_of or build_lookups(trace.state, NumpyBackend()))
+        features = trace.features(as_of or Lookups(trace.state, NumpyBackend()))
         return trace, self.model(trace, features) if self.model else features
 
 
 def require_package(module: str) -> None:
     if not find_spec(module):
         raise ImportError(f"This export needs {module}. Install it with: pip install {module}")
-
-
-def code_of_missing(key: SingleKey, state: State) -> int:
-    """As a category that was never seen, a missing value is unknown."""
-    is_unseen = state.settings.handle_missing == "category" and not state.codebooks[key].has_missing
-    return UNKNOWN if is_unseen else MISSING
-
-
-def refusals(key: SingleKey, state: State) -> dict[int, str]:
-    """For each code that an "error" policy refuses, the message."""
-    settings, name = state.settings, state.schema.labels[key.column]
-    policies = {
-        UNKNOWN: ("unknown categories", settings.handle_unknown),
-        MISSING: ("missing values", settings.handle_missing),
-    }
-    return {code: f"Column {name} has {what}" for code, (what, policy) in policies.items() if policy == "error"}

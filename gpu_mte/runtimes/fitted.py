@@ -21,7 +21,7 @@ from gpu_mte.encoding.by_fold import OtherFolds, without_folds
 from gpu_mte.encoding.keys.base import Codebook, Coder, ColumnKey, DeclaredPart, Key
 from gpu_mte.encoding.leaks import warn_of_copies
 from gpu_mte.encoding.listing import Listing
-from gpu_mte.encoding.lookup import Lookup, build_lookups, coder_for, encode
+from gpu_mte.encoding.lookup import Lookups, coder_for
 from gpu_mte.encoding.merging import add_due_labels, history_of, merge_states, require_not_late, unite_clocks
 from gpu_mte.encoding.output import output_names
 from gpu_mte.encoding.pruning import prune
@@ -41,10 +41,6 @@ MEASUREMENT_VALUES, MEASUREMENT_SHARE = 30, 0.9
 def warn_of_training_rows(state: State) -> None:
     """After a first fit: of copied rows, and of measurements that were taken for keys."""
     warn_of_copies(state.n_copies)
-    warn_of_measurements(state)
-
-
-def warn_of_measurements(state: State) -> None:
     for key in () if state.settings.fixed_categories else state.schema.plain_keys:
         vocabulary = state.codebooks[key]
         if vocabulary.type != FLOAT or len(vocabulary) < MEASUREMENT_VALUES or state.n_rows is None:
@@ -77,7 +73,7 @@ class Fitted:
         self.names = output_names(self.schema, self.settings, self.targets)
         if len(self.settings.prior or ()) < sum(spec.width for spec in self.targets):
             fixed_priors(self.settings, self.targets)  # Refuses too few. Classes for spare priors may yet come.
-        self._lookups: dict[bool, dict[Key, Lookup]] = {}
+        self._lookups: dict[bool, Lookups] = {}
         self._as_of: dict[tuple[ValueType, bool], AsOf] = {}
         self._warned: set[Hashable] = set() if earlier is None else earlier._warned
         self.categories: Any = None
@@ -156,13 +152,13 @@ class Fitted:
         self, frame: Frame, backend: Backend, fold_ids: Any = None, options: TrainingOptions | None = None
     ) -> Any:
         """With `fold_ids`, and the `options` that have the noise, these are training rows."""
-        if options is not None:
-            with explain_memory_errors(backend.on_device):
-                return self.schema.build(
-                    frame, self.other_folds.encode_given(frame, fold_ids, options, backend), self.names
-                )
-        with explain_memory_errors(backend.on_device), self.watched_coder(frame, backend) as coder:
-            return self.schema.build(frame, self.encode(frame, coder), self.names)
+        with explain_memory_errors(backend.on_device):
+            if options is None:
+                with self.watched_coder(frame, backend) as coder:
+                    return self.schema.build(frame, self.encode(frame, coder), self.names)
+            return self.schema.build(
+                frame, self.other_folds.encode_given(frame, fold_ids, options, backend), self.names
+            )
 
     def encode(self, frame: Frame, coder: Coder) -> Array:
         """(output columns, rows), given the frame's `watched_coder`."""
@@ -170,7 +166,7 @@ class Fitted:
         if frame.n_rows <= FEW_ROWS and not backend.on_device and self._finished_tables:
             return np.concatenate([table.take(coder.code(key), axis=1) for key, table in self._finished_tables])
         if (history := self.served.history) is None or not frame.n_rows:
-            return encode(self.served, self.lookups(backend), frame, backend, coder=coder).finish()
+            return self.lookups(backend).encode(frame, coder).finish()
         times = Times.read(coder.column(history.rule.time), backend)
         times = times.converted(common_type(history.rows.times, times))
         as_of = self.as_of(times.type, backend)
@@ -183,7 +179,9 @@ class Fitted:
         are_alone = state.history is None and set(keys) == set(self.schema.keys) == set(self.schema.single_keys)
         if not are_alone or state.n_codes * len(self.names) > MOST_FINISHED * len(keys):
             return []
-        return [(key, self.lookups()[key].finished) for key in keys]
+        return [
+            (key, self.lookups().table(key, self.settings.statistics, self.settings.dtype).finish()) for key in keys
+        ]
 
     def as_of(self, type: ValueType | None = None, backend: Backend | None = None) -> AsOf:
         """For a state with a history: one for each type of time, on the host and on the device."""
@@ -201,18 +199,18 @@ class Fitted:
         with self.watches.watching(frame.n_rows, backend.on_device) as coder.watch:
             yield coder
 
-    def lookups(self, backend: Backend | None = None) -> dict[Key, Lookup]:
+    def lookups(self, backend: Backend | None = None) -> Lookups:
         """One set for the host, which is the default, and one for the device. With a history, as of `as_of_`."""
         backend = backend or NumpyBackend()
         if backend.on_device not in self._lookups:
             state = self.served if self.served.history is None else self.as_of(None, backend).snapshot()
-            self._lookups[backend.on_device] = build_lookups(state, backend)
+            self._lookups[backend.on_device] = Lookups(state, backend)
         return self._lookups[backend.on_device]
 
     def own_target_share(self, key: Key, backend: Backend) -> float:
         """How much of a training row's value is its own target, on average, where `transform` encodes it."""
         shares = []
-        for evidence in self.lookups(backend)[key].evidence:
+        for evidence in self.lookups(backend).evidence[key]:
             n, total = evidence.table.n.astype("float64"), max(self.served.n_rows or 0, 1)
             strength = (n > 1) if evidence.strength is None else evidence.strength.min()  # "auto" trusts a lone row.
             shares.append(float(divide(n, n + strength).sum()) / total)
@@ -220,7 +218,7 @@ class Fitted:
 
     @cached_property
     def listing(self) -> Listing:
-        return Listing(self.served, self.lookups())
+        return Listing(self.lookups(), self.names)
 
     @cached_property
     def row_encoder(self) -> RowEncoder:

@@ -4,32 +4,31 @@ import datetime as dt
 import math
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
-from gpu_mte.arrays import Array, allow_underflow, to_host
-from gpu_mte.backends import FIRST, MISSING, UNKNOWN, NumpyBackend
+from gpu_mte.arrays import Array, to_host
+from gpu_mte.backends import FIRST, UNKNOWN, NumpyBackend
+from gpu_mte.backends.threads import blocks
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, ValueType, to_arrow
 from gpu_mte.data.frames import read_column
 from gpu_mte.data.plain_columns import is_missing
 from gpu_mte.data.unseen import Watches
 from gpu_mte.data.vocabulary import SortedIntegers, Vocabulary
 from gpu_mte.encoding.as_of import AsOf
-from gpu_mte.encoding.keys.base import Coder, ColumnKey, Key, SingleKey
-from gpu_mte.encoding.lookup import Lookup
+from gpu_mte.encoding.keys.base import Coder, ColumnKey, SingleKey
+from gpu_mte.encoding.lookup import Lookups
 from gpu_mte.encoding.state import State
 from gpu_mte.encoding.times import Times, common_type
-from gpu_mte.runtimes.trace import Term, Trace, count_uses, in_order, spelling
+from gpu_mte.runtimes.trace import Term, Trace, code_of_missing, count_uses, in_order, refusals, spelling
 
 MOST_IN_DICTIONARIES = 2**17
 """Values, at about 100 bytes each. More are found without a Python object for each, which is a little slower."""
-
-MOST_UNROLLED = 32
-"""Classes that each get statements of their own. More are worked out together, by NumPy."""
 
 _OUTPUTS_AT_ONCE = 32
 """In one function. The compiler takes about 100 kB for each output of a cross."""
@@ -40,6 +39,7 @@ _PLAIN_TYPES: dict[str, set[type]] = {
     "text": {str, np.str_},
     "bytes": {bytes},
 }
+_TIME_TYPES = ("datetime", "Timestamp", "date")
 _MICROSECOND = dt.timedelta(microseconds=1)
 _EPOCHS = {False: dt.datetime(1970, 1, 1), True: dt.datetime(1970, 1, 1, tzinfo=dt.UTC)}
 _OPERATIONS = {
@@ -51,11 +51,8 @@ _OPERATIONS = {
     "exp2": "2.0 ** {0}",
     "log": "log({0})",
     "sqrt": "sqrt({0})",
-    "maximum": "{1} if {0} < {1} else {0}",
-    "minimum": "{1} if {0} > {1} else {0}",
     "greater": "{0} > {1}",
     "greater_equal": "{0} >= {1}",
-    "less": "{0} < {1}",
     "equal": "{0} == {1}",
     "bitwise_and": "{0} & {1}",
     "bitwise_or": "{0} | {1}",
@@ -64,22 +61,19 @@ _OPERATIONS = {
     "where": "{1} if {0} else {2}",
 }
 
+Compiled = Callable[..., dict[str, float]]
 Finder = Callable[[Any], int | None]
 """Gives a value's code, or something false if it has none."""
 
 
 class RowEncoder:
     def __init__(
-        self,
-        state: State,
-        names: Sequence[str],
-        source: Mapping[Key, Lookup] | Callable[[ValueType], AsOf],
-        watches: Watches | None = None,
+        self, state: State, names: Sequence[str], source: Lookups | Callable[[ValueType], AsOf], watches: Watches
     ) -> None:
         """With a history, `source` gives the sums for times of each type."""
         self._state, self._names, self._source, self._coder = state, names, source, RowCoder(state, watches)
         self._is_float32 = state.settings.dtype == "float32"
-        self._by_type: dict[tuple[str, str], tuple[AsOf, Callable[..., dict[str, float]]]] = {}
+        self._by_type: dict[tuple[str, str], tuple[AsOf, Compiled]] = {}
         self._untimed = None if callable(source) else self._compile(source)
         if state.history is not None:
             self._time_column, self._times = state.history.rule.time, (times := state.history.rows.times)
@@ -119,33 +113,23 @@ class RowEncoder:
         times = times.converted(common_type(self._times, times))
         return times.ticks.item(), times.type
 
-    def _compile(self, source: Mapping[Key, Lookup] | AsOf) -> Callable[..., dict[str, float]]:
+    def _compile(self, source: Lookups | AsOf) -> Compiled:
         trace = Trace(self._state, most_cells=MOST_IN_DICTIONARIES)
         inputs = [*trace.codes.values(), *(trace.times if isinstance(source, AsOf) else ())]
-        return compile_terms(inputs, trace.features(source), self._names)
+        columns = [column for term in trace.features(source) for column in term.columns]
+        parts = [_compile(inputs, self._names[part], columns[part]) for part in blocks(len(columns), _OUTPUTS_AT_ONCE)]
+        if len(parts) == 1:
+            return parts[0]
+        return lambda *row: {name: value for part in parts for name, value in part(*row).items()}
 
 
-def compile_terms(inputs: Sequence[Term], outputs: Sequence[Term], names: Sequence[str]) -> Callable[..., Any]:
+def _compile(inputs: Sequence[Term], names: Sequence[str], outputs: Sequence[Term]) -> Compiled:
     """A function from one row's inputs to a dict of its outputs. Data reaches it as variables, never as source."""
-    outputs = [part for term in outputs for part in (term.columns if term.width <= MOST_UNROLLED else [term])]
-    unused, starts = iter(names), range(0, len(outputs), _OUTPUTS_AT_ONCE)
-    functions = [_compile_some(inputs, outputs[start : start + _OUTPUTS_AT_ONCE], unused) for start in starts]
-    if len(functions) == 1:
-        return functions[0]
-    return lambda *row: {name: value for function in functions for name, value in function(*row).items()}
-
-
-def _compile_some(inputs: Sequence[Term], outputs: Sequence[Term], names: Iterator[str]) -> Callable[..., Any]:
     terms, lines = in_order(outputs), list[str]()
+    texts, uses = {term: f"x{number}" for number, term in enumerate(inputs)}, count_uses(terms, outputs)
     scope: dict[str, Any] = {
-        "np": np,
-        "bisect_left": bisect_left,
-        "bisect_right": bisect_right,
-        "log": math.log,
-        "sqrt": math.sqrt,
+        function.__name__: function for function in (bisect_left, bisect_right, math.log, math.sqrt)
     }
-    texts = {term: f"x{number}" for number, term in enumerate(inputs)}
-    uses = count_uses(terms, outputs)
 
     def variable(value: Any) -> str:
         scope[name := f"t{len(scope)}"] = value
@@ -153,33 +137,26 @@ def _compile_some(inputs: Sequence[Term], outputs: Sequence[Term], names: Iterat
 
     def write(term: Term, *args: str) -> str:
         if term.operation == "take":
-            line = f"{variable(term.data if term.width > 1 else _items(term.data[:, 0]))}[{args[0]}]"
-            return f"{line} + 0.0" if term.data.dtype.kind == "u" else line  # Whole sums are stored narrow.
+            cell = f"{variable(_items(term.data[:, 0]))}[{args[0]}]"
+            return f"{cell} + 0.0" if term.data.dtype.kind == "u" else cell  # Whole sums are stored narrow.
         if term.operation == "searchsorted":
             ordered, side = term.data  # A list is searched twice as fast, and takes five times the memory.
-            return (
-                f"bisect_{side}({variable(ordered.tolist() if len(ordered) < 2**13 else _items(ordered))}, {args[0]})"
-            )
-        if term.width > 1:
-            return f"np.{term.operation}({', '.join(args)})"
+            ordered = ordered.tolist() if len(ordered) < 2**13 else _items(ordered)
+            return f"bisect_{side}({variable(ordered)}, {args[0]})"
         return spelling(_OPERATIONS, term).format(*args)
 
     for term in terms:
         if term.operation == "constant":
-            texts[term] = variable(term.data if term.width > 1 else term.data.item())
+            texts[term] = variable(term.data.item())
         elif term not in texts:
             texts[term] = f"({write(term, *(texts[arg] for arg in term.args))})"
             if uses[term] > 1 or len(texts[term]) > 400:  # Others stay in place, so a branch not taken costs nothing.
                 lines.append(f"v{len(lines)} = {texts[term]}")
                 texts[term] = f"v{len(lines) - 1}"
-    entries = []
-    for term in outputs:
-        own = [next(names) for _ in range(term.width)]
-        wide = f"**dict(zip({variable(own)}, {texts[term]}.tolist()))" if term.width > 1 else None
-        entries.append(wide or f"{variable(own[0])}: {texts[term]}")
     header = f"def encode({', '.join(texts[term] for term in inputs)}):"
+    entries = [f"{variable(name)}: {texts[term]}" for name, term in zip(names, outputs, strict=True)]
     exec("\n    ".join([header, *lines, f"return {{{', '.join(entries)}}}"]), scope)
-    return allow_underflow(scope["encode"]) if any(term.width > 1 for term in terms) else scope["encode"]
+    return cast(Compiled, scope["encode"])
 
 
 def _items(values: Array) -> Any:
@@ -194,6 +171,7 @@ class RowCoder:
             (key, key.column, isinstance(key, ColumnKey), *_index(state.codebooks[key]))
             for key in state.schema.single_keys
         ]
+        self._refused = {code for key in state.schema.single_keys for code in refusals(key, state)}
         positions = {key: position for position, key in enumerate(state.schema.keys)}
         combined = {key: state.codebooks[key] for key in state.schema.keys if key.parts}
         steps = dict.fromkeys(step for codebook in combined.values() for step in codebook.steps)
@@ -239,35 +217,24 @@ class RowCoder:
 
     def _find(self, key: SingleKey, value: Any, find: Finder, plain_types: set[type]) -> int:
         """For a value that was not found at once. Whatever is unusual, or an error, goes the way of a column."""
-        settings = self._state.settings
-        is_new_id = type(value) in (int, str) and type(value) in plain_types and key.kind == ColumnKey.kind
-        if is_new_id and settings.handle_unknown != "error":
-            self._show_unseen(key, value)
-            return UNKNOWN
-        vocabulary, calibrations = self._state.codebooks[key], self._state.schema.calibrations
-        if is_missing(value):
-            is_unseen = settings.handle_missing == "category" and not vocabulary.has_missing
-            if settings.handle_missing != "error" and not (is_unseen and settings.handle_unknown == "error"):
-                if not vocabulary.has_missing:
-                    self._show_unseen(key, None)
-                return UNKNOWN if is_unseen else MISSING
-        else:
-            category = key.categorise_one(value, calibrations.get(key, ()))
-            is_exact = type(category) in plain_types
-            if (is_exact or type(category).__name__ in ("datetime", "Timestamp", "date")) and (code := find(category)):
-                return code
-            if is_exact and settings.handle_unknown != "error":
-                self._show_unseen(key, value)
-                return UNKNOWN
-        coder = Coder(lambda name: read_column([value], name), calibrations, settings, NumpyBackend(), (), {})
-        code = int(key.find(vocabulary, coder)[0])
-        if code == UNKNOWN and isinstance(value, Hashable):
-            self._show_unseen(key, value)
-        return code
-
-    def _show_unseen(self, key: SingleKey, value: Hashable) -> None:
-        if self._watches is not None and key.kind == ColumnKey.kind:
+        state, is_plain, code = self._state, key.kind == ColumnKey.kind, None
+        if is_plain and type(value) in (int, str) and type(value) in plain_types:
+            code = UNKNOWN
+        elif is_missing(value):
+            code, value = code_of_missing(key, state), None
+        elif type(category := key.categorise_one(value, state.schema.calibrations.get(key, ()))) in plain_types:
+            code = find(category) or UNKNOWN
+        elif type(category).__name__ in _TIME_TYPES:
+            code = find(category) or None
+        if code is None or code in self._refused:
+            coder = Coder(
+                partial(read_column, [value]), state.schema.calibrations, state.settings, NumpyBackend(), (), {}
+            )
+            code = int(key.find(state.codebooks[key], coder)[0])
+        is_unseen = not state.codebooks[key].has_missing if value is None else code == UNKNOWN
+        if is_unseen and is_plain and self._watches is not None and type(value).__hash__ is not None:
             self._watches.meet(key.column, value)
+        return code
 
 
 def _index(vocabulary: Vocabulary) -> tuple[Finder, set[type]]:

@@ -17,24 +17,25 @@ name, or one of these:
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gpu_mte.arrays import Array, allow_underflow
-from gpu_mte.backends import UNKNOWN
+from gpu_mte.backends import MISSING, UNKNOWN
 from gpu_mte.encoding.as_of import AsOf, RowTimes
 from gpu_mte.encoding.evidence import Evidence
-from gpu_mte.encoding.keys.base import Key
-from gpu_mte.encoding.lookup import Lookup
+from gpu_mte.encoding.keys.base import Key, SingleKey
+from gpu_mte.encoding.lookup import Lookups, codes_beneath
 from gpu_mte.encoding.output import Formula, Layout
 from gpu_mte.encoding.state import State
-from gpu_mte.encoding.statistics import Statistic, TargetStatistic
+from gpu_mte.encoding.statistics import TargetStatistic
 from gpu_mte.errors import ExportError
 
 _ARITHMETIC = {"add", "subtract", "multiply", "divide"}
-_TESTS = {"greater", "greater_equal", "less", "less_equal", "equal", "isnan", "missing"}
+_TESTS = {"greater", "greater_equal", "equal", "isnan", "missing"}
 
 
 class Number(NamedTuple):
@@ -57,11 +58,9 @@ class Tidying(NamedTuple):
 class Term(NDArrayOperatorsMixin):
     """`width` numbers for each row. It has no axis of rows, so transposing it or adding an axis changes nothing."""
 
-    __slots__ = ("_slices", "args", "data", "is_flag", "operation", "trace", "width")
-
     def __init__(self, trace: "Trace", operation: str, args: Sequence["Term"] = (), data: Any = None) -> None:
         self.trace, self.operation, self.args, self.data = trace, operation, args, data
-        self._slices: dict[range, Term] = {}
+        self._parts: dict[tuple[int, ...], Term] = {}
         has_values = operation in ("constant", "take")
         self.width: int = data.shape[-1] if has_values else max((arg.width for arg in args), default=1)
         is_logic = operation.startswith("bitwise") and args[0].is_flag
@@ -84,18 +83,20 @@ class Term(NDArrayOperatorsMixin):
         last = index[-1] if isinstance(index, tuple) else index
         if last is None or self.width == 1:
             return self
-        columns = range(self.width)[last] if isinstance(last, slice) else range(last, last + 1)
-        if columns not in self._slices:
-            part = slice(columns.start, columns.stop)
+        part = last if isinstance(last, slice) else slice(last, last + 1)
+        if (name := part.indices(self.width)) not in self._parts:
             if self.operation in ("constant", "take"):
-                self._slices[columns] = Term(self.trace, self.operation, self.args, self.data[..., part])
+                self._parts[name] = Term(self.trace, self.operation, self.args, self.data[..., part])
             else:
-                self._slices[columns] = self.trace.apply(self.operation, *(arg[part] for arg in self.args))
-        return self._slices[columns]
+                self._parts[name] = self.trace.apply(self.operation, *(arg[part] for arg in self.args))
+        return self._parts[name]
 
     @property
     def columns(self) -> list["Term"]:
         return [self[column] for column in range(self.width)]
+
+    def as_number(self) -> "Term":
+        return self.trace.apply("where", self, 1.0, 0.0) if self.is_flag else self
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -136,16 +137,16 @@ class Trace:
         self._tabled = {key for key, own in cells.items() if (of_combined if key.parts else own) <= most_cells}
 
     @allow_underflow
-    def features(self, source: Mapping[Key, Lookup] | AsOf) -> list[Term]:
+    def features(self, source: Lookups | AsOf) -> list[Any]:
         """The output columns, as terms of any width."""
-        formula = _TracedFormula(self)
-        if isinstance(source, AsOf):
-            overall = source.overall_at(self.times)
-            for key, code in self.codes.items():
-                source.write(formula, key, code, overall)
-        else:
-            for key, code in self.codes.items():
-                source[key].write_rows(formula, code)
+        formula = _TracedFormula(self.layout, self.state.settings)
+        write = (
+            partial(source.write, overall=source.overall_at(self.times))
+            if isinstance(source, AsOf)
+            else source.write_rows
+        )
+        for key, code in self.codes.items():
+            write(formula, key, code)
         formula.apply_policies()
         return [formula.part(key, *part) for key in self.layout.keys for part in self.layout.parts]
 
@@ -162,14 +163,19 @@ class Trace:
         return self._terms[identity][0]
 
     def apply(self, operation: str, *operands: Any) -> Term:
+        """Operations that others can express are rewritten here, so that the runtimes need few."""
         args = [operand if isinstance(operand, Term) else self._constant(operand) for operand in operands]
+        if operation == "less":
+            return self.apply("greater", args[1], args[0])
+        if operation in ("maximum", "minimum"):  # A NaN in the first stays.
+            return self.apply("where", args[1] > args[0] if operation == "maximum" else args[0] > args[1], *args[::-1])
         if operation == "isinf":
             return self.apply("equal", self.apply("maximum", args[0], -args[0]), math.inf)
-        if operation == "arcsinh":  # Not every runtime has it.
+        if operation == "arcsinh":
             size = self.apply("maximum", args[0], -args[0])
             return self.apply("multiply", np.where(args[0] < 0, -1.0, 1.0), np.log(size + np.sqrt(size * size + 1)))
         if operation in _ARITHMETIC:
-            args = [self.apply("where", arg, 1.0, 0.0) if arg.is_flag else arg for arg in args]
+            args = [arg.as_number() for arg in args]
         if operation == "where" and args[0].operation == "constant" and args[0].width == 1:
             chosen = args[1 if args[0].data[0] else 2]
             if chosen.width == max(arg.width for arg in args):
@@ -177,8 +183,7 @@ class Trace:
         first, *others = [arg for arg in args if arg.operation != "constant"] or args
         is_by_code = first.operation == "take" and first.args[0].operation == "code"
         if is_by_code and first.args[0].data in self._tabled and all(_has_same_index(first, other) for other in others):
-            tables = [arg.data.astype(float) if arg.data.dtype.kind == "u" else arg.data for arg in args]
-            return Term(self, "take", first.args, getattr(np, operation)(*tables))
+            return Term(self, "take", first.args, getattr(np, operation)(*(_signed(arg.data) for arg in args)))
         return self.term(operation, args, None)
 
     def worked_out_ahead(self, key: Key, term: Any) -> Any:
@@ -188,16 +193,10 @@ class Trace:
         """
         if not key.parts or self.state.history is not None or not self._tabled.issuperset([key, *key.ancestors]):
             return term
-        lines, code = {}, self.codes[key]
-
-        def find_parts(own: Key, codes: Array) -> None:
-            lines[self.codes[own]] = codes[:, None]
-            for part, table in zip(own.parts, self.state.codebooks[own].part_codes() if own.parts else (), strict=True):
-                find_parts(part, table[codes])
-
-        find_parts(key, np.arange(self.state.codebooks[key].size))
+        lines = {self.codes[own]: codes for own, codes in codes_beneath(self.state, key).items()}
+        code = self.codes[key]
         seen = code.take_from(evaluate(term, lines))
-        return self.apply("where", code == UNKNOWN, evaluate(term, {code: np.full((1, 1), UNKNOWN)}), seen)
+        return self.apply("where", code == UNKNOWN, evaluate(term, {code: np.array([UNKNOWN])}), seen)
 
     def _constant(self, values: Array) -> Term:
         values = np.ravel(values)
@@ -205,18 +204,9 @@ class Trace:
 
 
 class _TracedFormula(Formula):
-    def __init__(self, trace: Trace) -> None:
-        super().__init__(trace.layout, trace.state.settings)
-        self._trace, self._written = trace, dict[tuple[Key, Statistic, int], Term]()
-
-    def part(self, key: Key, stat: Statistic, track: int) -> Any:
-        return self._written[key, stat, track]
-
-    def put(self, key: Key, stat: Statistic, track: int, values: Any) -> None:
-        self._written[key, stat, track] = values
-
-    def _evaluate(self, key: Key, stat: TargetStatistic, track: int, evidence: Evidence) -> tuple[Any, bool]:
-        return self._trace.worked_out_ahead(key, super()._evaluate(key, stat, track, evidence)[0]), False
+    def _evaluate(self, key: Key, stat: TargetStatistic, track: int, evidence: Evidence) -> Any:
+        term: Any = super()._evaluate(key, stat, track, evidence)
+        return term.trace.worked_out_ahead(key, term)
 
 
 def in_order(outputs: Iterable[Term], is_leaf: Callable[[Term], bool] = lambda term: False) -> list[Term]:
@@ -241,14 +231,12 @@ def total(terms: Sequence[Any]) -> Any:
 
 
 def count_uses(terms: Iterable[Term], outputs: Iterable[Term]) -> Counter[Term]:
-    """How often each is written out. A maximum or a minimum is a choice, and so has its arguments twice."""
-    repeats = {"maximum": 2, "minimum": 2}
-    return Counter([*outputs, *(arg for term in terms for arg in [*term.args] * repeats.get(term.operation, 1))])
+    return Counter([*outputs, *(arg for term in terms for arg in term.args)])
 
 
 def evaluate(output: Term, inputs: Mapping[Term, Array]) -> Any:
-    """With (rows, 1) arrays for some inputs. The result is an array if it needs no others, and else a term."""
-    values: dict[Term, Any] = dict(inputs)
+    """With each row's value of some inputs. The result is (rows, width) if it needs no others, and else a term."""
+    values: dict[Term, Any] = {term: rows[:, None] for term, rows in inputs.items()}
     for term in in_order([output]):
         args = [values[arg] for arg in term.args]
         if term.operation == "constant":
@@ -256,8 +244,7 @@ def evaluate(output: Term, inputs: Mapping[Term, Array]) -> Any:
         elif all(value is arg for value, arg in zip(args, term.args, strict=True)):
             values.setdefault(term, term)
         elif term.operation == "take":
-            lines = term.data[args[0][:, 0]]
-            values[term] = lines.astype(float) if lines.dtype.kind == "u" else lines
+            values[term] = _signed(term.data[args[0][:, 0]])
         elif term.operation == "searchsorted":
             values[term] = np.searchsorted(term.data[0], args[0], side=term.data[1])
         else:
@@ -270,6 +257,24 @@ def spelling(operations: Mapping[str, str], term: Term) -> str:
     if term.operation not in operations:
         raise ExportError(f"A statistic uses {term.operation}, which cannot be written here. Leave it out of stats.")
     return operations[term.operation]
+
+
+def code_of_missing(key: SingleKey, state: State) -> int:
+    """As a category that was never seen, a missing value is unknown."""
+    is_unseen = state.settings.handle_missing == "category" and not state.codebooks[key].has_missing
+    return UNKNOWN if is_unseen else MISSING
+
+
+def refusals(key: SingleKey, state: State) -> dict[int, str]:
+    """For each code that an "error" policy refuses, the message."""
+    policies = {UNKNOWN: state.settings.handle_unknown, MISSING: state.settings.handle_missing}
+    causes, name = {UNKNOWN: "unknown categories", MISSING: "missing values"}, state.schema.labels[key.column]
+    return {code: f"Column {name} has {causes[code]}" for code, policy in policies.items() if policy == "error"}
+
+
+def _signed(table: Array) -> Array:
+    """Whole sums are stored narrow, and would wrap around in arithmetic."""
+    return table.astype(float) if table.dtype.kind == "u" else table
 
 
 def _has_same_index(take: Term, other: Term) -> bool:

@@ -254,6 +254,7 @@ def history_to_parts(history: History) -> tuple[dict[str, Any], dict[str, pa.Arr
         "type": [type.name, type.unit, type.zone],
         "start": history.start.last,
         "label_weights": history.label_weights,
+        "label_counts": history.label_counts,
         "newest_labels": [None if last == -math.inf else last for last in history.newest_labels],
         "absent_strengths": history.absent_strengths,
     }
@@ -292,7 +293,8 @@ def history_from_parts(
     targets = tuple(get_target(f"target{number}", spec) for number, spec in enumerate(specs))
     rows, start = TimedRows(times, get("weights", "float64"), targets), Clock(type.kind, saved["start"])
     newest = tuple(-math.inf if last is None else last for last in saved.get("newest_labels", ()))
-    return History(rule, rows, tuple(saved["label_weights"]), start, tuple(saved["absent_strengths"]), newest)
+    counts = tuple(map(tuple, saved.get("label_counts", ())))
+    return History(rule, rows, tuple(saved["label_weights"]), start, tuple(saved["absent_strengths"]), newest, counts)
 
 
 def codes_below(array: pa.Array, size: int, n_rows: int) -> Array:

@@ -34,10 +34,9 @@ def test_every_runtime_gives_the_same_numbers(engine, tmp_path_factory, data):
     loaded = load(path)
     check(np.column_stack(loaded.transform(rows).columns), "saved file")
 
-    # With these limits a small encoder is served as one with millions of categories, or with many classes, is.
-    limits = {"MOST_IN_DICTIONARIES": [2**17, 0], "MOST_UNROLLED": [32, 1]}
     for served in encoder, loaded:
-        with patch.multiple(python, **{name: data.draw(st.sampled_from(own)) for name, own in limits.items()}):
+        # With a limit of 0, a small encoder is served as one with millions of categories is.
+        with patch.object(python, "MOST_IN_DICTIONARIES", data.draw(st.sampled_from([2**17, 0]))):
             singly = [served.transform_one(row) for row in rows.to_pylist()]
         assert list(singly[0]) == list(encoder.get_feature_names_out())
         assert {type(value) for row in singly for value in row.values()} == {float}

@@ -5,29 +5,25 @@ from collections.abc import Hashable
 from typing import Any
 
 from onnx import helper
-from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
+from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType, StringTensorType
 
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.errors import ExportError
 from gpu_mte.runtimes import Export
-from gpu_mte.runtimes.onnx import columns_beside, write_output
-from gpu_mte.runtimes.onnx.graph import ML_DOMAIN, ML_OPSET, OPSET, Graph
-from gpu_mte.runtimes.onnx.inputs import Input, require_same_kind, require_timeless, stand_in
+from gpu_mte.runtimes.onnx import columns_beside, traced, write_output
+from gpu_mte.runtimes.onnx.graph import OPSETS, Graph
+from gpu_mte.runtimes.onnx.inputs import Input
 
-_DTYPES = {"String": "string", "Float": "float32", "Double": "float64"}
+_DTYPES = {StringTensorType: "string", FloatTensorType: "float32", DoubleTensorType: "float64"}
 
 
 def parse(export: Export, scope: Any, inputs: list[Any]) -> list[Any]:
     """Declares the output. It is float32, which is all that ONNX's classifiers take, unless every input is double."""
-    require_timeless(export.fitted.served)
     operators = list(scope.operators.values())
     # A ColumnTransformer joins its columns into one tensor, which fails for mixed types and rounds large ids.
-    for operator in operators:
-        if (
-            operator.type == "SklearnConcat"
-            and [item.raw_name for item in inputs] == ["merged_columns"]
-            and inputs[0] is operator.outputs[0]
-        ):
+    is_merged = [item.raw_name for item in inputs] == ["merged_columns"]
+    for operator in operators if is_merged else ():
+        if operator.type == "SklearnConcat" and inputs[0] is operator.outputs[0]:
             inputs = operators[-1].inputs = list(operator.inputs)
             del scope.operators[operator.onnx_name], scope.variables[operator.outputs[0].onnx_name]
     is_double = all(isinstance(item.type, DoubleTensorType) for item in inputs)
@@ -36,34 +32,29 @@ def parse(export: Export, scope: Any, inputs: list[Any]) -> list[Any]:
 
 
 def convert(export: Export, scope: Any, operator: Any, container: Any) -> None:
-    if container.target_opset < OPSET:
-        raise ExportError(f"The encoder needs a target_opset of {OPSET} or more, got {container.target_opset}.")
-    trace, outputs = export.traced()
-    state, schema = trace.state, trace.state.schema
-    graph, beside, inputs = Graph(f"{operator.outputs[0].full_name}_"), columns_beside(schema), {}
+    if container.target_opset < OPSETS[""]:
+        raise ExportError(f"The encoder needs a target_opset of {OPSETS['']} or more, got {container.target_opset}.")
+    (trace, outputs), schema, (output,) = traced(export), export.fitted.schema, operator.outputs
+    graph, beside, inputs = Graph(f"{output.full_name}_"), columns_beside(schema), {}
     are_named = all(variable in scope.input_variables for variable in operator.inputs)
     for name, (variable, position) in _match(schema, operator.inputs, are_named).items():
         if name in beside or name in schema.read_columns:
-            dtype = _DTYPES.get(type(variable.type).__name__.removesuffix("TensorType"), "int64")
-            require_same_kind(name, dtype, trace)
-            is_flat = len(variable.type.shape) == 1
+            dtype, is_flat = _dtype(variable), len(variable.type.shape) == 1
             tensor = variable.full_name if is_flat else graph("Gather", variable.full_name, position, axis=1)
-            tensor = graph.cast(tensor, dtype) if dtype == "int64" else tensor
-            inputs[name] = Input(tensor, dtype, stand_in(name, dtype, state))
-    output = operator.outputs[0]
-    matrix = write_output(
-        trace, outputs, inputs, beside, "float64" if isinstance(output.type, DoubleTensorType) else "float32", graph
-    )
+            inputs[name] = Input(name, graph.cast(tensor, dtype) if dtype == "int64" else tensor, trace, graph, dtype)
+    matrix = write_output(trace, outputs, inputs, beside, _dtype(output), graph)
 
     for constant in graph.constants:
         container.add_initializer(constant.name, constant.data_type, list(constant.dims), constant)
     for node in graph.nodes:
         attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-        version = ML_OPSET if node.domain == ML_DOMAIN else OPSET
-        container.add_node(
-            node.op_type, list(node.input), list(node.output), node.domain, version, node.name, **attributes
-        )
+        ends = list(node.input), list(node.output)
+        container.add_node(node.op_type, *ends, node.domain, OPSETS[node.domain], node.name, **attributes)
     container.add_node("Identity", [matrix], [output.full_name], name=scope.get_unique_operator_name("Identity"))
+
+
+def _dtype(variable: Any) -> str:
+    return _DTYPES.get(type(variable.type), "int64")
 
 
 def _match(schema: Schema, variables: list[Any], are_named: bool) -> dict[Hashable, tuple[Any, int]]:

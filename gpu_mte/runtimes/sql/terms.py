@@ -7,20 +7,35 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from sqlglot import exp
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends import FIRST, MISSING, UNKNOWN
-from gpu_mte.data.column import EMPTY
 from gpu_mte.encoding.accumulators import Summary, divide, take_cells
 from gpu_mte.encoding.as_of import AsOf, KeySteps, LabelSteps
 from gpu_mte.encoding.keys.base import Key, SingleKey
 from gpu_mte.encoding.state import State
-from gpu_mte.runtimes import code_of_missing, refusals
-from gpu_mte.runtimes.sql.dialect import OPERATIONS, Dialect, Sql
-from gpu_mte.runtimes.sql.inputs import categories, number, row_times, tidied
+from gpu_mte.runtimes.sql.dialect import Sql
+from gpu_mte.runtimes.sql.inputs import Input
 from gpu_mte.runtimes.sql.query import Query
-from gpu_mte.runtimes.trace import Term, Trace, count_uses, evaluate, in_order, spelling
+from gpu_mte.runtimes.trace import Term, Trace, code_of_missing, count_uses, evaluate, in_order, refusals, spelling
+
+_OPERATIONS = {
+    "add": "a + b",
+    "subtract": "a - b",
+    "multiply": "a * b",
+    "divide": "a / b",
+    "exp2": "POWER(2, CASE WHEN a < -200 THEN -200 ELSE a END)",
+    "log": "LN(a)",
+    "sqrt": "SQRT(a)",
+    "greater": "a > b",
+    "equal": "a = b",
+    "isnan": "a IS NULL",
+    "bitwise_and": "a AND b",
+    "bitwise_or": "a OR b",
+    "where": "CASE WHEN a THEN b ELSE c END",
+    "negative": "-a",
+    "greater_equal": "a >= b",
+}
 
 # PostgreSQL stops a query whose product rounds to zero. These keep every product clear of that, and move no result by
 # as much as rounding does.
@@ -35,98 +50,80 @@ _SHORT, _LONG = 2, 40
 
 def write_terms(trace: Trace, outputs: Sequence[Term], as_of: AsOf | None, query: Query) -> list[Sql]:
     """An expression for each column of the outputs."""
-    sql, labels = query.sql, trace.state.schema.labels
-    columns = [column for term in outputs for column in term.columns]
+    sql, schema = query.sql, trace.state.schema
+    columns = [column.as_number() for term in outputs for column in term.columns]
     terms = in_order(columns, is_leaf=lambda term: term.operation == "take")
-    sources = {name: query.read(labels[name]) for name in trace.state.schema.read_columns}
-    sources |= {
-        name: tidied(labels[name], own.spellings, query) for name, own in trace.tidied.items() if name in sources
-    }
-    written = _join_tables(trace, sources, [term for term in terms if term.operation == "take"], as_of, query)
+    inputs = {name: Input(schema.labels[name], query) for name in schema.read_columns}
+    for name in filter(trace.tidied.__contains__, inputs):
+        inputs[name].tidy(trace.tidied[name].spellings)
+    written = _join_tables(trace, inputs, [term for term in terms if term.operation == "take"], as_of, query)
     uses, lengths = count_uses(terms, columns), Counter[Term]()
     for term in terms:
         if term.operation == "constant":
             written[term] = term.data.item()
         elif term.operation == "number":
-            written[term] = number(term.data, labels[term.data.column], query)
+            written[term] = inputs[term.data.column].number(term.data)
         elif term.operation == "missing":
-            written[term] = sql.is_missing(sources[term.data.column], may_be_nan=True)
+            written[term] = inputs[term.data.column](sql.is_missing)
         elif term not in written:
-            written[term] = sql.apply(spelling(OPERATIONS, term), *(written[arg] for arg in term.args))
+            operands = {name: written[arg] for name, arg in zip("abc", term.args, strict=False)}
+            written[term] = sql(spelling(_OPERATIONS, term), **operands)
             lengths[term] = 1 + sum(lengths[arg] for arg in term.args)
             if lengths[term] > (_SHORT if uses[term] > 1 else _LONG):
                 written[term], lengths[term] = query.define(written[term]), 0
-    return [sql.apply(OPERATIONS["where"], written[own], 1.0, 0.0) if own.is_flag else written[own] for own in columns]
+    return [written[column] for column in columns]
 
 
 def _join_tables(
-    trace: Trace, sources: Mapping[Hashable, Sql], takes: Sequence[Term], as_of: AsOf | None, query: Query
+    trace: Trace, inputs: Mapping[Hashable, Input], takes: Sequence[Term], as_of: AsOf | None, query: Query
 ) -> dict[Term, Sql]:
-    """The inputs and the takes. All that is taken for one key comes from one table."""
-    state, sql, written = trace.state, query.sql, dict[Term, Sql]()
+    """The codes, the times and the takes. All that is taken for one key comes from one table."""
+    written: dict[Term, Sql] = {}
     by_key: dict[Key | None, list[Term]] = defaultdict(list)
     for take in takes:
         by_key[next((term.data for term in in_order([take]) if term.operation == "code"), None)].append(take)
     for key, code in trace.codes.items():
         own = by_key[key] if as_of is None else []
-        inputs = [sources[key.column]] if isinstance(key, SingleKey) else [written[trace.codes[p]] for p in key.parts]
-        written[code], *found = _join_by_code(key, state, inputs, [take.data[:, 0] for take in own], query)
-        written.update(zip(own, found, strict=True))
+        source = inputs[key.column] if isinstance(key, SingleKey) else [written[trace.codes[p]] for p in key.parts]
+        found = _join_by_code(key, trace.state, source, [take.data[:, 0].astype(float) for take in own], query)
+        written.update(zip([code, *own], found, strict=True))
     if as_of is not None:
         query.most_repeated = 60  # A join by time reads its values at each step of a search.
-        written.update(zip(trace.times, row_times(as_of, query), strict=True))
+        written.update(zip(trace.times, inputs[as_of.timeline.rule.time].row_times(as_of), strict=True))
         for owner, own in by_key.items():
             codes, since = as_of.changes(as_of.overall if owner is None else as_of.keys[owner])
-            lines, keys = {trace.times.cutoff_ticks: since[:, None]}, {}
-            if owner is not None:
-                lines[trace.codes[owner]], keys = codes[:, None], {"code": (codes, written[trace.codes[owner]])}
-            cells = {index: evaluate(index, lines)[:, 0] for index in {take.args[0] for take in own}}
-            label = "all rows" if owner is None else owner.label(state.schema.labels)
+            lines = ({} if owner is None else {trace.codes[owner]: codes}) | {trace.times.cutoff_ticks: since}
+            cells = {cell: evaluate(cell, lines)[:, 0] for cell in {take.args[0] for take in own}}
+            index = {"code" if term.operation == "code" else "since": (lines[term], written[term]) for term in lines}
+            label = "all rows" if owner is None else owner.label(trace.state.schema.labels)
             table = [take.data[cells[take.args[0]], 0].astype(float) for take in own]
-            found = query.join(f"{label} as of", keys, table, (since, written[trace.times.cutoff_ticks]))
-            written.update(zip(own, found, strict=True))
-    return written | {take: sql("flag > 0", flag=written[take]) for take in takes if take.is_flag}
+            written.update(zip(own, query.join(f"{label} as of", index, table), strict=True))
+    return written | {take: query.sql("flag > 0", flag=written[take]) for take in takes if take.is_flag}
 
 
-def _join_by_code(key: Key, state: State, inputs: Sequence[Sql], table: Sequence[Array], query: Query) -> list[Sql]:
-    """Each row's code, and then its entry in each array of `table`. `inputs` are its column, or its parts' codes."""
-    codebook, sql, table = state.codebooks[key], query.sql, [column.astype(float) for column in table]
-    codes, keys = np.arange(FIRST, codebook.size), dict[str, tuple[Any, Sql]]()
-    otherwise: Any = UNKNOWN
+def _join_by_code(key: Key, state: State, source: Any, table: Sequence[Array], query: Query) -> list[Sql]:
+    """Each row's code, and then its entry in each array of `table`. `source` is its `Input`, or its parts' codes."""
+    codebook, sql = state.codebooks[key], query.sql
+    codes, otherwise, stops = np.arange(FIRST, codebook.size), UNKNOWN, {}
     if isinstance(key, SingleKey):
-        (x,) = inputs
-        otherwise = _reserved_code(key, state, x, sql)
-        if len(codes):
-            values, of_row = categories(key, state, x, query)
-            codes = codes[values.is_valid().to_numpy(zero_copy_only=False)]
-            keys = {"category": (values.drop_null(), query.define(of_row))}
+        values, of_row = source.categories(key, state)
+        codes = codes[values.is_valid().to_numpy(zero_copy_only=False)]
+        index = {"category": (values.drop_null(), query.define(of_row))}
+        stops = {code: source.fail(f"{message}: ") for code, message in refusals(key, state).items()}
+        gap, other = (stops.get(code, code) for code in (code_of_missing(key, state), UNKNOWN))
+        otherwise = source(f"CASE WHEN {sql.is_missing} THEN gap ELSE other END", gap=gap, other=other)
     else:
-        for position, (in_part, of_row) in enumerate(zip(codebook.part_codes(), inputs, strict=True)):
-            keys[f"part{position}"] = in_part[codes].astype("int64"), of_row
-    found, *columns = [exp.cast(exp.Null(), "bigint"), *[exp.cast(exp.Null(), "double")] * len(table)]
-    if len(codes):
-        found, *columns = query.join(key.label(state.schema.labels), keys, [codes, *(own[codes] for own in table)])
+        parts = enumerate(zip(codebook.part_codes(), source, strict=True))
+        index = {f"part{number}": (own[codes].astype("int64"), of_row) for number, (own, of_row) in parts}
+    found, *columns = query.join(key.label(state.schema.labels), index, [codes, *(own[codes] for own in table)])
     written = [code := query.define(sql("COALESCE(found, otherwise)", found=found, otherwise=otherwise))]
     for own, column in zip(columns, table, strict=True):
-        other, missing = column[:FIRST].tolist()
-        # Reading the code is what lets an "error" policy stop the query.
-        if isinstance(key, SingleKey) and (other != missing or refusals(key, state)):
-            other = sql(f"CASE WHEN code = {MISSING} THEN gap ELSE other END", code=code, gap=missing, other=other)
+        other, gap = column[:FIRST].tolist()
+        if stops or (other != gap and not key.parts):  # Reading the code is what lets a policy stop the query.
+            other = sql(f"CASE WHEN code = {MISSING} THEN gap ELSE other END", code=code, gap=gap, other=other)
         template = "CASE WHEN found IS NULL THEN other ELSE own END"
         written.append(query.define(sql(template, found=found, own=own, other=other)))
     return written
-
-
-def _reserved_code(key: SingleKey, state: State, x: Sql, sql: Dialect) -> Sql:
-    """The code of a row that is not in the table, or the error that a policy asks for."""
-    outcomes: dict[int, Any] = {UNKNOWN: UNKNOWN, MISSING: MISSING}
-    outcomes |= {code: sql.fail(f"{message}: ", x) for code, message in refusals(key, state).items()}
-    if code_of_missing(key, state) == UNKNOWN:
-        return outcomes[UNKNOWN]
-    type = state.codebooks[key].type
-    is_missing = sql.is_missing(x, may_be_nan=type == EMPTY or type.kind == "number")
-    template = "CASE WHEN absent THEN missing ELSE other END"
-    return sql(template, absent=is_missing, missing=outcomes[MISSING], other=outcomes[UNKNOWN])
 
 
 def without_underflow(as_of: AsOf) -> AsOf:
