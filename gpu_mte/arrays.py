@@ -1,9 +1,7 @@
 """Where an array lives, found without importing any GPU library."""
 
 import sys
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,19 +11,8 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]] | Any
 Values: TypeAlias = Any
 """Keys without gaps: an `Array`, an Arrow large string or binary array, or a cuDF string Series."""
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
-
-def allow_underflow(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Under a half-life, old weights are meant to fade to zero, whatever the caller's `np.errstate`."""
-
-    @wraps(function)  # NumPy's own decorator would be taken for the user's line in a warning.
-    def run(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
-        with np.errstate(under="ignore"):
-            return function(*arguments, **named)
-
-    return run
+allow_underflow = np.errstate(under="ignore")
+"""A decorator. Under a half-life, old weights are meant to fade to zero, whatever the caller's `np.errstate`."""
 
 
 def is_instance(obj: object, module: str, *classes: str) -> bool:
@@ -58,13 +45,8 @@ def is_dask(obj: object) -> bool:
 
 def is_source(obj: object) -> bool:
     """Whether it is a table that is read a chunk at a time."""
-    lazy = {
-        "pyarrow": "RecordBatchReader",
-        "pyarrow.dataset": "Dataset",
-        "duckdb": "DuckDBPyRelation",
-        "polars": "LazyFrame",
-    }
-    return any(is_instance(obj, module, name) for module, name in lazy.items())
+    is_arrow = is_instance(obj, "pyarrow", "RecordBatchReader") or is_instance(obj, "pyarrow.dataset", "Dataset")
+    return is_arrow or is_instance(obj, "duckdb", "DuckDBPyRelation") or is_instance(obj, "polars", "LazyFrame")
 
 
 def is_array(obj: object) -> bool:

@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 # Pipelines, searches and decorators stand between the user's line and ours.
-_BETWEEN_USER_AND_US = {"gpu_mte", "sklearn", "joblib", "contextlib", "functools"}
+_BETWEEN_USER_AND_US = {"gpu_mte", "sklearn", "joblib", "numpy", "contextlib", "functools"}
 
 _REPR = reprlib.Repr()
 _REPR.maxstring = _REPR.maxother = 80
@@ -57,12 +57,8 @@ class NoTargetError(ValueError):
     """The rows hold nothing to learn from."""
 
 
-class _Line(NamedTuple):
-    filename: str
-    number: int
-    module: str
-
-
+_Line = tuple[str, int, str]
+"""A file, the number of a line in it, and its module."""
 _asked_at: ContextVar[_Line | None] = ContextVar("asked_at", default=None)
 
 
@@ -92,7 +88,7 @@ def _users_line() -> tuple[_Line, int]:
     frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _BETWEEN_USER_AND_US:
         frame, level = frame.f_back, level + 1
-    return _Line(frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")), level
+    return (frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")), level
 
 
 def quote(value: object, width: int = 80) -> str:

@@ -3,10 +3,8 @@
 import math
 import os
 import sys
-import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -71,16 +69,9 @@ def _host_memory_limit() -> float:
 
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    limits.append(_container_limit(int(time.monotonic())))
-    return min(limit for limit in limits if limit > 0)
-
-
-@lru_cache(maxsize=1)
-def _container_limit(second: int) -> int:
-    """0 for none. It is read once a second, since each of a job's many keys asks."""
     with suppress(OSError, ValueError):
-        return int(Path("/sys/fs/cgroup/memory.max").read_text())
-    return 0
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limit for limit in limits if limit > 0)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The one form that every input column is brought into."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
@@ -171,11 +171,6 @@ def exact_text(number: Any) -> str:
     return text.rstrip("0").rstrip(".") if "." in text else text
 
 
-def first_word(texts: Sequence[str | bytes]) -> str | bytes | None:
-    """The first text that is not a number."""
-    return next((text for text in texts if as_number(text) is None), None)
-
-
 def as_number(text: str | bytes) -> float | None:
     try:
         number = float(text)
@@ -187,8 +182,8 @@ def as_number(text: str | bytes) -> float | None:
 def as_floats(column: Column, backend: Backend) -> Array:
     """One float64 per row, where the backend computes."""
     if column.type.kind != "number" and column.type != EMPTY:
-        word = first_word(to_host(column.values).unique().to_pylist()) if column.type == TEXT else None
-        such_as = "" if word is None else f", such as {show(word)}"
+        texts = to_host(column.values).unique().to_pylist() if column.type == TEXT else []
+        such_as = next((f", such as {show(text)}" for text in texts if as_number(text) is None), "")
         raise ColumnTypeError(f"{column.name!r} must hold numbers, but holds {column.type}{such_as}. Convert it first.")
     values = column.decoded().values
     if column.type == DECIMAL:

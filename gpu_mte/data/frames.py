@@ -1,30 +1,27 @@
 """Containers of any library: their columns going in, and the same kind of container coming out."""
 
+import copy
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from importlib.util import find_spec
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 import pyarrow as pa
-from scipy.sparse import issparse
 
-from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, take, to_host, unproxied
+from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, namespace, take, to_host, unproxied
 from gpu_mte.backends import Backend, Place, select_backend
-from gpu_mte.data.column import (
-    Column,
-    as_floats,
-    categorical_column,
-    require_length,
-)
+from gpu_mte.data.column import Column, as_floats, categorical_column, require_length
 from gpu_mte.data.plain_columns import read_array, read_arrow, read_objects
 from gpu_mte.errors import quote
 from gpu_mte.limits import require_rows
 
+_HOST_LIBRARIES = ("numpy", "pandas", "polars", "pyarrow")
 _DLPACK_CUDA = (2, 13)
 """DLPack's numbers for device memory and managed memory."""
 
@@ -51,13 +48,13 @@ def is_device_tensor(data: Any) -> bool:
 
 def _is_tensor(data: Any) -> bool:
     # These come first: some have the attributes below, and reading one from a proxy would upload it.
-    if isinstance(data, np.ndarray | pa.Array) or _is_proxy(data) or is_cupy(data) or is_cudf(data):
+    if type(data).__module__.startswith(_HOST_LIBRARIES) or _is_proxy(data) or is_cupy(data) or is_cudf(data):
         return False
     return hasattr(type(data), "__dlpack__") or hasattr(data, "__cuda_array_interface__")
 
 
 def _is_proxy(data: Any) -> bool:
-    return hasattr(type(data), "_fsproxy_fast_type")
+    return "cudf.pandas" in sys.modules and hasattr(type(data), "_fsproxy_fast_type")
 
 
 def place_of(*inputs: Any) -> Place:
@@ -74,14 +71,13 @@ def read_column(data: Any, name: Hashable, backend: Backend | None = None) -> Co
     if isinstance(data, Column):
         return replace(data, name=name)
     data = unwrap(data)
-    if is_instance(data, "pandas", "Series", "Index", "Categorical") or is_instance(
-        data, "pandas.api.extensions", "ExtensionArray"
-    ):
-        return _read_pandas(data, name, backend)
-    if is_instance(data, "polars", "Series"):
-        return _read_polars(data, name)
     if isinstance(data, pa.Array | pa.ChunkedArray):
         return read_arrow(data, name)
+    if is_instance(data, "pandas", "Series", "Index") or is_instance(data, "pandas.api.extensions", "ExtensionArray"):
+        return _read_pandas(data, name, backend)
+    if is_instance(data, "polars", "Series"):
+        is_foreign = str(data.dtype) in ("Object", "Int128", "UInt128")  # Arrow has no such types.
+        return read_column(data.to_list() if is_foreign else data.to_arrow(), name)
     if is_cudf(data) and data.ndim == 1:
         from gpu_mte.data.cudf_columns import read_cudf
 
@@ -99,23 +95,12 @@ def read_column(data: Any, name: Hashable, backend: Backend | None = None) -> Co
 
 
 def _read_pandas(data: Any, name: Hashable, backend: Backend | None) -> Column:
-    if isinstance(data.dtype, np.dtype):
-        return read_array(np.asarray(data), name, backend=backend)
-    array = getattr(data, "array", data)
-    if data.dtype.name == "category":
+    dtype, array = data.dtype, getattr(data, "array", data)
+    if dtype.name == "category":
         return categorical_column(read_column(array.categories, name), array.codes, array.codes < 0)
-    if is_instance(array, "pandas.arrays", "DatetimeArray"):
+    if hasattr(dtype, "tz") or (hasattr(array, "__arrow_array__") and getattr(dtype, "storage", None) != "python"):
         return read_arrow(pa.array(array), name)
-    is_python_text = getattr(data.dtype, "storage", None) == "python"
-    if is_python_text or not hasattr(array, "__arrow_array__"):
-        return read_array(np.asarray(array, dtype=object), name, backend=backend)
-    return read_arrow(pa.array(array), name)
-
-
-def _read_polars(series: Any, name: Hashable) -> Column:
-    if str(series.dtype) in ("Object", "Int128", "UInt128"):  # Arrow has no such types.
-        return read_column(series.to_list(), name)
-    return read_arrow(series.to_arrow(), name)
+    return read_array(np.asarray(array, None if isinstance(dtype, np.dtype) else object), name, backend=backend)
 
 
 def read_weights(data: Any, n_rows: int, backend: Backend, other: str = "X") -> Array:
@@ -134,23 +119,27 @@ def read_weights(data: Any, n_rows: int, backend: Backend, other: str = "X") -> 
 class Frame:
     """A table whose columns are read on demand. Columns without names are called 0, 1, 2 and so on."""
 
-    names: list[Hashable]
-    n_rows: int
     place: Place = "host"
-    has_names = True
     library = "pandas"
-    _data: Any
+    is_proxy = False
+    _given: Mapping[Hashable, Column] = {}
 
-    @property
-    def native(self) -> Any:
-        """The table in its own library."""
-        return self._data
+    def __init__(self, native: Any, names: Iterable[Hashable], has_names: bool) -> None:
+        """`native` is the table in its own library."""
+        self.native, self.names, self.has_names, self.n_rows = native, list(names), has_names, len(native)
+        require_rows(self.n_rows)
+        self._positions = {name: position for position, name in enumerate(self.names)}
+        self._repeats = Counter(self.names)
 
     def native_column(self, position: int) -> Any:
         raise NotImplementedError
 
     def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
         """A container like this: the rows of `block` as columns `names`, and the input columns `kept`."""
+        built = self._build(to_host(block) if self.place == "host" else block, names, kept, kept_first)
+        return sys.modules["cudf.pandas"].as_proxy_object(built) if self.is_proxy else built
+
+    def _build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool) -> Any:
         raise NotImplementedError
 
     def position(self, name: Hashable) -> int:
@@ -161,47 +150,43 @@ class Frame:
         return self._positions[name]
 
     def column(self, name: Hashable, backend: Backend | None = None) -> Column:
-        return read_column(self._array(self.position(name)), name, backend)
+        if name in self._given:
+            return self._given[name]
+        return read_column(self.native_column(self.position(name)), name, backend)
+
+    def with_columns(self, columns: Mapping[Hashable, Column]) -> "Frame":
+        """The same table, in which some columns read as these."""
+        other = copy.copy(self)
+        other._given = columns
+        return other
 
     def sample(self, rows: Array) -> Callable[[Hashable], Any]:
-        """A function that copies these rising rows of a column to the host, for `read_column`."""
+        """A function that copies these rising int64 rows of a column to the host, for `read_column`."""
         if self.place == "host":
-            return lambda name: _take(self._array(self.position(name)), rows)
+            return lambda name: _take(self.native_column(self.position(name)), rows)
         taken = take(self.native, rows) if is_cudf(self.native) else self.native[sys.modules["cupy"].asarray(rows)]
         return read_frame(taken.to_pandas() if is_cudf(taken) else to_host(taken)).column
 
     def __contains__(self, name: Hashable) -> bool:
         return name in self._positions
 
-    def _array(self, position: int) -> Any:
-        """`native_column`, in whichever form is quickest to get."""
-        return self.native_column(position)
-
-    def _describe(self, names: Sequence[Hashable], n_rows: int) -> None:
-        require_rows(n_rows)
-        self.names, self.n_rows = list(names), n_rows
-        self._positions = {name: position for position, name in enumerate(self.names)}
-        self._repeats = Counter(self.names)
-
 
 def read_frame(data: Any) -> Frame:
     """Any supported table, or a single column as a table of one."""
-    real = unwrap(data)
-    if is_instance(data, "pandas", "DataFrame", "Series", "Index") or is_cudf(real):
-        return _IndexedFrame(data)
-    if is_instance(data, "polars", "DataFrame", "LazyFrame", "Series"):
-        return _PolarsFrame(data)
-    if isinstance(data, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
-        return _ArrowFrame(data)
-    if isinstance(data, nw.DataFrame | nw.LazyFrame | nw.Series):
-        return read_frame(data.to_native())
-    if is_dask(data):
+    real = unwrap(data)  # Any use of a proxy, even reading `ndim`, would try to upload it.
+    if is_instance(real, "pandas", "DataFrame", "Series", "Index") or is_cudf(real):
+        frame: Frame = _IndexedFrame(real)
+    elif is_instance(real, "polars", "DataFrame", "LazyFrame", "Series"):
+        frame = _PolarsFrame(real)
+    elif isinstance(real, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
+        frame = _ArrowFrame(real)
+    elif is_dask(real):
         raise TypeError("A Dask collection cannot be used here. Compute it, or a sample of it, first.")
-    if issparse(data):
-        raise TypeError("Sparse input is not supported: pass the categories as a dense array or a frame.")
-    if isinstance(data, Mapping):
-        raise TypeError("A dict is not a table. Pass a DataFrame or a list of dicts, or one row to transform_one.")
-    return _ArrayFrame(real, is_proxy=_is_proxy(data))
+    else:
+        frame = _ArrayFrame(real)
+    frame.is_proxy = _is_proxy(data)
+    frame.library = "cudf" if is_cudf(data) else frame.library
+    return frame
 
 
 def convert_output(output: Any, library: str) -> Any:
@@ -209,9 +194,8 @@ def convert_output(output: Any, library: str) -> Any:
     if is_array(output):
         return to_host(output)
     output = output.compute() if is_dask(output) else output
-    output = output.read_all() if isinstance(output, pa.RecordBatchReader) else output
     output = output.to_pandas() if is_cudf(output) else output
-    output = pa.Table.from_batches([output]) if isinstance(output, pa.RecordBatch) else output
+    output = pa.table(output) if isinstance(output, pa.RecordBatch | pa.RecordBatchReader) else output
     if is_instance(output, library, "DataFrame"):
         return output
     frame = nw.from_native(output.collect() if is_instance(output, "polars", "LazyFrame") else output, eager_only=True)
@@ -232,172 +216,147 @@ def table_in(library: str, table: pa.Table) -> Any:
 
 
 class _IndexedFrame(Frame):
-    """pandas, cuDF, and the `cudf.pandas` proxies of either."""
+    """pandas and cuDF."""
 
     def __init__(self, data: Any) -> None:
-        self.place = place_of(data)
-        self.library = "cudf" if is_cudf(data) else "pandas"
-        # Any use of a proxy, even reading `ndim`, would try to upload it.
-        self._is_proxy, data = _is_proxy(data), unwrap(data)
-        self._library = sys.modules["cudf" if self.place == "cudf" else "pandas"]
+        self.place = "cudf" if is_cudf(data) else "host"
+        self._module = sys.modules["cudf" if is_cudf(data) else "pandas"]
+        has_names = data.ndim == 2 or data.name is not None
         if data.ndim == 1:
-            self.has_names = data.name is not None
-            data = data if hasattr(data, "iloc") else unproxied(self._library.Series)(data)
-            data = data.to_frame(name=data.name if self.has_names else 0)
-        self._data = data
-        self._describe(list(data.columns), len(data))
+            data = unproxied(self._module.Series)(data).to_frame(name=data.name if has_names else 0)
+        super().__init__(data, data.columns.tolist(), has_names)
 
     def native_column(self, position: int) -> Any:
-        return self._data.iloc[:, position]
-
-    def _array(self, position: int) -> Any:
         # Making a Series takes a quarter of a small call. pandas has no public way to a column's array without one.
-        array_at = getattr(self._data, "_get_column_array", None) if self.place == "host" else None
-        return (array_at or self.native_column)(position)
+        if self.place == "host" and hasattr(self.native, "_get_column_array"):
+            return self.native._get_column_array(position)
+        return self.native.iloc[:, position]
 
-    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
+    def _build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool) -> Any:
         if self.place == "cudf":
             from gpu_mte.data.cudf_columns import build_cudf
 
-            built = build_cudf(block, names, self._data, kept)
-            built = built[[*(self.names[position] for position in kept), *names]] if kept_first else built
-            return _as_proxy(built) if self._is_proxy else built
-        frame = unproxied(self._library.DataFrame)(to_host(block).T, columns=list(names), copy=False)
+            built = build_cudf(block, names, self.native, kept)
+            return built[[*(self.names[position] for position in kept), *names]] if kept_first else built
+        built = unproxied(self._module.DataFrame)(block.T, columns=_pandas_index(*names).view(), copy=False)
         if kept:
-            own = self._data.iloc[:, list(kept)].reset_index(drop=True)
-            frame = unproxied(self._library.concat)(_in_order([frame], [own], kept_first), axis=1)
-        frame.index = self._data.index
-        return _as_proxy(frame) if self._is_proxy else frame
+            own = self.native.iloc[:, list(kept)].reset_index(drop=True)
+            built = unproxied(self._module.concat)(_in_order([built], [own], kept_first), axis=1)
+        built.index = self.native.index
+        return built
+
+
+@lru_cache(maxsize=16)
+def _pandas_index(*names: Hashable) -> Any:
+    """pandas takes several times as long to make an index of the names as to make the frame."""
+    return unproxied(sys.modules["pandas"].Index)(list(names))
 
 
 class _PolarsFrame(Frame):
     library = "polars"
 
     def __init__(self, data: Any) -> None:
-        self._is_lazy = is_instance(data, "polars", "LazyFrame")
-        if is_instance(data, "polars", "Series"):
-            self.has_names = bool(data.name)
-            data = data.to_frame()
-        self._data = data.collect() if self._is_lazy else data
-        self._describe(self._data.columns if self.has_names else [0], self._data.height)
+        self._is_lazy, is_series = is_instance(data, "polars", "LazyFrame"), is_instance(data, "polars", "Series")
+        has_names = not is_series or bool(data.name)
+        data = data.to_frame() if is_series else data.collect() if self._is_lazy else data
+        super().__init__(data, data.columns if has_names else [0], has_names)
 
     def native_column(self, position: int) -> Any:
-        return self._data.to_series(position)
+        return self.native.to_series(position)
 
-    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
+    def _build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool) -> Any:
         polars = sys.modules["polars"]
-        columns = [polars.Series(str(name), row) for name, row in zip(names, to_host(block), strict=True)]
-        frame = polars.DataFrame(_in_order(columns, [self.native_column(position) for position in kept], kept_first))
-        return frame.lazy() if self._is_lazy else frame
+        features = [polars.Series(str(name), row) for name, row in zip(names, block, strict=True)]
+        built = polars.DataFrame(_in_order(features, map(self.native_column, kept), kept_first))
+        return built.lazy() if self._is_lazy else built
 
 
 class _ArrowFrame(Frame):
     library = "pyarrow"
 
     def __init__(self, data: Any) -> None:
-        self.has_names = isinstance(data, pa.Table | pa.RecordBatch)
-        self._data = data if self.has_names else pa.table([data], names=["x0"])
-        self._describe(self._data.schema.names if self.has_names else [0], len(data))
+        has_names = isinstance(data, pa.Table | pa.RecordBatch)
+        table = data if has_names else pa.table({"x0": data})
+        super().__init__(table, table.schema.names if has_names else [0], has_names)
 
     def native_column(self, position: int) -> Any:
-        return self._data.column(position)
+        return self.native.column(position)
 
-    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
-        features = [(str(name), pa.array(row)) for name, row in zip(names, to_host(block), strict=True)]
-        own = [(self._data.schema.names[position], self.native_column(position)) for position in kept]
-        all_names, columns = zip(*_in_order(features, own, kept_first), strict=True)
-        return type(self._data).from_arrays(list(columns), names=list(all_names))
+    def _build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool) -> Any:
+        own = self.native.select(list(kept))
+        columns = _in_order(map(pa.array, block), own.columns, kept_first)
+        return type(own).from_arrays(columns, _in_order(map(str, names), own.schema.names, kept_first))
 
 
 class _ArrayFrame(Frame):
     """NumPy and CuPy arrays, and lists of values, of rows or of records."""
 
-    has_names = False
-
-    def __init__(self, data: Any, is_proxy: bool = False) -> None:
-        self.place, self._is_proxy = place_of(data), is_proxy
-        names = None
+    def __init__(self, data: Any) -> None:
+        self.place, names = "cupy" if is_cupy(data) else "host", None
         if isinstance(data, list | tuple) and data and all(isinstance(row, Mapping) for row in data):
-            names, self.has_names = list(dict.fromkeys(name for row in data for name in row)), True
-            cells = (row.get(name) for row in data for name in names)
-            data = np.fromiter(cells, dtype=object).reshape(len(data), len(names))
-        elif isinstance(data, list | tuple):
-            data = _list_as_array(data)
-        elif not is_cupy(data) and not isinstance(data, np.ma.MaskedArray):
-            name = f"{type(data).__module__}.{type(data).__name__}".removeprefix("builtins.")
-            data = np.asarray(data, dtype=object if hasattr(data, "isna") else None)
-            if data.ndim == 0:
-                raise TypeError(
-                    f"Expected a frame (pandas, Polars, Arrow or cuDF), a Series, an array or a list, got {name}. "
-                    "For Spark and databases, see docs/production.md."
-                )
-        self._fields = data.dtype.names if data.ndim == 1 else None
-        if self._fields:
-            self.has_names, self._data = True, data
-            self._describe(self._fields, len(data))
-            return
-        if data.ndim > 2:
-            raise ValueError(f"Expected one or two dimensions, got shape {data.shape}. Reshape the array.")
-        self._data = data[:, None] if data.ndim == 1 else data
-        self._describe(names or range(self._data.shape[1]), len(data))
+            names = list(dict.fromkeys(name for row in data for name in row))
+            data = np.fromiter((row.get(name) for row in data for name in names), object).reshape(len(data), len(names))
+        array = _as_array(data)
+        self._fields = array.dtype.names if array.ndim == 1 else None
+        array = array[:, None] if array.ndim == 1 and not self._fields else array
+        names = self._fields or names
+        super().__init__(array, range(array.shape[1]) if names is None else names, names is not None)
 
     def native_column(self, position: int) -> Any:
-        return self._data[self._fields[position]] if self._fields else self._data[:, position]
+        return self.native[self._fields[position]] if self._fields else self.native[:, position]
 
-    def build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool = False) -> Any:
-        built = self._build_array(block, kept, kept_first)
-        return _as_proxy(built) if self._is_proxy else built
-
-    def _build_array(self, block: Array, kept: Sequence[int], kept_first: bool) -> Array:
-        xp = sys.modules["cupy"] if self.place == "cupy" else np
-        encoded = (xp.asarray(block) if self.place == "cupy" else to_host(block)).T
+    def _build(self, block: Array, names: Sequence[Hashable], kept: Sequence[int], kept_first: bool) -> Array:
+        xp = namespace(self.native)
+        encoded, columns = xp.asarray(block).T, list(map(self.native_column, kept))
         if not kept:
             return encoded
-        columns = [self.native_column(position) for position in kept]
         columns = [np.array(part.tolist(), dtype=object) if np.ma.is_masked(part) else part for part in columns]
         if not all(map(_survives_as_float, columns)):
             if self.place == "cupy":
-                raise ValueError(
-                    "Keeping columns would round integers past 2**53, since a CuPy array has one "
-                    "dtype. Pass a cuDF frame, or use remainder='drop'."
-                )
+                raise ValueError("Kept integers past 2**53 would be rounded. Pass a cuDF frame, or remainder='drop'.")
             encoded, columns = encoded.astype(object), [column.astype(object) for column in columns]
         return xp.concatenate(_in_order([encoded], [xp.stack(columns, axis=1)], kept_first), axis=1)
 
 
+def _as_array(data: Any) -> Array:
+    """Of one or two dimensions."""
+    if isinstance(data, list | tuple):
+        lengths = {len(row) if isinstance(row, list | tuple) or getattr(row, "ndim", 0) else None for row in data}
+        if len(lengths) > 1:
+            raise ValueError("The rows of the list differ in length. Give each one value per column.")
+        # NumPy would ask a device's scalars for their data, which they refuse.
+        data = np.fromiter(data, object, len(data)) if lengths == {None} else np.array(data, object)
+    is_ready = is_cupy(data) or isinstance(data, np.ma.MaskedArray)
+    array = data if is_ready else np.asarray(data, object if hasattr(data, "isna") else None)
+    if array.ndim == 0:
+        name = f"{type(data).__module__}.{type(data).__name__}".removeprefix("builtins.")
+        raise TypeError(
+            f"Expected a frame (pandas, Polars, Arrow or cuDF), a Series, a dense array or a list, got {name}. "
+            "For Spark and databases, see docs/production.md."
+        )
+    if array.ndim > 2:
+        raise ValueError(f"Expected one or two dimensions, got shape {array.shape}. Reshape the array.")
+    return array
+
+
 def _take(data: Any, rows: Array) -> Any:
-    if hasattr(data, "iloc"):
-        data = data.to_numpy() if isinstance(data.dtype, np.dtype) else data.array
     data = data.__arrow_array__() if is_instance(data, "pandas.arrays", "ArrowExtensionArray") else data
-    if is_instance(data, "pandas", "Categorical") and len(data.categories) > len(rows):
-        return np.asarray(data[rows])  # As a categorical, it would have all its categories read.
     if not isinstance(data, pa.Array | pa.ChunkedArray):
-        return data[rows]
+        taken = getattr(data, "iloc", data)[rows]
+        # As a categorical, it would have all its categories read.
+        return np.asarray(taken) if len(getattr(taken, "categories", ())) > len(rows) else taken
     try:
-        if getattr(data, "num_chunks", 1) == 1:
-            return getattr(data, "chunks", [data])[0].take(rows)
-        starts = np.cumsum([0, *map(len, data.chunks[:-1])])  # Arrow's own `take` would first join all chunks.
-        pieces = zip(data.chunks, np.split(rows, rows.searchsorted(starts[1:])), starts, strict=True)
+        if len(chunks := getattr(data, "chunks", [data])) == 1:
+            return chunks[0].take(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)]))
+        starts = np.cumsum([0, *map(len, chunks[:-1])])  # Arrow's own `take` would first join all chunks.
+        pieces = zip(chunks, np.split(rows, rows.searchsorted(starts[1:])), starts, strict=True)
         return pa.chunked_array([chunk.take(own - start) for chunk, own, start in pieces])
     except pa.ArrowNotImplementedError:  # As for string views.
         return read_arrow(data, "").take(rows)
 
 
-def _as_proxy(result: Any) -> Any:
-    """What a user of `cudf.pandas` takes for pandas or NumPy, left where it is."""
-    return sys.modules["cudf.pandas"].as_proxy_object(result)
-
-
-def _in_order(features: list[Any], kept: list[Any], kept_first: bool) -> list[Any]:
-    return kept + features if kept_first else features + kept
-
-
-def _list_as_array(rows: Sequence[Any]) -> Array:
-    lengths = {len(row) if isinstance(row, list | tuple) or getattr(row, "ndim", 0) > 0 else None for row in rows}
-    if len(lengths) > 1:
-        raise ValueError("The rows of the list differ in length. Give each one value per column.")
-    # NumPy would ask a device's scalars for their data, which they refuse.
-    return np.fromiter(rows, dtype=object, count=len(rows)) if lengths == {None} else np.array(rows, dtype=object)
+def _in_order(features: Iterable[Any], kept: Iterable[Any], kept_first: bool) -> list[Any]:
+    return [*kept, *features] if kept_first else [*features, *kept]
 
 
 def _survives_as_float(column: Array) -> bool:

@@ -6,78 +6,56 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any, NamedTuple
+from numbers import Integral
+from typing import Any
 
 import numpy as np
 
-_MISSING_MARKERS = {
-    "",
-    "-",
-    "?",
-    "\\n",
-    "#n/a",
-    "n/a",
-    "na",
-    "<na>",
-    "nan",
-    "nat",
-    "none",
-    "null",
-    "missing",
-    "unknown",
-}
+from gpu_mte.backends.threads import cached_property
+
+BLANKS = {"", "nan", "n/a", "#n/a", "<na>", "null", "\\n"}
+_MISSING_MARKERS = BLANKS | {"-", "?", "na", "nat", "none", "missing", "unknown"}
+"""Those beyond `BLANKS` are also ordinary names of classes."""
 _NUMBER = re.compile(r"(?:\+|(-))?0*(\d+)(?:\.(\d*?)0*)?")
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\ufeff]")
 
 MISSING_SPELLING = "how a missing value is spelled"
 
 
-class Likeness(NamedTuple):
-    known: Any
-    difference: str
-    """Completes "They differ in ..."."""
-
-
 def means_missing(value: Any) -> bool:
     """None, or text that readers and writers of tables use for it."""
-    return value is None or (isinstance(value, str | bytes) and _text(value).strip().lower() in _MISSING_MARKERS)
+    return value is None or (isinstance(value, str) and value.strip().lower() in _MISSING_MARKERS)
 
 
 class KnownSpellings:
     """Known values, most common first and None for missing, arranged to find the one that a new value resembles."""
 
-    def __init__(self, values: Iterable[Any], with_rounding: bool) -> None:
-        """`with_rounding` is for values that may have lost digits: floats and datetimes, but not integer ids."""
+    def __init__(self, values: Iterable[Any]) -> None:
         self._values = dict.fromkeys(values)
-        self._roundings = _ROUNDINGS if with_rounding else {}
-        self._by_form: dict[Any, Any] = {}
-        self.variants: set[Any] = set()
+        self._are_integers = all(isinstance(value, int | None) for value in self._values)
+
+    def resembled_by(self, value: Any) -> tuple[Any, str] | None:
+        """Another spelling of the value, and what the two differ in."""
+        if value in self._values or (self._are_integers and isinstance(value, Integral)):  # No id is another rounded.
+            return None
+        if isinstance(value, str | None):
+            known = self._by_plain_form.get(_plain_form(value), value)
+            return None if known == value else (known, _text_difference(known, value))
+        rounded = ((own, difference) for own, difference in _roundings_of(value) if own in self._values)
+        return self._by_rounding.get(value) or next(rounded, None)
+
+    @cached_property
+    def variants(self) -> set[str | None]:
         """Known values that are themselves another spelling of a more common one."""
-        for value in self._values:
-            if value is None or isinstance(value, str | bytes):
-                if self._by_form.setdefault(_plain_form(value), value) != value:
-                    self.variants.add(value)
-            else:
-                for difference, rounded in self._rounded(value):
-                    self._by_form.setdefault((difference, rounded), value)
+        return {value for value in self._values if isinstance(value, str | None)} - set(self._by_plain_form.values())
 
-    def resembled_by(self, value: Any) -> Likeness | None:
-        if value is None or isinstance(value, str | bytes):
-            if (form := _plain_form(value)) not in self._by_form:
-                return None
-            known = self._by_form[form]
-            return Likeness(
-                known, MISSING_SPELLING if value is None or form is None else _text_difference(known, value)
-            )
-        for difference in self._roundings:
-            if (difference, value) in self._by_form:
-                return Likeness(self._by_form[difference, value], difference)
-        return next((Likeness(rounded, how) for how, rounded in self._rounded(value) if rounded in self._values), None)
+    @cached_property
+    def _by_plain_form(self) -> dict[str | None, str | None]:
+        return {_plain_form(value): value for value in reversed(self._values) if isinstance(value, str | None)}
 
-    def _rounded(self, value: Any) -> list[tuple[str, Any]]:
-        return [
-            (name, round_off(value)) for name, (kind, round_off) in self._roundings.items() if isinstance(value, kind)
-        ]
+    @cached_property
+    def _by_rounding(self) -> dict[Any, tuple[Any, str]]:
+        return {own: (value, how) for value in reversed(self._values) for own, how in _roundings_of(value)[::-1]}
 
 
 def _repair_decoding(text: str) -> str:
@@ -93,15 +71,6 @@ def _plain_number(text: str) -> str:
     return text if match is None else text.replace(match[0], f"{match[1] or ''}{match[2]}.{match[3] or ''}")
 
 
-def _float32(number: float) -> float:
-    return float(np.float32(number)) if abs(number) < 1e38 else number
-
-
-def _cut(time: dt.datetime, **parts: Any) -> dt.datetime:
-    """With these parts replaced, and without pandas' nanoseconds."""
-    return dt.datetime.combine(time.date(), time.timetz()).replace(**parts)
-
-
 _TIDYINGS: dict[str, Callable[[str], str]] = {
     "text encoding": _repair_decoding,
     "Unicode form": lambda text: text if text.isascii() else unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)),
@@ -110,33 +79,34 @@ _TIDYINGS: dict[str, Callable[[str], str]] = {
     "case": str.casefold,
     "leading or trailing zeros": _plain_number,
 }
-_ROUNDINGS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
-    "digits that float64 cannot hold": (int | Decimal, float),
-    "digits that float32 cannot hold": (int | float, _float32),
-    "nanoseconds": (dt.datetime, _cut),
-    "microseconds": (dt.datetime, lambda time: _cut(time, microsecond=time.microsecond // 1000 * 1000)),
-    "fractions of a second": (dt.datetime, lambda time: _cut(time, microsecond=0)),
-    "the time of day": (dt.datetime, lambda time: _cut(time, hour=0, minute=0, second=0, microsecond=0)),
-}
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode("latin-1") if isinstance(value, bytes) else value
-
-
-def _plain_form(value: str | bytes | None) -> str | None:
-    return None if value is None or means_missing(value) else _tidy(value)
-
-
-def _tidy(value: str | bytes, skipped: str = "") -> str:
-    text = _text(value)
+def _tidy(text: str, skipped: str = "") -> str:
     for name, tidy in _TIDYINGS.items():
         if name != skipped:
             text = tidy(text)
     return text
 
 
-def _text_difference(a: str | bytes, b: str | bytes) -> str:
+def _plain_form(value: str | None) -> str | None:
+    return None if value is None or means_missing(value) else _tidy(value)
+
+
+def _text_difference(a: str | None, b: str | None) -> str:
     """The tidyings without which the two stay apart."""
+    if a is None or b is None or means_missing(a):
+        return MISSING_SPELLING
     needed = [name for name in _TIDYINGS if _tidy(a, name) != _tidy(b, name)]
     return " and ".join(needed) or "spaces"  # A no-break space is undone by either of two.
+
+
+def _roundings_of(value: Any) -> list[tuple[Any, str]]:
+    """What other types would make of a value, and what each loses."""
+    if isinstance(value, dt.datetime):
+        day = dt.datetime.combine(value.date(), dt.time(), value.tzinfo)
+        time = dt.datetime.combine(value.date(), value.timetz())  # Without pandas' nanoseconds.
+        cuts = [time, time.replace(microsecond=time.microsecond // 1000 * 1000), time.replace(microsecond=0)]
+        return [*((cut, "fractions of a second") for cut in cuts), (day, "the time of day")]
+    if isinstance(value, int | float | Decimal) and abs(value) < 1e38:
+        return [(float(type(value)), f"digits that {type.__name__} cannot hold") for type in (np.float64, np.float32)]
+    return []

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from scipy.special import bdtrc
 
-from gpu_mte.arrays import Array, namespace, take, to_host
+from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, MISSING, UNKNOWN
 from gpu_mte.backends.threads import cached_property
-from gpu_mte.data.column import FLOAT, Column, ValueType, to_python
+from gpu_mte.data.column import Column
 from gpu_mte.data.spelling import MISSING_SPELLING, KnownSpellings, means_missing
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import DataWarning, show, warn
@@ -56,60 +56,51 @@ class ColumnWatch:
         alone = 0 if is_declared else int(np.count_nonzero((rows > 0) & (rows < 1.5)))
         self._expected_rows = min(self._rows_left_out + alone, n_rows)
         self._expected_share = (self._expected_rows + 0.5) / (n_rows + 1)
-        self._spellings = cache(lambda with_rounding: KnownSpellings(self._most_common, with_rounding))
         self._harmless_surprise = 0.0
-        self._n_single_values, self._markers_met = 0, set[Any]()
-        self._window_start = self._unseen_in_window = 0
-        self._values_in_window: list[Any] | None = None
+        self._compared: set[Any] = set()
+        self._window_start, self._window = 0, list[Any]()
 
-    def check_sample(
-        self, codes: Array, n_unseen: int, values: Callable[[], list[Any]], type: ValueType, is_full: bool
-    ) -> str | None:
-        """The warning, if one is due. `values` reads the unseen values among the rows with these codes."""
-        surprise = (n_unseen / len(codes) - self._expected_share) / self._deviation(len(codes))
-        # With few training rows nothing is a surprise, so losing half of the rows must do.
-        if surprise > SURPRISE_TO_LOOK or (is_full and not self._expected_rows and 2 * n_unseen >= len(codes)):
-            # Steady drift would otherwise have its values read in every call.
-            if not is_full and surprise < 1.5 * self._harmless_surprise:
-                return None
-            self._harmless_surprise = surprise
-        elif not is_full or n_unseen < COMMON_ROWS or not len(self._vanished(codes)):
-            return None
-        unseen = Counter(values())
-        return (
-            self._respelled(unseen, len(codes), type)
-            or self._replaced(unseen, codes)
-            or self._mostly_unseen(unseen, len(codes))
-        )
+    def check_sample(self, codes: Array, column: Column, step: int, is_full: bool, n_pooled_rows: int) -> str | None:
+        """The warning, if one is due. `codes` are those of every `step`th row of the column."""
+        rows = step * np.flatnonzero(codes <= (UNKNOWN if self._vocabulary.has_missing else MISSING))
+        message = None
+        if len(rows) and self._is_worth_reading(len(rows), codes, is_full):
+            unseen, n_rows = Counter(column.take(rows).to_list()), len(codes)
+            message = self._respelled(unseen, n_rows) or self._replaced(unseen, codes) or self._many(unseen, n_rows)
+        if len(rows) and len(codes) < FEW_ROWS:
+            message = message or self._check_window(column.take(rows).to_list(), n_pooled_rows)
+        return message
 
-    def check_value(self, value: Hashable) -> str | None:
+    def check_value(self, value: Hashable, n_pooled_rows: int) -> str | None:
         """One value can show only another spelling, or rounding. To keep `transform_one` quick, few are compared."""
-        if isinstance(value, float) and 2**53 <= abs(value) < math.inf and self._n_single_values <= 16:
-            self._n_single_values += 1
-            return self._respelled(Counter([value]), 1, FLOAT)
-        if value is not None and not isinstance(value, str):
-            return None
-        self._n_single_values += 1
-        if means_missing(value) and value not in self._markers_met:
-            self._markers_met.add(value)
-        elif value is None or self._n_single_values > 16 or len(self._vocabulary) > 1000:
-            return None
-        return self._respelled(Counter([value]), 1, self._vocabulary.type)
+        is_quick = isinstance(value, str) and len(self._vocabulary) <= 1000
+        may_tell = (is_quick or (isinstance(value, float) and abs(value) >= 2**53)) and len(self._compared) < 16
+        if (may_tell or means_missing(value)) and value not in self._compared:
+            self._compared.add(value)
+            if message := self._respelled(Counter([value]), 1):
+                return message
+        return self._check_window([value], n_pooled_rows)
 
-    def check_window(self, n_unseen: int, values: Callable[[], list[Any]], n_pooled_rows: int) -> str | None:
-        """For small calls. After a window with many unseen keys, record the next window's values and judge those."""
-        recorded, n_rows = self._values_in_window, n_pooled_rows - self._window_start
-        self._unseen_in_window += n_unseen
-        if recorded is not None:
-            recorded += values()
+    def _check_window(self, values: list[Any], n_pooled_rows: int) -> str | None:
+        """The unseen values of small calls are judged together, once they stand for enough rows."""
+        self._window += values
+        n_rows = max(n_pooled_rows - self._window_start, len(self._window))
         if n_rows < WINDOW_ROWS:
             return None
-        self._values_in_window = [] if recorded is None and self._is_far_more(self._unseen_in_window, n_rows) else None
-        self._window_start, self._unseen_in_window = n_pooled_rows, 0
-        if not recorded:
+        unseen, self._window_start, self._window = Counter(self._window), n_pooled_rows, []
+        if not self._is_far_more(unseen.total(), n_rows):
             return None
-        unseen, n_rows = Counter(recorded), max(n_rows, len(recorded))
-        return self._respelled(unseen, n_rows, self._vocabulary.type) or self._mostly_unseen(unseen, n_rows)
+        return self._respelled(unseen, n_rows) or self._many(unseen, n_rows)
+
+    def _is_worth_reading(self, n_unseen: int, codes: Array, is_full: bool) -> bool:
+        surprise = (n_unseen / len(codes) - self._expected_share) / self._deviation(len(codes))
+        # Steady drift would otherwise have its values read in every call.
+        if surprise > max(SURPRISE_TO_LOOK, 0 if is_full else 1.5 * self._harmless_surprise):
+            self._harmless_surprise = surprise
+            return True
+        # With few training rows nothing is a surprise, so losing half of the rows must do.
+        is_half = not self._expected_rows and 2 * n_unseen >= len(codes)
+        return is_full and (is_half or (n_unseen >= COMMON_ROWS and len(self._vanished(codes)) > 0))
 
     def _deviation(self, n_rows: int) -> float:
         """Of the unseen share. Both these rows and the training rows are samples, and each adds its variance."""
@@ -121,13 +112,9 @@ class ColumnWatch:
         excess = max(expected, LOST_SHARE_TO_WARN * (1 - expected), SURPRISE_TO_WARN * self._deviation(n_rows))
         return n_unseen >= max(COMMON_ROWS, (expected + excess) * n_rows)
 
-    def _respelled(self, unseen: Counter[Any], n_rows: int, type: ValueType) -> str | None:
-        known = self._spellings(_may_be_rounded(type, self._vocabulary.type))
-        alike = {
-            value: likeness
-            for value, _ in unseen.most_common(MOST_UNSEEN_COMPARED)
-            if (likeness := known.resembled_by(value)) and likeness.known != value
-        }
+    def _respelled(self, unseen: Counter[Any], n_rows: int) -> str | None:
+        known, commonest = self._spellings, unseen.most_common(MOST_UNSEEN_COMPARED)
+        alike = {value: likeness for value, _ in commonest if (likeness := known.resembled_by(value))}
         count = sum(unseen[value] for value in alike)
         # Where training had stray spellings of its own, as free text does, so will new rows.
         strays = sum(self._most_common[value] < 1.5 for value in known.variants) + self._rows_left_out
@@ -156,14 +143,14 @@ class ColumnWatch:
         ratios = np.abs(np.log2(shares * len(codes) / count))
         if ratios.min() > 1:
             return None
-        (old,) = self._values_of(vanished[[ratios.argmin()]])
+        (old,) = self._vocabulary.values_of(vanished[[ratios.argmin()]])
         return (
             f"Column {self._name!r} no longer has {show(old)}, which was {shares[ratios.argmin()]:.1%} of the training "
             f"rows, and has the unseen {show(value)} in {count / len(codes):.1%} of these. If they are one category, "
             "replace one by the other; if not, fit on newer rows."
         )
 
-    def _mostly_unseen(self, unseen: Counter[Any], n_rows: int) -> str | None:
+    def _many(self, unseen: Counter[Any], n_rows: int) -> str | None:
         # The many rows of one new customer are one surprise, not many.
         if len(unseen) < min(5, len(self._vocabulary)) or not self._is_far_more(unseen.total(), n_rows):
             return None
@@ -185,9 +172,7 @@ class ColumnWatch:
     def _vanished(self, codes: Array) -> Array:
         """The codes of the common categories that none of these rows has."""
         common = self._common_codes
-        common = common[self._rows[common] * len(codes) >= COMMON_ROWS * self._n_rows]
-        present = np.sort(codes)
-        return common[present.take(present.searchsorted(common), mode="clip") != common]
+        return np.setdiff1d(common[self._rows[common] * len(codes) >= COMMON_ROWS * self._n_rows], codes)
 
     @cached_property
     def _common_codes(self) -> Array:
@@ -200,12 +185,11 @@ class ColumnWatch:
         if len(codes) > MOST_KNOWN_COMPARED:
             codes = codes[np.argpartition(-self._rows[codes], MOST_KNOWN_COMPARED)[:MOST_KNOWN_COMPARED]]
         codes = codes[np.argsort(-self._rows[codes], kind="stable")]
-        return dict(zip(self._values_of(codes), self._rows[codes].tolist(), strict=True))
+        return dict(zip(self._vocabulary.values_of(codes), self._rows[codes].tolist(), strict=True))
 
-    def _values_of(self, codes: Array) -> list[Any]:
-        vocabulary = self._vocabulary
-        values = iter(to_python(vocabulary.type, take(vocabulary.values, codes[codes >= FIRST] - FIRST)))
-        return [next(values) if code >= FIRST else None for code in codes.tolist()]
+    @cached_property
+    def _spellings(self) -> KnownSpellings:
+        return KnownSpellings(self._most_common)
 
 
 class Watches:
@@ -220,9 +204,7 @@ class Watches:
     def meet(self, name: Hashable, value: Hashable) -> None:
         """For an unseen value that is served alone. None stands for missing."""
         if name not in self._warned:
-            watch = self._watch(name)
-            message = watch.check_value(value)
-            self._warn(name, message or watch.check_window(1, lambda: [value], self.n_pooled_rows))
+            self._warn(name, self._watch(name).check_value(value, self.n_pooled_rows))
 
     @contextmanager
     def watching(self, n_rows: int, on_device: bool) -> Iterator[Watcher | None]:
@@ -231,40 +213,17 @@ class Watches:
         is_full = n_rows > 2 * self._largest_call or not self._n_calls % FULL_CHECK_EVERY
         self._n_calls, self._largest_call = self._n_calls + 1, max(self._largest_call, n_rows)
         self.n_pooled_rows += n_rows if n_rows < FEW_ROWS and not on_device else 0
-        step, messages, on_hold = sample_step(n_rows), {}, []
+        step, messages = sample_step(n_rows), {}
 
         def see(name: Hashable, column: Column, vocabulary: Vocabulary, codes: Array) -> None:
             # Keep this cheap: every transform runs it.
-            sample, has_new_gaps = codes[::step], column.missing is not None and not vocabulary.has_missing
-            if name in self._warned:
-                return
-            if on_device:
-                on_hold.append((sample.copy(), (name, column, has_new_gaps, step, is_full)))
-            elif has_new_gaps or np.count_nonzero(sample) < len(sample):
-                messages[name] = self._check(sample, name, column, has_new_gaps, step, is_full)
+            sample, has_new_gaps = to_host(codes[::step]), column.missing is not None and not vocabulary.has_missing
+            if name not in self._warned and (has_new_gaps or np.count_nonzero(sample) < len(sample)):
+                messages[name] = self._watch(name).check_sample(sample, column, step, is_full, self.n_pooled_rows)
 
         yield see if is_full or not on_device else None
-        if on_hold:
-            samples, details = zip(*on_hold, strict=True)
-            on_host = to_host(namespace(samples[0]).stack(samples))  # One wait for all columns.
-            messages = {own[0]: self._check(sample, *own) for sample, own in zip(on_host, details, strict=True)}
         for name in sorted(messages, key=str):
             self._warn(name, messages[name])
-
-    def _check(
-        self, codes: Array, name: Hashable, column: Column, has_new_gaps: bool, step: int, is_full: bool
-    ) -> str | None:
-        is_unseen = codes <= (MISSING if has_new_gaps else UNKNOWN)
-        if not (n_unseen := int(np.count_nonzero(is_unseen))):
-            return None
-
-        def values() -> list[Any]:
-            return column.take(step * np.flatnonzero(is_unseen)).to_list()
-
-        message = self._watch(name).check_sample(codes, n_unseen, values, column.type, is_full)
-        if message is None and len(codes) < FEW_ROWS:
-            return self._watch(name).check_window(n_unseen, values, self.n_pooled_rows)
-        return message
 
     def _warn(self, name: Hashable, message: str | None) -> None:
         if message is not None and name not in self._warned:
@@ -272,16 +231,8 @@ class Watches:
             self._warned.add(name)  # Not reached where warnings are errors, so that every such call fails.
 
 
-def hint_for(column: Column, unseen_rows: Array, vocabulary: Vocabulary) -> str:
-    """For an error's message: a sentence on what the first unseen value resembles, if anything."""
-    (value,) = column.take(unseen_rows[:1]).to_list()
-    values = to_python(vocabulary.type, take(vocabulary.values, np.arange(min(len(vocabulary), MOST_KNOWN_COMPARED))))
-    known = KnownSpellings([None] * vocabulary.has_missing + values, _may_be_rounded(column.type, vocabulary.type))
-    likeness = known.resembled_by(value)
-    if likeness is None or likeness.known == value:
-        return ""
-    return f"Training had {show(likeness.known)}, from which it differs in {likeness.difference}. "
-
-
-def _may_be_rounded(new: ValueType, known: ValueType) -> bool:
-    return FLOAT in (new, known) or new.name == "datetime"
+def hint_for(value: Any, vocabulary: Vocabulary) -> str:
+    """For an error's message: a sentence on what an unseen value resembles, if anything."""
+    codes = np.arange(MISSING if vocabulary.has_missing else FIRST, min(vocabulary.size, MOST_KNOWN_COMPARED))
+    likeness = KnownSpellings(vocabulary.values_of(codes)).resembled_by(value)
+    return f"Training had {show(likeness[0])}, from which it differs in {likeness[1]}. " if likeness else ""

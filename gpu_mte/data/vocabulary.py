@@ -15,10 +15,20 @@ import pyarrow.compute as pc
 from gpu_mte.arrays import Array, Values, is_array, take, to_host
 from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend, KeyIndex
 from gpu_mte.backends.threads import cached_property
-from gpu_mte.data.column import DECIMAL, EMPTY, NANOSECONDS, Column, ValueType, exact_text, require_same_kind, to_numpy
+from gpu_mte.data.column import (
+    DECIMAL,
+    EMPTY,
+    NANOSECONDS,
+    Column,
+    ValueType,
+    exact_text,
+    require_same_kind,
+    to_numpy,
+    to_python,
+)
 from gpu_mte.limits import MAX_ROWS
 
-FEW_STRINGS = 512
+FEW_VALUES = 512
 """So few are found faster in a dictionary than by an index, whose every call has a fixed cost."""
 
 
@@ -117,16 +127,20 @@ class Vocabulary:
     def to_numpy(self) -> Array:
         return to_numpy(self.type, self.values)
 
+    def values_of(self, codes: Array) -> list[Any]:
+        """Python objects, with None for missing."""
+        values = iter(to_python(self.type, take(self.values, codes[codes >= FIRST] - FIRST)))
+        return [next(values) if code >= FIRST else None for code in codes.tolist()]
+
     def _look_up(self, values: Values, backend: Backend) -> Array:
-        if isinstance(values, pa.Array) and len(values) <= FEW_STRINGS and len(self) <= 32 * FEW_STRINGS:
-            texts = values.to_numpy(zero_copy_only=False).tolist()
-            return backend.asarray(np.fromiter(map(self._codes.get, texts, repeat(UNKNOWN)), "int32", len(texts)))
         words = _to_words(values)
+        if len(words) <= FEW_VALUES and len(self) <= 32 * FEW_VALUES and not backend.on_device:
+            return np.fromiter(map(self._codes.get, np.asarray(to_host(words)).tolist(), repeat(UNKNOWN)), "int32")
         return backend.delegate(lambda chosen: self._index(chosen).find(words))
 
     @cached_property
-    def _codes(self) -> dict[str | bytes, int]:
-        return {text: code for code, text in enumerate(to_host(self.values).to_pylist(), FIRST)}
+    def _codes(self) -> dict[int | str | bytes, int]:
+        return {word: code for code, word in enumerate(_to_words(to_host(self.values)).tolist(), FIRST)}
 
     def _index(self, backend: Backend) -> KeyIndex:
         # Threads that race here build equal indexes, and either may win.

@@ -14,15 +14,15 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import bdtr
 
-from gpu_mte.arrays import Array, Values, is_array, is_dask, is_instance, take, to_host
+from gpu_mte.arrays import Array, is_array, is_dask, is_instance, take, to_host
 from gpu_mte.backends import Backend, Response
 from gpu_mte.data.column import FLOAT, INTEGER, Column
 from gpu_mte.data.frames import Frame, read_column
@@ -65,11 +65,9 @@ def find_copies(
     """None unless the rows hold copies. Twins are equal in the columns `names` and in `extra`, their time or group."""
     if frame.n_rows < FEWEST_ROWS:
         return None
-    for size in (SCREENING * math.isqrt(frame.n_rows), max(DECIDING * math.isqrt(frame.n_rows), 2**14)):
-        verdict = judge_sample(frame, names, extra, responses, size, frame.n_rows, unused)
-        if verdict is False:
-            return None
-    if not verdict:
+    root = math.isqrt(frame.n_rows)
+    judge = partial(judge_sample, frame, names, extra, responses, n_all=frame.n_rows, unused=unused)
+    if judge(SCREENING * root) is False or not judge(max(DECIDING * root, 2**14)):
         return None
     xp, numbers = backend.xp, backend.xp.arange(frame.n_rows)
     columns = _columns(lambda name: frame.column(name, backend), names)
@@ -94,14 +92,28 @@ def judge_sample(
 ) -> bool | None:
     """Whether `size` of the frame's rows show copies, or None if they cannot tell. It stands for `n_all` rows."""
     rows, shuffle = _random_rows(frame.n_rows, size)
-    columns = (own for own in _columns(frame.sample(rows), names) if not _is_row_id(own, n_all, own.name in unused))
-    extras = [] if extra is None else [extra.take(rows).decoded()]
-    on_host = [replace(own, values=to_host(own.values), missing=to_host(own.missing)) for own in extras]
-    hashes = _hashes_with_twins(chain(on_host, columns), shuffle)
-    if hashes is None or not _has_more_twins_than_chance(hashes):
+    labels, is_labelled = _labels(responses, rows)
+    if _n_repeats(labels) < _FEWEST_TWINS:  # Copies share their target.
         return False
-    labels, is_labelled = _labels(responses, rows[shuffle])
-    return _twins_agree(hashes[:, is_labelled], labels[is_labelled], len(rows) / n_all)
+    columns = _columns(frame.sample(rows), _widest_first(frame, names) if frame.place == "host" else names)
+    columns = (column for column in columns if not _is_row_id(column, n_all, column.name in unused))
+    hashes, so_far = [], labels.copy()
+    for number, column in enumerate(columns if extra is None else chain([extra.take(rows)], columns), 1):
+        hashes.append(_hash(column, number))
+        so_far += hashes[-1]
+        if number in (2, 3, 4, 6, 8, 16, 64) and _n_repeats(so_far) < _FEWEST_TWINS:  # Most fits end here.
+            return False
+    if len(hashes) < 2 or _n_repeats(so_far) < _FEWEST_TWINS:
+        return False
+    if not _has_more_twins_than_chance(shuffled := np.array(hashes).take(shuffle, axis=1)):
+        return False
+    return _twins_agree(shuffled[:, is_labelled[shuffle]], labels[shuffle][is_labelled[shuffle]], len(rows) / n_all)
+
+
+def _widest_first(frame: Frame, names: Sequence[Hashable]) -> list[Hashable]:
+    """Longer texts and wider integers tend to have more values, and so tell the rows apart sooner."""
+    widths = {name: getattr(frame.native_column(at), "nbytes", 0) for at, name in enumerate(frame.names)}
+    return sorted(names, key=lambda name: -widths[name])
 
 
 def _is_row_id(sample: Column, n_rows: int, is_unused: bool) -> bool:
@@ -109,7 +121,7 @@ def _is_row_id(sample: Column, n_rows: int, is_unused: bool) -> bool:
     is_integer = sample.type == INTEGER and sample.indices is None
     is_dense = is_integer and n_rows / 2 < int(sample.values.max()) - int(sample.values.min()) < 2 * n_rows
     may_be = is_dense or (is_unused and (is_integer or sample.type.name in ("text", "uuid")))
-    return may_be and not len(_repeats(_hash(sample, 0)))
+    return may_be and not _n_repeats(_hash(sample, 0))
 
 
 def _would_recur(n_of_size: Array) -> bool:
@@ -155,49 +167,32 @@ def _columns(read: Callable[[Hashable], Any], names: Sequence[Hashable]) -> Iter
 
 def _hash(column: Column, number: int) -> Array:
     """An int64 for each row. The sum over all columns tells distinct rows apart."""
-    values: Values = column.values if column.indices is None else column.indices
+    values = to_host(column.values if column.indices is None else column.indices)
     if not is_array(values):
         values = values.dictionary_encode().indices.to_numpy()
     words = (values.astype("float64") + 0.0).view("int64") if values.dtype.kind == "f" else values.astype("int64")
     words ^= words >> 32 & 0xFFFFFFFF  # The low bits of a round float are all zero.
     if column.missing is not None:
-        words[column.missing] = -(3**39)
+        words[to_host(column.missing)] = -(3**39)
     words *= pow(0x9E3779B97F4A7C15, number + 1, 2**63)
     return words
 
 
-def _hashes_with_twins(columns: Iterator[Column], shuffle: Array) -> Array | None:
-    """(columns, shuffled rows), or None if there are hardly any twins, which the first few columns usually show."""
-    hashes, rows = [], np.zeros(len(shuffle), dtype="int64")
-    for number, column in enumerate(columns):
-        hashes.append(_hash(column, number))
-        rows += hashes[-1]
-        if number in (2, 4, 8, 16, 64) and len(_repeats(rows)) < _FEWEST_TWINS:
-            return None
-    has_twins = len(hashes) > 1 and len(_repeats(rows)) >= _FEWEST_TWINS
-    return np.array(hashes).take(shuffle, axis=1) if has_twins else None
-
-
-def _repeats(row_hashes: Array) -> Array:
-    """In sorted order, the positions of the rows that equal the next."""
-    ordered = np.sort(row_hashes)
-    return np.flatnonzero(ordered[1:] == ordered[:-1])
-
-
-def _count_twins(row_hashes: Array) -> tuple[int, int]:
-    """The rows that repeat an earlier one, and the pairs of equal rows."""
-    repeats = _repeats(row_hashes)
-    runs = np.diff(np.flatnonzero(np.diff(repeats, prepend=-2, append=-2) != 1))
-    return len(repeats), int(runs @ (runs + 1)) // 2
+def _n_repeats(hashes: Array) -> int:
+    """The rows that equal an earlier one."""
+    ordered = np.sort(hashes)
+    return int(np.count_nonzero(ordered[1:] == ordered[:-1]))
 
 
 def _has_more_twins_than_chance(hashes: Array) -> bool:
     """Shifting each column by another number of rows makes them independent."""
-    found, n_rows = _count_twins(hashes.sum(axis=0)), hashes.shape[1]
-    if (n_rows - found[0]) * MOST_ROWS_PER_DISTINCT < n_rows:
-        return False
-    by_chance = _count_twins(sum(np.roll(column, number) for number, column in enumerate(hashes)))
-    return any(own > 1.5 * chance + 2 * math.sqrt(chance) for own, chance in zip(found, by_chance, strict=True))
+    sizes, by_chance = (
+        np.unique(rows, return_counts=True)[1]
+        for rows in (hashes.sum(axis=0), sum(np.roll(column, number) for number, column in enumerate(hashes)))
+    )
+    # Of the rows that repeat an earlier one, and of the pairs of equal rows.
+    found, chance = (np.array([(own - 1).sum(), own @ (own - 1) / 2]) for own in (sizes, by_chance))
+    return bool(sizes.mean() <= MOST_ROWS_PER_DISTINCT and (found > 1.5 * chance + 2 * np.sqrt(chance)).any())
 
 
 def _labels(responses: Sequence[Response], rows: Array) -> tuple[Array, Array]:
@@ -213,11 +208,10 @@ def _labels(responses: Sequence[Response], rows: Array) -> tuple[Array, Array]:
 def _twins_agree(hashes: Array, labels: Array, sampled_share: float) -> bool | None:
     """Whether twins share their target far more often than their keys explain. None if there are too few to tell."""
     rows = hashes.sum(axis=0)
-    order = rows.argsort(kind="stable")
-    starts = np.flatnonzero(np.diff(rows[order], prepend=rows[order][:1] - 1))
-    distinct, has_twin = order[starts], np.diff(starts, append=len(order)) > 1
-    n_pairs = int(has_twin.sum())
-    n_differing = int((labels[distinct[has_twin]] != labels[order[starts[has_twin] + 1]]).sum())
+    _, distinct, group, sizes = np.unique(rows, return_index=True, return_inverse=True, return_counts=True)
+    last_label, has_twin = labels[distinct], sizes > 1
+    last_label[group] = labels
+    n_pairs, n_differing = int(has_twin.sum()), int((last_label != labels[distinct]).sum())
 
     def compare(key: Array) -> tuple[int, int]:
         """Pairs each row that has a twin with a distinct row of the same key: how many differ, of how many."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -98,19 +98,7 @@ class Spellings(NamedTuple):
         return cls(safe, shared)
 
 
-class ParsedFrame(Frame):
-    """A frame with some columns replaced by their parsed values."""
-
-    def __init__(self, frame: Frame, columns: Mapping[Hashable, Column]) -> None:
-        self._frame, self._columns, self._data = frame, columns, frame.native
-        self.place, self.has_names, self.library = frame.place, frame.has_names, frame.library
-        self._describe(frame.names, frame.n_rows)
-
-    def native_column(self, position: int) -> Any:
-        return self._frame.native_column(position)
-
-    def column(self, name: Hashable, backend: Backend | None = None) -> Column:
-        return self._columns[name] if name in self._columns else self._frame.column(name, backend)
+ParsedFrame = Frame.with_columns
 
 
 def read_raw(frame: Frame, name: Hashable, backend: Backend) -> Column:

@@ -141,8 +141,8 @@ def test_names_and_order_of_the_output():
 @pytest.mark.parametrize(
     ("X", "message"),
     [
-        (sparse.eye(4).tocsr(), "Sparse"),
-        (COLUMNS, "dict is not a table"),
+        (sparse.eye(4).tocsr(), "dense array .* got scipy.sparse"),
+        (COLUMNS, "Expected a frame .* got dict"),
         ("aabb", "Expected a frame"),
         ([[1], [1, 2], [3], [4]], "differ in length"),
         (np.zeros((4, 1, 1)), "one or two dimensions"),

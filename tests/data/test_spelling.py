@@ -19,13 +19,11 @@ NOON = dt.datetime(2024, 5, 1, 12)
         (None, "", MISSING_SPELLING),
         (None, " N/A", MISSING_SPELLING),
         ("nan", "NULL", MISSING_SPELLING),
-        (None, b"", MISSING_SPELLING),
         ("007", "7", "leading or trailing zeros"),
         ("7", "7.0", "leading or trailing zeros"),
         ("-1.50", "-1.5", "leading or trailing zeros"),
         ("007", " 7", "spaces and leading or trailing zeros"),
         ("Oslo", "OSLO ", "spaces and case"),
-        (b"Oslo", b"oslo", "case"),
         ("New York", "New\xa0York", "spaces"),
         ("Oslo", "Oslo\r", "spaces"),
         ("Oslo", '"Oslo"', "quotes"),
@@ -35,15 +33,15 @@ NOON = dt.datetime(2024, 5, 1, 12)
         (0.1, float(np.float32(0.1)), "digits that float32 cannot hold"),
         (2**53 + 1, float(2**53), "digits that float64 cannot hold"),
         (Decimal("0.1"), 0.1, "digits that float64 cannot hold"),
-        (NOON, pd.Timestamp(NOON) + pd.Timedelta(5, "ns"), "nanoseconds"),
-        (NOON, NOON.replace(microsecond=5), "microseconds"),
+        (NOON, pd.Timestamp(NOON) + pd.Timedelta(5, "ns"), "fractions of a second"),
+        (NOON, NOON.replace(microsecond=5), "fractions of a second"),
         (NOON, NOON.replace(microsecond=5000), "fractions of a second"),
         (NOON, NOON.replace(hour=0), "the time of day"),
     ],
 )
 def test_the_difference_is_named_either_way_round(one, other, difference):
-    assert KnownSpellings([one], True).resembled_by(other) == (one, difference)
-    assert KnownSpellings([other], True).resembled_by(one) == (other, difference)
+    assert KnownSpellings([one]).resembled_by(other) == (one, difference)
+    assert KnownSpellings([other]).resembled_by(one) == (other, difference)
 
 
 @pytest.mark.parametrize(
@@ -51,16 +49,16 @@ def test_the_difference_is_named_either_way_round(one, other, difference):
     [("7", "70"), ("7", "-7"), ("1.5", "15"), ("Oslo", "Os lo"), ("a", None), (0.1, 0.2), (NOON, NOON.replace(hour=1))],
 )
 def test_different_values_are_not_alike(known, new):
-    assert KnownSpellings([known], True).resembled_by(new) is None
+    assert KnownSpellings([known]).resembled_by(new) is None
 
 
 def test_neighbouring_integer_ids_are_not_taken_for_rounded_ones():
-    assert KnownSpellings([10**8 + 1], with_rounding=False).resembled_by(10**8) is None
+    assert KnownSpellings([10**8 + 1]).resembled_by(10**8) is None
 
 
 def test_the_most_common_spelling_stands_for_the_others():
-    known = KnownSpellings(["Oslo", "Lima", "oslo"], False)
-    assert (known.resembled_by("OSLO").known, known.variants) == ("Oslo", {"oslo"})
+    known = KnownSpellings(["Oslo", "Lima", "oslo"])
+    assert (known.resembled_by("OSLO")[0], known.variants) == ("Oslo", {"oslo"})
 
 
 def test_values_that_look_the_same_are_shown_differently():

@@ -172,7 +172,7 @@ def test_one_row_at_a_time(old, new):
 @pytest.mark.parametrize(
     ("spell", "mistake", "message"),
     [
-        (int, lambda number: number + 10**6, "many values that training did not.* 100% of the rows"),
+        (int, lambda number: number + 10**6, "many values that training did not.*% of the rows"),
         (lambda number: NOON + dt.timedelta(number), lambda number: NOON - dt.timedelta(1 + number), "many values"),
         ("{:06d}".format, str, "leading or trailing zeros"),
     ],

@@ -240,7 +240,7 @@ def _unknown_error(column: Column, codebook: Vocabulary, rows: Array) -> ValueEr
     (value,) = column.take(rows[:1]).to_list()
     return ValueError(
         f"Column {column.name!r} has unknown categories in {len(rows):,} rows, first {show(value)} in row {rows[0]}. "
-        f"{hint_for(column, rows, codebook)}Set handle_unknown='prior' or 'nan' to encode them."
+        f"{hint_for(value, codebook)}Set handle_unknown='prior' or 'nan' to encode them."
     )
 
 
