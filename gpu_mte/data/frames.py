@@ -292,7 +292,8 @@ class _ArrayFrame(Frame):
     """NumPy and CuPy arrays, and lists of values, of rows or of records."""
 
     def __init__(self, data: Any) -> None:
-        self.place, names = "cupy" if is_cupy(data) else "host", None
+        self.place = "cupy" if is_cupy(data) else "host"
+        names: Sequence[Hashable] | None = None
         if isinstance(data, list | tuple) and data and all(isinstance(row, Mapping) for row in data):
             names = list(dict.fromkeys(name for row in data for name in row))
             data = np.fromiter((row.get(name) for row in data for name in names), object).reshape(len(data), len(names))
@@ -321,7 +322,7 @@ class _ArrayFrame(Frame):
 def _as_array(data: Any) -> Array:
     """Of one or two dimensions."""
     if isinstance(data, list | tuple):
-        lengths = {len(row) if isinstance(row, list | tuple) or getattr(row, "ndim", 0) else None for row in data}
+        lengths = {len(row) if isinstance(row, list | tuple) or getattr(row, "ndim", 0) > 0 else None for row in data}
         if len(lengths) > 1:
             raise ValueError("The rows of the list differ in length. Give each one value per column.")
         # NumPy would ask a device's scalars for their data, which they refuse.

@@ -107,6 +107,6 @@ def _roundings_of(value: Any) -> list[tuple[Any, str]]:
         time = dt.datetime.combine(value.date(), value.timetz())  # Without pandas' nanoseconds.
         cuts = [time, time.replace(microsecond=time.microsecond // 1000 * 1000), time.replace(microsecond=0)]
         return [*((cut, "fractions of a second") for cut in cuts), (day, "the time of day")]
-    if isinstance(value, int | float | Decimal) and abs(value) < 1e38:
+    if isinstance(value, int | float | Decimal) and -1e38 < value < 1e38:
         return [(float(type(value)), f"digits that {type.__name__} cannot hold") for type in (np.float64, np.float32)]
     return []

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
 from itertools import pairwise, repeat
 from typing import Any
 
@@ -19,6 +18,7 @@ from gpu_mte.data.column import (
     DECIMAL,
     EMPTY,
     NANOSECONDS,
+    NUMBERS,
     Column,
     ValueType,
     exact_text,
@@ -99,14 +99,11 @@ class Vocabulary:
 
     def sorted_positions(self) -> Array:
         """On the host: the positions of the values, smallest value first."""
-        values = to_host(self.values)
-        if self.type == DECIMAL:
-            return np.argsort(np.array([Decimal(text) for text in values.to_pylist()]))
+        values = self.to_numpy() if self.type == DECIMAL else to_host(self.values)
         if self.type.name == "interval":
             with suppress(ValueError):  # Ends that are not numbers sort well as text.
-                return np.lexsort(
-                    np.array([text[1:-1].split(", ") for text in values.to_pylist()], dtype=float).T[::-1]
-                )
+                ends = np.array([text[1:-1].split(", ") for text in values.to_pylist()], dtype=float)
+                return np.lexsort(ends.T[::-1])
         if isinstance(values, np.ndarray):
             return values.argsort()
         return pc.sort_indices(values).to_numpy().astype(np.int64)
@@ -151,7 +148,9 @@ class Vocabulary:
     def _joined_values(self, other: "Vocabulary", name: Hashable, backend: Backend) -> tuple[ValueType, Values]:
         if self.type == other.type and is_array(self.values):
             return self.type, backend.xp.concatenate([backend.asarray(part.values) for part in (self, other)])
-        for type in common_types(self.type, other.type):
+        types = sorted([self.type, other.type], key=lambda type: NANOSECONDS.get(type.unit, 0))  # The finest first.
+        is_mixed = self.type != other.type and self.type.kind == "number"
+        for type in map(ValueType, NUMBERS[1:]) if is_mixed else types:
             parts = [convert(to_host(part.values), part.type, type) for part in (self, other)]
             if all(exact.all() for _, exact in parts):
                 arrays = [values for values, _ in parts]
@@ -234,7 +233,8 @@ def narrowed(values: Array) -> Array:
     return values
 
 
-_RANGES = {"bool": (0, 1), "int64": (-(2**63), 2**63 - 1), "uint64": (0, 2**64 - 1)}
+_RANGES = {"bool": (0, 2), "int64": (-(2**63), 2**63), "uint64": (0, 2**64)}
+"""The end is exclusive because 2**63 - 1 is not a float."""
 
 
 def convert(values: Values, source: ValueType, target: ValueType) -> tuple[Values, Array]:
@@ -242,50 +242,21 @@ def convert(values: Values, source: ValueType, target: ValueType) -> tuple[Value
     if (source.name, source.unit) == (target.name, target.unit):
         return values, np.ones(len(values), dtype=bool)
     if source.unit:
-        return _convert_unit(values, NANOSECONDS[source.unit], NANOSECONDS[target.unit])
+        old, new = NANOSECONDS[source.unit], NANOSECONDS[target.unit]
+        if old < new:
+            return values // (new // old), values % (new // old) == 0
+        return values * (old // new), np.abs(values) <= (2**63 - 1) // (old // new)
     if target == DECIMAL:
         texts = pa.array(map(exact_text, values.tolist()), pa.large_string())
         return texts, np.ones(len(values), dtype=bool)
-    if source == DECIMAL:
-        return _convert_decimals([Decimal(text) for text in values.to_pylist()], target)
-    if source.name == "bool":
-        values = values.astype(np.int64)
+    values = values.astype("int64") if source.name == "bool" else to_numpy(source, values)
     with np.errstate(invalid="ignore"):
-        converted = values.astype(target.name)
-        exact = converted.astype(values.dtype) == values
-    return converted, exact & _within(values, target.name) & _within(converted, source.name)
+        converted = np.where(_within(values, target), values, 0).astype(target.name)
+        return converted, (converted.astype(values.dtype) == values) & _within(converted, source)
 
 
-def common_types(a: ValueType, b: ValueType) -> list[ValueType]:
-    """Types that may hold the values of both, best first."""
-    if a.unit:
-        return sorted((a, b), key=lambda type: NANOSECONDS[type.unit])
-    if a == b:
-        return [a]
-    return [ValueType(name) for name in ("int64", "uint64", "float64", "decimal")]
-
-
-def _within(values: Array, name: str) -> Array:
-    if name not in _RANGES:
+def _within(values: Array, type: ValueType) -> Array:
+    if type.name not in _RANGES or values.dtype == bool:
         return True
-    low, high = _RANGES[name]
-    # The end is exclusive because 2**63 - 1 is not a float.
-    return (values >= low) & (values < high + 1) if values.dtype != bool else True
-
-
-def _convert_unit(counts: Array, source: int, target: int) -> tuple[Array, Array]:
-    if source < target:
-        whole, rest = np.divmod(counts, target // source)
-        return whole, rest == 0
-    factor = source // target
-    return counts * factor, np.abs(counts) <= (2**63 - 1) // factor
-
-
-def _convert_decimals(numbers: list[Decimal], target: ValueType) -> tuple[Array, Array]:
-    if target.name == "float64":
-        converted = np.array([float(number) for number in numbers])
-    else:
-        low, high = _RANGES[target.name]
-        converted = np.array([int(number) if low <= number <= high else 0 for number in numbers], target.name)
-    exact = [number == value for number, value in zip(numbers, converted.tolist(), strict=True)]
-    return converted, np.array(exact, dtype=bool)
+    low, end = _RANGES[type.name]
+    return (values >= low) & (values < end)

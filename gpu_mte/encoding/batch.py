@@ -21,6 +21,7 @@ from gpu_mte.encoding.keys.base import (
     Coder,
     ColumnKey,
     Key,
+    SingleKey,
     calibration_rows,
     fixed_vocabularies,
 )
@@ -99,19 +100,14 @@ def warn_if_target_is_a_feature(inputs: Inputs, features: tuple[Hashable, ...]) 
 
 
 def _target_names(y: Any, frame: Frame) -> list[Hashable]:
-    if is_name(y):
+    if is_name(y) or (isinstance(y, tuple) and len(y) != frame.n_rows and y in frame.names):
         return [y]
-    if isinstance(y, TargetNames) and all(name in frame for name in y):
-        return y
-    if isinstance(y, tuple) and len(y) != frame.n_rows and y in frame.names:
-        return [y]
-    if not isinstance(y, list | tuple) or not 0 < len(y) < len(frame.names):
+    is_short = isinstance(y, list | tuple) and len(y) < len(frame.names)
+    if not is_short or not all(isinstance(name, str) for name in y) or len(set(y)) < len(y):
         return []
-    if not all(isinstance(name, str) for name in y) or len(set(y)) < len(y):
-        return []
-    if len(y) != frame.n_rows:
+    if len(y) != frame.n_rows or isinstance(y, TargetNames):
         return list(y) if any(name in frame for name in y) else []
-    if all(name in frame for name in y):
+    if y and all(name in frame for name in y):
         raise ValueError(f"y={quote(y)} could be column names or one label per row. Pass X[y], or an array of labels.")
     return []
 
@@ -347,11 +343,11 @@ class Batch:
 
 
 def calibrate(schema: Schema, inputs: Inputs, backend: Backend) -> dict[Key, Calibration]:
-    return {
-        key: key.calibrate(inputs.frame.column(key.column).take(calibration_rows(inputs.frame.n_rows)), backend)
-        for key in schema.single_keys
-        if key.calibrates
-    }
+    def calibration_of(key: SingleKey) -> Calibration:
+        return key.calibrate(inputs.frame.column(key.column).take(calibration_rows(inputs.frame.n_rows)), backend)
+
+    keys = [key for key in schema.single_keys if not isinstance(key, ColumnKey)]
+    return dict(zip(keys, backend.map(calibration_of, keys), strict=True))
 
 
 def _with_label_time(inputs: Inputs, rule: TimeRule) -> Inputs:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from gpu_mte.data.frames import Frame, convert_output
 from gpu_mte.encoding.keys.base import Calibration, ColumnKey, Key, SingleKey, as_key
 from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.errors import DataWarning, quote, warn
+from gpu_mte.limits import is_whole
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,7 @@ class Schema:
 
     def resolve(self, key: Any) -> Key:
         """The output key that a user means by a column name, a position, or several of them."""
-        members = [key] if _is_name(key, self.names) or not isinstance(key, list | tuple) else key
-        wanted = {_resolve_key(member, self.names, "key") for member in members}
+        wanted = {_resolve_key(member, self.names, "key") for member in _as_list(key, self.names)}
         for known in self.output_keys:
             if wanted == (set(known.parts) if isinstance(known, Cross) else {known}):
                 return known
@@ -131,12 +131,10 @@ class Schema:
     def resolve_single(self, key: Any) -> SingleKey:
         """Likewise for a key that reads one column, which may be only a part of others."""
         wanted = _resolve_key(key, self.names, "key")
-        for known in self.single_keys:
-            if known == wanted:
-                return known
-        raise ValueError(
-            f"{quote(key)} has no categories. Choose from {quote([key.given for key in self.single_keys])}."
-        )
+        if not isinstance(wanted, SingleKey) or wanted not in self.single_keys:
+            choices = quote([key.given for key in self.single_keys])
+            raise ValueError(f"{quote(key)} has no categories. Choose from {choices}.")
+        return wanted
 
 
 def wants_search(crosses: Any) -> bool:
@@ -181,22 +179,19 @@ def build_schema(
 
 
 def _select(selector: Any, frame: Frame) -> list[Any]:
-    """It may give names, positions, keys or a flag for each column."""
-    # scikit-learn's selector goes by names and types, and knows only those of pandas.
-    is_pandas_only = is_instance(selector, "sklearn.compose", "make_column_selector") and frame.has_names
-    selected = selector(
-        convert_output(getattr(frame.native, "iloc", frame.native)[:0], "pandas") if is_pandas_only else frame.native
-    )
-    selected = list(selected) if _is_list(selected) and not _is_name(selected, frame.names) else [selected]
+    table = frame.native
+    if is_instance(selector, "sklearn.compose", "make_column_selector") and frame.has_names:
+        table = convert_output(getattr(table, "iloc", table)[:0], "pandas")  # It knows only the types of pandas.
+    selected = _as_list(selector(table), frame.names)
     if len(selected) == len(frame.names) and all(isinstance(flag, bool | np.bool_) for flag in selected):
-        return [name for name, flag in zip(frame.names, selected, strict=True) if flag]
+        return list(compress(frame.names, selected))
     return selected
 
 
 def resolve_columns(columns: Any, names: Sequence[Hashable], parameter: str = "columns") -> tuple[Key, ...]:
-    listed = [columns] if _is_name(columns, names) or not _is_list(columns) else columns
-    chosen = tuple(_resolve_key(value, names, parameter) for value in listed)
-    _refuse_repeats(chosen, parameter)
+    chosen = tuple(_resolve_key(value, names, parameter) for value in _as_list(columns, names))
+    if repeated := [key.given for key, count in Counter(chosen).items() if count > 1]:
+        raise ValueError(f"{parameter} lists {repeated[0]!r} twice. Remove the duplicate.")
     return chosen
 
 
@@ -228,25 +223,22 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, Iterable) and hasattr(value, "__len__") and not isinstance(value, str | bytes)
 
 
+def _as_list(value: Any, names: Sequence[Hashable]) -> list[Any]:
+    return list(value) if _is_list(value) and not _is_name(value, names) else [value]
+
+
 def _is_name(value: Any, names: Sequence[Hashable]) -> bool:
     is_label = isinstance(value, tuple) or not _is_list(value)
     return is_label and not isinstance(value, bool | np.bool_) and value in names
 
 
 def _resolve_key(value: Any, names: Sequence[Hashable], parameter: str) -> Key:
-    return as_key(value).resolved(lambda column: _resolve(column, names, parameter))
+    def resolve(column: Any) -> Hashable:
+        if _is_name(column, names):  # A name wins over a position.
+            return names[names.index(column)]
+        if is_whole(column) and -len(names) <= column < len(names):
+            return names[int(column)]
+        what = f"{parameter} names {quote(column)}, which is no column or position of X"
+        raise ValueError(f"{what}. Its columns are {quote(list(names), 120)}.")
 
-
-def _resolve(value: Any, names: Sequence[Hashable], parameter: str) -> Hashable:
-    """A name wins over a position."""
-    if _is_name(value, names):
-        return names[names.index(value)]
-    if isinstance(value, Integral) and not isinstance(value, bool) and -len(names) <= int(value) < len(names):
-        return names[int(value)]
-    shown = quote(list(names), 120)
-    raise ValueError(f"{parameter} names {quote(value)}, which is no column or position of X. Its columns are {shown}.")
-
-
-def _refuse_repeats(keys: Iterable[Key], what: str) -> None:
-    if repeated := [key.given for key, count in Counter(keys).items() if count > 1]:
-        raise ValueError(f"{what} lists {repeated[0]!r} twice. Remove the duplicate.")
+    return as_key(value).resolved(resolve)

@@ -14,8 +14,6 @@ from gpu_mte.encoding.time_settings import Expanding, Span, TimeRule, check_expa
 from gpu_mte.limits import as_tuple, is_amount, is_finite, is_whole, require
 
 TARGET_TYPES = ("auto", "binary", "multiclass", "continuous")
-
-
 Item = TypeVar("Item")
 
 
@@ -115,21 +113,15 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, TrainingOptio
     is_auto = isinstance(categories, str) and categories == "auto"
     require(is_fixed or is_auto, "categories", "'auto' or a list with the values of each column", categories)
     is_splits = not isinstance(cv, str | type) and (hasattr(cv, "split") or hasattr(cv, "__iter__"))
-    require(
-        is_splits or isinstance(cv, Expanding | None) or (is_whole(cv) and cv >= 2),
-        "cv",
-        "a fold count of 2 or more, a splitter, (train, test) pairs, Expanding() or None",
-        cv,
-    )
+    is_cv = is_splits or isinstance(cv, Expanding | None) or (is_whole(cv) and cv >= 2)
+    require(is_cv, "cv", "a fold count of 2 or more, a splitter, (train, test) pairs, Expanding() or None", cv)
     rule, half_lives = check_expanding(cv) if isinstance(cv, Expanding) else (TimeRule(), ())
     target_types = as_tuple(params["target_type"])
     is_known = bool(target_types) and all(isinstance(type, str) and type in TARGET_TYPES for type in target_types)
-    require(
-        is_known,
-        "target_type",
-        f"one of {TARGET_TYPES}, or a list with one per target",
-        params["target_type"],
-    )
+    require(is_known, "target_type", f"one of {TARGET_TYPES}, or a list with one per target", params["target_type"])
+    names = params.get("names")
+    is_naming = names is None or callable(names) or (isinstance(names, str) and names == "safe")
+    require(is_naming, "names", "None, 'safe' or a function that makes a name from the default one", names)
     settings = Settings(
         stats=_check_stats(params["stats"]),
         smooth=smooth if is_rule else float(smooth),
@@ -143,7 +135,7 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, TrainingOptio
         half_lives=half_lives,
         as_of=None if rule.time is None else rule,
         min_count=check_min_count(params.get("min_count")),
-        names=_check_names(params.get("names")),
+        names=names,
     )
     seed, copies = _seed(params["random_state"]), _choose(params, "copies", "auto", "keep")
     return settings, TrainingOptions(cv, bool(params["shuffle"]), seed, float(params["noise"]), rule, copies)
@@ -174,12 +166,6 @@ def _check_prior(prior: Any) -> tuple[float, ...] | None:
 def check_min_count(min_count: Any) -> float | None:
     require(min_count is None or is_amount(min_count), "min_count", "None or a number of rows >= 0", min_count)
     return float(min_count) if min_count else None
-
-
-def _check_names(names: Any) -> Any:
-    is_valid = names is None or callable(names) or (isinstance(names, str) and names == "safe")
-    require(is_valid, "names", "None, 'safe' or a function that makes a name from the default one", names)
-    return names
 
 
 def _check_dtype(dtype: Any) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -12,14 +12,16 @@ import numpy as np
 from gpu_mte.arrays import Array, namespace, take, to_host
 from gpu_mte.backends import FIRST, Backend, NumpyBackend, Response
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, Column, as_floats, as_number, to_python
+from gpu_mte.data.spelling import BLANKS
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.accumulators import SPREAD
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.errors import ColumnTypeError, DataWarning, quote, show, warn
 from gpu_mte.limits import LARGEST_TARGET, MAX_OUTPUT_COLUMNS, require_summable
 
+MAX_INFERRED_CLASSES = 20
 _HOST = NumpyBackend()  # Classes are few.
-_ROWS_SAMPLED = 1000
+_SAY_WHICH = "Set target_type='continuous' if these are amounts, or target_type='{}' to confirm that they are classes."
 
 
 @dataclass(frozen=True)
@@ -104,17 +106,12 @@ def read_targets(
     targets = []
     for position, (column, type) in enumerate(zip(columns, types, strict=True)):
         earlier = known[position] if known else None
-        missing = None if column.missing is None else backend.asarray(column.missing)
         if _is_continuous(column, type, earlier, settings):
-            values, own_weights = as_floats(column, backend), _without(missing, weights)
-            if weights is not None:
-                values = _without_weightless(values, own_weights)
-            target, low, high = _read_numbers(column, values, own_weights, type, earlier)
-            target = replace(target, missing=missing)
+            target, low, high = _read_amounts(column, weights, type, backend, earlier)
         else:
             target, low, high = _read_classes(column, weights, type, backend, earlier), 0.0, 1.0
         require_summable(column.name, max(-low, high), high - low, total_weight, takes_squares)
-        _check_stats(target, settings)
+        _check_stats(target.spec, low + target.spec.shift, high + target.spec.shift, settings)
         targets.append(target)
     return targets
 
@@ -125,9 +122,16 @@ def warn_of_doubtful_targets(specs: Sequence[TargetSpec], earlier: Sequence[Targ
         before = earlier[number] if earlier else TargetSpec(spec.name, spec.type)
         warning = None if before.warning else spec.warning
         if len(spec.classes or ()) > len(before.classes or ()):
-            labels, old_labels = _labels(spec.classes), _labels(before.classes)
-            is_inferred = spec.is_guess or (requested == "auto" and isinstance(labels[0], str | bytes))
-            warning = _warning_for_classes(spec.name, labels, is_inferred, old_labels)
+            labels, old = _labels(spec.classes), _labels(before.classes)
+            is_inferred = spec.is_guess or (requested == "auto" and isinstance(labels[0], str))
+            doubts = _doubts_about_text if isinstance(labels[0], str) else _doubts_about_numbers
+            if spec.is_guess and 0 < len(old) <= 2 < len(labels) and (len(labels) > 3 or labels[2] - labels[0] != 2):
+                warning = (
+                    f"Target {spec.name!r} looked binary in earlier rows, and now holds {_listed(labels)}, so each of "
+                    f"its columns becomes {len(labels)}, one for each class. {_SAY_WHICH.format('multiclass')}"
+                )
+            elif not old or not any(doubts(spec.name, old, is_inferred)):
+                warning = next(doubts(spec.name, labels, is_inferred), None)
         if warning:
             warn(warning, DataWarning)
 
@@ -176,10 +180,10 @@ def _is_continuous(column: Column, type: str, earlier: TargetSpec | None, settin
         return earlier.type == "continuous"
     if type != "auto":
         return type == "continuous"
-    if column.indices is None and column.type.unit:
-        raise ColumnTypeError(f"Target {column.name!r} holds {column.type} values. Convert it to numbers or labels.")
     if column.indices is not None:
         return False
+    if column.type.unit:
+        raise ColumnTypeError(f"Target {column.name!r} holds {column.type} values. Convert it to numbers or labels.")
     if column.type.name in ("int64", "uint64") and any(stat.needs_numbers for stat in settings.statistics):
         values = column.values  # Several classes have no median, so more than two integers can only be amounts.
         return bool(((values != values.min()) & (values != values.max())).any())
@@ -191,17 +195,16 @@ def _without(missing: Array | None, weights: Array | None) -> Array | None:
     return weights if missing is None else namespace(missing).where(missing, 0.0, 1.0 if weights is None else weights)
 
 
-def _without_weightless(values: Array, weights: Array) -> Array:
-    """Rows of no weight get the value of one that counts, so that they do not decide the shift."""
-    return namespace(values).where(weights > 0, values, values[weights.argmax()])
-
-
-def _read_numbers(
-    column: Column, values: Array, weights: Array | None, requested: str, earlier: TargetSpec | None
+def _read_amounts(
+    column: Column, weights: Array | None, requested: str, backend: Backend, earlier: TargetSpec | None
 ) -> tuple[Target, float, float]:
     """The target, and the lowest and highest of its values as they are summed."""
+    values, missing = as_floats(column, backend), None if column.missing is None else backend.asarray(column.missing)
+    is_weighted, weights = weights is not None, _without(missing, weights)
+    if is_weighted and weights is not None:  # Rows of no weight must not decide the shift.
+        values = backend.xp.where(weights > 0, values, values[weights.argmax()])
     extent = [values.min(), values.max(), *([] if weights is None else [weights.max()])]
-    low, high, *heaviest = to_host(namespace(values).stack(extent)).tolist()
+    low, high, *heaviest = to_host(backend.xp.stack(extent)).tolist()
     if max(-low, high) > LARGEST_TARGET:
         what = "infinite values" if math.isinf(max(-low, high)) else f"values beyond {LARGEST_TARGET:g}"
         raise ValueError(f"Target {column.name!r} has {what}. Clip them, or use NaN to leave those rows out.")
@@ -210,12 +213,22 @@ def _read_numbers(
     spec = earlier or TargetSpec(column.name, "continuous", shift=shift)
     if heaviest != [0]:
         spec = _suited_to(spec, low, high)
-    may_be_codes = column.type == FLOAT and low in (-1, 0, 1) and high - low in range(2, MAX_INFERRED_CLASSES)
-    if may_be_codes and requested == "auto" and not spec.warning:
-        sample = to_host(take(values, np.unique(np.random.default_rng(0).integers(0, len(values), _ROWS_SAMPLED))))
-        spec = replace(spec, warning=_warning_for_floats(column.name, [low, high, *sample.tolist()]))
+    if column.type == FLOAT and requested == "auto" and not spec.warning and _are_class_codes(values, low, high):
+        warning = (
+            f"Target {column.name!r} holds only the whole numbers {low:g} to {high:g}, and is averaged as amounts "
+            f"because it is stored as floats. {_SAY_WHICH.format('multiclass')}"
+        )
+        spec = replace(spec, warning=warning)
     response = Response(values - spec.shift if spec.shift else values, weights)
-    return Target(spec, response), low - spec.shift, high - spec.shift
+    return Target(spec, response, missing=missing), low - spec.shift, high - spec.shift
+
+
+def _are_class_codes(values: Array, low: float, high: float) -> bool:
+    """Judged on a sample. A gap, or a file format, turns a column of class codes into floats."""
+    if low not in (-1, 0, 1) or high - low not in range(2, MAX_INFERRED_CLASSES) or len(values) < 3 * (high - low) + 1:
+        return False
+    sample = to_host(take(values, np.random.default_rng(0).integers(len(values), size=1000)))
+    return np.array_equal(np.union1d(sample, [low, high]), np.arange(low, high + 1))
 
 
 def _labels(classes: Vocabulary | None) -> list[Any]:
@@ -277,155 +290,75 @@ def _learn_classes(column: Column, backend: Backend) -> tuple[Vocabulary, Array,
 
 def _class_spec(name: Hashable, seen: Vocabulary, requested: str, is_guess: bool) -> TargetSpec:
     count = len(seen)
-    is_fractional = is_guess and seen.type in (FLOAT, DECIMAL) and any(seen.to_numpy() % 1 != 0)
-    if is_guess and (count > MAX_INFERRED_CLASSES or is_fractional):
-        what = (
-            "whole numbers in one batch and fractions in another" if is_fractional else f"{count:,} distinct integers"
-        )
-        raise ValueError(
-            f"Target {name!r} has {what}, which may be amounts or classes. "
-            "Set target_type='continuous' or target_type='multiclass'."
-        )
+    has_fractions = is_guess and seen.type in (FLOAT, DECIMAL) and any(seen.to_numpy() % 1 != 0)
+    if has_fractions or (is_guess and count > MAX_INFERRED_CLASSES):
+        what = "integers in one batch and fractions in another" if has_fractions else f"{count:,} distinct integers"
+        raise ValueError(f"Target {name!r} has {what}. {_SAY_WHICH.format('multiclass')}")
     if requested == "binary" and count > 2:
         raise ValueError(f"target_type is 'binary', but target {name!r} has {count:,} classes. Use 'multiclass'.")
     if count > MAX_OUTPUT_COLUMNS:
-        remedy = "Group the rare classes, or set target_type='continuous' if these are amounts."
         raise ValueError(
             f"Target {name!r} has {count:,} classes, over the limit of {MAX_OUTPUT_COLUMNS:,} output columns. "
-            + (_warning_for_classes(name, _labels(seen), seen.type.kind == "text") or remedy)
+            "Group the rare classes, or if these are amounts, make them floats."
         )
     type = "multiclass" if count > 2 or (requested == "multiclass" and count) else "binary"
     return TargetSpec(name, type, replace(seen, has_missing=False).sorted()[0], is_guess=is_guess)
 
 
-def _check_stats(target: Target, settings: Settings) -> None:
-    spec, values = target.spec, target.response.values
+def _check_stats(spec: TargetSpec, low: float, high: float, settings: Settings) -> None:
     for stat in settings.statistics:
         if stat.needs_numbers and spec.type == "multiclass":
             raise ValueError(
                 f"Statistics such as {stat.name!r} need numbers, but target {spec.name!r} is multiclass. "
                 "Drop it from stats, or set target_type='continuous'."
             )
-        needs_shares = stat.needs_shares and spec.type == "continuous"
-        if needs_shares and (float(values.min()) + spec.shift < 0 or float(values.max()) + spec.shift > 1):
+        if stat.needs_shares and (low < 0 or high > 1):
             raise ValueError(
                 f"The {stat.name} needs classes or values from 0 to 1, but target {spec.name!r} has others. "
                 f"Drop {stat.name!r} from stats."
             )
 
 
-MAX_INFERRED_CLASSES = 20
-
-# Fewer than for keys: "None", "NA", "?" and "-" are ordinary names of classes.
-_BLANKS = {"", "nan", "n/a", "#n/a", "<na>", "null", "\\n"}
-_UNIT_SIGNS = re.compile("[$€£¥%,]")
-_SAY_WHICH = "Set target_type='continuous' if these are amounts, or target_type='{}' to confirm that they are classes."
-
-
-def _warning_for_classes(
-    name: Hashable, classes: Sequence[Any], is_inferred: bool, earlier: Sequence[Any] = ()
-) -> str | None:
-    """`classes` are sorted Python values, and `earlier` are those of earlier batches, already judged.
-
-    `is_inferred` says that nothing but the values made them classes.
-    """
-    if len(classes) == len(earlier):
-        return None
-    if isinstance(classes[0], str | bytes):
-        checks = [_amounts_as_text] * is_inferred + [_blank_class, _respelled_class]
-    elif is_inferred and not isinstance(classes[0], bool):
-        if warning := _outgrown_binary(name, classes, earlier):
-            return warning
-        checks = [_amount_as_flag, _counts_as_classes]
-    else:
-        return None
-    if earlier and any(check(name, earlier) for check in checks):
-        return None
-    return next(filter(None, (check(name, classes) for check in checks)), None)
-
-
-def _warning_for_floats(name: Hashable, values: Sequence[float]) -> str | None:
-    """For a sample of a float target. A gap, or a file format, turns a column of class codes into floats."""
-    distinct = sorted(set(values))
-    is_run = distinct[0] in (-1, 0, 1) and _is_run(distinct) and 2 < len(distinct) <= MAX_INFERRED_CLASSES
-    if not is_run or len(values) < 3 * len(distinct):
-        return None
-    return (
-        f"Target {name!r} holds only the whole numbers {distinct[0]:g} to {distinct[-1]:g}, and is averaged as amounts "
-        f"because it is stored as floats. {_SAY_WHICH.format('multiclass')}"
-    )
-
-
-def _blank_class(name: Hashable, classes: Sequence[Any]) -> str | None:
+def _doubts_about_text(name: Hashable, classes: Sequence[str], is_inferred: bool) -> Iterator[str]:
+    """`is_inferred` says that nothing but the values made them classes."""
+    parsed = {label: as_number(re.sub("[$€£¥%,]", "", label)) for label in classes}
+    numbers = {label: number for label, number in parsed.items() if number is not None}
+    words = [label for label in classes if label not in numbers]
+    has_fractions, has_units = any(number % 1 for number in numbers.values()), None in map(as_number, numbers)
+    # Any one sign alone is ordinary: postcodes, grades such as "4.5", or "1" to "9" and "10+".
+    n_signs = (len(numbers) > MAX_INFERRED_CLASSES) + has_fractions + bool(words) + has_units
+    if is_inferred and n_signs >= 2 and len(words) <= len(numbers) / 5:
+        among = f", with {', '.join(map(show, words[:3]))} among them" if words else ""
+        yield (
+            f"Target {name!r} holds numbers as text{among}, and is being taken for {len(classes):,} classes. Convert "
+            "amounts, as with pandas.to_numeric(y, errors='coerce'). For classes, set target_type='multiclass'."
+        )
+    spellings: dict[str, str] = {}
     for label in classes:
-        if (label.decode("latin-1") if isinstance(label, bytes) else label).strip().lower() in _BLANKS:
-            return (
+        if (plain := label.strip().lower()) in BLANKS:
+            yield (
                 f"Target {name!r} has the blank {show(label)}, which is being taken for a class. If it means no "
                 f"target, make it missing: y.replace({show(label)}, None). Such rows are then left out of the sums."
             )
-    return None
-
-
-def _respelled_class(name: Hashable, classes: Sequence[Any]) -> str | None:
-    spellings: dict[Any, Any] = {}
-    for label in classes:
-        if (other := spellings.setdefault(label.strip().lower(), label)) != label:
-            return (
+        if (other := spellings.setdefault(plain, label)) != label:
+            yield (
                 f"Target {name!r} has both {show(other)} and {show(label)}, which are being taken for two classes. "
                 "If they are one, clean the column: y.str.strip().str.lower()."
             )
-    return None
 
 
-def _amounts_as_text(name: Hashable, classes: Sequence[Any]) -> str | None:
-    parsed = {label: as_number(_UNIT_SIGNS.sub("", label) if isinstance(label, str) else label) for label in classes}
-    words = [label for label, number in parsed.items() if number is None]
-    numbers = [number for number in parsed.values() if number is not None]
-    has_fractions = any(number % 1 for number in numbers)
-    # Any one sign alone is ordinary: postcodes, grades such as "4.5", or "1" to "9" and "10+".
-    has_units = any(number is not None and as_number(label) is None for label, number in parsed.items())
-    n_signs = (len(numbers) > MAX_INFERRED_CLASSES) + has_fractions + bool(words) + has_units
-    if n_signs < 2 or len(words) > len(numbers) / 5:
-        return None
-    among = f", with {', '.join(map(show, words[:3]))} among them" if words else ""
-    return (
-        f"Target {name!r} holds numbers as text{among}, and is being taken for {len(classes):,} classes. If these are "
-        "amounts, convert them, as with pandas.to_numeric(y, errors='coerce'). If not, set target_type='multiclass'."
-    )
-
-
-def _amount_as_flag(name: Hashable, classes: Sequence[Any]) -> str | None:
-    others = [label for label in classes if label != 0]
-    if len(others) != 1 or abs(others[0]) < 10:
-        return None
-    return (
-        f"Target {name!r} holds only {_listed(classes)}, so it is taken for a yes or no and encoded between 0 and 1. "
-        + _SAY_WHICH.format("binary")
-    )
-
-
-def _counts_as_classes(name: Hashable, classes: Sequence[Any]) -> str | None:
-    """Counts start at 0 or 1 and grow sparse. Class codes are dense, evenly spaced, or start elsewhere."""
+def _doubts_about_numbers(name: Hashable, classes: Sequence[Any], is_inferred: bool) -> Iterator[str]:
+    if not is_inferred:
+        return
+    if len(others := set(classes) - {0}) == 1 and abs(others.pop()) >= 10:
+        yield f"Target {name!r} holds only {_listed(classes)}, taken for a yes or no. {_SAY_WHICH.format('binary')}"
+    # Counts start at 0 or 1 and grow sparse. Class codes are dense, evenly spaced, or start elsewhere.
     steps = {high - low for low, high in pairwise(classes)}
-    if len(steps) < 2 or classes[0] not in (0, 1) or classes[-1] - classes[0] < 2 * len(classes):
-        return None
-    return (
-        f"Target {name!r} holds the integers {_listed(classes)}, which look like counts but are being taken for "
-        f"{len(classes)} classes. {_SAY_WHICH.format('multiclass')}"
-    )
-
-
-def _outgrown_binary(name: Hashable, classes: Sequence[Any], earlier: Sequence[Any]) -> str | None:
-    if not 0 < len(earlier) <= 2 < len(classes) or (len(classes) == 3 and _is_run(classes)):
-        return None
-    return (
-        f"Target {name!r} looked binary in earlier rows, and now holds {_listed(classes)}, so each of its columns "
-        f"becomes {len(classes)}, one for each class. {_SAY_WHICH.format('multiclass')}"
-    )
-
-
-def _is_run(numbers: Sequence[float]) -> bool:
-    return all(high - low == 1 for low, high in pairwise(numbers))
+    if len(steps) > 1 and classes[0] in (0, 1) and classes[-1] - classes[0] >= 2 * len(classes):
+        yield (
+            f"Target {name!r} holds the integers {_listed(classes)}, which look like counts but are being taken for "
+            f"{len(classes)} classes. {_SAY_WHICH.format('multiclass')}"
+        )
 
 
 def _listed(values: Sequence[Any]) -> str:

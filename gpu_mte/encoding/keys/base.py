@@ -25,6 +25,8 @@ Calibration = tuple[Any, ...]
 Recodings = tuple[Array, Array]
 """For each of two merged codebooks, a table from its codes to the new ones."""
 
+United = tuple[Codebook, Recodings]
+
 
 @dataclass(frozen=True)
 class Key(ABC):
@@ -62,6 +64,10 @@ class Key(ABC):
         """Those of its constructor, which is how it is saved."""
         return tuple(getattr(self, item.name) for item in fields(self))
 
+    def first_used_code(self, settings: Settings) -> int:
+        """Rows with a lower code than this are encoded as if their category had no rows."""
+        return MISSING if settings.handle_missing == "category" and not self.parts else FIRST
+
     @abstractmethod
     def label(self, labels: Mapping[Hashable, str]) -> str:
         """The start of its output names, from those of the input columns."""
@@ -69,10 +75,6 @@ class Key(ABC):
     @abstractmethod
     def resolved(self, resolve: Callable[[Any], Hashable]) -> Self:
         """With `resolve` applied to each column name or position in it."""
-
-    @abstractmethod
-    def first_used_code(self, settings: Settings) -> int:
-        """Rows with a lower code than this are encoded as if their category had no rows."""
 
     @abstractmethod
     def learn(self, coder: "Coder") -> tuple[Codebook, Array]:
@@ -83,14 +85,7 @@ class Key(ABC):
         """The codes of these rows."""
 
     @abstractmethod
-    def unite(
-        self,
-        a: Codebook,
-        b: Codebook,
-        parts: Sequence[tuple[Codebook, Recodings]],
-        settings: Settings,
-        backend: Backend,
-    ) -> tuple[Codebook, Recodings]:
+    def unite(self, a: Codebook, b: Codebook, parts: Sequence[United], settings: Settings, backend: Backend) -> United:
         """One codebook for both. `parts` is what this gave for each of the key's parts."""
 
 
@@ -131,15 +126,13 @@ class SingleKey(Key):
 
     column: Hashable
 
-    calibrates: ClassVar[bool] = False
-
     @property
     def samples_rows(self) -> bool:
         """Whether its calibration depends on the values, so that a Dask job must sample every partition."""
         return False
 
     def calibrate(self, sample: Column, backend: Backend) -> Calibration:
-        """Asked once, if the key `calibrates`, with the `calibration_rows` of the first batch."""
+        """Asked once of any but a `ColumnKey`, with the `calibration_rows` of the first batch."""
         return ()
 
     @abstractmethod
@@ -153,9 +146,6 @@ class SingleKey(Key):
     def resolved(self, resolve: Callable[[Any], Hashable]) -> Self:
         return replace(self, column=resolve(self.column))
 
-    def first_used_code(self, settings: Settings) -> int:
-        return MISSING if settings.handle_missing == "category" else FIRST
-
     def learn(self, coder: Coder) -> tuple[Vocabulary, Array]:
         return Vocabulary.learn(self._categories(coder), coder.backend)
 
@@ -165,15 +155,18 @@ class SingleKey(Key):
         if column.missing is not None and settings.handle_missing == "category" and not codebook.has_missing:
             codes[codes == MISSING] = UNKNOWN
         if settings.handle_unknown == "error" and bool((codes == UNKNOWN).any()):
-            raise _unknown_error(column, codebook, to_host(coder.backend.xp.flatnonzero(codes == UNKNOWN)))
+            rows = to_host(coder.backend.xp.flatnonzero(codes == UNKNOWN))
+            (value,) = column.take(rows[:1]).to_list()
+            raise ValueError(
+                f"Column {column.name!r} has unknown categories in {len(rows):,} rows, first {show(value)} in row "
+                f"{rows[0]}. {hint_for(value, codebook)}Set handle_unknown='prior' or 'nan' to encode them."
+            )
         if coder.watch is not None and isinstance(self, ColumnKey):
             coder.watch(self.column, column, codebook, codes)
         return codes
 
-    def unite(
-        self, a: Vocabulary, b: Vocabulary, parts: Sequence[Any], settings: Settings, backend: Backend
-    ) -> tuple[Vocabulary, Recodings]:
-        unite = unite_declared if settings.fixed_categories and isinstance(self, ColumnKey) else Vocabulary.union
+    def unite(self, a: Codebook, b: Codebook, parts: Sequence[United], settings: Settings, backend: Backend) -> United:
+        unite = _unite_declared if settings.fixed_categories and isinstance(self, ColumnKey) else Vocabulary.union
         united, ours, theirs = unite(a, b, self.column, backend)
         return united, (ours, theirs)
 
@@ -208,7 +201,12 @@ class ColumnKey(SingleKey):
     def learn(self, coder: Coder) -> tuple[Vocabulary, Array]:
         if self not in coder.declared:
             return super().learn(coder)
-        return narrow(coder.declared[self], self.find(coder.declared[self], coder), coder.backend)
+        declared, backend = coder.declared[self], coder.backend
+        positions, used = backend.factorize(self.find(declared, coder))
+        is_value = (used := to_host(used)) >= FIRST
+        new_codes = np.where(is_value, FIRST - 1 + is_value.cumsum(), used).astype(np.int32)
+        part = DeclaredPart(declared.type, take(declared.values, used[is_value] - FIRST), declared.has_missing)
+        return part, recode(positions, backend.asarray(new_codes), backend)
 
 
 def as_key(value: Any) -> Key:
@@ -225,7 +223,7 @@ def fixed_vocabularies(categories: Any, keys: Sequence[ColumnKey], backend: Back
     if len(categories) != len(keys):
         names = [key.column for key in keys]
         raise ValueError(f"categories has {len(categories)} lists, but needs one for each of {names}.")
-    return {key: read_declared(values, key.column, backend) for key, values in zip(keys, categories, strict=True)}
+    return {key: _read_declared(values, key.column, backend) for key, values in zip(keys, categories, strict=True)}
 
 
 def rows_to_blank(codes: Array, settings: Settings) -> Array | None:
@@ -236,19 +234,11 @@ def rows_to_blank(codes: Array, settings: Settings) -> Array | None:
     return codes == (UNKNOWN if unknown else MISSING) if unknown or missing else None
 
 
-def _unknown_error(column: Column, codebook: Vocabulary, rows: Array) -> ValueError:
-    (value,) = column.take(rows[:1]).to_list()
-    return ValueError(
-        f"Column {column.name!r} has unknown categories in {len(rows):,} rows, first {show(value)} in row {rows[0]}. "
-        f"{hint_for(value, codebook)}Set handle_unknown='prior' or 'nan' to encode them."
-    )
-
-
 class DeclaredPart(Vocabulary):
     """Those declared categories that a later batch holds, so that its tables need no cell for all the others."""
 
 
-def read_declared(values: Any, name: Hashable, backend: Backend) -> Vocabulary:
+def _read_declared(values: Any, name: Hashable, backend: Backend) -> Vocabulary:
     """In the order given."""
     vocabulary, codes = Vocabulary.learn(read_column(values, f"categories of {name}"), backend)
     codes = to_host(codes)
@@ -257,24 +247,14 @@ def read_declared(values: Any, name: Hashable, backend: Backend) -> Vocabulary:
     return replace(vocabulary, values=take(to_host(vocabulary.values), codes[codes >= FIRST] - FIRST))
 
 
-def narrow(declared: Vocabulary, codes: Array, backend: Backend) -> tuple[DeclaredPart, Array]:
-    """The part of `declared` that these codes use, and their codes in that part."""
-    positions, used = backend.factorize(codes)
-    used = to_host(used)
-    is_value = used >= FIRST
-    new_codes = np.where(is_value, FIRST - 1 + is_value.cumsum(), used).astype(np.int32)
-    part = DeclaredPart(declared.type, take(declared.values, used[is_value] - FIRST), declared.has_missing)
-    return part, recode(positions, backend.asarray(new_codes), backend)
-
-
-def unite_declared(a: Vocabulary, b: Vocabulary, name: Hashable, backend: Backend) -> tuple[Vocabulary, Array, Array]:
+def _unite_declared(a: Vocabulary, b: Vocabulary, name: Hashable, backend: Backend) -> tuple[Vocabulary, Array, Array]:
     """As `Vocabulary.union`, but a whole list keeps its order."""
-    if isinstance(a, DeclaredPart):
-        if not isinstance(b, DeclaredPart):
-            whole, theirs, ours = unite_declared(b, a, name, backend)
-            return whole, ours, theirs
+    if isinstance(a, DeclaredPart) and isinstance(b, DeclaredPart):
         united, ours, theirs = a.union(b, name, backend)
         return DeclaredPart(united.type, united.values, united.has_missing), ours, theirs
+    if isinstance(a, DeclaredPart):
+        whole, theirs, ours = _unite_declared(b, a, name, backend)
+        return whole, ours, theirs
     same = backend.xp.arange(a.size, dtype="int32")
     if isinstance(b, DeclaredPart):
         found = [a.find(Column(name, b.type, b.values), backend)] if len(b) else []

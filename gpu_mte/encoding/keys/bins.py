@@ -32,7 +32,6 @@ class Bins(SingleKey):
     bins: Any
 
     kind = "bins"
-    calibrates = True
 
     def __post_init__(self) -> None:
         bins = self.bins
@@ -77,8 +76,11 @@ class Bins(SingleKey):
     def categorise(self, column: Column, calibration: Calibration, backend: Backend) -> Column:
         if column.type == EMPTY:
             return column
-        lower_edges = backend.asarray(np.array([-math.inf, *calibration]))
-        positions = backend.xp.searchsorted(lower_edges[1:], as_floats(column, backend), side="right")
+        values, lower_edges = as_floats(column, backend), backend.asarray(np.array([-math.inf, *calibration]))
+        if backend.on_device or not 0 < len(calibration) <= 32:
+            positions = backend.xp.searchsorted(lower_edges[1:], values, side="right")
+        else:  # A binary search mispredicts its branches.
+            positions = sum((values >= edge).view("uint8") for edge in calibration)
         return Column(column.name, FLOAT, lower_edges, column.missing, positions)
 
     def categorise_one(self, value: Any, calibration: Calibration) -> Any:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +13,7 @@ from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend, pair_words
 from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.column import INTEGER, Column, array_column
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.keys.base import Codebook, Coder, Key, Recodings, as_key
+from gpu_mte.encoding.keys.base import Codebook, Coder, Key, United, as_key
 from gpu_mte.encoding.settings import Settings
 
 
@@ -84,39 +86,22 @@ class CombinedKey(Key):
             raise ValueError(f"{self.given!r} lists {repeated[0]!r} twice. Remove the duplicate.")
         return type(self)(*members)
 
-    def first_used_code(self, settings: Settings) -> int:
-        return FIRST
-
     def learn(self, coder: Coder) -> tuple[Combinations, Array]:
-        gaps = None
-        for part in self.parts_with_gaps(coder):
-            unused = coder.codes[part] < part.first_used_code(coder.settings)
-            gaps = unused if gaps is None else gaps | unused
-        sizes = [coder.codebooks[part].size for part in self.parts]
-        return Combinations.learn([coder.codes[part] for part in self.parts], sizes, gaps, coder.backend)
+        unused = [coder.codes[part] < part.first_used_code(coder.settings) for part in self.parts_with_gaps(coder)]
+        codes, sizes = [coder.codes[part] for part in self.parts], [coder.codebooks[part].size for part in self.parts]
+        return Combinations.learn(codes, sizes, reduce(or_, unused) if unused else None, coder.backend)
 
-    def parts_with_gaps(self, coder: Coder) -> list[Key]:
+    def parts_with_gaps(self, coder: Coder) -> Sequence[Key]:
         """The parts that may have unknown or missing rows, which belong to no combination."""
-        settings = coder.settings
-        skips_missing = settings.handle_missing != "category"
-        return [
-            part
-            for part in self.parts
-            if settings.fixed_categories
-            or (skips_missing and any(coder.codebooks[leaf].has_missing for leaf in part.leaves))
-        ]
+        if coder.settings.fixed_categories:
+            return self.parts
+        parts = () if coder.settings.handle_missing == "category" else self.parts
+        return [part for part in parts if any(coder.codebooks[leaf].has_missing for leaf in part.leaves)]
 
     def find(self, codebook: Combinations, coder: Coder) -> Array:
         return codebook.find([coder.codes[part] for part in self.parts], coder.backend)
 
-    def unite(
-        self,
-        a: Combinations,
-        b: Combinations,
-        parts: Sequence[tuple[Codebook, Recodings]],
-        settings: Settings,
-        backend: Backend,
-    ) -> tuple[Combinations, Recodings]:
+    def unite(self, a: Codebook, b: Codebook, parts: Sequence[United], settings: Settings, backend: Backend) -> United:
         codes = [
             backend.xp.concatenate([recode_a[backend.asarray(in_a)], recode_b[backend.asarray(in_b)]])
             for (_, (recode_a, recode_b)), in_a, in_b in zip(parts, a.part_codes(), b.part_codes(), strict=True)
@@ -151,16 +136,12 @@ class Cross(CombinedKey):
 def with_pairs_learned(keys: Sequence[Key], coder: Coder, n_rows: int) -> Iterator[Sequence[Key]]:
     """For a device: the keys in groups, whose pairs are learned ahead so that one wait brings all their sizes."""
     step = max(1, 2**25 // max(n_rows, 1))  # A group's codes are all held at once.
+    books, codes = coder.codebooks, coder.codes
     for start in range(0, len(keys), step):
         group = keys[start : start + step]
-        new = [key for key in group if isinstance(key, CombinedKey) and key not in coder.codebooks]
-        if pairs := [key for key in new if len(key.parts) == 2 and not key.parts_with_gaps(coder)]:
-            _learn_pairs(pairs, coder)
+        new = [key for key in group if isinstance(key, CombinedKey) and key not in books]
+        parts = {key: key.parts for key in new if len(key.parts) == 2 and not key.parts_with_gaps(coder)}
+        pairs = [(codes[left], codes[right], books[left].size, books[right].size) for left, right in parts.values()]
+        for key, (own, words) in zip(parts, coder.backend.factorize_all_pairs(pairs) if pairs else (), strict=True):
+            books[key], codes[key] = Combinations((Vocabulary(INTEGER, words),), (books[key.parts[1]].size,)), own
         yield group
-
-
-def _learn_pairs(keys: Sequence[Key], coder: Coder) -> None:
-    books, parts = coder.codebooks, [key.parts for key in keys]
-    pairs = [(coder.codes[left], coder.codes[right], books[left].size, books[right].size) for left, right in parts]
-    for key, (codes, words) in zip(keys, coder.backend.factorize_all_pairs(pairs), strict=True):
-        books[key], coder.codes[key] = Combinations((Vocabulary(INTEGER, words),), (books[key.parts[1]].size,)), codes

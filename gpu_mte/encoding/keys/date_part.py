@@ -47,7 +47,6 @@ class DatePart(SingleKey):
     part: str
 
     kind = "date_part"
-    calibrates = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.part, str) or self.part not in _PARTS:

@@ -114,11 +114,8 @@ class Words(SingleKey):
             word_codes = recode(word_codes, known.find(Column(self.column, seen.type, seen.values), backend), backend)
         is_known = word_codes != UNKNOWN
         shares = backend.asarray(np.maximum(counts, 1) ** -0.5)[owners[is_known] - FIRST]
-        return (
-            codes,
-            distinct.size,
-            Bag(owners[is_known], word_codes[is_known], shares, seen if known is None else known),
-        )
+        bag = Bag(owners[is_known], word_codes[is_known], shares, seen if known is None else known)
+        return codes, distinct.size, bag
 
     def _split_all(self, texts: pa.Array, keeps_marks: bool) -> tuple[Column, Array]:
         """The words of all texts in one column, and how many each has."""
