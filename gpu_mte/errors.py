@@ -5,8 +5,6 @@ import sys
 import unicodedata
 import warnings
 from collections.abc import Callable
-from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 # Pipelines, searches and decorators stand between the user's line and ours.
@@ -57,38 +55,16 @@ class NoTargetError(ValueError):
     """The rows hold nothing to learn from."""
 
 
-_Line = tuple[str, int, str]
-"""A file, the number of a line in it, and its module."""
-_asked_at: ContextVar[_Line | None] = ContextVar("asked_at", default=None)
-
-
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Give a warning that points at the user's line, however deep in the library it arises."""
-    if line := _asked_at.get():
-        warnings.warn_explicit(message, category, *line)
-    else:
-        warnings.warn(message, category, stacklevel=_users_line()[1])
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _BETWEEN_USER_AND_US:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def warning_from_here(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps deferred work, so that its warnings point at the user's current line from whichever thread runs it."""
-    return partial(_call_as_from, _users_line()[0], function)
-
-
-def _call_as_from(line: _Line, function: Callable[..., Any], *arguments: Any) -> Any:
-    token = _asked_at.set(line)
-    try:
-        return function(*arguments)
-    finally:
-        _asked_at.reset(token)
-
-
-def _users_line() -> tuple[_Line, int]:
-    """The nearest frame outside this library, and its `stacklevel` as seen from the caller."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _BETWEEN_USER_AND_US:
-        frame, level = frame.f_back, level + 1
-    return (frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")), level
+    return function
 
 
 def quote(value: object, width: int = 80) -> str:

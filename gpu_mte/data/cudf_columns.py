@@ -12,8 +12,7 @@ import pyarrow as pa
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cudf_backend import positions_in, require_blocking_stream
 from gpu_mte.backends.cudf_buffers import may_spill, numbers_of
-from gpu_mte.data.column import TEXT, Column, ValueType, array_column, categorical_column, empty_column
-from gpu_mte.data.plain_columns import read_array, read_arrow
+from gpu_mte.data.column import TEXT, Column, ValueType, array_column, categorical_column, read_array, read_arrow
 
 
 def read_cudf(data: Any, name: Hashable) -> Column:
@@ -22,7 +21,7 @@ def read_cudf(data: Any, name: Hashable) -> Column:
     series = cudf.Series(data).reset_index(drop=True)
     dtype = series.dtype
     if series.null_count == len(series):
-        return empty_column(name, len(series), cupy)
+        return read_array(cupy.full(len(series), np.nan), name)
     if isinstance(dtype, cudf.CategoricalDtype):
         codes, missing = _filled(series.cat.codes)
         gaps = cupy.zeros(len(codes), dtype=bool) if missing is None else missing

@@ -16,8 +16,7 @@ import pyarrow as pa
 
 from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, namespace, take, to_host, unproxied
 from gpu_mte.backends import Backend, Place, select_backend
-from gpu_mte.data.column import Column, as_floats, categorical_column, require_length
-from gpu_mte.data.plain_columns import read_array, read_arrow, read_objects
+from gpu_mte.data.column import Column, as_floats, categorical_column, read_array, read_arrow, require_length
 from gpu_mte.errors import quote
 from gpu_mte.limits import require_rows
 
@@ -84,7 +83,7 @@ def read_column(data: Any, name: Hashable, backend: Backend | None = None) -> Co
         return read_cudf(data, name)
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):
         # NumPy would turn [1, "a"] into text, and [2**53 + 1, 0.5] into floats.
-        return read_objects(np.fromiter(data, dtype=object, count=len(data)), name, backend)
+        return read_array(np.fromiter(data, object, len(data)), name, backend=backend)
     array = data if is_cupy(data) else np.asanyarray(data)
     if array.ndim != 1:
         got = f"shape {array.shape}" if array.ndim else type(data).__name__

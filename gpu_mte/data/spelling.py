@@ -14,7 +14,7 @@ import numpy as np
 from gpu_mte.backends.threads import cached_property
 
 BLANKS = {"", "nan", "n/a", "#n/a", "<na>", "null", "\\n"}
-_MISSING_MARKERS = BLANKS | {"-", "?", "na", "nat", "none", "missing", "unknown"}
+MISSING_MARKERS = BLANKS | {"-", "?", "na", "nat", "none", "missing", "unknown"}
 """Those beyond `BLANKS` are also ordinary names of classes."""
 _NUMBER = re.compile(r"(?:\+|(-))?0*(\d+)(?:\.(\d*?)0*)?")
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\ufeff]")
@@ -24,7 +24,7 @@ MISSING_SPELLING = "how a missing value is spelled"
 
 def means_missing(value: Any) -> bool:
     """None, or text that readers and writers of tables use for it."""
-    return value is None or (isinstance(value, str) and value.strip().lower() in _MISSING_MARKERS)
+    return value is None or (isinstance(value, str) and value.strip().lower() in MISSING_MARKERS)
 
 
 class KnownSpellings:

@@ -14,18 +14,7 @@ import pyarrow.compute as pc
 from gpu_mte.arrays import Array, Values, is_array, take, to_host
 from gpu_mte.backends import FIRST, MISSING, UNKNOWN, Backend, KeyIndex
 from gpu_mte.backends.threads import cached_property
-from gpu_mte.data.column import (
-    DECIMAL,
-    EMPTY,
-    NANOSECONDS,
-    NUMBERS,
-    Column,
-    ValueType,
-    exact_text,
-    require_same_kind,
-    to_numpy,
-    to_python,
-)
+from gpu_mte.data.column import DECIMAL, EMPTY, NANOSECONDS, Column, ValueType, exact_text, require_same_kind, to_numpy
 from gpu_mte.limits import MAX_ROWS
 
 FEW_VALUES = 512
@@ -99,7 +88,7 @@ class Vocabulary:
 
     def sorted_positions(self) -> Array:
         """On the host: the positions of the values, smallest value first."""
-        values = self.to_numpy() if self.type == DECIMAL else to_host(self.values)
+        values: Values = self.to_numpy() if self.type == DECIMAL else to_host(self.values)
         if self.type.name == "interval":
             with suppress(ValueError):  # Ends that are not numbers sort well as text.
                 ends = np.array([text[1:-1].split(", ") for text in values.to_pylist()], dtype=float)
@@ -126,7 +115,7 @@ class Vocabulary:
 
     def values_of(self, codes: Array) -> list[Any]:
         """Python objects, with None for missing."""
-        values = iter(to_python(self.type, take(self.values, codes[codes >= FIRST] - FIRST)))
+        values = iter(Column("", self.type, self.values).take(codes[codes >= FIRST] - FIRST).to_list())
         return [next(values) if code >= FIRST else None for code in codes.tolist()]
 
     def _look_up(self, values: Values, backend: Backend) -> Array:
@@ -150,7 +139,7 @@ class Vocabulary:
             return self.type, backend.xp.concatenate([backend.asarray(part.values) for part in (self, other)])
         types = sorted([self.type, other.type], key=lambda type: NANOSECONDS.get(type.unit, 0))  # The finest first.
         is_mixed = self.type != other.type and self.type.kind == "number"
-        for type in map(ValueType, NUMBERS[1:]) if is_mixed else types:
+        for type in map(ValueType, ("int64", "uint64", "float64", "decimal")) if is_mixed else types:
             parts = [convert(to_host(part.values), part.type, type) for part in (self, other)]
             if all(exact.all() for _, exact in parts):
                 arrays = [values for values, _ in parts]

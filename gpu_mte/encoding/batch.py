@@ -15,16 +15,7 @@ from gpu_mte.data.column import EMPTY, FLOAT, Column, require_length
 from gpu_mte.data.frames import Frame, read_column, read_frame, read_weights
 from gpu_mte.encoding.accumulators import SPREAD
 from gpu_mte.encoding.cross_search import search_crosses
-from gpu_mte.encoding.keys.base import (
-    Calibration,
-    Codebook,
-    Coder,
-    ColumnKey,
-    Key,
-    SingleKey,
-    calibration_rows,
-    fixed_vocabularies,
-)
+from gpu_mte.encoding.keys.base import Codebook, Coder, ColumnKey, Key, fixed_vocabularies
 from gpu_mte.encoding.leaks import Copies, find_copies
 from gpu_mte.encoding.output import Layout
 from gpu_mte.encoding.schema import Schema, build_schema, wants_search
@@ -194,18 +185,11 @@ class Batch:
         if not inputs.frame.n_rows:
             raise NoTargetError("X is empty (0 samples), and fitting needs at least one row. Pass training rows.")
         inputs = _with_label_time(inputs, options.rule)
-        schema = build_schema(
-            inputs.frame,
-            params["columns"],
-            params["crosses"],
-            settings.remainder,
-            inputs.side_columns,
-            also_read,
-            options.rule.time,
-        )
+        frame, keys, time = inputs.frame, (params["columns"], params["crosses"]), options.rule.time
+        schema = build_schema(frame, *keys, settings.remainder, inputs.side_columns, also_read, time)
         warn_if_target_is_a_feature(inputs, tuple(schema.read_columns))
-        schema = replace(schema, calibrations=calibrate(schema, inputs, backend))
-        batch = cls.read(Plan(schema, settings, options, params["categories"]), inputs, backend)
+        plan = Plan(schema.calibrated(frame, backend), settings, options, params["categories"])
+        batch = cls.read(plan, inputs, backend)
         if needs_labels:
             batch._require_targets()
         if warns:
@@ -262,22 +246,17 @@ class Batch:
             warn_of_long_wait(self.times, self.n_rows, self.options.rule, self.settings, _has_label(self.targets))
 
     def coder(self) -> Coder:
-        schema, frame = self.schema, self.inputs.frame
+        schema, declared = self.schema, self.plan.declared
         codebooks = {key: codebook for key, (codebook, _) in self.coded.items()}
-        if self.settings.fixed_categories and not self.plan.declared:
-            declared = [key for key in schema.plain_keys if key.column in self.frame_names]
-            codebooks = fixed_vocabularies(self.plan.categories, declared, self.backend) | codebooks
         codes = {key: codes for key, (_, codes) in self.coded.items()}
-        return Coder(
-            lambda name: frame.column(self.frame_names.get(name, name), self.backend),
-            schema.calibrations,
-            self.settings,
-            self.backend,
-            schema.parts,
-            codebooks,
-            codes,
-            self.plan.declared,
-        )
+        if self.settings.fixed_categories and not declared:
+            keys = [key for key in schema.plain_keys if key.column in self.frame_names]
+            codebooks = fixed_vocabularies(self.plan.categories, keys, self.backend) | codebooks
+
+        def read(name: Hashable) -> Column:
+            return self.inputs.frame.column(self.frame_names.get(name, name), self.backend)
+
+        return Coder(read, schema.calibrations, self.settings, self.backend, schema.parts, codebooks, codes, declared)
 
     def with_codes(self) -> "Batch":
         """With the codes of all keys at once, which takes more memory than coding one key at a time."""
@@ -332,34 +311,25 @@ class Batch:
         return replace(self.with_schema(schema), coded={key: coded[key] for key in schema.keys if key in coded})
 
     def _require_targets(self) -> None:
-        if self.weights is not None and not bool(self.weights.any()):
-            raise NoTargetError("Sample weights must contain at least one non-zero number, but all weights are zero.")
         for target in self.targets:
             if target.response.weights is not None and not bool(target.response.weights.any()):
                 raise NoTargetError(
-                    f"Target {target.spec.name!r} is missing (NaN) or has zero weight in every row, so there "
+                    f"Target {target.spec.name!r} is missing (NaN) in every row, or all weights are zero, so there "
                     "is nothing to fit. Pass some rows with a target; for a first batch without any, set target_type."
                 )
 
 
-def calibrate(schema: Schema, inputs: Inputs, backend: Backend) -> dict[Key, Calibration]:
-    def calibration_of(key: SingleKey) -> Calibration:
-        return key.calibrate(inputs.frame.column(key.column).take(calibration_rows(inputs.frame.n_rows)), backend)
-
-    keys = [key for key in schema.single_keys if not isinstance(key, ColumnKey)]
-    return dict(zip(keys, backend.map(calibration_of, keys), strict=True))
+def calibrate(schema: Schema, inputs: Inputs, backend: Backend) -> Any:
+    return schema.calibrated(inputs.frame, backend).calibrations
 
 
 def _with_label_time(inputs: Inputs, rule: TimeRule) -> Inputs:
-    """With the time and label time that `Expanding` names accounted for among the side columns."""
-    side_columns = inputs.side_columns
+    """With the label time that `Expanding` names among the side columns."""
     if rule.time is not None and inputs.time is not None:
-        if inputs.time.name != rule.time:
-            raise ValueError(f"Expanding has time={rule.time!r} already. Do not pass time to fit as well.")
-        inputs, side_columns = replace(inputs, time=None), tuple(name for name in side_columns if name != rule.time)
-    if rule.label_time is not None and rule.label_time != rule.time:
-        side_columns = tuple(dict.fromkeys([*side_columns, rule.label_time]))
-    return replace(inputs, side_columns=side_columns)
+        raise ValueError(f"Expanding has time={rule.time!r} already. Do not pass time to fit as well.")
+    if rule.label_time in (None, rule.time, *inputs.side_columns):
+        return inputs
+    return replace(inputs, side_columns=(*inputs.side_columns, rule.label_time))
 
 
 def _has_label(targets: Sequence[Target]) -> Array | None:
@@ -376,9 +346,7 @@ def _read_times(
     if column is not None and not isinstance(options.cv, Expanding):
         raise ValueError("time needs cv=Expanding(), since folds would let rows see the future. Set that cv.")
     if column is None and rule.label_time is not None:
-        raise ValueError(
-            f"label_time={rule.label_time!r} needs the rows' own time too. Name it in Expanding(time=...)."
-        )
+        raise ValueError("label_time needs the rows' own time too. Name it in Expanding(time=...).")
     if column is None and (options.shuffle or not isinstance(options.cv, Expanding)):
         if rule.delay or rule.refresh or plan.settings.needs_time:
             raise ValueError(
@@ -390,11 +358,8 @@ def _read_times(
     if rule.label_time is not None:
         has_label = _has_label(targets)
         is_unneeded = rule.label_time not in frame and has_label is not None and not bool(has_label.any())
-        times = times.with_labels(
-            Column(rule.label_time, EMPTY, times.ticks) if is_unneeded else frame.column(rule.label_time),
-            has_label,
-            backend,
-        )
+        label_times = Column(rule.label_time, EMPTY, times.ticks) if is_unneeded else frame.column(rule.label_time)
+        times = times.with_labels(label_times, has_label, backend)
     return times.fine_enough_for(rule.refresh)
 
 

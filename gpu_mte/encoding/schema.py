@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, is_instance
+from gpu_mte.backends import Backend
 from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.frames import Frame, convert_output
-from gpu_mte.encoding.keys.base import Calibration, ColumnKey, Key, SingleKey, as_key
+from gpu_mte.encoding.keys.base import Calibration, ColumnKey, Key, SingleKey, as_key, calibration_rows
 from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.errors import DataWarning, quote, warn
 from gpu_mte.limits import is_whole
@@ -77,15 +78,21 @@ class Schema:
     def labels(self) -> dict[Hashable, str]:
         return {name: str(name) if self.has_names else f"x{name}" for name in self.names}
 
+    def calibrated(self, frame: Frame, backend: Backend) -> "Schema":
+        """With what its keys take from the first rows, such as the edges of bins."""
+
+        def calibrate(key: SingleKey) -> Calibration:
+            return key.calibrate(frame.column(key.column).take(calibration_rows(frame.n_rows)), backend)
+
+        keys = [key for key in self.single_keys if not isinstance(key, ColumnKey)]
+        return replace(self, calibrations=dict(zip(keys, backend.map(calibrate, keys), strict=True)))
+
     def match(self, frame: Frame, side_columns: Sequence[Hashable] = ()) -> dict[Hashable, Hashable]:
         """What `frame` calls each training column that is needed."""
         needed = [*self.read_columns, *self.kept]
         if self.has_names and frame.has_names:
             if absent := [name for name in needed if name not in frame]:
-                raise ValueError(
-                    f"X lacks the columns {quote(absent)}, which the encoder was fitted on. Columns are matched by "
-                    "name, so add or rename them."
-                )
+                raise ValueError(f"X lacks the columns {quote(absent)}, which it had in training. Add or rename them.")
             return {name: name for name in needed}
         if not frame.n_rows and frame.names == [0]:  # An empty list of records.
             return dict.fromkeys(needed, 0)
@@ -96,11 +103,7 @@ class Schema:
                 "Without names, columns are matched by position. Reshape your data, or pass a frame."
             )
         if len(pairs) > 1 and all(isinstance(name, str) for name in pairs):
-            warn(
-                "X does not have valid feature names, but the encoder was fitted with feature names; "
-                "columns are matched by position.",
-                DataWarning,
-            )
+            warn("X does not have valid feature names, unlike in training, so it is matched by position.", DataWarning)
         return pairs
 
     def by_position(self, frame: Frame, side_columns: Sequence[Hashable] = ()) -> dict[Hashable, Hashable]:

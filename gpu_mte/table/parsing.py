@@ -14,10 +14,9 @@ import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, Backend, NumpyBackend
-from gpu_mte.data.column import EMPTY, FLOAT, NANOSECONDS, TEXT, Column, categorical_column, exact_text, to_python
+from gpu_mte.data.column import EMPTY, FLOAT, NANOSECONDS, TEXT, Column, categorical_column, exact_text, is_missing
 from gpu_mte.data.frames import Frame, read_column
-from gpu_mte.data.plain_columns import is_missing
-from gpu_mte.data.spelling import means_missing
+from gpu_mte.data.spelling import MISSING_MARKERS
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import ColumnTypeError, DataWarning, quote, warn
 
@@ -90,12 +89,8 @@ class Spellings(NamedTuple):
             groups.setdefault(_plain_form(text), []).append(text)
         shared = {form: texts for form, texts in groups.items() if len(texts) > 1}
         case_matters = any(map(str.islower, shared))
-        safe = {
-            form: texts[0]
-            for form, texts in groups.items()
-            if len(texts) == 1 and not (case_matters and form.islower())
-        }
-        return cls(safe, shared)
+        forms = [form for form in groups if form not in shared and not (case_matters and form.islower())]
+        return cls({form: groups[form][0] for form in forms}, shared)
 
 
 ParsedFrame = Frame.with_columns
@@ -133,7 +128,10 @@ def choose_parsing(
     if asked in _ASKED:
         raise ColumnTypeError(f"kinds calls column {column.name!r} a {asked}, but no cell reads as one. Convert it.")
     if asked is None and len(cells) <= 100:
-        _warn_of_two_spellings(column.name, cells.to_pylist())
+        shared = Spellings.of(list({_read_text(cell, None) or "" for cell in cells.to_pylist()})).shared
+        if texts := next((texts for form, texts in shared.items() if form.islower()), None):
+            both = f"Column {column.name!r} has both {quote(texts[0])} and {quote(texts[1])}, which are kept apart"
+            warn(f"{both}. Spell them alike, or confirm it with kinds={ {column.name: 'category'} }.", DataWarning)
     untidy = cells.filter(_matches(cells, _UNTIDY)).to_pylist()
     return Parsing("text", from_text=any(_read_text(text, None) != text for text in untidy))
 
@@ -144,12 +142,9 @@ def _best_parsing(
     """The parsing that most rows fit, or None to leave them as text. `preferred` are the conventions in the options."""
     if cells.nbytes > _LONGEST * len(cells) and asked is None:
         return None
-    texts = _tidy(cells)
-    is_present = _matches(texts, r"\d")
-    if is_present.any() or len(texts) <= _FEW:
-        is_present[~is_present] = [not means_missing(text) for text in texts.filter(~is_present).to_pylist()]
-    texts, counts = texts.filter(is_present), counts[is_present]
-    candidates, resemblance = _candidates(texts, asked) if len(texts) else ([], 0.0)
+    is_present = ~_is_blank(cells)
+    texts, counts = _tidy(cells.filter(is_present)), counts[is_present]
+    candidates, resemblance = _candidates(texts, asked)
     if not candidates:
         return None
     values = {one: _read(texts, one) for one in candidates}
@@ -161,60 +156,46 @@ def _best_parsing(
         *others, own = (np.ptp(values[one].drop_null().cast("int64")) for one in tied)
         tied = tied[-1:] if 2 * own < min(others) else tied[:-1]
     best = tied[0]._replace(from_text=True, misfits=1 - shares[tied[0]])
-
-    is_misfit = ~_is_valid(values[tied[0]])
-    if asked is None and _stays_text(column, texts, counts, is_misfit, best, resemblance):
+    if asked is None and _stays_text(column, texts, counts, ~_is_valid(values[tied[0]]), best, resemblance):
         return None
-    if asked is None and (is_lost := is_misfit & _matches(texts, r"^[^#]*\d")).any():  # Unlike TBD or #DIV/0!.
-        warn(
-            f"Column {column.name!r} is read as {best}, so {counts[is_lost].sum():,} cells like "
-            f"{quote(pc.min(texts.filter(is_lost)).as_py())} become gaps. Mend those, or confirm it with "
-            f"{_kinds(column, best)}.",
-            DataWarning,
-        )
-    rivals = (one for one in tied if one.convention != best.convention and one.unit == best.unit)
-    if rival := next((one for one in rivals if not values[one].equals(values[tied[0]])), None):
+    if rivals := [one for one in tied if one.unit == best.unit and not values[one].equals(values[tied[0]])]:
         options = "decimal='.' or decimal=','" if best.kind == "amounts" else "dayfirst=True or dayfirst=False"
-        ours, theirs = (one.convention or "a decimal point" for one in (best, rival))
+        ours, theirs = (one.convention or "a decimal point" for one in (best, rivals[0]))
         warn(f"Column {column.name!r} is read with {ours}, but fits {theirs} as well. Set {options}.", DataWarning)
     return best
 
 
 def _stays_text(
-    column: Column, texts: pa.Array, counts: Array, is_misfit: Array, parsing: Parsing, resemblance: float
+    column: Column, texts: pa.Array, counts: Array, is_stray: Array, parsing: Parsing, resemblance: float
 ) -> bool:
-    """Whether parsing would lose too many cells, or merge codes. A near miss gets a warning."""
-    repeats, strays = counts.sum() >= 2 * len(texts), texts.filter(is_misfit)
-    loses_cells = 1 - parsing.misfits < _NEARLY_ALL
-    loses_codes = repeats and (counts[is_misfit] > 1).sum() > min(3, len(texts) / 10)
+    """Whether parsing would lose too many cells, or merge codes. A near miss gets a warning, as do lost digits."""
+    repeats = counts.sum() >= 2 * len(texts)
+    stays = 1 - parsing.misfits < _NEARLY_ALL or (repeats and (counts[is_stray] > 1).sum() > min(3, len(texts) / 10))
     if parsing.kind == "amounts" and re.fullmatch("([A-Z]{3})?", parsing.unit):
         is_label = column.indices is not None or _matches(texts, r"^([A-Z]{3} )?(0\d+|\d{19,})$").any()
         if is_label and _matches(texts, "[.,]").mean() < 0.5:
             return True
-        padded = texts.filter(_matches(texts, r"^\d+\.\d*[1-9]0+$"))
-        if repeats and len(versions := padded.filter(pc.is_in(pc.utf8_rtrim(padded, "0"), texts))):  # 1.1 and 1.10.
-            strays, loses_codes = versions, True
-    if not loses_cells and not loses_codes:
-        return False
-    if len(texts) > _FEW and max(1 - parsing.misfits, resemblance * (not repeats)) >= 0.5:
+        is_version = _matches(texts, r"^\d+\.\d*[1-9]0+$") & np.asarray(pc.is_in(pc.utf8_rtrim(texts, "0"), texts))
+        if repeats and is_version.any():  # 1.10 beside 1.1.
+            is_stray, stays = is_version, True
+    is_near = len(texts) > _FEW and max(1 - parsing.misfits, resemblance * (not repeats)) >= 0.5
+    is_stray = is_stray if stays else is_stray & _matches(texts, r"^[^#]*\d")  # Unlike TBD or #DIV/0!.
+    if is_stray.any() and (is_near or not stays):
+        kinds = {column.name: "date" if "datetimes" in parsing.kind else "number"}
         warn(
-            f"Column {column.name!r} looks like {parsing}, but is left as text because of cells like "
-            f"{quote(pc.min(strays).as_py())}. Mend those, or settle it with {_kinds(column, parsing)}, "
-            "which makes a gap of what does not fit, or with 'category' or 'drop'.",
+            f"Column {column.name!r} looks like {parsing}, but for {counts[is_stray].sum():,} cells like "
+            f"{quote(pc.min(texts.filter(is_stray)).as_py())}, so {'it stays text' if stays else 'those become gaps'}. "
+            f"Mend them, or settle it with kinds={kinds}, which makes gaps of them, or with 'category' or 'drop'.",
             DataWarning,
         )
-    return True
-
-
-def _kinds(column: Column, parsing: Parsing) -> str:
-    return f"kinds={ {column.name: 'date' if 'datetimes' in parsing.kind else 'number'} }"
+    return bool(stays)
 
 
 def _candidates(texts: pa.Array, asked: str | None) -> tuple[list[Parsing], float]:
     """The parsings that do best on a sample, likeliest first; and the share of it that resembles any number or time."""
-    sample = texts.take(np.arange(0, len(texts), -(-len(texts) // _N_SAMPLED)))
-    if asked == "boolean" or (asked is None and _matches(texts, "(?i)^(true|false)$").all()):
+    if len(texts) and (asked == "boolean" or (asked is None and _matches(texts, "(?i)^(true|false)$").all())):
         return [Parsing("booleans")], 1.0
+    sample = texts.take(np.arange(0, len(texts), max(1, -(-len(texts) // _N_SAMPLED))))
     if not _matches(sample, r"\d").any():
         return [], 0.0
     found = (_AMOUNT.fullmatch(text) or _AMOUNT.fullmatch(text.translate(_SWAP_MARKS)) for text in sample.to_pylist())
@@ -228,21 +209,9 @@ def _candidates(texts: pa.Array, asked: str | None) -> tuple[list[Parsing], floa
     candidates += [Parsing("seconds"), *(Parsing(dates, "", order) for order in orders)]
     fits = {one: _is_valid(_read(sample, one)) for one in candidates if asked is None or one.kind in _ASKED[asked]}
     resemblance = np.any([*fits.values(), _matches(sample, _LIKE_A_TIME)], axis=0).mean()
-    most = max(map(np.sum, fits.values()))
-    if not most:
+    if not (most := max(map(np.sum, fits.values()))):
         return [Parsing(dates)] if asked is None and resemblance >= 0.5 else [], resemblance
-    is_promising = asked is not None or resemblance >= 0.3
-    return [one for one, own in fits.items() if is_promising and own.sum() >= 0.7 * most], resemblance
-
-
-def _warn_of_two_spellings(name: Hashable, cells: list[str]) -> None:
-    for form, texts in Spellings.of(list({_read_text(cell, None) or "" for cell in cells})).shared.items():
-        if form.islower():
-            return warn(
-                f"Column {name!r} has both {quote(texts[0])} and {quote(texts[1])}, which are kept apart. Spell them "
-                f"alike, or confirm it with kinds={{{name!r}: 'category'}}.",
-                DataWarning,
-            )
+    return [one for one, own in fits.items() if (asked or resemblance >= 0.3) and own.sum() >= 0.7 * most], resemblance
 
 
 def parse(column: Column, parsing: Parsing | None, spellings: Spellings | None, backend: Backend) -> tuple[Column, int]:
@@ -254,24 +223,17 @@ def parse(column: Column, parsing: Parsing | None, spellings: Spellings | None, 
         seconds = column.values * (tick / 1e9) if parsing.convention == _FORMAT_2 else column.values * tick / 1e9
         return replace(column, type=FLOAT, values=seconds), 0
     cells, codes, counts = _distinct_cells(column, backend)
-    if parsing.kind == "text":
-        if column.type == TEXT and spellings is None and not _matches(cells, _UNTIDY).any():
-            return column, 0
-        if column.type != TEXT and spellings and (lost := spellings.shared.keys() & set(cells.to_pylist())):
-            warn(
-                f"Column {column.name!r} held text in training and holds numbers now, so "
-                f"{quote(spellings.shared[min(lost)])} cannot be told apart. Read it as text, as with dtype=str.",
-                DataWarning,
-            )
-        values, n_misfits = pa.array([_read_text(cell, spellings) for cell in cells.to_pylist()], pa.large_string()), 0
-    else:
-        values = _read(_tidy(cells), parsing)
-        n_misfits = _count_misfits(column.name, cells, values, counts, parsing)
-    parsed = read_column(values, column.name)
     if parsing.kind != "text":
-        parsed = replace(parsed, values=backend.asarray(parsed.values))
-    parsed = categorical_column(parsed, codes - FIRST, codes < FIRST)
-    return parsed if parsing.kind == "text" else parsed.decoded(), n_misfits
+        parsed = read_column(values := _read(_tidy(cells), parsing), column.name)
+        rows = categorical_column(replace(parsed, values=backend.asarray(parsed.values)), codes - FIRST, codes < FIRST)
+        return rows.decoded(), _count_misfits(column.name, cells, _is_valid(values), counts, parsing)
+    if column.type == TEXT and spellings is None and not _matches(cells, _UNTIDY).any():
+        return column, 0
+    if column.type != TEXT and spellings and (lost := spellings.shared.keys() & set(cells.to_pylist())):
+        cause = f"Column {column.name!r} held text, and as numbers {quote(spellings.shared[min(lost)])}"
+        warn(f"{cause} cannot be told apart. Read it as text, as with dtype=str.", DataWarning)
+    texts = pa.array([_read_text(cell, spellings) for cell in cells.to_pylist()], pa.large_string())
+    return categorical_column(read_column(texts, column.name), codes - FIRST, codes < FIRST), 0
 
 
 def parse_target(column: Column, decimal: str | None, backend: Backend) -> Column:
@@ -299,11 +261,8 @@ def parse_one(value: Any, name: Hashable, parsing: Parsing, spellings: Spellings
         return value
     if isinstance(value, str) and parsing.kind == "text":
         return _read_text(value, spellings)
-    column = read_column([value], name)
-    parsed, _ = parse(column, parsing, spellings, NumpyBackend())
-    if parsed is column or parsed.missing is not None:
-        return value if parsed is column else None
-    return to_python(parsed.type, parsed.decoded().values)[0]
+    parsed, _ = parse(column := read_column([value], name), parsing, spellings, NumpyBackend())
+    return value if parsed is column else parsed.to_list()[0]
 
 
 def _distinct_cells(column: Column, backend: Backend) -> tuple[pa.Array, Array, Array]:
@@ -311,7 +270,7 @@ def _distinct_cells(column: Column, backend: Backend) -> tuple[pa.Array, Array, 
     distinct, codes = Vocabulary.learn(column, backend)
     cells = to_host(distinct.values)
     if column.type != TEXT:
-        cells = pa.array(map(spell, to_python(distinct.type, cells)), pa.large_string())
+        cells = pa.array(map(spell, Column("", distinct.type, cells).to_list()), pa.large_string())
     return cells, codes, to_host(backend.xp.bincount(codes, minlength=distinct.size))[FIRST:]
 
 
@@ -354,12 +313,16 @@ def _tidy(cells: pa.Array) -> pa.Array:
     return pc.utf8_trim_whitespace(cells)
 
 
+def _is_blank(cells: pa.Array) -> Array:
+    return np.asarray(pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), pa.array(MISSING_MARKERS)))
+
+
 def _is_valid(values: pa.Array) -> Array:
-    return values.is_valid().to_numpy(zero_copy_only=False)
+    return np.asarray(values.is_valid())
 
 
 def _matches(texts: pa.Array, pattern: str) -> Array:
-    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+    return np.asarray(pc.match_substring_regex(texts, pattern))
 
 
 def _unit(match: re.Match[str]) -> str:
@@ -427,14 +390,13 @@ def _replace(texts: pa.Array, *rules: tuple[str, str]) -> pa.Array:
     return texts
 
 
-def _count_misfits(name: Hashable, cells: pa.Array, values: pa.Array, counts: Array, parsing: Parsing) -> int:
-    misfits = [at for at in np.flatnonzero(~_is_valid(values)) if not means_missing(cells[at].as_py())]
-    n_misfits = int(counts[misfits].sum())
-    n_cells = n_misfits + int(counts[_is_valid(values)].sum())
+def _count_misfits(name: Hashable, cells: pa.Array, fits: Array, counts: Array, parsing: Parsing) -> int:
+    is_misfit = ~fits & ~_is_blank(cells)
+    n_misfits, n_cells = int(counts[is_misfit].sum()), int(counts[is_misfit | fits].sum())
     if n_misfits > (parsing.misfits + 0.1) * n_cells:
         message = (
             f"Column {name!r} held {parsing} in training, but {n_misfits:,} of {n_cells:,} cells now do not read as "
-            f"such, like {quote(cells[misfits[0]].as_py())}. Write them as in training, or make them missing."
+            f"such, like {quote(cells[is_misfit.argmax()].as_py())}. Write them as in training, or make them missing."
         )
         if n_misfits >= 5 and n_misfits > (parsing.misfits + 0.2) * n_cells:
             raise ColumnTypeError(message)

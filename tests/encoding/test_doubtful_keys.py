@@ -4,7 +4,6 @@ import datetime as dt
 import io
 import pickle
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,6 @@ from numpy.testing import assert_array_equal
 from benchmarks import tables
 from gpu_mte import DataWarning, Expanding, JointEncoder, TableEncoder, TargetEncoder, load
 from gpu_mte.data.unseen import FULL_CHECK_EVERY, sample_step
-from gpu_mte.errors import warning_from_here
 from tests import public_tables
 from tests.containers import CONTAINERS, column
 from tests.data_warnings import only_warning
@@ -209,12 +207,6 @@ def test_a_trial_does_not_use_up_the_full_check_of_the_first_call(backend, n_tri
     keys = TOWNS * 1000
     keys[1:400:17] = [""] * 24
     only_warning(lambda: encoder.transform(pd.DataFrame({"k": keys})), "has '' where")
-
-
-def test_work_that_is_put_off_warns_at_the_line_that_asked_for_it():
-    later = warning_from_here(fitted(["Oslo", "Lima"] * 30).transform)
-    with ThreadPoolExecutor(1) as pool:
-        only_warning(lambda: pool.submit(later, pd.DataFrame({"k": ["OSLO"] * 30})).result(), "differ in case")
 
 
 def test_on_dask():

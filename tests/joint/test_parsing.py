@@ -173,7 +173,7 @@ def test_what_only_resembles_a_number_or_a_date_is_named(values):
 @pytest.mark.parametrize(("usual", "odd"), [("{}", "{}k"), ("{} kg", "{} g"), ("{}", "<{}")])
 def test_a_few_misfits_that_hold_digits_are_named(usual, odd):
     values = [(odd if row < 5 else usual).format(amount) for row, amount in enumerate(AMOUNTS.abs())]
-    with pytest.warns(DataWarning, match=r"'x' is read as amounts.*5 cells like.*kinds={'x': 'number'}"):
+    with pytest.warns(DataWarning, match=r"'x' looks like amounts.*5 cells like.*become gaps.*kinds={'x': 'number'}"):
         assert fit(values)[2]["misfits"] == 5
     fit(values, kinds={"x": "number"})
 
