@@ -11,7 +11,7 @@ from gpu_mte import ColumnTypeError, TargetEncoder, metrics
 class Tensor:
     """Like a scalar on a device: it gives its number, but not an array."""
 
-    ndim = 0
+    ndim, shape = 0, ()
 
     def __init__(self, number):
         self.item = lambda: number
