@@ -32,7 +32,7 @@ from gpu_mte.metrics.intervals import Bounds, Metric, Sampling, Seed, interval
 from gpu_mte.metrics.labels import NO_LABELS, read_labels, require_comparable, sort_labels
 from gpu_mte.metrics.report import build_report, lists_every_label
 from gpu_mte.metrics.scores import NORMALIZATIONS
-from gpu_mte.metrics.units import Units
+from gpu_mte.metrics.units import Cells
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -190,10 +190,9 @@ class ConfusionMatrix:
         sampling = Sampling(level, n_resamples, random_state)
         self._counts()
         tally = self._tally()
-        cells = coo_array(tally.matrix)
-        kept = slice(None) if cells.data.all() else cells.data > 0
-        units = Units([cells.row[kept], cells.col[kept]], cells.data[kept].astype(np.float64))
-        return interval(scorer, sampling, units, tally.labels, tally.on_device)
+        cells = coo_array(tally.matrix, dtype=np.float64)
+        cells.eliminate_zeros()
+        return interval(scorer, sampling, Cells(tally.labels, list(cells.coords), cells.data, tally.on_device))
 
     def plot(
         self, ax: "Axes | None" = None, *, normalize: str | None = "true", cmap: "str | Colormap" = "Blues"

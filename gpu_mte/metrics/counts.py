@@ -168,7 +168,7 @@ def _spread(matrix: Any, places: Array, size: int) -> Any:
         dense[np.ix_(places, places)] = matrix
         return dense
     matrix = csr_array(matrix)
-    starts = matrix.indptr[places.searchsorted(np.arange(size + 1))]
+    starts = matrix.indptr[np.bincount(places + 1, minlength=size + 1).cumsum()]
     return csr_array((matrix.data, places[matrix.indices], starts), shape=(size, size))
 
 

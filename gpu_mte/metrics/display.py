@@ -80,11 +80,8 @@ def _annotate(ax: Any, counts: Array, colours: Array) -> None:
 
 
 def _brief(count: float) -> str:
-    """About four characters: 1.2k, 134k, 7M."""
-    for unit, suffix in ((10**9, "G"), (10**6, "M"), (10**3, "k")):
-        if count >= 0.9995 * unit:
-            return f"{count / unit:.{2 if count < 99.5 * unit else 3}g}{suffix}"
-    return amount(count)
+    """At most five characters: 1.24k, 134k, 7M."""
+    return str(import_matplotlib().ticker.EngFormatter(sep="")(float(f"{count:.3g}")))
 
 
 def shorten(name: str) -> str:

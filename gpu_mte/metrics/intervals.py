@@ -21,13 +21,13 @@ from sklearn.utils import check_random_state
 from gpu_mte.arrays import Array
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import MemoryLimitError, warn
-from gpu_mte.limits import require_host_memory
+from gpu_mte.limits import require, require_host_memory
 from gpu_mte.metrics import formulas
 from gpu_mte.metrics.averaging import Averaging
 from gpu_mte.metrics.formulas import Margins
 from gpu_mte.metrics.inputs import Labels, deliver, require_option, summarise
 from gpu_mte.metrics.labels import ABSENT, pick, positions_of, read_labels
-from gpu_mte.metrics.units import Units, count_cells, units_of
+from gpu_mte.metrics.units import Cells, Groups, Units, count_cells
 
 Bounds: TypeAlias = tuple[float, float] | tuple[Array, Array]
 Seed: TypeAlias = int | np.random.Generator | np.random.RandomState | None
@@ -82,13 +82,15 @@ def score_interval(
     scorer = Metric(metric, Averaging(average, read_labels(labels), pos_label, 0, beta))
     sampling = Sampling(level, n_resamples, random_state)
     cells = summarise(count_cells, {"y_true": y_true, "y_pred": y_pred}, sample_weight, backend, groups)
-    return interval(scorer, sampling, units_of(cells), cells.labels, cells.on_device)
+    return interval(scorer, sampling, cells)
 
 
-def interval(metric: Metric, sampling: Sampling, units: Units, labels: Vocabulary, on_device: bool) -> Bounds:
-    ((estimate, draws),) = resample(metric, units, labels, [metric.classes(labels, np.arange(len(labels)))], sampling)
+def interval(metric: Metric, sampling: Sampling, cells: Cells) -> Bounds:
+    ((estimate, draws),) = resample(
+        metric, cells, [metric.classes(cells.labels, np.arange(len(cells.labels)))], sampling
+    )
     low, high = sampling.bounds(draws, estimate)
-    return (deliver(low, on_device), deliver(high, on_device)) if metric.is_per_class else (float(low), float(high))
+    return (deliver(low, cells.on_device), deliver(high, cells.on_device)) if low.ndim else (float(low), float(high))
 
 
 class Comparison(NamedTuple):
@@ -131,16 +133,15 @@ def compare_predictions(
     (0.083, True, True)
     """
     scorer = Metric(metric, Averaging(average, read_labels(labels), pos_label, 0, beta))
-    if scorer.is_per_class:
+    if scorer.average is None:
         raise ValueError("A comparison needs one score. Choose an average, or one class with labels=[label].")
     sampling = Sampling(level, n_resamples, random_state)
     targets = {"y_true": y_true, "pred_a": pred_a, "pred_b": pred_b}
     cells = summarise(count_cells, targets, sample_weight, backend, groups)
 
-    units = units_of(cells)
-    true, *predictions = units.codes
+    true, *predictions = cells.codes
     classes = [scorer.classes(cells.labels, np.union1d(true, predicted)) for predicted in predictions]
-    (score_a, draws_a), (score_b, draws_b) = resample(scorer, units, cells.labels, classes, sampling)
+    (score_a, draws_a), (score_b, draws_b) = resample(scorer, cells, classes, sampling)
     difference, draws = score_a - score_b, draws_a - draws_b
     low, high = sampling.bounds(draws, difference)
     rarer_side = min(np.count_nonzero(draws <= 0), np.count_nonzero(draws >= 0))
@@ -160,12 +161,11 @@ class Metric:
             raise ValueError(f"beta is for the metric 'fbeta', not {self.name!r}.")
 
     @property
-    def is_per_class(self) -> bool:
-        return self.name in _BY_CLASS and self.averaging.average is None
-
-    @property
-    def weighs_classes_equally(self) -> bool:
-        return self.name == "balanced_accuracy" or (self.name in _BY_CLASS and self.averaging.average == "macro")
+    def average(self) -> str | None:
+        """How the classes are weighed, also by the scores that take no `average`."""
+        if self.name in _BY_CLASS:
+            return self.averaging.average
+        return "macro" if self.name == "balanced_accuracy" else "micro"
 
     @property
     def side(self) -> int:
@@ -175,14 +175,11 @@ class Metric:
     def class_weights(self, classes: Array, n_classes: int) -> Array | None:
         """How much each class counts, as a column if each has its own score. None if every row counts alike."""
         is_scored = np.bincount(classes[classes != ABSENT], minlength=n_classes) > 0
-        if self.is_per_class:
-            return is_scored[:, None]
-        is_binary = self.name in _BY_CLASS and self.averaging.average == "binary"
-        return is_scored if is_binary or self.weighs_classes_equally else None
+        return {None: is_scored[:, None], "binary": is_scored, "macro": is_scored}.get(self.average)
 
     def classes(self, labels: Vocabulary, present: Array) -> Array:
         """The positions of the classes that are scored."""
-        if self.name in _BY_CLASS and self.averaging.average == "binary":
+        if self.average == "binary":
             return self.averaging.positive_class(labels)
         if self.name in _BY_CLASS and self.averaging.listed is not None:
             return positions_of(self.averaging.listed, labels)
@@ -201,10 +198,10 @@ class Sampling:
     random_state: Any
 
     def __post_init__(self) -> None:
-        if not isinstance(self.level, Real) or not 0 < self.level < 1:
-            raise ValueError(f"level must be between 0 and 1, such as 0.95, got {self.level!r}.")
-        if self.n_resamples is not None and (not isinstance(self.n_resamples, Integral) or self.n_resamples < 20):
-            raise ValueError(f"n_resamples must be a whole number of at least 20, got {self.n_resamples!r}.")
+        level, count = self.level, self.n_resamples
+        require(isinstance(level, Real) and 0 < level < 1, "level", "between 0 and 1, such as 0.95", level)
+        is_enough = count is None or (isinstance(count, Integral) and count >= 20)
+        require(is_enough, "n_resamples", "a whole number of at least 20", count)
 
     def count(self, cost: int, n_classes: int, n_scores: int) -> int:
         """The number of resamples, each of which draws `cost` weights and gives `n_scores` scores."""
@@ -233,65 +230,41 @@ class Sampling:
         return np.minimum(low, estimate), np.maximum(high, estimate)
 
 
-class _Model:
-    """One column of predictions: the sums that turn weights of cells into its margins."""
-
-    def __init__(self, true: Array, predicted: Array, counts: Array, n_classes: int) -> None:
-        shape, starts = (n_classes, len(counts)), np.arange(len(counts) + 1, dtype=true.dtype)
-        ones, is_hit = np.ones(len(counts), dtype=bool), true == predicted
-        parts = (is_hit, true), (ones, true), (ones, predicted)
-        self._sums = [csc_array((flags, classes, starts), shape=shape) for flags, classes in parts]
-        self.observed = self.margins(counts)
-
-    def margins(self, weights: Array) -> Margins:
-        """`weights` has shape (cells,) or (cells, resamples)."""
-        return Margins(*((sums @ weights).T for sums in self._sums))
-
-
-def resample(
-    metric: Metric, units: Units, labels: Vocabulary, classes: list[Array], sampling: Sampling
-) -> list[tuple[Array, Array]]:
+def resample(metric: Metric, cells: Cells, classes: list[Array], sampling: Sampling) -> list[tuple[Array, Array]]:
     """Each prediction's score over its `classes`, and its draws. Of two, the extra row favours each in turn."""
+    n_classes, class_weights = len(cells.labels), metric.class_weights(classes[0], len(cells.labels))
+    units = Units(cells) if cells.groups is None else Groups(cells, len(cells.groups), class_weights, metric.side)
     true, *predictions = units.codes
-    n_scores = len(classes[0]) if metric.is_per_class else len(predictions)
-    n_resamples = sampling.count(units.cost, len(labels), n_scores)
-    class_weights = metric.class_weights(classes[0], len(labels))
-    units.check(class_weights, metric.side)
-    models = [_Model(true, predicted, units.counts, len(labels)) for predicted in predictions]
-    if (
-        metric.weighs_classes_equally
-        and (pick(models[0].observed.true, classes[0]) < _FEWEST_ROWS * units.row_weight).any()
-    ):
+    n_resamples = sampling.count(units.cost, n_classes, len(classes[0] if metric.average is None else predictions))
+    models = [_margin_sums(true, predicted, n_classes) for predicted in predictions]
+    observed = [Margins(*(sums @ units.counts for sums in model)) for model in models]
+    if metric.average == "macro" and (pick(observed[0].true, classes[0]) < _FEWEST_ROWS * units.row_weight).any():
         warn(
             f"Some classes have fewer than {_FEWEST_ROWS} true rows, so the interval of an average by class "
             "may miss far more often than its level says. Group the rare classes, or use a weighted average."
         )
-    rng = sampling.generator()
-    chances, design_effect = (
-        _extra_row_chances(metric, models[0].observed, classes[0]),
-        units.design_effect(len(labels), metric.side),
-    )
+    rng, chances = sampling.generator(), _extra_row_chances(metric, observed[0], classes[0])
     drawn: list[list[Array]] = [[] for _ in models]
     plain_sums = [0.0 for _ in models]
-    step = max(1, _DRAWS_AT_ONCE // max(units.cost, len(chances)))
+    step = max(1, _DRAWS_AT_ONCE // max(units.cost, n_classes))
     for numbers in np.split(np.arange(n_resamples), range(step, n_resamples, step)):
         weights = units.draw(rng, len(numbers))
-        extra = _ExtraRow(metric, chances, design_effect, len(numbers), rng)
+        extra = _ExtraRow(metric, chances, units.design_effect, len(numbers), rng)
         for side, model in enumerate(models):
-            margins = model.margins(weights)
-            if metric.weighs_classes_equally:
+            margins = Margins(*((sums @ weights).T for sums in model))
+            if metric.average == "macro":
                 plain_sums[side] += metric(margins, classes[side]).sum()
             extra.add_to(margins, is_hit=(numbers + side) % 2 == 0)
             drawn[side].append(metric(margins, classes[side]))
 
-    widening = units.widening(rng, n_resamples, class_weights, metric.side)
+    widening = units.widening(rng, n_resamples) if isinstance(units, Groups) else None
     results = []
-    for model, scored, plain_sum in zip(models, classes, plain_sums, strict=True):
-        estimate, draws = metric(model.observed, scored), np.concatenate(drawn.pop(0))
+    for margins, scored, plain_sum in zip(observed, classes, plain_sums, strict=True):
+        estimate, draws = metric(margins, scored), np.concatenate(drawn.pop(0))
         if widening is not None:
             centre = draws.mean(axis=0)
-            draws = centre + (draws - centre) * (pick(widening, scored) if metric.is_per_class else widening)
-        if metric.weighs_classes_equally:
+            draws = centre + (draws - centre) * (pick(widening, scored) if metric.average is None else widening)
+        if metric.average == "macro":
             # Small classes bias a mean of ratios, and averaging many shrinks the spread but not the bias.
             # It enters once between the truth and the sample, and again between the sample and the draws.
             draws = draws - 2 * (plain_sum / n_resamples - estimate)
@@ -299,41 +272,39 @@ def resample(
     return results
 
 
+def _margin_sums(true: Array, predicted: Array, n_classes: int) -> list[csc_array]:
+    """Shape (classes, cells) each: the sums that turn weights of cells into margins."""
+    starts, ones = np.arange(len(true) + 1, dtype=true.dtype), np.ones(len(true), dtype=bool)
+    parts = (true == predicted, true), (ones, true), (ones, predicted)
+    return [csc_array((flags, classes, starts), shape=(n_classes, len(true))) for flags, classes in parts]
+
+
 def _extra_row_chances(metric: Metric, observed: Margins, classes: Array) -> Array:
     """How likely the extra row is to fall in each class: by the class's share of the score's variance."""
-    sizes = (observed.predicted if metric.name == "precision" else observed.true).astype(float)
-    if metric.weighs_classes_equally:
-        sizes = formulas.divide(np.ones(len(sizes)), sizes)
+    sizes = observed.predicted if metric.side else observed.true
+    if metric.average == "macro":
+        sizes = formulas.divide(1, sizes)
     chances = np.zeros(len(sizes))
     scored = classes[classes >= 0]
     chances[scored] = sizes[scored] if sizes[scored].any() else 1
-    return chances / chances.sum() if chances.any() else np.full(len(sizes), 1 / len(sizes))
+    return formulas.divide(chances, chances.sum(), 1 / len(sizes))
 
 
 class _ExtraRow:
     """One more row for each resample; or, where each class has its own interval, one more in each class."""
 
-    def __init__(
-        self, metric: Metric, chances: Array, design_effect: Array, n_resamples: int, rng: np.random.Generator
-    ) -> None:
-        self._is_precision, self._is_per_class = metric.name == "precision", metric.is_per_class
-        weights = rng.standard_exponential(n_resamples)
-        n_classes = len(chances)
-        self._class = rng.choice(n_classes, n_resamples, p=chances)
-        self._other = (self._class + rng.integers(1, max(n_classes, 2), n_resamples)) % n_classes
-        self._weights = weights[:, None] * design_effect if self._is_per_class else weights * design_effect[self._class]
+    def __init__(self, metric: Metric, chances: Array, effects: Array, count: int, rng: np.random.Generator) -> None:
+        weights, n_classes = rng.standard_exponential((count, 1)), len(chances)
+        own = rng.choice(n_classes, (count, 1), p=chances)
+        self._other = (own + rng.integers(1, max(n_classes, 2), (count, 1))) % n_classes
+        self._metric, self._own = metric, np.arange(n_classes) if metric.average is None else own
+        self._weights = weights * effects[self._own]
 
     def add_to(self, margins: Margins, is_hit: Array) -> None:
-        hits, own, opposite = margins
-        if self._is_precision:
-            own, opposite = opposite, own
-        gained = self._weights * (is_hit[:, None] if self._is_per_class else is_hit)
-        if self._is_per_class:
-            own += self._weights
-            hits += gained
-            opposite += gained
-            return
-        resamples = np.arange(len(is_hit))
-        own[resamples, self._class] += self._weights
-        hits[resamples, self._class] += gained
-        opposite[resamples, np.where(is_hit, self._class, self._other)] += self._weights
+        hits, own, opposite = (margins.hits, margins.predicted, margins.true) if self._metric.side else margins
+        resamples, gained = np.arange(len(is_hit))[:, None], self._weights * is_hit[:, None]
+        own[resamples, self._own] += self._weights
+        hits[resamples, self._own] += gained
+        opposite[resamples, self._own] += gained
+        if self._metric.average is not None:
+            opposite[resamples, self._other] += self._weights - gained

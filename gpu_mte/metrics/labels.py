@@ -1,7 +1,6 @@
 """Class labels. A set of them is a sorted `Vocabulary` on the host, and a class is a position in it."""
 
 from collections.abc import Sequence
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,8 @@ HOST = NumpyBackend()
 NO_LABELS = Vocabulary(EMPTY, np.empty(0, dtype=np.int64))
 ABSENT = -1
 """The position of a label that is not in the set."""
+Coded = tuple[Vocabulary, list[Array]]
+"""A set of labels, and for each of several columns the positions of its values in the set."""
 
 
 def require_complete(column: Column) -> Column:
@@ -76,11 +77,15 @@ def pick(per_class: Array, positions: Array) -> Array:
     return per_class.take(positions, axis=-1) * (positions != ABSENT)
 
 
-def code_columns(columns: Sequence[Column], backend: Backend) -> tuple[Vocabulary, list[Array]]:
+def code_columns(columns: Sequence[Column], backend: Backend, are_classes: bool = True) -> Coded:
     """The labels of all columns, and each row's position in them as int32, where the backend computes."""
     learned = [Vocabulary.learn(column, backend) for column in columns]
     for column, (vocabulary, _) in zip(columns, learned, strict=True):
-        _require_whole(vocabulary, column)
+        if are_classes and not _is_whole(vocabulary):
+            raise ValueError(
+                f"{column.name} holds continuous or infinite values, and classification metrics need classes. "
+                "Pass predicted labels rather than probabilities, or bin the values."
+            )
     labels, moves = join_labels([vocabulary for vocabulary, _ in learned], backend)
     codes = []
     for move in moves:  # Popping frees each column's first codes before the next are made.
@@ -89,7 +94,7 @@ def code_columns(columns: Sequence[Column], backend: Backend) -> tuple[Vocabular
     return labels, codes
 
 
-def join_labels(parts: Sequence[Vocabulary], backend: Backend = HOST) -> tuple[Vocabulary, list[Array]]:
+def join_labels(parts: Sequence[Vocabulary], backend: Backend = HOST) -> Coded:
     """The sorted union, and for each part the new positions of its values, on the host."""
     if all(part.type == parts[0].type and is_array(part.values) for part in parts):
         # Asking for the index makes the sort a stable one, which merges sorted parts in linear time.
@@ -110,16 +115,8 @@ def join_labels(parts: Sequence[Vocabulary], backend: Backend = HOST) -> tuple[V
     return labels, [ranks.take(to_host(table)[FIRST:] - FIRST) for table in tables]
 
 
-def _require_whole(vocabulary: Vocabulary, column: Column) -> None:
-    if vocabulary.type == FLOAT:
-        is_whole = bool(((vocabulary.values.round() == vocabulary.values) & (abs(vocabulary.values) < np.inf)).all())
-    elif vocabulary.type == DECIMAL:
-        numbers = map(Decimal, to_host(vocabulary.values).to_pylist())
-        is_whole = all(number.is_finite() and number == int(number) for number in numbers)
-    else:
-        return
-    if not is_whole:
-        raise ValueError(
-            f"{column.name} holds continuous or infinite values, and classification metrics need classes. "
-            "Pass predicted labels rather than probabilities, or bin the values."
-        )
+def _is_whole(vocabulary: Vocabulary) -> bool:
+    values = vocabulary.values
+    if vocabulary.type == DECIMAL:
+        return all(number.is_finite() and number == int(number) for number in vocabulary.to_numpy())
+    return vocabulary.type != FLOAT or bool(((values.round() == values) & (abs(values) < np.inf)).all())

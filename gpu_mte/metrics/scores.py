@@ -165,9 +165,7 @@ def precision_score(
     zero_division: str | float = "warn",
     backend: str = "auto",
 ) -> float | Array:
-    """The share of a class's predictions that are right.
-
-    A float, or shape (n_classes,) if `average` is None. See `precision_recall_fscore_support` for the rest.
+    """The share of a class's predictions that are right. See `precision_recall_fscore_support`.
 
     >>> precision_score(["a", "a", "b", "b"], ["a", "a", "a", "b"], pos_label="b")
     1.0
@@ -187,9 +185,7 @@ def recall_score(
     zero_division: str | float = "warn",
     backend: str = "auto",
 ) -> float | Array:
-    """The share of a class's rows that are found.
-
-    A float, or shape (n_classes,) if `average` is None. See `precision_recall_fscore_support` for the rest.
+    """The share of a class's rows that are found. See `precision_recall_fscore_support`.
 
     >>> recall_score([0, 0, 1, 1], [0, 0, 0, 1], average=None)
     array([1. , 0.5])
@@ -209,9 +205,7 @@ def f1_score(
     zero_division: str | float = "warn",
     backend: str = "auto",
 ) -> float | Array:
-    """The harmonic mean of precision and recall.
-
-    A float, or shape (n_classes,) if `average` is None. See `precision_recall_fscore_support` for the rest.
+    """The harmonic mean of precision and recall. See `precision_recall_fscore_support`.
 
     >>> round(f1_score([0, 0, 1, 1], [0, 1, 1, 1], average="macro"), 4)
     0.7333
@@ -232,9 +226,7 @@ def fbeta_score(
     zero_division: str | float = "warn",
     backend: str = "auto",
 ) -> float | Array:
-    """The harmonic mean of precision and recall, with recall counted `beta` squared times.
-
-    A float, or shape (n_classes,) if `average` is None. See `precision_recall_fscore_support` for the rest.
+    """F1 with recall counted `beta` squared times. See `precision_recall_fscore_support`.
 
     >>> round(fbeta_score([0, 0, 1, 1], [0, 1, 1, 1], beta=2), 4)
     0.9091
@@ -254,9 +246,7 @@ def jaccard_score(
     zero_division: str | float = "warn",
     backend: str = "auto",
 ) -> float | Array:
-    """The rows that both columns give to a class, over the rows that either does.
-
-    A float, or shape (n_classes,) if `average` is None. See `precision_recall_fscore_support` for the rest.
+    """The rows that both columns give to a class, over those that either does. See `precision_recall_fscore_support`.
 
     >>> jaccard_score([0, 0, 1, 1], [0, 0, 0, 1])
     0.5

@@ -7,13 +7,13 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import FIRST, Backend
+from gpu_mte.backends import Backend
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import DataWarning, warn
 from gpu_mte.metrics.formulas import divide
 from gpu_mte.metrics.inputs import Batch
-from gpu_mte.metrics.labels import HOST, code_columns, join_labels
+from gpu_mte.metrics.labels import HOST, Coded, code_columns, join_labels
 
 MAX_COMPARED_CLASSES = 2**21 - 1
 """Three codes share one int64."""
@@ -29,10 +29,10 @@ class Cells:
     codes: list[Array]
     """The truth, then each prediction."""
     counts: Array
-    groups: Vocabulary | None
-    group_codes: Array | None
-    n_rows: int = 0
     on_device: bool = False
+    groups: Vocabulary | None = None
+    group_codes: Array | None = None
+    n_rows: int = 0
 
     @property
     def total(self) -> float:
@@ -44,31 +44,21 @@ class Cells:
         counts, groups = np.concatenate([self.counts, other.counts]), None
         if self.groups is not None and other.groups is not None:
             names, (own, others) = join_labels([self.groups, other.groups])
-            groups = names, np.concatenate([own[self.group_codes], others[other.group_codes]])
+            groups = names, [np.concatenate([own[self.group_codes], others[other.group_codes]])]
         cells = _distinct(labels, codes, counts, groups, HOST)
         return replace(cells, n_rows=self.n_rows + other.n_rows, on_device=self.on_device or other.on_device)
 
 
 def count_cells(batch: Batch) -> Cells:
     batch.require_single_label()
-    groups = None if batch.groups is None else _sorted_codes(batch.groups, batch.backend)
+    # Sorted, so that a seed gives one result on every backend and in every order of the rows.
+    groups = None if batch.groups is None else code_columns([batch.groups], batch.backend, are_classes=False)
     cells = _distinct(*code_columns(batch.columns, batch.backend), batch.weights, groups, batch.backend)
     return replace(cells, n_rows=batch.n_rows, on_device=batch.on_device)
 
 
-def _sorted_codes(column: Column, backend: Backend) -> tuple[Vocabulary, Array]:
-    """Sorted, so that a seed gives one result on every backend and in every order of the rows."""
-    vocabulary, codes = Vocabulary.learn(column, backend)
-    vocabulary, ranks = vocabulary.sorted()
-    return vocabulary, backend.take(backend.asarray(np.concatenate([np.zeros(FIRST, np.int32), ranks])), codes)
-
-
 def _distinct(
-    labels: Vocabulary,
-    codes: list[Array],
-    weights: Array | None,
-    groups: tuple[Vocabulary, Array] | None,
-    backend: Backend,
+    labels: Vocabulary, codes: list[Array], weights: Array | None, groups: Coded | None, backend: Backend
 ) -> Cells:
     size = len(labels)
     if len(codes) > 2 and size > MAX_COMPARED_CLASSES:
@@ -77,16 +67,16 @@ def _distinct(
     if groups is None:
         keys, counts = map(to_host, backend.count_cells(codes, weights, size))
     else:
-        names = groups[0]
+        names, (members,) = groups
         row_keys = reduce(lambda key, digit: key * size + digit, codes[1:], codes[0].astype("int64"))
-        distinct, cell_codes = _sorted_codes(Column("cells", INTEGER, row_keys), backend)
+        distinct, (cell_codes,) = code_columns([Column("cells", INTEGER, row_keys)], backend)
         base = max(len(distinct), len(names))
-        pairs, counts = map(to_host, backend.count_cells([cell_codes, groups[1]], weights, base))
+        pairs, counts = map(to_host, backend.count_cells([cell_codes, members], weights, base))
         keys, group_codes = distinct.values[pairs // base], pairs % base
     kept = counts > 0
     digits = [(keys[kept] // size**place % size).astype(np.int32) for place in reversed(range(len(codes)))]
     group_codes = None if group_codes is None else group_codes[kept].astype(np.int32)
-    return Cells(labels, digits, counts[kept].astype(np.float64), names, group_codes)
+    return Cells(labels, digits, counts[kept].astype(np.float64), groups=names, group_codes=group_codes)
 
 
 class Units:
@@ -95,57 +85,46 @@ class Units:
     row_weight = 1.0
     """The weight that stands for one row."""
 
-    def __init__(self, codes: list[Array], counts: Array) -> None:
-        self.codes, self.counts = codes, counts
-        self.cost = len(counts)
-        """How many numbers one resample touches."""
-
-    def check(self, class_weights: Array | None, side: int) -> None:
-        """Refuse, or warn of, too few units. See `Groups` for the arguments."""
-        if (total := self.counts.sum()) < 2:
+    def __init__(self, cells: Cells) -> None:
+        if cells.total < 2:
             raise ValueError(
-                f"An interval needs at least 2 rows, and the weights add up to {total:g}. A weight of w counts "
+                f"An interval needs at least 2 rows, and the weights add up to {cells.total:g}. A weight of w counts "
                 "as w rows, so scale the weights to the effective number of rows."
             )
+        self.codes, self.counts = cells.codes, cells.counts
+        self.cost = len(self.counts)
+        """How many numbers one resample touches."""
+        self.design_effect: Array = np.ones(len(cells.labels))
+        """For each class, how many of its rows carry the information of one independent row."""
 
     def draw(self, rng: np.random.Generator, n_resamples: int) -> Array:
         """Shape (cells, resamples): the sum of an exponential weight for each unit."""
         return rng.standard_gamma(self.counts[:, None], size=(len(self.counts), n_resamples))
 
-    def design_effect(self, n_classes: int, side: int) -> Array:
-        """For each class, how many of its rows carry the information of one independent row."""
-        return np.ones(n_classes)
-
-    def widening(
-        self, rng: np.random.Generator, n_resamples: int, class_weights: Array | None, side: int
-    ) -> Array | None:
-        """For each resample, a factor for its distance from the centre; None leaves the draws as they are."""
-        return None
-
 
 class Groups(Units):
     """Rows that depend on each other within a group, such as those of one user.
 
-    In the methods, `side` is the column of `codes` that gives a row its class, and `class_weights` is each class's
-    share of the score. None means that every row counts alike, and a column vector that each class has its own score.
+    `side` is the column of `codes` that gives a row its class, and `class_weights` is each class's share of the
+    score. None means that every row counts alike, and a column vector that each class has its own score.
     """
 
-    def __init__(self, cells: Cells) -> None:
-        assert cells.groups is not None
-        self._cells, self._n_groups = cells, len(cells.groups)
+    def __init__(self, cells: Cells, n_groups: int, class_weights: Array | None, side: int) -> None:
+        self._cells, self._n_groups, self._class_weights = cells, n_groups, class_weights
+        self._classes = cells.codes[side]
         is_first = np.append(True, np.any([codes[1:] != codes[:-1] for codes in cells.codes], axis=0))
         starts = np.append(np.flatnonzero(is_first), len(is_first))
         self._members = csr_array((cells.counts, cells.group_codes, starts), shape=(len(starts) - 1, self._n_groups))
-        super().__init__([codes[is_first] for codes in cells.codes], self._members.sum(axis=1))
+        self.codes, self.counts = [codes[is_first] for codes in cells.codes], self._members.sum(axis=1)
         self.cost = max(self._n_groups, len(self.counts), len(cells.counts) // 4)
         self.row_weight = min(1.0, cells.total / cells.n_rows)  # A weight above 1 may stand for several rows.
+        self._require_enough()
+        self.design_effect = self._design_effect()
 
-    def check(self, class_weights: Array | None, side: int) -> None:
+    def _require_enough(self) -> None:
         sizes = self._members.sum(axis=0) / self._cells.total
         if (n_groups := np.count_nonzero(sizes)) < 2:
-            raise ValueError(
-                "groups has only one group, and an interval needs at least 2. Pass each row's user or day."
-            )
+            raise ValueError("groups has only one group, and an interval needs 2. Pass each row's user or day.")
         if (effective := 1 / (sizes**2).sum()) < FEWEST_GROUPS - 1e-6:
             worth = "" if round(effective) == n_groups else f", so unequal that they count as {effective:.0f}"
             warn(
@@ -153,9 +132,8 @@ class Groups(Units):
                 "wide and may not hold its level. Score more groups, or finer ones if those are independent.",
                 DataWarning,
             )
-        elif class_weights is not None:
-            shares = self._shares(side, is_pooled=False)
-            concentration = (shares * shares).sum(axis=1)[class_weights.ravel() > 0]
+        elif self._class_weights is not None:
+            concentration = (self._shares(self._classes) ** 2).sum(axis=1)[self._class_weights.ravel() > 0]
             if n_classes := np.count_nonzero(concentration * FEWEST_GROUPS_IN_CLASS > 1 + 1e-6):
                 warn(
                     f"groups has too few groups for {n_classes:,} of the classes: their rows lie mostly in fewer than "
@@ -167,12 +145,12 @@ class Groups(Units):
     def draw(self, rng: np.random.Generator, n_resamples: int) -> Array:
         return self._members @ rng.standard_exponential((self._n_groups, n_resamples))
 
-    def design_effect(self, n_classes: int, side: int) -> Array:
+    def _design_effect(self) -> Array:
         """The variance of a class's hits (of two models' difference in them), over that of independent rows."""
-        cells = self._cells
+        cells, n_classes = self._cells, len(self._cells.labels)
         true, *predictions = cells.codes
         outcomes = (predictions[0] == true).astype(float) - (len(predictions) > 1 and predictions[1] == true)
-        classes, weights = cells.codes[side], cells.counts / cells.total
+        classes, weights = self._classes, cells.counts / cells.total
         sizes = np.bincount(classes, weights, n_classes)
         residuals = outcomes - divide(np.bincount(classes, weights * outcomes, n_classes), sizes)[classes]
         by_group, rows = self._by_class(weights * residuals, classes), self._by_class(weights, classes)
@@ -184,19 +162,18 @@ class Groups(Units):
         # Each of two models gets half the effect. The whole would make the test twice as strict as its level.
         return np.maximum(effects / len(predictions), self.row_weight)
 
-    def widening(
-        self, rng: np.random.Generator, n_resamples: int, class_weights: Array | None, side: int
-    ) -> Array | None:
-        """With few groups the draws are too narrow, for two reasons.
+    def widening(self, rng: np.random.Generator, n_resamples: int) -> Array:
+        """For each resample, a factor for its distance from the centre. With few groups the draws are too narrow.
 
         The score leans toward each group by its share h, so the group's part in the variance is divided by
         (1 - h)**2, as in the jackknife. And the variance is itself uncertain, so the draws become Student's, with
         Satterthwaite's degrees of freedom. Neither applies to a group of one row, whose variance is the binomial one.
         """
-        shares = self._shares(side, is_pooled=class_weights is None).tocoo()
+        class_weights = self._class_weights
+        pooled = self._classes * (class_weights is not None)  # Where all rows count alike, they are of one class.
+        shares = self._shares(pooled).tocoo()
         (classes, groups), h = shares.coords, shares.data
-        totals = [self._cells.total] if class_weights is None else np.bincount(self.codes[side], self.counts)
-        is_shared = (1 - self.row_weight / (h * np.take(totals, classes))).clip(0, 1)
+        is_shared = (1 - self.row_weight / (h * np.bincount(pooled, self._cells.counts)[classes])).clip(0, 1)
         is_per_class = class_weights is not None and class_weights.ndim == 2
         variances = h**2 if class_weights is None or is_per_class else (h * class_weights[classes]) ** 2
         scores = classes if is_per_class else np.zeros_like(classes)
@@ -214,11 +191,6 @@ class Groups(Units):
         shape = len(self._cells.labels), self._n_groups
         return csr_array((values, (classes, self._cells.group_codes)), shape=shape)
 
-    def _shares(self, side: int, is_pooled: bool) -> csr_array:
-        """Shape (classes, groups), sparse: each group's share of the class. Pooled, all rows are of class 0."""
-        classes = self._cells.codes[side] * (not is_pooled)
+    def _shares(self, classes: Array) -> csr_array:
+        """Shape (classes, groups), sparse: each group's share of the class."""
         return self._by_class(self._cells.counts / np.bincount(classes, self._cells.counts)[classes], classes)
-
-
-def units_of(cells: Cells) -> Units:
-    return Units(cells.codes, cells.counts) if cells.groups is None else Groups(cells)

@@ -41,7 +41,7 @@ def test_a_large_plot_keeps_every_row_and_its_ticks_apart(pyplot, n_classes):
 def test_crowded_cells_show_short_counts(pyplot):
     weights = [999_999, 134_400, 1240, *[12] * 17]
     ax = ConfusionMatrix().update(range(20), range(20), weights).plot()
-    assert [text.get_text() for text in ax.texts[:4]] == ["1M", "134k", "1.2k", "12"]
+    assert [text.get_text() for text in ax.texts[:4]] == ["1M", "134k", "1.24k", "12"]
 
 
 def cells(matrix):

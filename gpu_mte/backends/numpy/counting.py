@@ -114,7 +114,7 @@ def sort_integers(backend: "Backend", keys: Array) -> Array:
     buckets instead, and only NumPy's sorting networks, which serve up to 256 keys, are used.
     """
     if not backend.on_device and len(keys) >= _IN_CACHE and _partitioning_is_slow():
-        return backend.sort_by_buckets(keys)
+        return sort_by_buckets(backend, keys)
     _sort_by_halves(keys, backend.threads, backend.threads.n_free)
     return keys
 

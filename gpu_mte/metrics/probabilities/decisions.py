@@ -124,7 +124,7 @@ def tune_decisions(
     """
     scored_label = pos_label if average == "binary" and pos_label is not None else 1
     scorer = Metric(metric, Averaging(average, None, scored_label, 0, beta))
-    if scorer.is_per_class:
+    if scorer.average is None:
         raise ValueError("Tuning needs one score. Choose an average, such as 'macro'.")
     with Source(y_true, proba, sample_weight, backend, "proba").gathered() as rows:
         if rows.outline.labels is None:
