@@ -95,8 +95,8 @@ def test_means_toward_parents(engine, n_rows, width, n_parents, rng):
     assert_allclose(out.get(), expected, rtol=1e-12)
 
 
-# Either side of what a block stages whole, for counts and for weights, and a label that the sample does not meet.
-@given(st.sampled_from([1, 10, 56, 58, 80, 82, 1000]), st.booleans(), st.booleans(), generators)
+# Either side of the first matrix, and of what a block stages whole for weights and for counts.
+@given(st.sampled_from([1, 32, 33, 56, 58, 80, 82, 1000]), st.booleans(), st.booleans(), generators)
 def test_counting_kernels(engine, n_labels, is_weighted, has_outlier, rng):
     true, guess = rng.integers(n_labels, size=(2, 3000), dtype="int32")
     predicted = np.where(rng.random(3000) < 0.6, true, guess)
@@ -111,9 +111,6 @@ def test_counting_kernels(engine, n_labels, is_weighted, has_outlier, rng):
     assert (engine.count_matrix(*rows, 512) is None) == (side > 512)
     margins = np.stack([expected.diagonal(), expected.sum(axis=1), expected.sum(axis=0)])
     assert_allclose(engine.count_margins(*rows, int(side)).get(), margins, rtol=1e-12, strict=True)
-    flags = true[:, None] % 7 > np.arange(5)
-    totals = engine.count_columns(engine.asarray(flags), rows[2])
-    assert_allclose(totals.get(), (np.ones(3000) if weights is None else weights) @ flags, rtol=1e-12)
 
 
 def test_strings_that_are_all_empty(engine):

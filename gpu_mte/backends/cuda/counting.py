@@ -1,6 +1,4 @@
-"""Counting labels with the kernels of `counting.cu`."""
-
-from typing import Any
+"""Counting labels with the kernel of `counting.cu`."""
 
 import cupy
 import numpy as np
@@ -8,37 +6,43 @@ import numpy as np
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import launch, packed
 from gpu_mte.backends.kernels import Backend
+from gpu_mte.backends.numpy import counting
+
+_FIRST_SIDE = 32
+"""A matrix that a block holds whole in shared memory. Labels that outgrow it are counted again."""
+_LONGEST_SIDE = 1024
 
 
 def count_matrix(backend: Backend, true: Array, predicted: Array, weights: Array | None, most: int) -> Array | None:
-    largest = cupy.zeros(1, dtype="int32")
-    matrix = _count("confusion", _alike(true, predicted), weights, most, (most, most), largest)
+    matrix, largest = _count(true, predicted, weights, _FIRST_SIDE, most)
     side = largest.item() + 1
-    return None if side > most else _widened(matrix[:side, :side])
+    if side > most:
+        return None
+    if side > _FIRST_SIDE:
+        matrix, _ = _count(true, predicted, weights, side, most)
+    return matrix[:side, :side].astype("int64" if weights is None else "float64", order="C")
 
 
 def count_margins(backend: Backend, true: Array, predicted: Array, weights: Array | None, size: int) -> Array:
-    table = _widened(_count("outcomes", _alike(true, predicted), weights, size, (3, size)))
-    table[1:] += table[0]
-    return table
+    """Through the matrix for few classes, where the atomic additions of CuPy's `bincount` would take turns."""
+    if size > _LONGEST_SIDE:
+        return counting.count_margins(backend, true, predicted, weights, size)
+    matrix, _ = _count(true, predicted, weights, size, size)
+    return cupy.stack([matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)])
 
 
 def count_columns(backend: Backend, flags: Array, weights: Array | None) -> Array:
-    n_columns = flags.shape[1]
-    return _widened(_count("column_totals", [packed(flags)], weights, n_columns, (n_columns,)))
+    return counting.count_columns(backend, flags, weights)
 
 
-def _count(kernel: str, columns: list[Array], weights: Array | None, size: int, shape: Any, *more: Array) -> Array:
-    """One call has fewer than 2**31 rows, so counts fit in int32."""
-    table = cupy.zeros(shape, dtype="int32" if weights is None else "float64")
-    tables = (table, None) if weights is None else (None, table)
-    rows = (*columns, packed(weights, "float64"), len(columns[0]))
-    launch("counting.cu", kernel, columns[0].size, *rows, size, *tables, *more, item=columns[0].dtype)
-    return table
-
-
-def _widened(table: Array) -> Array:
-    return table.astype("int64" if table.dtype == "int32" else "float64", order="C")
+def _count(true: Array, predicted: Array, weights: Array | None, side: int, most: int) -> tuple[Array, Array]:
+    """The matrix and the largest label. One call has fewer than 2**31 rows, so counts fit in int32."""
+    matrix, largest = cupy.zeros((side, side), "int32" if weights is None else "float64"), cupy.zeros(1, "int32")
+    tables = (matrix, None) if weights is None else (None, matrix)
+    true, predicted = _alike(true, predicted)
+    rows = true, predicted, packed(weights, "float64"), len(true)
+    launch("counting.cu", "confusion", len(true), *rows, side, most, *tables, largest, item=true.dtype)
+    return matrix, largest
 
 
 def _alike(*columns: Array) -> list[Array]:
