@@ -14,10 +14,10 @@ import joblib
 
 from gpu_mte.backends.auto import AutoBackend
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.numpy.folds import KnownFolds, scramble
+from gpu_mte.backends.numpy.folds import Folds, fold_dtype, scramble
 from gpu_mte.backends.numpy.keys import arrow_strings, pair_words
 from gpu_mte.backends.numpy.smoothing import parents_prior
-from gpu_mte.backends.numpy.sums import pooling_gain
+from gpu_mte.backends.numpy.sums import divide, pooling_gain
 from gpu_mte.backends.numpy.time import group_quantiles
 from gpu_mte.backends.self_check import check_once
 from gpu_mte.backends.threads import Result
@@ -30,7 +30,6 @@ from gpu_mte.backends.types import (
     UNKNOWN,
     Decay,
     KeyIndex,
-    LazyFolds,
     MeanSpace,
     Order,
     Parent,

@@ -23,7 +23,7 @@ SWEEPS_SAVE_PER_VALUE = 1.5e-7
 
 _IN_PLACE = {"sum_other_folds", "pool_other_folds", "sum_others_and_profile"}
 """These change their input, so they cannot start again in NumPy. Their inner steps are handed on one at a time."""
-_NOT_COMPILED = {"class_numbers", "count_earlier", "lazy_folds", "sort_integers"}
+_NOT_COMPILED = {"class_numbers", "count_earlier", "sort_integers"}
 """Compiling would not save the time that these take themselves, so it is not counted."""
 
 

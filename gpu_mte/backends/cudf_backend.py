@@ -9,8 +9,8 @@ import pyarrow as pa
 from gpu_mte.arrays import Array, Values, is_cudf
 from gpu_mte.backends.cuda import CupyBackend
 from gpu_mte.backends.numpy import counting
-from gpu_mte.backends.numpy.folds import KnownFolds
-from gpu_mte.backends.types import FIRST, UNKNOWN, KeyIndex, LazyFolds, Response
+from gpu_mte.backends.numpy.folds import Folds
+from gpu_mte.backends.types import FIRST, UNKNOWN, KeyIndex, Response
 
 
 class CudfBackend(CupyBackend):
@@ -36,14 +36,11 @@ class CudfBackend(CupyBackend):
     def index(self, distinct: Values) -> KeyIndex:
         return TextIndex(_on_device(distinct)) if _is_text(distinct) else super().index(distinct)
 
-    def lazy_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> LazyFolds:
-        return KnownFolds(self.assign_folds(strata, n_strata, n_rows, n_folds, seed), n_folds, self)
-
-    def compact_sums(self, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
-        return self.group_sums(codes, size, folds, n_folds, response)
+    def assign_folds(self, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Folds:
+        return Folds(super().assign_folds(strata, n_strata, n_rows, n_folds, seed).ids, n_folds)
 
     def group_sums(
-        self, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
+        self, codes: Array, size: int, folds: Array, n_folds: int, response: Response, compact: bool = False
     ) -> Array:
         values, weights, n_channels = response.values, response.weights, 1 + response.width
         if codes is None or not len(codes):

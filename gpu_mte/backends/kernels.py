@@ -34,10 +34,8 @@ class Backend:
     take = keys.take
 
     assign_folds = folds.assign_folds
-    lazy_folds = folds.lazy_folds
 
     group_sums = sums.group_sums
-    compact_sums = sums.compact_sums
     group_squares = sums.group_squares
     group_minima = sums.group_minima
     sum_other_folds = sums.sum_other_folds
@@ -72,8 +70,6 @@ class Backend:
     sum_others_and_tally_part = sums.sum_others_and_tally_part
     pool_other_folds_part = sums.pool_other_folds_part
     size_profile_part = sums.size_profile_part
-    classify_cells = sums.classify_cells
-    most_cells_smoothed_ahead = smoothing.most_cells_smoothed_ahead
     smooth_rows = smoothing.smooth_rows
     gather_rows = smoothing.gather_rows
     sort_by_buckets = counting.sort_by_buckets

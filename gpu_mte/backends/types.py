@@ -97,49 +97,21 @@ class Smoothing(NamedTuple):
     """None means 0."""
     prior: Array
     prior_by_row: bool
-    strength: Array = None
+    strength: Array
+    """(n_folds, width)."""
     parents: Sequence[Parent] = ()
     """If there are any, `parents_prior` takes the place of `prior`."""
-    variance: Array = None
-    """For `smooth="auto"`, in place of `strength`: a cell's strength is its own variance over this one."""
-    variance_by_row: bool = False
+    is_auto: bool = False
+    """For `smooth="auto"`: `strength` is the variance of all rows, and a cell's strength is its own over that."""
     spread: Array = None
     """(size, n_folds, 1): squared distances from each cell's mean. None for zeros and ones."""
     is_std: bool = False
     """Whether the standard deviation is wanted, and `prior` is one, rather than the mean."""
 
-    @property
-    def n_folds(self) -> int:
-        """How many folds the rows can be in."""
-        by_fold = [self.strength, None if self.prior_by_row else self.prior]
-        lengths = [len(values) for values in by_fold if values is not None]
-        return 1 if self.folds is None else max([self.sums.shape[1], *lengths])
-
-    @property
-    def is_mean(self) -> bool:
-        """Whether it asks for means with a given strength, which have the quickest kernels."""
-        return self.variance is None and not self.is_std
-
-    def take(self, rows: slice) -> "Smoothing":
-        by_row = {"cells": True, "folds": True, "prior": self.prior_by_row, "variance": self.variance_by_row}
-        by_row["sums"] = by_row["spread"] = self.cells is None
-        parts = {name: getattr(self, name) for name, is_by_row in by_row.items() if is_by_row}
-        return self._replace(**{name: part[rows] for name, part in parts.items() if part is not None})
-
 
 class KeyIndex(Protocol):
     def find(self, values: Values) -> Array:
         """A new array of codes: `FIRST` plus each value's position, or `UNKNOWN`. Thread-safe."""
-
-
-class LazyFolds(Protocol):
-    """A fold for each row. A backend may put off assigning them until the first sums, and do both in one pass."""
-
-    @property
-    def ids(self) -> Array: ...
-
-    def sums(self, codes: Array | None, size: int, response: Response) -> Array:
-        """`compact_sums` by these folds, or `group_sums` where `codes` is None."""
 
 
 @dataclass(frozen=True)

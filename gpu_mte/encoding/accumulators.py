@@ -4,11 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.backends import Backend, Decay, Response, group_quantiles, pooling_gain
 from gpu_mte.backends import Window as Window
+from gpu_mte.backends import divide as divide
 
 
 class Cells(NamedTuple):
@@ -136,17 +139,11 @@ class Mergeable(Accumulator):
     def without_each_fold(self, own: Summary, backend: Backend) -> tuple[Array, Array]:
         """For each cell, over its other folds; and (size, 1, width) over all. May overwrite its part of `own`."""
         own = Summary(own.sums, {self: own.parts[self]})
-        before = self._earlier_folds(own)
-        after = self._earlier_folds(own.map(_reverse)).map(_reverse)
-        return self.merge(before, after), self.merge(_fold(before, slice(-1, None)), _fold(own, slice(-1, None)))
-
-    def _earlier_folds(self, own: Summary) -> Summary:
-        xp = namespace(own.sums)
-        earlier = Summary(xp.zeros(own.sums.shape), {self: xp.full(own.parts[self].shape, self.empty)})
-        earlier.sums[:, 1:] = own.sums[:, :-1].cumsum(axis=1)
-        for fold in range(1, own.sums.shape[1]):
-            earlier.parts[self][:, fold] = self.merge(_fold(earlier, fold - 1), _fold(own, fold - 1))
-        return earlier
+        folds = [own.map(itemgetter((slice(None), fold))) for fold in range(own.sums.shape[1])]
+        *before, total = accumulate(folds, initial=folds[0].emptied(True))
+        after = list(accumulate(folds[:0:-1], initial=before[0]))
+        others = list(map(self.merge, before, reversed(after)))
+        return namespace(own.sums).stack(others, axis=1), total.parts[self][:, None]
 
 
 class Unmergeable(Accumulator):
@@ -164,11 +161,6 @@ class Unmergeable(Accumulator):
 def take_cells(table: Array, cells: Array, axis: int = 0) -> Array:
     """`table.take`, for cells that may be a term of `runtimes/trace.py`. NumPy would not hand that call over."""
     return cells.take_from(table, axis) if hasattr(cells, "take_from") else table.take(cells, axis=axis)
-
-
-def divide(numerator: Array, denominator: Array) -> Array:
-    """For a numerator that is 0 wherever the denominator is: 0/0 gives 0."""
-    return numerator / (denominator + (denominator == 0))
 
 
 def summarise(
@@ -199,19 +191,12 @@ def summarise_windows(
 
 def leave_folds_out(own: Summary, backend: Backend) -> tuple[Summary, Summary]:
     """For each fold the summary of all the others, and the total over folds. It overwrites `own`."""
+    own = own.map(namespace(own.sums).ascontiguousarray)
     others, totals = dict[Accumulator, Array](), dict[Accumulator, Array]()
     for kind in own.parts:
         if isinstance(kind, Mergeable):
             others[kind], totals[kind] = kind.without_each_fold(own, backend)
     return Summary(own.sums, others), Summary(backend.sum_other_folds(own.sums)[:, None], totals)
-
-
-def _fold(summary: Summary, fold: int | slice) -> Summary:
-    return summary.map(lambda part: part[:, fold])
-
-
-def _reverse(part: Array) -> Array:
-    return part[:, ::-1]
 
 
 class Spread(Mergeable):

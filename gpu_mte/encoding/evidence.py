@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends import MAX_FOLDS, Backend
+from gpu_mte.backends import Backend
 from gpu_mte.backends.threads import cached_property
 from gpu_mte.encoding.accumulators import Summary, divide, squares, take_cells
 
@@ -99,11 +99,10 @@ class Evidence:
 
     @property
     def suits_kernels(self) -> bool:
-        """They take folds as bytes, and know "auto" only as it is without a half-life."""
-        if self.strength is None and self.baseline.fades:
+        """They take folds as bytes, and know "auto" only with a variance for each fold and without a half-life."""
+        if self.strength is None and (self.baseline.fades or self.baseline.by_row):
             return False
-        by_fold = self.strength if self.strength is not None or self.baseline.by_row else self.baseline.prior
-        return self.folds is None or by_fold is None or len(by_fold) <= MAX_FOLDS
+        return self.folds is None or self.folds.dtype == "uint8"
 
     def _by_fold(self, values: Array) -> Array:
         return values if self.folds is None or len(values) == 1 else take_cells(values, self.folds)

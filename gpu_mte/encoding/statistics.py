@@ -127,12 +127,11 @@ def _std_kernel(evidence: Evidence, parents: Sequence[Parent], backend: Backend,
 
 
 def _smoothing(evidence: Evidence, parents: Sequence[Parent], without_rows: Array, strength: Array | None) -> Smoothing:
-    baseline, table = evidence.baseline, evidence.table
-    rows, spread = (evidence.cells, evidence.folds), table.parts.get(SPREAD)
-    request = Smoothing(table.sums, *rows, without_rows, baseline.by_row, strength, parents, spread=spread)
-    if strength is None:
-        return request._replace(variance=baseline.variance, variance_by_row=baseline.by_row)
-    return request
+    baseline, table, is_auto = evidence.baseline, evidence.table, strength is None
+    rows, factor = (evidence.cells, evidence.folds), baseline.variance if is_auto else strength
+    return Smoothing(
+        table.sums, *rows, without_rows, baseline.by_row, factor, parents, is_auto, table.parts.get(SPREAD)
+    )
 
 
 MEAN = TargetStatistic("mean", _mean, kernel=_mean_kernel)

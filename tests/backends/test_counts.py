@@ -44,9 +44,9 @@ def test_pairs_get_one_code_each(engine, n_rows, left_size, right_size):
 @pytest.mark.parametrize("size", [4, 200_000])
 @pytest.mark.parametrize("n_rows", [40, 200_000, 600_000])
 def test_counts_of_a_binary_target(engine, n_rows, size):
-    """The sizes reach a table for each thread, and one that threads share."""
+    """The sizes reach a table for each thread, and one for all rows."""
     rng = np.random.default_rng(0)
     codes = (size * rng.random(n_rows) ** 4).astype("int32")
     folds, labels = (rng.integers(stop, size=n_rows, dtype="uint8") for stop in (3, 2))
     expected = [np.bincount(codes * 3 + folds, weights, 3 * size) for weights in (None, labels)]
-    assert_array_equal(engine.compact_sums(codes, size, folds, 3, Response(labels)).reshape(-1, 2).T, expected)
+    assert_array_equal(engine.group_sums(codes, size, folds, 3, Response(labels), True).reshape(-1, 2).T, expected)

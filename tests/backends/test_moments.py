@@ -34,7 +34,7 @@ def test_pool_other_folds(engine, n_folds):
 @pytest.mark.parametrize("n_classes", [0, 2, 18])
 @pytest.mark.parametrize("size", [4, 5000])
 def test_smoothed_moments(engine, size, n_classes, is_auto, is_std):
-    """2 classes are zeros and ones. The sizes reach a table worked out by cell, by kind of cell and by row."""
+    """2 classes are zeros and ones. The sizes reach a table worked out by cell, and by row."""
     rng = np.random.default_rng(0)
     codes, folds = (size * rng.random(3000) ** 6).astype("int32"), rng.integers(3, size=3000, dtype="uint8")
     y = rng.integers(n_classes, size=3000, dtype="int32") if n_classes else rng.normal(size=3000)
@@ -54,11 +54,9 @@ def test_smoothed_moments(engine, size, n_classes, is_auto, is_std):
 
     move = engine.asarray
     response = Response(move(y.astype("uint8") if n_classes == 2 else y), None, n_classes * (n_classes > 2))
-    sums = engine.compact_sums(move(codes), size, move(folds), 3, response)
-    request = Smoothing(sums, move(codes[:400]), move(folds[:400]), move(prior), False, is_std=is_std)
-    request = request._replace(
-        **{"variance" if is_auto else "strength": move(factor)}, spread=None if n_classes else move(spread)
-    )
+    sums = engine.group_sums(move(codes), size, move(folds), 3, response, compact=True)
+    request = Smoothing(sums, move(codes[:400]), move(folds[:400]), move(prior), False, move(factor))
+    request = request._replace(is_auto=is_auto, is_std=is_std, spread=None if n_classes else move(spread))
     out = engine.xp.empty((columns.shape[1], 400))
     engine.smooth(request, out)
     assert_allclose(to_host(out).T, expected, rtol=1e-11)

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_mte.arrays import to_host
 from gpu_mte.backends import FIRST, MAX_FOLDS, SIZE_BINS, UNKNOWN, Decay, Response, Smoothing, select_backend
-from gpu_mte.backends.numpy.folds import fold_of
+from gpu_mte.backends.numpy.folds import scramble
 
 INTEGER_TYPES = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"]
 
@@ -169,6 +169,16 @@ def test_take(engine, n_rows, dtype, rng):
     assert taken.tolist() == [table[code] for code in codes]
 
 
+def fold_of(rank, start, size, n_folds, seed):
+    """The fold of the row that is number `rank` in a stratum that follows `start` rows."""
+    width, salt = size // n_folds, scramble(seed + start)
+    if rank >= width * n_folds:
+        return (start + rank + seed) % n_folds
+    line = rank // width
+    column = (rank + (scramble(salt + line) * width >> 32)) % width
+    return (line + (scramble(scramble(salt) + column) * n_folds >> 32)) % n_folds
+
+
 @given(
     row_counts,
     st.sampled_from([None, 1, 2, 3, 7, 300]),
@@ -185,7 +195,7 @@ def test_assign_folds(engine, n_rows, n_strata, n_folds, seed, rng):
         expected.append(fold_of(seen[stratum], start, rows.count(stratum), n_folds, seed))
         seen[stratum] += 1
     given_strata = placer(engine, rng)(strata) if n_strata else None
-    folds = engine.assign_folds(given_strata, n_strata or 1, n_rows, n_folds, seed)
+    folds = engine.assign_folds(given_strata, n_strata or 1, n_rows, n_folds, seed).ids
     assert folds.dtype == "uint8"
     assert folds.tolist() == expected
 
@@ -209,7 +219,7 @@ def test_compact_sums_hold_the_same_numbers(engine, dtype, n_classes):
     codes, folds, values = skewed(rng, 3, 200_000, "int32"), skewed(rng, 2, 200_000, "uint8"), rng.random(200_000)
     response = Response(engine.asarray((2 * values).astype(dtype)), None, n_classes)
     arguments = (engine.asarray(codes), 3, engine.asarray(folds), 2, response)
-    assert_allclose(to_host(engine.compact_sums(*arguments)), to_host(engine.group_sums(*arguments)), rtol=1e-12)
+    assert_allclose(to_host(engine.group_sums(*arguments, True)), to_host(engine.group_sums(*arguments)), rtol=1e-12)
 
 
 @pytest.mark.parametrize("size", [1, 50, 100_000])
@@ -239,7 +249,7 @@ def test_group_squares(engine, n_rows, shape, rng):
 @given(st.integers(1, 30), fold_counts, st.integers(1, 3), generators)
 def test_sum_other_folds(engine, size, n_folds, width, rng):
     own = make_sums(rng, size, n_folds, width)  # A subtraction would lose the others beside 1e17.
-    sums = placer(engine, rng)(own.copy())
+    sums = engine.asarray(own.copy())
     totals = engine.sum_other_folds(sums)
     others = np.stack([np.delete(own, fold, axis=1).sum(axis=1) for fold in range(n_folds)], axis=1)
     assert_allclose(to_host(sums), others, rtol=1e-13, strict=True)

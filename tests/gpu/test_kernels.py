@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpu_mte.backends import FIRST, MAX_FOLDS, select_backend
+from gpu_mte.backends import FIRST, select_backend
 from tests.doubles import recording
 
 KEY_TYPES = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"]
@@ -84,8 +84,3 @@ def test_sparse_ids_take_little_memory(cupy):
         codes, distinct = engine.factorize(cupy.asarray([0, 30_000_000, -5]))
         assert engine.index(distinct).find(distinct).tolist() == [2, 3, 4]
     assert distinct[codes - FIRST].tolist() == [0, 30_000_000, -5]
-
-
-def test_more_folds_than_a_thread_has_room_for_are_refused(cupy):
-    with pytest.raises(ValueError, match="at most 64 folds"):
-        select_backend("cupy", "cupy", 1).sum_other_folds(cupy.zeros((1, MAX_FOLDS + 1, 2)))

@@ -27,10 +27,8 @@ class CupyBackend(Backend):
 
     class_numbers = folds.class_numbers
     assign_folds = folds.assign_folds
-    lazy_folds = folds.lazy_folds
 
     group_sums = sums.group_sums
-    compact_sums = sums.compact_sums
     group_squares = sums.group_squares
     sum_other_folds = sums.sum_other_folds
     pool_other_folds = sums.pool_other_folds

@@ -1,4 +1,4 @@
-// `fold_of` of numpy/folds.py, in 32-bit arithmetic because a GPU divides 64-bit integers slowly.
+// The folds of numpy/folds.py, in 32-bit arithmetic because a GPU divides 64-bit integers slowly.
 
 __device__ inline uint32 scramble(uint32 word) {
     word = (word ^ (word >> 16)) * 0x21F0AAADu;

@@ -10,8 +10,8 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import WARP_THREADS, launch, packed
 from gpu_mte.backends.cuda.sums import Table
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.numpy.folds import fold_of
-from gpu_mte.backends.types import LazyFolds, Response
+from gpu_mte.backends.numpy.folds import Folds, left_over_folds
+from gpu_mte.backends.types import Response
 
 MOST_CHUNKS = 132 * 64
 """A chunk of rows for each warp that an H100 runs at once."""
@@ -41,24 +41,20 @@ def class_numbers(backend: Any, values: Array) -> tuple[Array, int] | None:
     return ids, len(sizes)
 
 
-def assign_folds(backend: Backend, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Array:
-    return lazy_folds(backend, strata, n_strata, n_rows, n_folds, seed).ids
-
-
-def lazy_folds(backend: Any, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> LazyFolds:
+def assign_folds(backend: Any, strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int) -> Folds:
     counted = backend.counted_strata.pop(id(strata), None)
     if counted is None and strata is not None:
         strata = packed(strata, "int32")
         counted = Strata(strata, _count(strata, n_strata, None)[0])
-    return _FusedFolds(counted, n_rows, n_folds, seed, backend)
+    return _FusedFolds(counted, n_rows, n_folds, seed)
 
 
-class _FusedFolds:
+class _FusedFolds(Folds):
     """Assigns the folds in the pass that first sums by them, unless they are asked for sooner."""
 
-    def __init__(self, strata: Strata | None, n_rows: int, n_folds: int, seed: int, backend: Backend) -> None:
-        self._strata, self._n_rows, self._n_folds, self._seed, self._backend = strata, n_rows, n_folds, seed, backend
-        self._ids: Array = None
+    def __init__(self, strata: Strata | None, n_rows: int, n_folds: int, seed: int) -> None:
+        super().__init__(None, n_folds)
+        self._strata, self._n_rows, self._seed = strata, n_rows, seed
 
     @property
     def ids(self) -> Array:
@@ -66,16 +62,15 @@ class _FusedFolds:
             self._assign("folds.cu", "assign_folds", (), "int32")
         return self._ids
 
-    def sums(self, codes: Array | None, size: int, response: Response) -> Array:
+    def sums(self, codes: Array | None, size: int, response: Response, backend: Backend) -> Array:
         strata = self._strata
         if codes is None and strata and strata.sizes and response.values is strata.ids and response.weights is None:
-            by_class = _fold_sizes(strata.sizes, self._n_folds, self._seed).T
+            by_class = _fold_sizes(strata.sizes, self.count, self._seed).T
             columns = by_class if response.n_classes else by_class[:, 1:].sum(axis=1)
             return cupy.asarray(np.column_stack([by_class.sum(axis=1), columns])[None].astype("float64"))
         if self._ids is not None:
-            add_up = self._backend.group_sums if codes is None else self._backend.compact_sums
-            return add_up(codes, size, self._ids, self._n_folds, response)
-        table = Table.empty(codes, size, self._n_folds, response, compact=codes is not None)
+            return super().sums(codes, size, response, backend)
+        table = Table.empty(codes, size, self.count, response, compact=codes is not None)
         self._assign("sums.cu", "assign_and_sum", table, table.sums.dtype)
         return table.sums
 
@@ -87,7 +82,7 @@ class _FusedFolds:
             counts = self._strata.counts
             n_threads = counts.shape[1] * WARP_THREADS
             rows = (self._strata.ids, n_rows, counts.shape[1], counts, counts.cumsum(dtype="int32"))
-        launch(file, kernel, n_threads, *table, *rows, self._n_folds, self._seed, ids, item=item)
+        launch(file, kernel, n_threads, *table, *rows, self.count, self._seed, ids, item=item)
         self._ids = ids
 
 
@@ -95,7 +90,7 @@ def _fold_sizes(sizes: list[int], n_folds: int, seed: int) -> Array:
     """(strata, folds): how many rows each gets, which needs no look at the rows."""
     table, start = np.empty((len(sizes), n_folds), dtype=np.int64), 0
     for stratum, size in enumerate(sizes):
-        left_over = fold_of(np.arange(size - size % n_folds, size), start, size, n_folds, seed)
+        left_over = left_over_folds(start, size, n_folds, seed)
         table[stratum] = size // n_folds + np.bincount(left_over, minlength=n_folds)
         start += size
     return table

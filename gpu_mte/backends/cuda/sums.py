@@ -7,7 +7,7 @@ import cupy
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import launch, packed, packed_response
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.types import MAX_FOLDS, SIZE_BINS, Response
+from gpu_mte.backends.types import SIZE_BINS, Response
 
 
 class Table(NamedTuple):
@@ -30,19 +30,11 @@ class Table(NamedTuple):
 
 
 def group_sums(
-    backend: Backend, codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
+    backend: Backend, codes: Array, size: int, folds: Array, n_folds: int, response: Response, compact: bool = False
 ) -> Array:
-    return _fill(Table.empty(codes, size, n_folds, response, compact=False), len(response.values), folds)
-
-
-def compact_sums(backend: Backend, codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
-    return _fill(Table.empty(codes, size, n_folds, response, compact=True), len(response.values), folds)
-
-
-def _fill(table: Table, n_rows: int, folds: Array | None) -> Array:
-    sums = table.sums
-    launch("sums.cu", "group_sums", n_rows, *table, n_rows, packed(folds, "uint8"), sums.shape[1], item=sums.dtype)
-    return sums
+    table, n_rows = Table.empty(codes, size, n_folds, response, compact), len(response.values)
+    launch("sums.cu", "group_sums", n_rows, *table, n_rows, packed(folds, "uint8"), n_folds, item=table.sums.dtype)
+    return table.sums
 
 
 def group_squares(
@@ -57,31 +49,22 @@ def group_squares(
 
 
 def sum_other_folds(backend: Backend, sums: Array) -> Array:
-    return sum_others_and_profile(backend, sums, None)[0]
-
-
-def sum_others_and_profile(backend: Backend, sums: Array, centre: Array | None) -> tuple[Array, Array]:
     size, n_folds, n_channels = sums.shape
-    _require_few(n_folds)
-    others, totals, profile = packed(sums), cupy.empty((size, n_channels)), None
-    table = (others, size, n_folds, n_channels - 1, totals)
-    if centre is None:
-        launch("sums.cu", "sum_other_folds", totals.size, *table, item=sums.dtype)
-    else:
-        profile = _empty_profile(centre)
-        launch("sums.cu", "sum_others_and_profile", size, *table, packed(centre, "float64"), profile, item=sums.dtype)
-    if others is not sums:
-        sums[...] = others
+    totals = cupy.empty((size, n_channels))
+    launch("sums.cu", "sum_other_folds", totals.size, sums, size, n_folds, n_channels - 1, totals, item=sums.dtype)
+    return totals
+
+
+def sum_others_and_profile(backend: Backend, sums: Array, centre: Array) -> tuple[Array, Array]:
+    totals, profile = cupy.empty((len(sums), sums.shape[2])), _empty_profile(centre)
+    table = (sums, len(sums), *centre.shape, totals, packed(centre, "float64"))
+    launch("sums.cu", "sum_others_and_profile", len(sums), *table, profile, item=sums.dtype)
     return totals, profile
 
 
 def pool_other_folds(backend: Backend, sums: Array, spread: Array) -> Array:
-    size, n_folds = spread.shape
-    _require_few(n_folds)
-    others, totals = packed(spread, "float64"), cupy.empty(size)
-    launch("sums.cu", "pool_other_folds", size, packed(sums, "float64"), others, size, n_folds, totals, item="float64")
-    if others is not spread:
-        spread[...] = others
+    totals = cupy.empty(len(sums))
+    launch("sums.cu", "pool_other_folds", len(sums), sums, spread, *spread.shape, totals, item="float64")
     return totals
 
 
@@ -89,11 +72,6 @@ def size_profile(backend: Backend, sums: Array, centre: Array) -> Array:
     profile, table = _empty_profile(centre), (packed(sums), len(sums), *centre.shape, packed(centre, "float64"))
     launch("sums.cu", "size_profile", len(sums) * len(centre), *table, profile, item=sums.dtype)
     return profile
-
-
-def _require_few(n_folds: int) -> None:
-    if n_folds > MAX_FOLDS:
-        raise ValueError(f"A table of sums has at most {MAX_FOLDS} folds, got {n_folds}.")
 
 
 def _empty_profile(centre: Array) -> Array:

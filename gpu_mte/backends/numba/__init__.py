@@ -25,11 +25,8 @@ class NumbaBackend(Backend):
     sum_others_and_tally_part = sums.sum_others_and_tally_part
     pool_other_folds_part = sums.pool_other_folds_part
     size_profile_part = sums.size_profile_part
-    classify_cells = sums.classify_cells
 
     likeliest_strength = smoothing.likeliest_strength
-    smooth = smoothing.smooth
-    most_cells_smoothed_ahead = smoothing.most_cells_smoothed_ahead
     smooth_rows = smoothing.smooth_rows
     gather_rows = smoothing.gather_rows
 

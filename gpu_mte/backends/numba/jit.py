@@ -7,6 +7,7 @@ from typing import Any, cast
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic
@@ -137,15 +138,15 @@ def load_word(typing_context: Any, array: Any, position: Any) -> Any:
 
 
 @instruction
-def store_word(typing_context: Any, array: Any, position: Any, word: Any) -> Any:
-    """Write eight bytes at a flat position, aligned or not. The caller checks the bounds."""
+def copy_bytes(typing_context: Any, array: Any, position: Any, address: Any, length: Any) -> Any:
+    """From any address to a flat position. The caller checks the bounds."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, signature, arguments)
-        builder.store(arguments[2], builder.bitcast(address, ir.IntType(64).as_pointer()), align=1)
+        target = _address(context, builder, signature, arguments)
+        cgutils.raw_memcpy(builder, target, builder.inttoptr(arguments[2], target.type), arguments[3], 1)
         return context.get_dummy_value()
 
-    return numba.void(array, position, numba.uint64), generate
+    return numba.void(array, position, numba.intp, numba.intp), generate
 
 
 @instruction

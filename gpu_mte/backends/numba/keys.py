@@ -15,8 +15,6 @@ from gpu_mte.backends.threads import Threads, split
 from gpu_mte.backends.types import FIRST, UNKNOWN
 
 _SAMPLE = 2**14
-_FEW_ROWS = 2**19
-"""Up to this many rows, one thread's plain pass over a key beats the loops that share it among threads."""
 _ROWS_PER_PARTITION = 2**15
 
 
@@ -29,11 +27,9 @@ def factorize_integers(keys: Array, threads: Threads) -> tuple[Array, Array]:
         lows, highs = zip(*threads.each_range(lambda a, b: _bounds(keys[a:b]), len(keys)), strict=True)
         if fits_table(min(lows), max(highs), len(keys)):
             return codes, _factorize_dense(keys, min(lows), max(highs), codes, threads)
-    if len(keys) < 8 * _SAMPLE:
-        return codes, _learn_all(keys, codes)
-    if len(_learn_all(sample, codes[: len(sample)])) > 0.8 * len(sample):
+    if len(keys) >= 8 * _SAMPLE and len(_learn_all(sample, codes[: len(sample)])) > 0.8 * len(sample):
         return codes, _factorize_many(keys, codes, threads)
-    return codes, _factorize_few(keys, codes, threads)
+    return codes, _learn_all(keys, codes)
 
 
 class IntegerIndex:
@@ -66,18 +62,10 @@ def factorize_pairs(
     if span >= 2**31:
         return factorize_integers(pair_words(left, right, right_size), threads)
     words = np.empty(len(left), dtype=np.int32)
-    if len(left) <= _FEW_ROWS and 2**16 < span <= 256 * len(left):
-        # Even a sparse table of bits, 32 to a word, is quicker to fill and read than a hash table.
-        ranks, distinct = np.full(span // 32 + 1, 0, np.uint64), np.empty(len(left), dtype=np.int64)
-        _pair(left, right, right_size, words, None)
-        n_distinct = _rank_bits(frozen(words), ranks, distinct)
-        _rank(ranks, 0, frozen(words), words)
-        return words, distinct[:n_distinct].copy()
-    seen = _no_ids(span) if fits_table(0, span - 1, len(left)) else None
-    threads.each_range(lambda a, b: _pair(left[a:b], right[a:b], right_size, words[a:b], seen), len(words))
-    if seen is None:
+    threads.each_range(lambda a, b: _pair(left[a:b], right[a:b], right_size, words[a:b]), len(words))
+    if span > min(256 * len(words), 2**27):  # Up to here, even a sparse table of bits is quicker than a hash table.
         return factorize_integers(words, threads)
-    return words, _rank_seen(seen, frozen(words), 0, span, words, threads)
+    return words, _factorize_dense(frozen(words), 0, span - 1, words, threads)
 
 
 def take(backend: Backend, table: Array, codes: Array) -> Array:
@@ -93,58 +81,15 @@ def _widened(keys: Array) -> Array:
 
 
 def _factorize_dense(keys: Array, low: int, high: int, codes: Array, threads: Threads) -> Array:
-    span = high - low + 1
-    seen = _no_ids(span)
-
-    def mark(part: Array) -> None:
-        threads.each_range(lambda a, b: _mark_seen(seen, low, part[a:b]), len(part))
-
-    n_first = 64 * span + _SAMPLE
-    mark(keys[:n_first])
-    if not seen[:span].all():  # The first rows often hold every id.
-        mark(keys[n_first:])
-    return _rank_seen(seen, keys, low, span, codes, threads)
-
-
-def _no_ids(span: int) -> Array:
-    return np.zeros(-(-span // 32) * 32, dtype=np.uint8)
-
-
-def _rank_seen(seen: Array, keys: Array, low: int, span: int, codes: Array, threads: Threads) -> Array:
     """Fills `codes`, which may be the memory of `keys`, and returns the distinct keys."""
-    distinct = np.flatnonzero(seen.view(bool))
-    ranks = None
-    if len(distinct) < span:
-        # A word for 32 ids has a bit for each, and above those the first one's code. That stays in cache.
-        ranks = np.packbits(seen, bitorder="little").view(np.uint32).astype(np.uint64)
-        counts = np.bitwise_count(ranks).astype(np.uint64)
-        ranks |= (counts.cumsum() - counts + FIRST) << 32
-    threads.each_range(lambda a, b: _rank(ranks, low, keys[a:b], codes[a:b]), len(keys))
-    distinct += low
-    return distinct
-
-
-def _factorize_few(keys: Array, codes: Array, threads: Threads) -> Array:
-    """Each thread learns its own rows, and the small vocabularies are then joined, in order."""
-    parts = split(len(keys), min(threads.n_free, len(keys) // (4 * _SAMPLE)))
-    local = threads.map(lambda part: _learn_all(keys[slice(*part)], codes[slice(*part)]), parts)
-    if len(local) == 1:
-        return local[0]
-    joined = frozen(np.concatenate(local))
-    merged = np.empty(len(joined), dtype=np.int32)
-    distinct = _learn_all(joined, merged)
-    starts = np.cumsum([len(part) for part in local])
-
-    def renumber(part: int) -> None:
-        rows = codes[slice(*parts[part])]
-        _take(
-            frozen(np.append(np.zeros(FIRST, np.int32), merged[starts[part - 1] : starts[part]])),
-            frozen(rows),
-            rows,
-        )
-
-    threads.map(renumber, range(1, len(parts)))  # The first part's codes already stand.
-    return distinct
+    span = high - low + 1
+    ranks, distinct = np.full(span // 32 + 1, 0, np.uint64), np.empty(min(span, len(keys)), dtype=np.int64)
+    n_first = 64 * span + _SAMPLE
+    n_distinct = _rank_bits(keys[:n_first], low, ranks, distinct)
+    if n_distinct < span and n_first < len(keys):  # The first rows often hold every id.
+        n_distinct = _rank_bits(keys[n_first:], low, ranks, distinct)
+    threads.each_range(lambda a, b: _rank(ranks if n_distinct < span else None, low, keys[a:b], codes[a:b]), len(keys))
+    return distinct[:n_distinct].copy()
 
 
 def _factorize_many(keys: Array, codes: Array, threads: Threads) -> Array:
@@ -302,16 +247,6 @@ def _bounds(keys: Array) -> tuple[int, int]:
 
 
 @kernel
-def _mark_seen(seen: Array, low: int, keys: Array) -> None:
-    # Threads share `seen`. Writing a small one only where needed keeps its lines in every core's cache.
-    is_small = len(seen) < 2**17
-    for row in range(len(keys)):
-        offset = np.uint64(keys[row] - low)
-        if not (is_small and seen[offset]):
-            seen[offset] = 1
-
-
-@kernel
 def _rank(ranks: Array, low: int, keys: Array, codes: Array) -> None:
     """None for `ranks` means that no id is left out."""
     for row in range(len(keys)):
@@ -324,16 +259,20 @@ def _rank(ranks: Array, low: int, keys: Array, codes: Array) -> None:
 
 
 @kernel
-def _rank_bits(keys: Array, ranks: Array, distinct: Array) -> int:
-    """Fill the zeroed `ranks` as `_rank_seen` does, list the distinct keys, and return their number."""
+def _rank_bits(keys: Array, low: int, ranks: Array, distinct: Array) -> int:
+    """Add keys to `ranks`, list all that it holds in `distinct`, and return their number.
+
+    A word of `ranks` has a bit for each of 32 ids, and above those the first one's code. That stays in cache.
+    """
     one, n_distinct = np.uint64(1), 0
     for row in range(len(keys)):
-        ranks[np.uint64(keys[row] >> 5)] |= one << np.uint64(keys[row] & 31)
+        offset = np.uint64(keys[row] - low)
+        ranks[offset >> np.uint64(5)] |= one << (offset & np.uint64(31))
     for at in range(len(ranks)):
-        bits = np.uint64(ranks[at])
+        bits = ranks[at] & np.uint64(0xFFFFFFFF)
         ranks[at] = bits | np.uint64(FIRST + n_distinct) << np.uint64(32)
         while bits != 0:
-            distinct[np.uint64(n_distinct)] = 32 * at + np.int64(count_bits(~bits & (bits - one)))
+            distinct[np.uint64(n_distinct)] = low + 32 * at + np.int64(count_bits(~bits & (bits - one)))
             n_distinct += 1
             bits &= bits - one
     return n_distinct
@@ -353,9 +292,6 @@ def _take(table: Array, codes: Array, out: Array) -> None:
 
 
 @kernel
-def _pair(left: Array, right: Array, right_size: int, out: Array, seen: Array) -> None:
+def _pair(left: Array, right: Array, right_size: int, out: Array) -> None:
     for row in range(len(out)):
-        out[row] = word = np.uint32(left[row] * right_size + right[row])
-        if seen is not None:  # noqa: SIM102 (Numba drops only a test that stands alone.)
-            if len(seen) >= 2**17 or not seen[word]:  # As in `_mark_seen`.
-                seen[word] = 1
+        out[row] = left[row] * right_size + right[row]

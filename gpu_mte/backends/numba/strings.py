@@ -11,21 +11,20 @@ from typing import Any
 import numba
 import numpy as np
 import pyarrow as pa
-from llvmlite import ir
 from numba.core import cgutils
+from numpy.lib.stride_tricks import as_strided
 
 from gpu_mte.arrays import Array, Values, to_host
 from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numba import jit
-from gpu_mte.backends.numba.jit import AHEAD, fold_multiply, frozen, helper, kernel, load_word, prefetch, store_word
+from gpu_mte.backends.numba.jit import AHEAD, copy_bytes, fold_multiply, frozen, helper, kernel, load_word, prefetch
 from gpu_mte.backends.numba.keys import IntegerIndex, factorize_integers
 from gpu_mte.backends.numpy.keys import arrow_strings
-from gpu_mte.backends.threads import Threads, blocks
+from gpu_mte.backends.threads import Threads
 from gpu_mte.backends.types import FIRST, UNKNOWN, KeyIndex
 
 _MANY_OBJECTS = 2000
 """Fewer are converted fastest by Arrow."""
-_NO_TEXT = -1
 
 
 def factorize(backend: Backend, values: Values) -> tuple[Array, Values]:
@@ -100,25 +99,18 @@ def _buffers(strings: pa.Array) -> tuple[Array, Array]:
     return frozen(offsets), frozen(np.frombuffer(data or b"", np.uint8))
 
 
-def _from_buffers(type: pa.DataType, offsets: Array, data: Array) -> pa.Array:
-    return pa.Array.from_buffers(type, len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
-
-
 def _examples(strings: pa.Array, codes: Array, n_distinct: int, threads: Threads) -> pa.Array:
-    """One row's string for each code."""
+    """One row's string for each code. Arrow's `take` is three times as slow."""
     offsets, data = _buffers(strings)
-    rows = np.full(n_distinct, -1, dtype=np.int32)
-    if n_distinct < 2**16:  # Threads would fight over so small a table, and the first rows often fill it.
-        _note_first_rows(codes, rows)
-    else:
-        threads.each_range(lambda a, b: _note_rows(codes, a, b, rows), len(codes))
-    starts = np.empty(n_distinct, dtype=np.int64)
-    new_offsets = np.zeros(n_distinct + 1, dtype=np.int64)
-    threads.each_range(lambda a, b: _locate(offsets, rows[a:b], starts[a:b], new_offsets[a + 1 : b + 1]), n_distinct)
-    new_offsets.cumsum(out=new_offsets)
-    new_data = np.empty(new_offsets[-1], dtype=np.uint8)
+    starts, new_offsets = np.full(n_distinct, -1), np.zeros(n_distinct + 1, dtype=np.int64)
+    _locate(offsets, codes, starts, new_offsets[1:])
+    new_data = np.empty(new_offsets.cumsum(out=new_offsets)[-1], dtype=np.uint8)
     threads.each_range(lambda a, b: _copy(data, starts[a:b], new_offsets[a : b + 1], new_data), n_distinct)
     return _from_buffers(strings.type, new_offsets, new_data)
+
+
+def _from_buffers(type: pa.DataType, offsets: Array, data: Array) -> pa.Array:
+    return pa.Array.from_buffers(type, len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
 
 
 def _reject_mismatches(strings: pa.Array, codes: Array, distinct: pa.Array, threads: Threads) -> int:
@@ -182,11 +174,8 @@ def _unpack(packed: Array, prefix: Array, offsets: Array, data: Array) -> None:
     """Whole words are written, and what follows overwrites their excess."""
     n_shared = len(prefix) - 8
     for i in range(len(packed)):
-        done = 0
-        while done < n_shared:
-            store_word(data, offsets[i] + done, load_word(prefix, done))
-            done += 8
-        store_word(data, offsets[i] + n_shared, packed[i])
+        copy_bytes(data, offsets[i], np.intp(prefix.ctypes.data), n_shared)
+        copy_bytes(data, offsets[i] + n_shared, np.intp(packed.ctypes.data) + 8 * i, 8)
 
 
 @kernel
@@ -212,27 +201,16 @@ def _fingerprint(offsets: Array, data: Array, seed: int, out: Array) -> bool:
 
 
 @kernel
-def _note_rows(codes: Array, start: int, stop: int, rows: Array) -> None:
-    for row in range(start, stop):
-        rows[np.uint32(codes[np.uint64(row)] - FIRST)] = row
-
-
-@kernel
-def _note_first_rows(codes: Array, rows: Array) -> None:
-    remaining = len(rows)
+def _locate(offsets: Array, codes: Array, starts: Array, lengths: Array) -> None:
+    """Finds each code's first row. `starts` begin negative."""
+    remaining = len(starts)
     for row in range(len(codes)):
-        if rows[codes[row] - FIRST] < 0:
-            rows[codes[row] - FIRST] = row
+        position = np.uint32(codes[row] - FIRST)
+        if starts[position] < 0:
+            starts[position], lengths[position] = offsets[row], offsets[row + 1] - offsets[row]
             remaining -= 1
             if not remaining:
                 return
-
-
-@kernel
-def _locate(offsets: Array, rows: Array, starts: Array, lengths: Array) -> None:
-    for i in range(len(rows)):
-        starts[i] = offsets[rows[i]]
-        lengths[i] = offsets[rows[i] + 1] - starts[i]
 
 
 @kernel
@@ -240,16 +218,7 @@ def _copy(data: Array, starts: Array, new_offsets: Array, new_data: Array) -> No
     for i in range(len(starts)):
         if i + AHEAD < len(starts):
             _prefetch_string(data, starts[i + AHEAD], new_offsets[i + AHEAD + 1] - new_offsets[i + AHEAD])
-        source, target, length = starts[i], new_offsets[i], new_offsets[i + 1] - new_offsets[i]
-        if length < 8:
-            for byte in range(length):
-                new_data[target + byte] = data[source + byte]
-            continue
-        done = 0
-        while done < length - 8:
-            store_word(new_data, target + done, load_word(data, source + done))
-            done += 8
-        store_word(new_data, target + length - 8, load_word(data, source + length - 8))
+        copy_bytes(new_data, new_offsets[i], np.intp(data.ctypes.data) + starts[i], new_offsets[i + 1] - new_offsets[i])
 
 
 @kernel
@@ -293,36 +262,19 @@ def read_strings(backend: Backend, objects: Array) -> Values | None:
 
 def _read_objects(objects: Array) -> tuple[pa.Array, Array]:
     """The strings, and flags for the objects that hold no valid text, which are null among them."""
-    offsets, is_other = np.zeros(len(objects) + 1, dtype=np.int64), np.empty(len(objects), dtype=bool)
-    data, n_used = np.empty(0, dtype=np.uint8), 0
-    for rows in blocks(len(objects), 2**15):  # Other threads get Python's lock between blocks.
-        block, lengths, before, row = objects[rows], offsets[1:][rows], n_used, 0
-        while row < len(block):
-            row, n_used = _copy_objects(block.ctypes.data, block.strides[0], row, lengths, data, n_used)
-            if row < len(block):
-                # Pages that are never written cost nothing, so there is room for the rest to be longer.
-                expected = n_used * len(objects) // (rows.start + row + 1) if rows.start else 0
-                data = _enlarged(data[:n_used], max(2 * len(data), expected * 5 // 4, 2**20) + int(lengths[row]))
-        np.equal(lengths, _NO_TEXT, out=is_other[rows])
-        lengths += is_other[rows]
-        lengths[0] += before
-        lengths.cumsum(out=lengths)
-    buffers = np.packbits(~is_other, bitorder="little"), offsets, data[:n_used]
+    offsets, is_other = np.zeros(len(objects) + 1, dtype=np.int64), np.zeros(len(objects), dtype=bool)
+    addresses = as_strided(np.frombuffer(objects[:1].data, np.intp), objects.shape, objects.strides, writeable=False)
+    data, row = np.empty(2**20, dtype=np.uint8), 0
+    while row < len(objects):
+        stop = min(row + 2**15, len(objects))  # Other threads get Python's lock between blocks.
+        row = _copy_objects(addresses[:stop], row, offsets, data, is_other)
+        if row < stop:
+            # Pages that are never written cost nothing, so there is room for the rest to be longer.
+            expected = offsets[row] * len(objects) // row * 5 // 4 if row > 2**15 else 0
+            full, data = data[: offsets[row]], np.empty(max(2 * len(data), expected, offsets[row + 1]), dtype=np.uint8)
+            data[: len(full)] = full
+    buffers = np.packbits(~is_other, bitorder="little"), offsets, data[: offsets[-1]]
     return pa.Array.from_buffers(pa.large_string(), len(objects), list(map(pa.py_buffer, buffers))), is_other
-
-
-def _enlarged(data: Array, size: int) -> Array:
-    larger = np.empty(size, dtype=np.uint8)
-    larger[: len(data)] = data
-    return larger
-
-
-@jit.instruction
-def _address_at(typing_context: Any, place: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(builder.inttoptr(arguments[0], cgutils.intp_t.as_pointer()), align=1)
-
-    return numba.intp(numba.intp), generate
 
 
 @jit.instruction
@@ -339,36 +291,22 @@ def _text_of(typing_context: Any, address: Any) -> Any:
     return numba.types.UniTuple(numba.intp, 2)(numba.intp), generate
 
 
-@jit.instruction
-def _memcpy(typing_context: Any, target: Any, source: Any, length: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointers = (builder.inttoptr(address, ir.IntType(8).as_pointer()) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
-        return context.get_dummy_value()
-
-    return numba.void(numba.intp, numba.intp, numba.intp), generate
-
-
 @jit.kernel_with_lock
-def _copy_objects(first: int, stride: int, start: int, lengths: Array, data: Array, n_used: int) -> tuple[int, int]:
-    """Stops at the row that `data` has no room for. Returns that row, and how many bytes are then in use."""
+def _copy_objects(addresses: Array, start: int, offsets: Array, data: Array, is_other: Array) -> int:
+    """Stops at the row that `data` has no room for, and returns that row."""
     base, last_other = int(np.intp(data.ctypes.data)), 0
-    for row in range(start, len(lengths)):
-        if row + AHEAD < len(lengths):
-            ahead = _address_at(first + (row + AHEAD) * stride) - base
-            prefetch(data, ahead)
-            prefetch(data, ahead + 63)
-        address = _address_at(first + row * stride)
-        lengths[row] = _NO_TEXT
-        if address == 0 or address == last_other:  # Gaps are mostly one object, and each refusal is slow.
-            continue
-        text, length = _text_of(address)
+    for row in range(start, len(addresses)):
+        if row + AHEAD < len(addresses):
+            prefetch(data, addresses[row + AHEAD] - base)
+            prefetch(data, addresses[row + AHEAD] - base + 63)
+        address, text, length = addresses[row], 0, 0
+        if address and address != last_other:  # Gaps are mostly one object, and each refusal is slow.
+            text, length = _text_of(address)
         if not text:
-            last_other = address
+            is_other[row], last_other, offsets[row + 1] = True, address, offsets[row]
             continue
-        lengths[row] = length
-        if n_used + length > len(data):
-            return row, n_used
-        _memcpy(base + n_used, text, length)
-        n_used += length
-    return len(lengths), n_used
+        offsets[row + 1] = offsets[row] + length
+        if offsets[row + 1] > len(data):
+            return row
+        copy_bytes(data, offsets[row], text, length)
+    return len(addresses)

@@ -5,7 +5,6 @@ every fold, from a random start. Folds are balanced, and neighbouring rows are i
 folds in turn would leak: on data sorted by key, every fold would mirror the category's mean.
 """
 
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,7 @@ import numpy as np
 from gpu_mte.arrays import Array
 from gpu_mte.backends.numpy.keys import stable_order
 from gpu_mte.backends.threads import blocks
-from gpu_mte.backends.types import LazyFolds, Response
+from gpu_mte.backends.types import MAX_FOLDS, Response
 
 if TYPE_CHECKING:
     from gpu_mte.backends.kernels import Backend
@@ -22,48 +21,52 @@ if TYPE_CHECKING:
 LOW_32 = 0xFFFFFFFF
 
 
+class Folds:
+    """A fold for each row. A subclass may put off assigning them until the first sums, and do both in one pass."""
+
+    def __init__(self, ids: Array, count: int, train_rows: list[Array] | None = None) -> None:
+        """`train_rows` has each fold's training rows, unless those are always all the other rows."""
+        self._ids = ids if ids is None else ids.astype(fold_dtype(count), copy=False)
+        self.count, self.train_rows = count, train_rows
+
+    @property
+    def ids(self) -> Array:
+        return self._ids
+
+    def sums(self, codes: Array | None, size: int, response: Response, backend: "Backend") -> Array:
+        """`group_sums` by these folds, compact unless `codes` is None."""
+        return backend.group_sums(codes, size, self.ids, self.count, response, compact=codes is not None)
+
+
+def fold_dtype(count: int) -> str:
+    return "uint8" if count <= MAX_FOLDS else "int32"
+
+
 def assign_folds(
     backend: "Backend", strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int
-) -> Array:
-    """The uint8 fold that `fold_of` gives each row. `strata` is int32; None is one stratum."""
+) -> Folds:
+    """Up to `MAX_FOLDS` folds. `strata` is int32; None is one stratum. `seed` is below 2**32."""
     if strata is None:
-        return _folds_of_stratum(0, n_rows, n_folds, seed)
+        return Folds(_folds_of_stratum(0, n_rows, n_folds, seed), n_folds)
     folds = np.empty(n_rows, dtype=np.uint8)
     if n_strata > 16:
-        order, all_sizes = stable_order(strata, n_strata), np.bincount(strata, minlength=n_strata)
-        own_start = (all_sizes.cumsum() - all_sizes).repeat(all_sizes)
-        folds[order] = fold_of(np.arange(n_rows) - own_start, own_start, all_sizes.repeat(all_sizes), n_folds, seed)
-        return folds
+        by_stratum = folds_by_stratum(backend, np.bincount(strata, minlength=1).tolist(), n_folds, seed)
+        folds[stable_order(strata, n_strata)] = np.concatenate(by_stratum)
+        return Folds(folds, n_folds)
     narrow = strata.astype(np.uint8)
     sizes = [int(np.count_nonzero(narrow == stratum)) for stratum in range(n_strata)]
-    starts = accumulate(sizes, initial=0)
-    by_stratum = [_folds_of_stratum(start, size, n_folds, seed) for start, size in zip(starts, sizes, strict=False)]
+    by_stratum = folds_by_stratum(backend, sizes, n_folds, seed)
     for rows in blocks(n_rows):
         for stratum, left in enumerate(by_stratum):
             own = np.flatnonzero(narrow[rows] == stratum)
             folds[rows][own], by_stratum[stratum] = left[: len(own)], left[len(own) :]
-    return folds
+    return Folds(folds, n_folds)
 
 
-def lazy_folds(
-    backend: "Backend", strata: Array | None, n_strata: int, n_rows: int, n_folds: int, seed: int
-) -> LazyFolds:
-    """The folds of `assign_folds`, for a caller that will sum by them."""
-    return KnownFolds(backend.assign_folds(strata, n_strata, n_rows, n_folds, seed), n_folds, backend)
-
-
-@dataclass(frozen=True)
-class KnownFolds:
-    """`LazyFolds` that are assigned already."""
-
-    ids: Array
-    n_folds: int
-    backend: "Backend"
-
-    def sums(self, codes: Array | None, size: int, response: Response) -> Array:
-        if codes is None:
-            return self.backend.group_sums(None, size, self.ids, self.n_folds, response)
-        return self.backend.compact_sums(codes, size, self.ids, self.n_folds, response)
+def folds_by_stratum(backend: "Backend", sizes: list[int], n_folds: int, seed: int) -> list[Array]:
+    """For each stratum, the folds of its rows in their order."""
+    strata = list(zip(accumulate(sizes, initial=0), sizes, strict=False))
+    return backend.threads.map(lambda stratum: _folds_of_stratum(*stratum, n_folds, seed), strata)
 
 
 def scramble(word: Any) -> Any:
@@ -74,30 +77,20 @@ def scramble(word: Any) -> Any:
     return word ^ (word >> 15)
 
 
-def fold_of(rank: Any, stratum_start: Any, stratum_size: Any, n_folds: Any, seed: Any) -> Any:
-    """The fold of the row that is number `rank` in its stratum, for int64 scalars or arrays.
-
-    `stratum_start` counts the rows of earlier strata, and `seed` is below 2**32.
-    """
-    n_columns = stratum_size // n_folds
-    width = n_columns + (n_columns == 0)
-    line = rank // width
-    salt = scramble(seed + stratum_start)
-    column = (rank + ((scramble(salt + line) * width) >> 32)) % width
-    fold = line + ((scramble(scramble(salt) + column) * n_folds) >> 32)
-    # The rows left over carry on from where the last stratum's ended, which balances the totals too.
-    in_lines = rank < n_columns * n_folds
-    return (in_lines * fold + (1 - in_lines) * (stratum_start + rank + seed)) % n_folds
+def _folds_of_stratum(start: int, size: int, n_folds: int, seed: int) -> Array:
+    """`start` counts the rows of earlier strata."""
+    width, salt = size // n_folds, scramble(seed + start)
+    folds, first_folds = np.empty(size, dtype=np.uint8), np.empty(width, dtype=np.uint8)
+    for block in blocks(width, 2**14):
+        first_folds[block] = (scramble(scramble(salt) + np.arange(*block.indices(width))) * n_folds) >> 32
+    twice = np.tile(first_folds, 2)
+    for line in range(n_folds):
+        turn = (scramble(salt + line) * width) >> 32
+        np.add(twice[turn : turn + width], line, out=folds[line * width : (line + 1) * width])
+    folds[width * n_folds :] = left_over_folds(start, size, n_folds, seed)
+    return np.minimum(folds, folds - n_folds, out=folds)  # The remainder: a difference below 0 wraps to a large one.
 
 
-def _folds_of_stratum(stratum_start: int, stratum_size: int, n_folds: int, seed: int) -> Any:
-    """`fold_of` for every rank of one stratum, as uint8 on the host. It hashes each column only once."""
-    width, salt = stratum_size // n_folds, scramble(seed + stratum_start)
-    first_folds = np.empty(width, dtype=np.uint8)
-    for start in range(0, width, 2**14):  # In blocks that stay in cache.
-        columns = np.arange(start, min(start + 2**14, width))
-        first_folds[start : start + 2**14] = (scramble(scramble(salt) + columns) * n_folds) >> 32
-    lines = [np.roll(first_folds, -((scramble(salt + line) * width) >> 32)) + line for line in range(n_folds)]
-    left_over = (np.arange(width * n_folds, stratum_size) + stratum_start + seed) % n_folds
-    folds = np.concatenate([*lines, left_over.astype(np.uint8)])
-    return np.minimum(folds, folds - n_folds)  # The remainder, since a difference below 0 wraps to a large one.
+def left_over_folds(start: int, size: int, n_folds: int, seed: int) -> Array:
+    """Rows that fill no column carry on from where the last stratum's ended, which balances the totals too."""
+    return (np.arange(size - size % n_folds, size) + start + seed) % n_folds

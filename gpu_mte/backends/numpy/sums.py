@@ -1,14 +1,14 @@
 """Tables of sums by code and fold, filled and read in blocks whose temporary arrays stay in cache.
 
 A wide column with a binary target has millions of *small* cells, each a count of rows and a count of ones. There are
-only a few thousand *kinds* of them, so they are tallied by kind, and each kind is worked out once.
+only a few thousand *kinds* of them, so the profile tallies them by kind.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -27,23 +27,18 @@ _MOST_PARTS = 16
 
 
 def group_sums(
-    backend: "Backend", codes: Array | None, size: int, folds: Array | None, n_folds: int, response: Response
+    backend: "Backend", codes: Array, size: int, folds: Array, n_folds: int, response: Response, compact: bool = False
 ) -> Array:
-    """Shape (size, n_folds, 1 + width): each cell's weight, then its weighted sums. None for ids means zeros."""
-    is_narrow = _counts_rows(response) and not response.n_classes  # One addition then serves a cell's two counts.
-    shape, dtype = (size, n_folds, 1 + response.width), "int32" if is_narrow else "float64"
-    return _add_in_parts(backend.add_rows, shape, dtype, codes, folds, response, backend.threads).astype(
-        "float64", copy=False
-    )
+    """Shape (size, n_folds, 1 + width), float64: each cell's weight, then its weighted sums. None for ids means zeros.
 
-
-def compact_sums(backend: "Backend", codes: Array, size: int, folds: Array, n_folds: int, response: Response) -> Array:
-    """`group_sums`, in a narrower type if the backend has one that is exact. Only kernels may compute with it.
-
-    Counts of rows fit in int32, which halves a table whose speed is that of memory.
+    With `compact`, counts of rows may be int32, which halves a table whose speed is that of memory. Only kernels may
+    compute with those.
     """
-    shape, dtype = (size, n_folds, 1 + response.width), "int32" if _counts_rows(response) else "float64"
-    return _add_in_parts(backend.add_rows, shape, dtype, codes, folds, response, backend.threads)
+    counts_rows = response.weights is None and response.values.dtype.kind != "f"
+    is_narrow = counts_rows and (compact or not response.n_classes)  # One addition serves a pair of counts.
+    shape, dtype = (size, n_folds, 1 + response.width), "int32" if is_narrow else "float64"
+    sums = _add_in_parts(backend.add_rows, shape, dtype, codes, folds, response, backend.threads)
+    return sums if compact else sums.astype("float64", copy=False)
 
 
 def group_squares(
@@ -69,8 +64,8 @@ def group_minima(
 def sum_other_folds(backend: "Backend", sums: Array) -> Array:
     """Replace each fold's sums, in place, by those of the others. Returns the totals, (size, 1 + width).
 
-    The others are added up, never subtracted from the total, so that not even a rounding error depends on the fold's
-    own targets.
+    `sums` is contiguous, with at most `MAX_FOLDS` folds. The others are added up, never subtracted from the total, so
+    that not even a rounding error depends on the fold's own targets.
     """
     totals = np.empty((len(sums), sums.shape[2]))
     backend.threads.each_range(lambda a, b: backend.sum_other_folds_part(sums[a:b], totals[a:b]), len(sums), 2**14)
@@ -80,7 +75,7 @@ def sum_other_folds(backend: "Backend", sums: Array) -> Array:
 def pool_other_folds(backend: "Backend", sums: Array, spread: Array) -> Array:
     """Replace each fold's spread, in place, by that of the others taken together. Returns that of all, (size,).
 
-    `sums` are each fold's own, of numbers, and `spread` is (size, n_folds).
+    `sums` are each fold's own, of numbers, and `spread` is (size, n_folds). Both are contiguous.
     """
     totals = np.empty(len(sums))
     backend.threads.each_range(
@@ -102,7 +97,7 @@ def size_profile(backend: "Backend", sums: Array, centre: Array) -> Array:
 
 def sum_others_and_profile(backend: "Backend", sums: Array, centre: Array) -> tuple[Array, Array]:
     """The results of `sum_other_folds` and then of `size_profile`."""
-    if not is_tallied(sums) or not sums.flags.c_contiguous:
+    if not holds_counts(sums) or len(sums) < _FEWEST_CODES_TALLIED:
         return backend.sum_other_folds(sums), backend.size_profile(sums, centre)
     totals = np.empty((len(sums), 2))
 
@@ -180,11 +175,6 @@ def cell_numbers(codes: Array, folds: Array | None, n_folds: int) -> Array:
     return cells
 
 
-def _counts_rows(response: Response) -> bool:
-    """Whether its sums are whole counts, which are the same in whatever order they are added."""
-    return response.weights is None and response.values.dtype.kind != "f"
-
-
 def part_of(ids: Array | None, rows: slice) -> Array | None:
     return None if ids is None else ids[rows]
 
@@ -210,12 +200,11 @@ def as_pairs(table: Array) -> Array:
 
 def sum_other_folds_part(backend: "Backend", sums: Array, totals: Array) -> None:
     size, n_folds, n_channels = sums.shape
-    if holds_counts(sums) and sums.flags.c_contiguous:
+    if holds_counts(sums):
         _count_other_folds(as_pairs(sums), totals)
         return
-    is_paired = n_channels == 2 and sums.flags.c_contiguous
     for codes in blocks(size, max(1, 2 * BLOCK // (n_folds * n_channels))):
-        block = (as_pairs(sums[codes]) if is_paired else sums[codes]).swapaxes(0, 1)
+        block = (as_pairs(sums[codes]) if n_channels == 2 else sums[codes]).swapaxes(0, 1)
         own = block.copy()  # With the fold axis first, each addition is contiguous.
         others = np.zeros_like(own)
         for fold in range(1, n_folds):
@@ -238,28 +227,20 @@ def _count_other_folds(pairs: Array, totals: Array) -> None:
 
 
 def pool_other_folds_part(backend: "Backend", sums: Array, spread: Array, totals: Array) -> None:
-    n_folds = sums.shape[1]
-    for codes in blocks(len(sums), 2**15 // n_folds):
-        by_fold = [np.ascontiguousarray(part[codes].T) for part in (sums[..., 0], sums[..., 1], spread)]
-        own = [_Spread(*(part[fold] for part in by_fold)) for fold in range(n_folds)]
-        up_to = list(accumulate(own, _Spread.pooled))
-        totals[codes], after = up_to[-1].spread, own[-1]
-        others = [up_to[-2].spread] if n_folds > 1 else []
-        for fold in range(n_folds - 2, 0, -1):
-            others.append(up_to[fold - 1].pooled(after).spread)
-            after = own[fold].pooled(after)
-        others.append(after.spread if n_folds > 1 else np.zeros(len(after.n)))
-        spread[codes] = np.stack(others[::-1]).T
+    for codes in blocks(len(sums), BLOCK // sums.shape[1]):
+        own = np.stack([sums[codes, :, 0].T, sums[codes, :, 1].T, spread[codes].T], axis=1)
+        before = list(accumulate(own, _pooled, initial=np.zeros_like(own[0])))
+        after = accumulate(own[:0:-1], _pooled, initial=before[0])
+        totals[codes] = before.pop()[2]
+        for fold, later in zip(reversed(range(len(own))), after, strict=True):
+            spread[codes, fold] = _pooled(before[fold], later)[2]
 
 
-class _Spread(NamedTuple):
-    n: Array
-    total: Array
-    spread: Array
-
-    def pooled(self, other: "_Spread") -> "_Spread":
-        spread = self.spread + other.spread + pooling_gain(self.n, self.total, other.n, other.total)
-        return _Spread(self.n + other.n, self.total + other.total, spread)
+def _pooled(a: Array, b: Array) -> Array:
+    """Each is (3, codes): weights, sums and spreads."""
+    both = a + b
+    both[2] += pooling_gain(a[0], a[1], b[0], b[1])
+    return both
 
 
 def pooling_gain(a_n: Array, a_total: Array, b_n: Array, b_total: Array) -> Array:
@@ -268,7 +249,7 @@ def pooling_gain(a_n: Array, a_total: Array, b_n: Array, b_total: Array) -> Arra
 
 
 def divide(numerator: Array, denominator: Array) -> Array:
-    """0/0 gives 0."""
+    """For a numerator that is 0 wherever the denominator is: 0/0 gives 0."""
     return numerator / (denominator + (denominator == 0))
 
 
@@ -307,41 +288,21 @@ def _profile_parts(sums: Array) -> list[slice]:
     return [slice(*part) for part in split(len(sums), min(_MOST_PARTS, len(sums) // 2**16))]
 
 
-def is_tallied(sums: Array) -> bool:
-    """Whether the table has enough small cells to be read by kind."""
-    return holds_counts(sums) and len(sums) >= _FEWEST_CODES_TALLIED
-
-
 def sum_others_and_tally_part(backend: "Backend", sums: Array, totals: Array) -> tuple[Array, Array]:
     """`sum_other_folds_part` for a contiguous table of counts.
 
-    Returns how many of the new cells are of each kind, and the codes that are left out because they have a large one.
+    Returns how many of the new cells are of each kind, (n_folds, FEW, FEW) laid flat, and the codes that are left out
+    because they have `FEW` rows or more.
     """
     sum_other_folds_part(backend, sums, totals)
-    size, n_folds, _ = sums.shape
-    kinds, is_large = np.empty((size, n_folds), dtype=np.uint16), np.zeros(size, dtype=bool)
-    is_large[classify_cells(backend, sums, kinds.reshape(-1)) // n_folds] = True
-    large = np.flatnonzero(is_large)
-    kinds[large] = 0  # That of an empty cell.
-    tallies = [np.bincount(kinds[codes].ravel(), minlength=n_folds * FEW**2) for codes in blocks(size, BLOCK // 2)]
-    return _total(tallies), large
-
-
-def classify_cells(backend: "Backend", sums: Array, kinds: Array) -> Array:
-    """Write each small cell's kind, its flat position in `small_cells`, and return the positions of the large cells."""
-    n_folds, pairs = sums.shape[1], as_pairs(sums).reshape(-1)
-    step, large = BLOCK // n_folds * n_folds, []
-    fold_starts = np.tile(np.arange(n_folds, dtype=np.uint16) * FEW**2, min(step // n_folds, len(sums)))
-    for block in blocks(len(pairs), step):
-        large.append(np.flatnonzero(pairs[block].astype(np.int32) >= FEW) + block.start)
-        products = pairs[block] * (1 + (FEW << 32))  # The upper half of each is n * FEW + ones.
-        np.add(products.view(np.uint16)[2::4], fold_starts[: len(products)], out=kinds[block])
-    return np.concatenate(large)
-
-
-def small_cells(n_folds: int) -> Array:
-    """Shape (n_folds, FEW, FEW, 2): every small cell that there can be in each fold."""
-    return np.stack(list(np.indices((n_folds, FEW, FEW), dtype=np.int32)[1:]), axis=-1)
+    n_folds, is_large = sums.shape[1], totals[:, 0] >= FEW
+    tally, step = np.zeros(n_folds * FEW**2, dtype=np.int64), min(len(sums), BLOCK // 4)
+    fold_starts = np.tile(np.arange(n_folds) * FEW**2, step)
+    for codes in blocks(len(sums), step):
+        kinds = as_pairs(sums[codes]) * (1 + (FEW << 32)) >> 32  # The upper half of each product is n * FEW + ones.
+        kinds[np.flatnonzero(is_large[codes])] = 0  # That of an empty cell.
+        tally += np.bincount(kinds.reshape(-1) + fold_starts[: kinds.size], minlength=len(tally))
+    return tally, np.flatnonzero(is_large)
 
 
 def _tallied_profile(backend: "Backend", sums: Array, tally: Array, large: Array, centre: Array) -> Array:

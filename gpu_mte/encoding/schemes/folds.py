@@ -1,13 +1,14 @@
 """From `cv`, `groups` and `fold_ids` to a fold for each row, and the schemes that encode a row from the other folds."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gpu_mte.arrays import Array, is_instance, to_host
-from gpu_mte.backends import FIRST, MAX_FOLDS, Backend, KnownFolds, LazyFolds, Order, Response, Window
+from gpu_mte.backends import FIRST, MAX_FOLDS, Backend, Order, Window, fold_dtype
+from gpu_mte.backends import Folds as Folds
 from gpu_mte.data.column import Column, to_numpy
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.accumulators import (
@@ -32,33 +33,6 @@ _FOLD_GROUPS = 5
 _BACKWARDS = slice(None, None, -1)
 
 
-@dataclass(frozen=True)
-class Folds:
-    assigned: Array | None
-    """Each row's fold, unless they are `lazy`."""
-    count: int
-    train_rows: list[Array] | None = None
-    """Each fold's training rows, unless those are always all the other rows."""
-    lazy: LazyFolds | None = None
-
-    @property
-    def ids(self) -> Array:
-        """uint8 up to `MAX_FOLDS` folds, else int32."""
-        return self.assigned if self.lazy is None else self.lazy.ids
-
-    def sums(self, codes: Array | None, size: int, response: Response, backend: Backend) -> Array:
-        """Each (code, fold) cell's own sums, in the narrow form of `LazyFolds.sums`."""
-        return (self.lazy or KnownFolds(self.assigned, self.count, backend)).sums(codes, size, response)
-
-    @classmethod
-    def of(cls, ids: Array, count: int, train_rows: list[Array] | None = None) -> "Folds":
-        return cls(ids.astype(fold_dtype(count), copy=False), count, train_rows)
-
-
-def fold_dtype(count: int) -> str:
-    return "uint8" if count <= MAX_FOLDS else "int32"
-
-
 def is_leave_one_out(cv: Any) -> bool:
     is_p_of_one = is_instance(cv, "sklearn.model_selection", "LeavePOut") and cv.p == 1
     return is_p_of_one or is_instance(cv, "sklearn.model_selection", "LeaveOneOut")
@@ -70,7 +44,7 @@ def make_folds(batch: Batch) -> Folds:
     if batch.unlabelled is None:
         return folds
     ids = xp.where(batch.unlabelled, folds.count, folds.ids.astype("int32"))
-    return Folds.of(ids, folds.count + 1, folds.train_rows and [*folds.train_rows, xp.arange(batch.n_rows)])
+    return Folds(ids, folds.count + 1, folds.train_rows and [*folds.train_rows, xp.arange(batch.n_rows)])
 
 
 def keep_twins_together(folds: Folds, batch: Batch) -> Folds:
@@ -113,10 +87,10 @@ def _folds_asked_for(batch: Batch) -> Folds:
     if inputs.groups is not None and (is_leave_one_out(cv) or not hasattr(cv, "split")):
         raise ValueError("This cv cannot keep groups together. Use a fold count or a group splitter, or drop groups.")
     if cv is None:
-        return Folds.of(backend.xp.zeros(n_rows), 1, [backend.xp.arange(n_rows)])
+        return Folds(backend.xp.zeros(n_rows), 1, [backend.xp.arange(n_rows)])
     if is_leave_one_out(cv):
         require_enough(n_rows, 2, "rows")
-        return Folds.of(backend.xp.arange(n_rows), n_rows)
+        return Folds(backend.xp.arange(n_rows), n_rows)
     if inputs.groups is not None and is_instance(cv, "sklearn.model_selection", "LeaveOneGroupOut"):
         vocabulary, codes = learn_labels(inputs.groups, backend)  # Its own splits take a pass for each group.
         require_enough(len(vocabulary), 2, "groups")
@@ -152,7 +126,7 @@ def random_folds(n_rows: int, count: int, target: Target, seed: int, backend: Ba
     xp = backend.xp
     n_strata = len(target.spec.classes or ()) + 1
     if count <= MAX_FOLDS:
-        return Folds(None, count, lazy=backend.lazy_folds(target.strata, n_strata, n_rows, count, seed))
+        return backend.assign_folds(target.strata, n_strata, n_rows, count, seed)
     order = random_order(n_rows, seed, backend)
     if target.strata is not None:
         order = order[xp.argsort(target.strata[order], kind="stable")]
@@ -233,9 +207,9 @@ def _from_pairs(pairs: Iterable[Any], n_rows: int, backend: Backend) -> Folds:
         n_repeats = n_tested - np.count_nonzero(ids >= 0)
         raise _not_once(f"{np.count_nonzero(ids < 0):,} rows are in none and there are {n_repeats:,} repeats")
     if not partial:
-        return Folds.of(backend.asarray(ids), count)
+        return Folds(backend.asarray(ids), count)
     train_rows = [partial[fold] if fold in partial else np.flatnonzero(ids != fold) for fold in range(count)]
-    return Folds.of(backend.asarray(ids), count, [backend.asarray(rows) for rows in train_rows])
+    return Folds(backend.asarray(ids), count, [backend.asarray(rows) for rows in train_rows])
 
 
 def _not_once(fault: str) -> ValueError:
