@@ -18,7 +18,7 @@ class CudfBackend(CupyBackend):
 
     name = "cudf"
 
-    # By CuPy's `bincount`. `count_columns` keeps its kernel, since CuPy would run that count in a single block.
+    # By CuPy's `bincount`.
     count_matrix = counting.count_matrix
     count_margins = counting.count_margins
 

@@ -58,7 +58,6 @@ class Backend:
     count_matrix = counting.count_matrix
     add_to_matrix = counting.add_to_matrix
     count_margins = counting.count_margins
-    count_columns = counting.count_columns
     count_cells = counting.count_cells
     sort_integers = counting.sort_integers
 

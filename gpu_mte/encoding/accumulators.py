@@ -140,8 +140,9 @@ class Mergeable(Accumulator):
         """For each cell, over its other folds; and (size, 1, width) over all. May overwrite its part of `own`."""
         own = Summary(own.sums, {self: own.parts[self]})
         folds = [own.map(itemgetter((slice(None), fold))) for fold in range(own.sums.shape[1])]
-        *before, total = accumulate(folds, initial=folds[0].emptied(True))
-        after = list(accumulate(folds[:0:-1], initial=before[0]))
+        nothing = folds[0].emptied(folds[0].n >= 0)
+        *before, total = accumulate(folds, initial=nothing)
+        after = list(accumulate(folds[:0:-1], initial=nothing))
         others = list(map(self.merge, before, reversed(after)))
         return namespace(own.sums).stack(others, axis=1), total.parts[self][:, None]
 

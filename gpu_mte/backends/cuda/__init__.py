@@ -46,7 +46,6 @@ class CupyBackend(Backend):
 
     count_matrix = counting.count_matrix
     count_margins = counting.count_margins
-    count_columns = counting.count_columns
 
     def __init__(self) -> None:
         if NumpyVersion(cupy.__version__) < OLDEST_CUPY:

@@ -19,12 +19,13 @@ def likeliest_strength(backend: Backend, profile: Array, squares: Array) -> Arra
 def smooth(backend: Backend, request: Smoothing, out: Array) -> None:
     """The kernel averages two parents on the way. Any other number of them is averaged first."""
     (width, n_rows), sums, parents = out.shape, request.sums, request.parents
-    toward: list[Array] = 6 * [None]
+    toward: list[Array]
     if len(parents) == 2:
-        toward[2:] = (part for values, is_known in parents for part in (packed(values, "float64"), packed(is_known)))
+        (a, knows_a), (b, knows_b) = parents
+        toward = [None, False, packed(a, "float64"), packed(knows_a), packed(b, "float64"), packed(knows_b)]
     else:
         prior = parents_prior(parents).T if parents else request.prior
-        toward[:2] = packed(prior, "float64"), request.prior_by_row or bool(parents)
+        toward = [packed(prior, "float64"), request.prior_by_row or bool(parents), None, None, None, None]
     table = (packed(sums), None) if sums.dtype == "int32" else (None, packed(sums, "float64"))
     rows = (packed(request.cells, "int32"), packed(request.folds, "uint8"), n_rows)
     formula = (packed(request.strength, "float64"), packed(request.spread, "float64"), request.is_auto, request.is_std)

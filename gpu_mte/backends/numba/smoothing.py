@@ -24,7 +24,8 @@ _N, _SPREAD, _PRIOR, _STRENGTH = (np.uint64(part * _TILE) for part in range(4))
 
 def smooth_rows(backend: Backend, request: Smoothing, out: Array, start: int, stop: int) -> None:
     """The loop averages two parents on the way. Any other number of them is averaged first."""
-    rows, pair = slice(start, stop), 4 * [None]
+    rows = slice(start, stop)
+    pair: list[Array] = [None, None, None, None]
     prior = request.prior[rows] if request.prior_by_row else request.prior
     if len(request.parents) == 2:
         pair = [frozen(part) for parent in request.parents for part in (parent.values, parent.is_known[0])]
