@@ -29,8 +29,8 @@ from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import BackendUnavailableError, LeakError, quote, warn
 from gpu_mte.runtimes import Export, require_package
 from gpu_mte.runtimes.fitted import Fitted
-from gpu_mte.storage import Saved, encoder_contents, read_encoder
-from gpu_mte.storage.container import Destination, write_container
+from gpu_mte.storage import Saved, read_encoder, write_encoder
+from gpu_mte.storage.container import Destination
 from gpu_mte.storage.state import saved_bytes
 
 if TYPE_CHECKING:
@@ -163,8 +163,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
 
     def save(self, path: Destination) -> None:
         """Write the encoder to a path or a binary file, which `gpu_mte.load` opens on any machine."""
-        contents = encoder_contents(self._params_to_save(), self._fitted, self._output_config, self._model_to_save())
-        write_container(path, *contents)
+        write_encoder(path, self._fitted, self._model_to_save(), self._params_to_save(), self._output_config)
 
     def to_sql(
         self,
@@ -359,11 +358,10 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         if not self.__sklearn_is_fitted__():
             return state
         try:
-            contents = encoder_contents({}, self._fitted, {}, self._model_to_save())
+            write_encoder(file := io.BytesIO(), self._fitted, self._model_to_save(), {}, {})
         except TypeError:  # The file cannot hold some column's name, and a pickle can.
             return state
         state = {name: value for name, value in state.items() if name not in self._learned_attributes}
-        write_container(file := io.BytesIO(), *contents)
         return state | {"_file": file.getvalue(), "_naming": self._fitted.settings.names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

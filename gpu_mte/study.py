@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +16,14 @@ from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, clone
 from sklearn.metrics import r2_score, roc_auc_score
 from sklearn.model_selection import BaseCrossValidator, KFold, StratifiedKFold
-from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder
 from tqdm import tqdm
 
 from gpu_mte import metrics
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import NumpyBackend
-from gpu_mte.data.column import FLOAT, Column, as_floats, to_arrow
+from gpu_mte.data.column import FLOAT, to_arrow
 from gpu_mte.data.frames import table_in
 from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding.batch import read_inputs, warn_if_target_is_a_feature
@@ -42,9 +43,6 @@ if TYPE_CHECKING:
 
 NEAR_BEST = 0.02
 """A round is near the best if it lacks at most this share of the rise from the first round to the best."""
-
-Encode = Callable[[Any, Any, Any], tuple[Any, Any]]
-"""From training rows, their targets and test rows to the features of both."""
 
 MAX_ONE_HOT_CELLS = 2**25
 MAX_ONE_HOT_COLUMNS = 2000
@@ -113,272 +111,186 @@ def compare_encodings(
     [{'encoding': 'k-fold', 'score': 1.0}]
     """
     import pandas as pd
+    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-    data = StudyData.read(X, y, columns, target_type)
+    data = StudyData(X, y, columns, target_type)
     chosen = _choose_encodings(encodings, data.target_type, random_state)
-    model = _default_model(data.n_classes, random_state) if model is None else model
+    if model is None:
+        boosting = HistGradientBoostingClassifier if data.n_classes else HistGradientBoostingRegressor
+        model = boosting(max_iter=100, early_stopping=False, random_state=random_state)
     if data.n_classes and not hasattr(model, "predict_proba"):
         raise TypeError("The target has classes, so model needs predict_proba. Pass a classifier, or set target_type.")
-    splits = data.splits(cv, random_state)
 
-    records, curves = [], {name: list[Array]() for name in chosen}
-    for name, (train, test) in tqdm(list(product(chosen, splits)), unit="fit", disable=not verbose):
-        record, curve = _trial(chosen[name], clone(model, safe=False), data, train, test)
+    records, by_fold = [], {name: list[list[float]]() for name in chosen}
+    for name, split in tqdm(list(product(chosen, data.splits(cv, random_state))), unit="fit", disable=not verbose):
+        record, curve = data.trial(clone(chosen[name], safe=False), clone(model, safe=False), *split)
         records.append({"encoding": name, **record})
-        curves[name].append(curve)
+        by_fold[name].append(curve)
 
-    mean_curves = {name: _mean_curve(by_fold) for name, by_fold in curves.items()}
+    # A fold whose model stopped early keeps its last score.
+    curves = {name: pd.DataFrame(own).ffill(axis=1).mean(skipna=False).to_numpy() for name, own in by_fold.items()}
     by_encoding = pd.DataFrame(records).groupby("encoding", sort=False)
     scores = by_encoding.mean()
     scores.insert(1, "score_std", by_encoding["score"].std())
-    scores.insert(3, "best_score", [curve.max() for curve in mean_curves.values()])
-    scores.insert(4, "rounds", list(map(_rounds_to_near_best, mean_curves.values())))
-    return Study(scores.reset_index(), mean_curves, METRICS[data.target_type])
-
-
-def _default_model(n_classes: int, random_state: int | None) -> Any:
-    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-
-    kind = HistGradientBoostingClassifier if n_classes else HistGradientBoostingRegressor
-    return kind(max_iter=100, early_stopping=False, random_state=random_state)
-
-
-def _trial(
-    encoding: Encoding, model: Any, data: StudyData, train: Array, test: Array
-) -> tuple[dict[str, float], Array]:
-    y_train, y_test = data.y[train], data.y[test]
-    given = data.all_columns() if encoding.takes_numbers else data.keys
-    given_train, given_test = (given.iloc[rows].reset_index(drop=True) for rows in (train, test))
-    start = time.perf_counter()
-    encoded = encoding.encode(given_train, y_train, given_test)
-    encode_seconds = time.perf_counter() - start
-    others = data.others[:, ~np.isnan(data.others[train]).all(axis=0)]  # A model cannot bin a column of gaps.
-    others = others[:, :0] if encoding.gives_numbers else others
-    X_train, X_test = (
-        np.hstack([_dense(part), others[rows]]) for part, rows in zip(encoded, (train, test), strict=True)
-    )
-    del encoded
-    start = time.perf_counter()
-    model.fit(X_train, y_train)
-    train_seconds = time.perf_counter() - start
-
-    curve = []
-    for predicted in _predict_by_round(model, X_test, data.n_classes):
-        curve.append(_score(data.target_type, y_test, predicted))
-    on_train = _score(data.target_type, y_train, _predict(model, X_train, data.n_classes))
-    record = {"score": curve[-1], "gap": on_train - curve[-1]}
-    if data.n_classes:
-        counts = metrics.ConfusionMatrix().update(y_test, predicted.argmax(axis=1))
-        record |= {"accuracy": counts.accuracy(), "macro_f1": float(counts.f1("macro"))}
-    record |= {"features": X_train.shape[1], "encode_seconds": encode_seconds, "train_seconds": train_seconds}
-    return record, np.array(curve)
-
-
-def _dense(features: Any) -> Array:
-    features = features.toarray() if issparse(features) else features
-    features = features.to_numpy() if hasattr(features, "to_numpy") else to_host(features)
-    return np.asarray(features).reshape(len(features), -1)
-
-
-def _mean_curve(curves: list[Array]) -> Array:
-    """A fold whose model stopped early keeps its last score."""
-    longest = max(map(len, curves))
-    return np.mean([np.pad(curve, (0, longest - len(curve)), mode="edge") for curve in curves], axis=0)
+    scores.insert(3, "best_score", [curve.max() for curve in curves.values()])
+    scores.insert(4, "rounds", list(map(_rounds_to_near_best, curves.values())))
+    return Study(scores.reset_index(), curves, METRICS[data.target_type])
 
 
 def _rounds_to_near_best(curve: Array) -> float:
-    if len(curve) == 1:
-        return float("nan")
-    return float(1 + np.argmax(curve >= curve.max() - NEAR_BEST * (curve.max() - curve[0])))
+    is_near = curve >= curve.max() - NEAR_BEST * (curve.max() - curve[0])
+    return 1.0 + int(is_near.argmax()) if len(curve) > 1 else np.nan
 
 
-@dataclass(frozen=True)
 class StudyData:
-    keys: pd.DataFrame
-    others: Array
-    other_names: list[str]
-    y: Array
-    """Amounts, or class numbers."""
-    target_type: str
-    n_classes: int
-    has_target: Array
-    """For each of the user's rows, whether it is among these."""
+    """The rows that have a target: `keys` to encode, `others` as floats, and in `y` amounts or class numbers."""
 
-    @classmethod
-    def read(cls, X: Any, y: Any, columns: Any, target_type: str) -> StudyData:
-        inputs, backend = read_inputs(X, y), NumpyBackend()
+    def __init__(self, X: Any, y: Any, columns: Any, target_type: str) -> None:
+        inputs = read_inputs(X, y)
         if len(inputs.targets) > 1:
             raise ValueError(f"compare_encodings takes one target, got {len(inputs.targets)}. Call it once for each.")
         settings, _ = check_parameters(TargetEncoder(target_type=target_type).get_params())
-        (target,) = read_targets(inputs.targets, None, settings, backend, ())
-        spec, weights = target.spec, target.response.weights
-        has_target = np.ones(inputs.frame.n_rows, dtype=bool) if weights is None else weights > 0
-        rows = np.flatnonzero(has_target)
-        y = (target.response.values + spec.shift if target.strata is None else target.strata)[rows]
-        if len(np.unique(y)) < 2:
+        (target,) = read_targets(inputs.targets, None, settings, NumpyBackend(), ())
+        self.target_type, self.n_classes = target.spec.type, len(target.spec.classes or ())
+        self._all_y = target.response.values + target.spec.shift if target.strata is None else target.strata
+        self._has_target = np.full(len(self._all_y), True) if target.missing is None else ~target.missing
+        self.y, rows = self._all_y[self._has_target], np.flatnonzero(self._has_target)
+        if len(np.unique(self.y)) < 2:
             raise ValueError("The target has fewer than two values, so there is nothing to compare. Pass more rows.")
 
         schema = build_schema(inputs.frame, columns, None, "passthrough", inputs.side_columns)
         names = schema.read_columns
         warn_if_target_is_a_feature(inputs, (*names, *schema.kept))
-        read: dict[Hashable, Column] = {name: inputs.frame.column(name) for name in (*names, *schema.kept)}
+        read, arrays = {name: inputs.frame.column(name) for name in (*names, *schema.kept)}, {}
         if columns is None:
             names = [name for name in names if read[name].type != FLOAT or read[name].indices is not None] or names
-        keys = {schema.labels[name]: _with_gaps(read.pop(name).decoded(), rows) for name in names}
-        others = np.empty((len(rows), len(read)))
-        for position, column in enumerate(read.values()):
-            if column.type.kind not in ("number", "empty"):
-                raise TypeError(
-                    f"Column {column.name!r} holds {column.type}, so it cannot pass through. Encode or drop it."
-                )
-            values = as_floats(column, backend)
-            others[:, position] = (
-                values if column.missing is None else np.where(to_host(column.missing), np.nan, values)
-            )[rows]
-        frame, other_names = table_in("pandas", pa.table(keys)), [schema.labels[name] for name in read]
-        return cls(frame, others, other_names, y, spec.type, len(spec.classes or ()), has_target)
-
-    def all_columns(self) -> Any:
-        frame = self.keys.copy()
-        frame[self.other_names] = self.others
-        return frame
+        for name, column in read.items():
+            if name not in names and column.type.kind not in ("number", "empty"):
+                raise TypeError(f"Column {name!r} holds {column.type}, so it cannot pass through. Encode or drop it.")
+            positions = pa.array(rows, mask=None if column.missing is None else to_host(column.missing)[rows])
+            array = to_arrow(column.type, column.decoded().values).take(positions)
+            arrays[schema.labels[name]] = array if name in names else array.cast("float64", safe=False)
+        table = table_in("pandas", pa.table(arrays))
+        self.keys = table[[schema.labels[name] for name in names]]
+        self.others = table.drop(columns=self.keys.columns)
 
     def splits(self, cv: Any, random_state: int | None) -> list[tuple[Array, ...]]:
         """(train, test) positions. A splitter or pairs speak of all the user's rows, with a target or not."""
         if isinstance(cv, int | np.integer):
             splitter = (StratifiedKFold if self.n_classes else KFold)(cv, shuffle=True, random_state=random_state)
             return list(splitter.split(self.keys, self.y))
-        if hasattr(cv, "split"):
-            y = np.full(len(self.has_target), self.n_classes, self.y.dtype)  # A stratum for rows without a target.
-            y[self.has_target] = self.y
-            cv = cv.split(y[:, None], y)
-        positions = np.where(self.has_target, self.has_target.cumsum() - 1, -1)
-        pairs = [[positions[row_numbers(rows, len(positions))] for rows in pair] for pair in cv]
+        positions = np.where(self._has_target, self._has_target.cumsum() - 1, -1)
+        pairs = cv.split(self._all_y[:, None], self._all_y) if hasattr(cv, "split") else cv
+        pairs = [[positions[row_numbers(rows, len(positions))] for rows in pair] for pair in pairs]
         splits = [tuple(rows[rows >= 0] for rows in pair) for pair in pairs]
         if usable := [split for split in splits if all(map(len, split))]:
             return usable
         raise ValueError("No split of cv has targets among both its training and test rows. Pass a fold count.")
 
+    def trial(self, encoder: Any, model: Any, train: Array, test: Array) -> tuple[dict[str, float], list[float]]:
+        """One fold's row of `scores`, and its held-out score after each round."""
+        started = time.perf_counter()
+        X_train, X_test = self._features(encoder, train, test)
+        encoded = time.perf_counter()
+        model.fit(X_train, self.y[train])
+        seconds = {"encode_seconds": encoded - started, "train_seconds": time.perf_counter() - encoded}
+        curve = []
+        for predicted in self._predict(model, X_test, by_round=True):
+            curve.append(self._score(self.y[test], predicted))
+        on_train = self._score(self.y[train], next(self._predict(model, X_train, by_round=False)))
+        record = {"score": curve[-1], "gap": on_train - curve[-1]}
+        if self.n_classes:
+            counts = metrics.ConfusionMatrix().update(self.y[test], predicted.argmax(axis=1))
+            record |= {"accuracy": counts.accuracy(), "macro_f1": float(counts.f1("macro"))}
+        return record | {"features": X_train.shape[1]} | seconds, curve
 
-def _with_gaps(column: Column, rows: Array) -> Any:
-    mask = None if column.missing is None else to_host(column.missing)[rows]
-    return to_arrow(column.type, column.values).take(pa.array(rows, mask=mask))
+    def _features(self, encoder: Any, train: Array, test: Array) -> list[Array]:
+        """A `TableEncoder` is given the other columns and returns them. Beside any other's features they are added."""
+        is_table = isinstance(encoder, TableEncoder)
+        has_slopes = isinstance(encoder, JointEncoder) and encoder.numeric is not None
+        given = self.keys.join(self.others) if is_table or has_slopes else self.keys
+        given_train, given_test = (given.iloc[rows].reset_index(drop=True) for rows in (train, test))
+        try:
+            encoded = [_dense(encoder.fit_transform(given_train, self.y[train])), _dense(encoder.transform(given_test))]
+        except NoTargetError:  # It dropped every column, as it would in a study of how ids leak.
+            if not is_table:
+                raise
+            encoded = [np.zeros((len(rows), 1)) for rows in (train, test)]
+        # A model cannot bin a column of gaps.
+        others = self.others.to_numpy(float)[:, self.others.iloc[train].notna().any().to_numpy(bool) & (not is_table)]
+        return [np.column_stack([own, others[rows]]) for own, rows in zip(encoded, (train, test), strict=True)]
+
+    def _predict(self, model: Any, X: Array, by_round: bool) -> Iterator[Array]:
+        """Amounts, or a probability for each class. A model that cannot tell its rounds gives the last alone."""
+        method = "predict_proba" if self.n_classes else "predict"
+        if by_round and hasattr(model, f"staged_{method}"):
+            stages = getattr(model, f"staged_{method}")(X)
+        elif by_round and hasattr(model, "booster_"):  # LightGBM.
+            stages = (getattr(model, method)(X, num_iteration=n + 1) for n in range(model.booster_.current_iteration()))
+        else:
+            stages = [getattr(model, method)(X)]
+        for predicted in map(_dense, stages):
+            if self.n_classes and predicted.shape[1] < self.n_classes:  # A rare class was not among the training rows.
+                predicted = predicted @ np.eye(self.n_classes)[_dense(model.classes_).astype(int)]
+            yield predicted
+
+    def _score(self, y: Array, predicted: Array) -> float:
+        if self.target_type == "continuous":
+            return float(r2_score(y, predicted))
+        if self.target_type == "binary":
+            return float(roc_auc_score(y, predicted[:, 1]))
+        return float(np.log(predicted[np.arange(len(y)), y].clip(1e-15)).mean())
 
 
-class Encoding(NamedTuple):
-    encode: Encode
-    takes_numbers: bool = False
-    """Whether it is given the other columns as well as the keys."""
-    gives_numbers: bool = False
-    """Whether its output has them, so that they need not be put beside it."""
+def _dense(values: Any) -> Array:
+    values = values.toarray() if issparse(values) else values
+    return np.asarray(values.to_numpy() if hasattr(values, "to_numpy") else to_host(values))
 
 
-def _choose_encodings(encodings: Any, target_type: str, random_state: Any) -> dict[str, Encoding]:
+def _choose_encodings(encodings: Any, target_type: str, random_state: Any) -> dict[str, Any]:
     """`encodings` is None, a dict from names to transformers, or a list of built-in names and such pairs."""
     shared = {"target_type": target_type, "random_state": random_state}
-    ours = partial(TargetEncoder, **shared)
-    built_in: dict[str, Encoding] = {
-        "label": Encoding(_label),
-        "one-hot": Encoding(_one_hot),
-        "frequency": _by(ours(stats="frequency")),
-        "mean": Encoding(partial(_cross_fitted, ours(smooth=0, cv=None))),
-        "smoothed": Encoding(partial(_cross_fitted, ours(smooth=5, cv=None))),
-        "k-fold": _by(ours(smooth=5, cv=4)),
-        "expanding": _by(ours(smooth=0, cv=Expanding())),
-        "defaults": _by(ours()),
-        "joint": _by(JointEncoder(**shared)),
-        "table": _by(TableEncoder(**shared)),
+    ours, as_objects = partial(TargetEncoder, **shared), FunctionTransformer(_as_objects)
+    ordinal = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1, encoded_missing_value=-2)
+    one_hot = _BoundedOneHot(handle_unknown="infrequent_if_exist", sparse_output=False, dtype=np.float32)
+    built_in = {
+        "label": make_pipeline(as_objects, ordinal),
+        "one-hot": make_pipeline(as_objects, one_hot),
+        "frequency": ours(stats="frequency"),
+        "mean": ours(smooth=0, cv=None),
+        "smoothed": ours(smooth=5, cv=None),
+        "k-fold": ours(smooth=5, cv=4),
+        "expanding": ours(smooth=0, cv=Expanding()),
+        "defaults": ours(),
+        "joint": JointEncoder(**shared),
+        "table": TableEncoder(**shared),
     }
-    if encodings is None:
-        return built_in
-    entries = encodings.items() if isinstance(encodings, Mapping) else encodings
-    chosen: dict[str, Encoding] = {}
+    entries = encodings.items() if isinstance(encodings, Mapping) else built_in if encodings is None else encodings
+    chosen, advice = {}, f"Give each a name of its own, and use a transformer or one of {list(built_in)}."
     for entry in entries if hasattr(entries, "__len__") and not isinstance(entries, str) else [entries]:
-        name, method = entry if isinstance(entry, tuple) else (entry if isinstance(entry, str) else repr(entry), entry)
-        is_known = method in built_in if isinstance(method, str) else hasattr(method, "fit_transform")
-        if not is_known or name in chosen:
-            raise ValueError(
-                f"encodings has {entry!r}. Give each a name of its own, "
-                f"and use a transformer or one of {list(built_in)}."
-            )
-        if getattr(method, "target_type", None) == "auto":  # It is given class numbers, and would guess anew.
-            method = clone(method).set_params(target_type=target_type)
-        chosen[name] = built_in[method] if isinstance(method, str) else _by(method)
+        name, method = entry if isinstance(entry, tuple) else (str(entry), entry)
+        method = built_in.get(method) if isinstance(method, str) else method
+        if name in chosen or not hasattr(method, "fit_transform"):
+            raise ValueError(f"encodings has {entry!r}. {advice}")
+        guesses = getattr(method, "target_type", None) == "auto"  # It is given class numbers, and would guess anew.
+        chosen[name] = clone(method).set_params(target_type=target_type) if guesses else method
     if not chosen:
-        raise ValueError(f"encodings is empty. Choose from {list(built_in)}, or leave it out.")
+        raise ValueError(f"encodings is empty. {advice}")
     return chosen
 
 
-def _by(transformer: Any) -> Encoding:
-    if isinstance(transformer, TableEncoder):
-        return Encoding(partial(_whole_table, transformer), takes_numbers=True, gives_numbers=True)
-    has_slopes = isinstance(transformer, JointEncoder) and transformer.numeric is not None
-    return Encoding(partial(_cross_fitted, transformer), takes_numbers=has_slopes)
-
-
-def _whole_table(encoder: TableEncoder, train: Any, y: Any, test: Any) -> tuple[Any, Any]:
-    try:
-        return _cross_fitted(encoder, train, y, test)
-    except NoTargetError:  # It dropped every column, as it would in a study of how ids leak.
-        return np.zeros((len(train), 1)), np.zeros((len(test), 1))
-
-
-def _cross_fitted(transformer: Any, train: Any, y: Any, test: Any) -> tuple[Any, Any]:
-    transformer = clone(transformer, safe=False)
-    return transformer.fit_transform(train, y), transformer.transform(test)
-
-
-def _label(train: Any, y: Any, test: Any) -> tuple[Any, Any]:
-    encoder = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1, encoded_missing_value=-2)
-    return _cross_fitted(encoder, _as_objects(train), y, _as_objects(test))
-
-
-def _one_hot(train: Any, y: Any, test: Any) -> tuple[Any, Any]:
+class _BoundedOneHot(OneHotEncoder):  # type: ignore[misc]
     """Boosted trees need dense input, so past a budget the rarest levels of a column share one feature."""
-    budget = min(MAX_ONE_HOT_COLUMNS, MAX_ONE_HOT_CELLS // len(train))
-    levels = train.nunique(dropna=False).to_numpy()
-    most = max((cap for cap in range(2, budget + 1) if np.minimum(levels, cap).sum() <= budget), default=2)
-    encoder = OneHotEncoder(
-        handle_unknown="infrequent_if_exist", max_categories=most, sparse_output=False, dtype=np.float32
-    )
-    return _cross_fitted(encoder, _as_objects(train), y, _as_objects(test))
+
+    def fit(self, X: Array, y: Any = None) -> Any:
+        budget = min(MAX_ONE_HOT_COLUMNS, MAX_ONE_HOT_CELLS // len(X))
+        levels = [len(own) for own in OrdinalEncoder().fit(X).categories_]
+        caps = (cap for cap in range(2, budget + 1) if np.minimum(levels, cap).sum() <= budget)
+        self.max_categories = max(caps, default=2)
+        return super().fit(X)
 
 
-def _as_objects(keys: Any) -> Any:
+def _as_objects(keys: pd.DataFrame) -> Array:
     """scikit-learn's encoders take numbers or text, with NaN alone for a gap."""
     columns = [column if column.dtype.kind in "biuf" else column.astype(object).map(str) for _, column in keys.items()]
     return np.where(keys.isna().to_numpy(), np.nan, np.stack([own.to_numpy(dtype=object) for own in columns], axis=1))
-
-
-def _score(target_type: str, y: Array, predicted: Array) -> float:
-    if target_type == "continuous":
-        return float(r2_score(y, predicted))
-    if target_type == "binary":
-        return float(roc_auc_score(y, predicted[:, 1]))
-    return float(np.log(predicted[np.arange(len(y)), y].clip(1e-15)).mean())
-
-
-def _predict(model: Any, X: Array, n_classes: int) -> Array:
-    """Amounts, or if there are classes a probability for each."""
-    return _on_host(model, model.predict_proba(X) if n_classes else model.predict(X), n_classes)
-
-
-def _predict_by_round(model: Any, X: Array, n_classes: int) -> Iterator[Array]:
-    """As `predict`, after each boosting round. A model that cannot tell gives its final prediction alone."""
-    method = "predict_proba" if n_classes else "predict"
-    if hasattr(model, f"staged_{method}"):
-        stages = getattr(model, f"staged_{method}")(X)
-    elif hasattr(model, "booster_"):  # LightGBM.
-        stages = (getattr(model, method)(X, num_iteration=n + 1) for n in range(model.booster_.current_iteration()))
-    else:
-        stages = [getattr(model, method)(X)]
-    return (_on_host(model, stage, n_classes) for stage in stages)
-
-
-def _on_host(model: Any, predicted: Any, n_classes: int) -> Array:
-    predicted = predicted.to_numpy() if hasattr(predicted, "to_numpy") else to_host(predicted)
-    if not n_classes or predicted.shape[1] == n_classes:
-        return predicted
-    every_class = np.zeros((len(predicted), n_classes))  # A rare class was absent from the training rows.
-    every_class[:, np.asarray(to_host(model.classes_), dtype=int)] = predicted
-    return every_class

@@ -168,7 +168,7 @@ def test_a_users_encoder_is_told_the_target_type():
 @pytest.mark.parametrize("cv", [StratifiedKFold(3), KFold(3)])
 def test_unlabelled_rows_at_the_end_do_not_unbalance_the_splits(cv):
     y = pd.Series([0, 1] * 300 + [None] * 300, dtype="Int64")
-    data = StudyData.read(np.arange(900) % 9, y, None, "auto")
+    data = StudyData(np.arange(900) % 9, y, None, "auto")
     assert {data.y[test].mean() for _, test in data.splits(cv, 0)} == {0.5}
     with pytest.raises(ValueError, match="No split of cv has targets"):
         data.splits([(range(600), range(600, 900))], 0)

@@ -7,7 +7,6 @@ import polars as pl
 
 from gpu_mte.data.frames import read_frame
 from gpu_mte.encoding.schema import Schema
-from gpu_mte.errors import warning_from_here
 
 
 def transform_lazily(plan: Any, schema: Schema, transform: Callable[[Any], Any]) -> Any:
@@ -29,9 +28,5 @@ def transform_lazily(plan: Any, schema: Schema, transform: Callable[[Any], Any])
         return pl.DataFrame([encoded.get_column(name) for name in features]).to_struct()
 
     name = "features" + "_" * max(map(len, output))
-    struct = (
-        pl.struct(pl.nth(sorted(read)))
-        .map_batches(warning_from_here(encode), pl.Struct(features), is_elementwise=True)
-        .alias(name)
-    )
+    struct = pl.struct(pl.nth(sorted(read))).map_batches(encode, pl.Struct(features), is_elementwise=True).alias(name)
     return plan.select(*map(pl.nth, before), struct, *map(pl.nth, passed)).unnest(name)

@@ -15,9 +15,8 @@ import numpy as np
 from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, UNKNOWN, NumpyBackend
 from gpu_mte.backends.threads import blocks
-from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, ValueType, to_arrow
+from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, ValueType, is_missing, to_arrow
 from gpu_mte.data.frames import read_column
-from gpu_mte.data.plain_columns import is_missing
 from gpu_mte.data.unseen import Watches
 from gpu_mte.data.vocabulary import SortedIntegers, Vocabulary
 from gpu_mte.encoding.as_of import AsOf

@@ -9,7 +9,7 @@ import pyarrow as pa
 from gpu_mte.encoding.pruning import compacted
 from gpu_mte.errors import FileFormatError, quote
 from gpu_mte.runtimes.fitted import Fitted
-from gpu_mte.storage.container import Source, name_of, read_container
+from gpu_mte.storage.container import Destination, Source, name_of, read_container, write_container
 from gpu_mte.storage.parameters import params_from_json, params_to_json
 from gpu_mte.storage.state import state_from_parts, state_to_parts
 
@@ -21,24 +21,18 @@ class Saved(NamedTuple):
     arrays: dict[str, pa.Array]
 
 
-def encoder_contents(
-    params: Mapping[str, Any],
+def write_encoder(
+    file: Destination,
     fitted: Fitted,
+    model: tuple[dict[str, Any], dict[str, pa.Array]] | None,
+    params: Mapping[str, Any],
     output: Mapping[str, str],
-    model: tuple[dict[str, Any], dict[str, pa.Array]] | None = None,
-) -> tuple[dict[str, Any], dict[str, pa.Array]]:
-    """The file's header and arrays. `model` adds those of an encoder that learns more than its keys' sums."""
-    state = compacted(fitted.whole) if model is None else fitted.state  # A model goes by the codes as they are.
-    description, arrays = state_to_parts(state)
-    if model is not None:
-        description, arrays = description | model[0], arrays | model[1]
-    header = {
-        "params": params_to_json(params, fitted) if params else {},  # A pickle holds them itself.
-        "fitted_on": fitted.backend_name,
-        "output": output,
-        **description,
-    }
-    return header, arrays
+) -> None:
+    """`model` has the header entries and arrays of an encoder that learns more. It goes by the codes as they are."""
+    header, arrays = state_to_parts(compacted(fitted.whole) if model is None else fitted.state)
+    header |= {"params": params and params_to_json(params, fitted), "fitted_on": fitted.backend_name, "output": output}
+    more, own_arrays = model or ({}, {})
+    write_container(file, header | more, arrays | own_arrays)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import secrets
+import shutil
 import struct
 import sys
 import time
@@ -24,7 +25,9 @@ Destination = str | os.PathLike[str] | IO[bytes]
 Source = Destination | bytes
 
 _HEADER = struct.Struct("<8sQQ32s")  # Magic, version, the payload's length, its SHA-256.
-_WRITE_BYTES, _LONGEST_PATH = 2**24, 1024
+_LONGEST_PATH = 1024
+_DRAFT = ".gpu_mte-{}.tmp"
+_SECONDS_TO_LOCK = 60
 
 
 def write_container(file: Destination, header: Mapping[str, Any], arrays: Mapping[str, pa.Array]) -> None:
@@ -39,8 +42,7 @@ def write_container(file: Destination, header: Mapping[str, Any], arrays: Mappin
     payload = memoryview(sink.getvalue())
     with replacing(file) if isinstance(file, str | os.PathLike) else nullcontext(file) as stream:
         stream.write(_HEADER.pack(MAGIC, VERSION, len(payload), _checksum(payload, VERSION)))
-        for start in range(0, len(payload), _WRITE_BYTES):
-            stream.write(payload[start : start + _WRITE_BYTES].tobytes())
+        shutil.copyfileobj(pa.BufferReader(payload), stream, 2**24)
 
 
 def _checksum(payload: bytes | memoryview, version: int) -> bytes:
@@ -96,10 +98,6 @@ def read_container(source: Source) -> tuple[dict[str, Any], dict[str, pa.Array]]
     table.validate(full=True)
     arrays = {name: table[name].chunk(0).flatten() for name in table.column_names}
     return json.loads(table.schema.metadata[b"gpu_mte"]), arrays
-
-
-_DRAFT = ".gpu_mte-{}.tmp"
-_SECONDS_TO_LOCK = 60
 
 
 @contextmanager

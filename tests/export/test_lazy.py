@@ -6,9 +6,8 @@ import pytest
 from polars.io.plugins import register_io_source
 from polars.testing import assert_frame_equal
 
-from gpu_mte import Bins, Expanding, JointEncoder, TableEncoder, TargetEncoder
+from gpu_mte import Bins, DataWarning, Expanding, JointEncoder, TableEncoder, TargetEncoder
 from gpu_mte.runtimes.fitted import Fitted
-from tests.data_warnings import only_warning
 
 rng = np.random.default_rng(0)
 X = pl.DataFrame(
@@ -76,9 +75,10 @@ def test_errors_come_when_they_can_be_known():
         plan.collect()
 
 
-def test_a_warning_points_at_the_line_that_made_the_plan():
+def test_a_plan_warns_when_it_is_collected():
     encoder = TargetEncoder().fit(pl.DataFrame({"k": ["oslo", "lima"] * 50}), Y[:100])
-    only_warning(lambda: encoder.transform(pl.LazyFrame({"k": ["Oslo", "Lima"] * 50})).collect(), "differ in case")
+    with pytest.warns(DataWarning, match="differ in case"):
+        encoder.transform(pl.LazyFrame({"k": ["Oslo", "Lima"] * 50})).collect()
 
 
 def test_each_row_is_encoded_as_of_its_own_time():

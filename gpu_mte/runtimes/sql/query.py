@@ -36,7 +36,7 @@ class Query:
 
     def __init__(self, sql: Dialect, prefix: str) -> None:
         self.sql, self._prefix = sql, prefix
-        self.most_repeated = 800
+        self.most_repeated = 1000
         """The nodes of a value past which its step is stored. That is put off, as no filter passes a stored step."""
         self.tables: dict[str, pa.Table] = {}
         self.indexes: dict[str, tuple[str, ...]] = {}
