@@ -37,20 +37,15 @@ def require_rows(n_rows: int, remedy: str = IN_BATCHES) -> None:
 
 def require_summable(name: Hashable, largest: float, span: float, total_weight: float, takes_squares: bool) -> None:
     """Refuse a target whose sums float64 cannot hold. `largest` is its size as summed, and `span` its range."""
-    scale_weights = "Scale the weights to a mean of 1"
     limit = LARGEST_SQUARED_SUM if takes_squares else LARGEST_SUM
-    if total_weight * max(largest, 1) > limit:
+    has_spread = takes_squares and span and total_weight
+    if total_weight * max(largest, 1) > limit or (has_spread and total_weight < SMALLEST_SQUARED_SUM):
         raise ValueError(
-            f"The weights add up to {total_weight:.3g}, so sums of target {name!r} would pass the limit of {limit:g}. "
-            f"{scale_weights}."
+            f"The weights add up to {total_weight:.3g}, so sums of target {name!r} would overflow or be lost in "
+            "rounding. Scale the weights to a mean of 1."
         )
-    if not (takes_squares and span and total_weight):
-        return
-    lost = f"so the spread of target {name!r} would be lost in rounding"
-    if total_weight < SMALLEST_SQUARED_SUM:
-        raise ValueError(f"The weights add up to only {total_weight:.3g}, {lost}. {scale_weights}.")
-    if span * min(total_weight, 1) ** 0.5 < SMALLEST_SQUARED_SUM:
-        raise ValueError(f"All values lie within {span:.3g}, {lost}. To keep it, multiply the target by a constant.")
+    if has_spread and span * min(total_weight, 1) ** 0.5 < SMALLEST_SQUARED_SUM:
+        raise ValueError(f"Target {name!r} varies by {span:.3g}, which is lost in rounding: multiply the target.")
 
 
 def require_host_memory(n_bytes: int, what: str, remedy: str) -> None:

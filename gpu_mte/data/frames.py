@@ -1,7 +1,6 @@
 """Containers of any library: their columns going in, and the same kind of container coming out."""
 
 import copy
-import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -40,9 +39,7 @@ def unwrap(data: Any) -> Any:
 
 def is_device_tensor(data: Any) -> bool:
     """Whether it is on a GPU and belongs to a library other than CuPy and cuDF, such as torch, JAX or Numba."""
-    if not _is_tensor(data):
-        return False
-    return not hasattr(type(data), "__dlpack__") or data.__dlpack_device__()[0] in _DLPACK_CUDA
+    return _is_tensor(data) and (not hasattr(type(data), "__dlpack__") or data.__dlpack_device__()[0] in _DLPACK_CUDA)
 
 
 def _is_tensor(data: Any) -> bool:
@@ -106,12 +103,10 @@ def read_weights(data: Any, n_rows: int, backend: Backend, other: str = "X") -> 
     """Finite, non-negative float64 weights, one for each row of `other`."""
     column = read_column(data, "sample_weight")
     weights = as_floats(require_length(column, n_rows, other), backend)
-    if column.missing is not None:
-        raise ValueError("sample_weight has missing values (NaN). Use 0 to leave a row out.")
-    if n_rows and float(weights.min()) < 0:
-        raise ValueError("sample_weight has negative values. A weight is a count of rows; use 0 or more.")
-    if n_rows and math.isinf(float(weights.max())):
-        raise ValueError("sample_weight has infinite values. Replace them with finite weights.")
+    low, high = to_host(backend.xp.stack([weights.min(), weights.max()])) if n_rows else (0, 0)
+    if column.missing is not None or low < 0 or high == np.inf:
+        what = "missing (NaN)" if column.missing is not None else "negative" if low < 0 else "infinite"
+        raise ValueError(f"sample_weight has {what} values. Use finite weights from 0 up; 0 leaves a row out.")
     return weights
 
 

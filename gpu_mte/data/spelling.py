@@ -19,8 +19,6 @@ MISSING_MARKERS = BLANKS | {"-", "?", "na", "nat", "none", "missing", "unknown"}
 _NUMBER = re.compile(r"(?:\+|(-))?0*(\d+)(?:\.(\d*?)0*)?")
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\ufeff]")
 
-MISSING_SPELLING = "how a missing value is spelled"
-
 
 def means_missing(value: Any) -> bool:
     """None, or text that readers and writers of tables use for it."""
@@ -95,7 +93,7 @@ def _plain_form(value: str | None) -> str | None:
 def _text_difference(a: str | None, b: str | None) -> str:
     """The tidyings without which the two stay apart."""
     if a is None or b is None or means_missing(a):
-        return MISSING_SPELLING
+        return "how a missing value is spelled"
     needed = [name for name in _TIDYINGS if _tidy(a, name) != _tidy(b, name)]
     return " and ".join(needed) or "spaces"  # A no-break space is undone by either of two.
 

@@ -19,7 +19,7 @@ from gpu_mte.arrays import Array, to_host
 from gpu_mte.backends import FIRST, MISSING, UNKNOWN
 from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.column import Column
-from gpu_mte.data.spelling import MISSING_SPELLING, KnownSpellings, means_missing
+from gpu_mte.data.spelling import KnownSpellings, means_missing
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import DataWarning, show, warn
 
@@ -56,6 +56,7 @@ class ColumnWatch:
         alone = 0 if is_declared else int(np.count_nonzero((rows > 0) & (rows < 1.5)))
         self._expected_rows = min(self._rows_left_out + alone, n_rows)
         self._expected_share = (self._expected_rows + 0.5) / (n_rows + 1)
+        self._common_codes = np.flatnonzero(rows >= max(COMMON_SHARE * n_rows, COMMON_ROWS))
         self._harmless_surprise = 0.0
         self._compared: set[Any] = set()
         self._window_start, self._window = 0, list[Any]()
@@ -124,14 +125,9 @@ class ColumnWatch:
         if count < enough or bdtrc(count - 1, n_rows, min((strays + 0.5) / (self._n_rows + 1), 1)) > chance:
             return None
         value, (old, difference) = next(iter(alike.items()))
-        remedy = (
-            "Read both tables with the same reader and options, or replace one spelling by the other."
-            if difference == MISSING_SPELLING
-            else "Keys match exactly, so clean or store the column the same way in training and here."
-        )
         return (
-            f"Column {self._name!r} has {show(value)} where training had {show(old)}. They differ in {difference}, "
-            f"and so do not match. {self._shares(unseen, n_rows)} {remedy}"
+            f"Column {self._name!r} has {show(value)} where training had {show(old)}. They differ in {difference}, and "
+            f"so do not match. {self._shares(unseen, n_rows)} Read and clean the column as in training."
         )
 
     def _replaced(self, unseen: Counter[Any], codes: Array) -> str | None:
@@ -162,21 +158,13 @@ class ColumnWatch:
         )
 
     def _shares(self, unseen: Counter[Any], n_rows: int) -> str:
-        if n_rows == 1:
-            return "The value is encoded as unknown."
-        return (
-            f"{unseen.total() / n_rows:.0%} of the rows are unseen and are encoded as unknown, where training "
-            f"led one to expect {self._expected_rows / self._n_rows:.0%}."
-        )
+        share, expected = unseen.total() / n_rows, self._expected_rows / self._n_rows
+        return f"{share:.0%} of the rows are unseen and encoded as unknown, against {expected:.0%} expected."
 
     def _vanished(self, codes: Array) -> Array:
         """The codes of the common categories that none of these rows has."""
         common = self._common_codes
         return np.setdiff1d(common[self._rows[common] * len(codes) >= COMMON_ROWS * self._n_rows], codes)
-
-    @cached_property
-    def _common_codes(self) -> Array:
-        return np.flatnonzero(self._rows >= max(COMMON_SHARE * self._n_rows, COMMON_ROWS))
 
     @cached_property
     def _most_common(self) -> dict[Any, float]:

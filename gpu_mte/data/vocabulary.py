@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise, repeat
 from typing import Any
 
@@ -104,12 +104,6 @@ class Vocabulary:
         ranks[order] = np.arange(len(self))
         return Vocabulary(self.type, to_host(self.values).take(order), self.has_missing), ranks
 
-    @cached_property
-    def exact_units(self) -> set[str]:
-        """For times, the units that hold every value exactly."""
-        values = to_host(self.values)
-        return {unit for unit in NANOSECONDS if convert(values, self.type, replace(self.type, unit=unit))[1].all()}
-
     def to_numpy(self) -> Array:
         return to_numpy(self.type, self.values)
 
@@ -152,8 +146,10 @@ def can_always_unite(name: Hashable, vocabularies: Sequence[Vocabulary]) -> bool
     present = [vocabulary for vocabulary in vocabularies if vocabulary.type != EMPTY]
     for earlier, later in pairwise(present):
         require_same_kind(name, earlier.type, later.type)
-    units = sorted({vocabulary.type.unit for vocabulary in present} - {""}, key=NANOSECONDS.__getitem__)
-    return len(units) < 2 or any(all(unit in part.exact_units for part in present) for unit in (units[0], units[-1]))
+    if len({part.type.unit for part in present}) < 2:
+        return True
+    finest = min((part.type for part in present), key=lambda type: NANOSECONDS[type.unit])
+    return all(convert(to_host(part.values), part.type, finest)[1].all() for part in present)
 
 
 def recode(codes: Array, new_codes: Array, backend: Backend) -> Array:

@@ -363,12 +363,6 @@ def _read_times(
     return times.fine_enough_for(rule.refresh)
 
 
-_COPIES_WITH_SPREAD, _COPIES_WITH_OTHERS = 1.3, 2.5
-"""Of a table of folds. Only plain sums leave each fold out in place."""
-_COUNT_SHARE = 0.7
-"""A table of folds that only counts classes is narrower than float64."""
-
-
 def require_memory(batch: Batch, key: Key | None, size: int, n_folds: int, row_copies: float, encodes: bool) -> None:
     """`row_copies` is how many summaries the scheme holds for each row. Without a key, only the rows are counted."""
     if batch.backend.on_device:
@@ -377,11 +371,9 @@ def require_memory(batch: Batch, key: Key | None, size: int, n_folds: int, row_c
     for spec in batch.specs:
         accumulators = settings.accumulators(spec.type)
         summary_bytes = 8 * (1 + spec.width + sum(accumulator.width(spec.type) for accumulator in accumulators))
-        copies = 1.0
-        if n_folds > 1 and accumulators:
-            copies = _COPIES_WITH_SPREAD if accumulators == (SPREAD,) else _COPIES_WITH_OTHERS
-        elif n_folds > 1 and spec.classes is not None and batch.weights is None and batch.copies is None:
-            copies = _COUNT_SHARE
+        # A table of folds is copied unless it holds plain sums, and is narrower than float64 if it only counts.
+        only_counts = spec.classes is not None and batch.weights is None and batch.copies is None
+        copies = {(): 0.7 if only_counts else 1.0, (SPREAD,): 1.3}.get(accumulators, 2.5) if n_folds > 1 else 1.0
         for_rows = max(for_rows, batch.n_rows * row_copies * summary_bytes)
         for_table = max(for_table, size * n_folds * copies * summary_bytes)
     if encodes:

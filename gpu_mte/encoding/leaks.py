@@ -134,9 +134,8 @@ def _would_recur(n_of_size: Array) -> bool:
     mean = np.average(sizes, weights=n_of_size)
     is_uneven = np.average((sizes - mean) ** 2, weights=n_of_size) > 0.6 * (mean - 1)
     are_few_alone = n_of_size[1] < MOST_ALONE * (sizes @ n_of_size)
-    return bool(
-        mean > MOST_ROWS_PER_DISTINCT or (are_few_alone and is_uneven and np.gcd.reduce(sizes[n_of_size > 0]) == 1)
-    )
+    has_no_common_factor = np.gcd.reduce(sizes[n_of_size > 0]) == 1
+    return bool(mean > MOST_ROWS_PER_DISTINCT or (are_few_alone and is_uneven and has_no_common_factor))
 
 
 def warn_of_copies(n_copies: int) -> None:
@@ -152,10 +151,8 @@ def warn_of_copies(n_copies: int) -> None:
 @lru_cache(maxsize=8)
 def _random_rows(n_rows: int, size: int) -> tuple[Array, Array]:
     """About `size` row numbers in rising order, and a shuffle of them. The generator's stream never changes."""
-    random, rows = np.random.RandomState(_SEED), np.arange(n_rows if n_rows <= 2 * size else 0)
-    if not len(rows):
-        rows = np.sort(random.randint(n_rows, size=size))
-        rows = rows[np.diff(rows, prepend=-1) > 0]
+    random = np.random.RandomState(_SEED)
+    rows = np.arange(n_rows) if n_rows <= 2 * size else np.unique(random.randint(n_rows, size=size))
     return rows, random.permutation(len(rows))
 
 
@@ -186,10 +183,8 @@ def _n_repeats(hashes: Array) -> int:
 
 def _has_more_twins_than_chance(hashes: Array) -> bool:
     """Shifting each column by another number of rows makes them independent."""
-    sizes, by_chance = (
-        np.unique(rows, return_counts=True)[1]
-        for rows in (hashes.sum(axis=0), sum(np.roll(column, number) for number, column in enumerate(hashes)))
-    )
+    shifted = sum(np.roll(column, number) for number, column in enumerate(hashes))
+    sizes, by_chance = (np.unique(rows, return_counts=True)[1] for rows in (hashes.sum(axis=0), shifted))
     # Of the rows that repeat an earlier one, and of the pairs of equal rows.
     found, chance = (np.array([(own - 1).sum(), own @ (own - 1) / 2]) for own in (sizes, by_chance))
     return bool(sizes.mean() <= MOST_ROWS_PER_DISTINCT and (found > 1.5 * chance + 2 * np.sqrt(chance)).any())

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from gpu_mte.data.spelling import MISSING_SPELLING, KnownSpellings
+from gpu_mte.data.spelling import KnownSpellings
 from gpu_mte.errors import show
 
+MISSING_SPELLING = "how a missing value is spelled"
 NOON = dt.datetime(2024, 5, 1, 12)
 
 

@@ -35,7 +35,7 @@ MISTAKES = {
     "time of day": ([NOON, NOON.replace(day=2)], [NOON.replace(hour=0)], "differ in the time of day"),
     "sentinel": ([None, 1, 2], [-999, 1, 2], "no longer has missing .* 33.3% .* the unseen -999 in 33.3%"),
     "renamed": (["Peking", "Oslo"], ["Beijing", "Oslo"], "no longer has 'Peking'.* the unseen 'Beijing'"),
-    "other words": (TOWNS, list("abcdefghij"), "such as 'a', .* 100% of the rows are unseen .* to expect 0%"),
+    "other words": (TOWNS, list("abcdefghij"), "such as 'a', .* 100% of the rows are unseen .* against 0% expected"),
     "other ids": (list(range(10)), list(range(100, 110)), "such as 100, .* 100% of the rows are unseen"),
 }
 

@@ -223,7 +223,13 @@ def fixed_vocabularies(categories: Any, keys: Sequence[ColumnKey], backend: Back
     if len(categories) != len(keys):
         names = [key.column for key in keys]
         raise ValueError(f"categories has {len(categories)} lists, but needs one for each of {names}.")
-    return {key: _read_declared(values, key.column, backend) for key, values in zip(keys, categories, strict=True)}
+    vocabularies: dict[Key, Vocabulary] = {}
+    for key, values in zip(keys, categories, strict=True):
+        vocabulary, codes = Vocabulary.learn(read_column(values, f"categories of {key.column}"), backend)
+        if len(np.unique(codes := to_host(codes))) < len(codes):
+            raise ValueError(f"The categories of column {key.column!r} have duplicate values. List each once.")
+        vocabularies[key] = replace(vocabulary, values=to_host(vocabulary.values).take(codes[codes >= FIRST] - FIRST))
+    return vocabularies
 
 
 def rows_to_blank(codes: Array, settings: Settings) -> Array | None:
@@ -236,15 +242,6 @@ def rows_to_blank(codes: Array, settings: Settings) -> Array | None:
 
 class DeclaredPart(Vocabulary):
     """Those declared categories that a later batch holds, so that its tables need no cell for all the others."""
-
-
-def _read_declared(values: Any, name: Hashable, backend: Backend) -> Vocabulary:
-    """In the order given."""
-    vocabulary, codes = Vocabulary.learn(read_column(values, f"categories of {name}"), backend)
-    codes = to_host(codes)
-    if len(np.unique(codes)) < len(codes):
-        raise ValueError(f"The categories of column {name!r} have duplicate values. List each once.")
-    return replace(vocabulary, values=take(to_host(vocabulary.values), codes[codes >= FIRST] - FIRST))
 
 
 def _unite_declared(a: Vocabulary, b: Vocabulary, name: Hashable, backend: Backend) -> tuple[Vocabulary, Array, Array]:
