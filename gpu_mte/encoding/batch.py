@@ -371,9 +371,11 @@ def require_memory(batch: Batch, key: Key | None, size: int, n_folds: int, row_c
     for spec in batch.specs:
         accumulators = settings.accumulators(spec.type)
         summary_bytes = 8 * (1 + spec.width + sum(accumulator.width(spec.type) for accumulator in accumulators))
-        # A table of folds is copied unless it holds plain sums, and is narrower than float64 if it only counts.
-        only_counts = spec.classes is not None and batch.weights is None and batch.copies is None
-        copies = {(): 0.7 if only_counts else 1.0, (SPREAD,): 1.3}.get(accumulators, 2.5) if n_folds > 1 else 1.0
+        copies = 1.0
+        if n_folds > 1 and accumulators:  # Only plain sums leave each fold out in place.
+            copies = 1.3 if accumulators == (SPREAD,) else 2.5
+        elif n_folds > 1 and spec.classes is not None and batch.weights is None and batch.copies is None:
+            copies = 0.7  # Counts of classes are narrower than float64.
         for_rows = max(for_rows, batch.n_rows * row_copies * summary_bytes)
         for_table = max(for_table, size * n_folds * copies * summary_bytes)
     if encodes:
