@@ -13,7 +13,7 @@ import pyarrow as pa
 from gpu_mte.arrays import Array, is_dask
 from gpu_mte.backends import Backend, select_backend
 from gpu_mte.base import BaseEncoder
-from gpu_mte.data.frames import Frame, read_frame
+from gpu_mte.data.frames import Frame
 from gpu_mte.encoder import TargetEncoder
 from gpu_mte.encoding.batch import Inputs, read_inputs
 from gpu_mte.encoding.keys.base import Key
@@ -116,15 +116,8 @@ class ModelEncoder(BaseEncoder, ABC):
 
     def transform(self, X: TableLike) -> Table:
         """Encode new rows from all training rows. The rows that `fit` was just given raise a `LeakError`."""
-        frame = None if is_dask(X) or self._stays_lazy(X) else read_frame(X)
-        self._refuse_training_rows(X, frame)
-        if frame is not None:
-            return self._as_configured(self._served.transform(frame, self._backend_for(frame)))
-        if is_dask(X):
-            from gpu_mte.distributed import transform_partitions
-
-            return self._as_configured(transform_partitions(self._served, X, self.backend))
-        return self._transform_lazily(X)
+        self._fitted  # noqa: B018  Raises NotFittedError.
+        return self._transform(self._served, X)
 
     def transform_one(self, row: Mapping[Any, object]) -> dict[str, float]:
         """Encode one row, a dict from column name to raw value. The first call builds the lookups."""

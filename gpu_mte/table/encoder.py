@@ -30,12 +30,10 @@ from gpu_mte.joint.base import ModelEncoder
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import Stopping
 from gpu_mte.joint.training import columns_of, fit_joint, hash_codes, joint_folds
-from gpu_mte.runtimes.describe import describe_keys
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.storage import Saved
-from gpu_mte.storage.state import saved_bytes
 from gpu_mte.table.model import Flag, TableModel
-from gpu_mte.table.parsing import ParsedFrame, choose_parsing, parse, parse_target, read_raw, spell
+from gpu_mte.table.parsing import choose_parsing, parse, parse_target, read_raw, spell
 from gpu_mte.table.planning import KINDS, Profile, Treatment, choose_treatment, confirm, describe, read_plan
 
 if TYPE_CHECKING:
@@ -129,13 +127,8 @@ class TableEncoder(ModelEncoder):
 
     def summary(self, X: TableLike | None = None) -> Table:
         """A frame with a row for each key, with bins and crosses. See `TargetEncoder.summary`."""
-        state, new_rows = self._fitted.state, None
-        if X is not None:
-            frame = read_frame(X)
-            new_rows = self._model.parsed(frame, self._backend_for(frame)), self._backend_for(frame)
-        schema = replace(state.schema, columns=tuple(state.schema.keys), crosses=(), unwritten=())
-        every_key = Fitted([replace(state, schema=schema)], self.backend_)
-        return table_in(schema.library, pa.table(describe_keys(every_key, saved_bytes(state), new_rows)))
+        state, frame = self._fitted.state, None if X is None else read_frame(X)
+        return self._summary(state.schema.keys, state, frame and self._model.parsed(frame, self._backend_for(frame)))
 
     def _train(self, inputs: Inputs, backend: Backend, encodes_rows: bool) -> tuple[TableModel, Array | None]:
         params, has_joint = self._key_params(stats=["mean", "count"]), not isinstance(self.cv, Expanding)
@@ -153,7 +146,7 @@ class TableEncoder(ModelEncoder):
             used = {one.column for one in treatments if one.keys}
             crosses = [cross for cross in crosses if used.issuperset(columns_of(cross))]
 
-        frame = ParsedFrame(inputs.frame, {name: profile.column for name, profile in profiles.items()})
+        frame = inputs.frame.with_columns({name: profile.column for name, profile in profiles.items()})
         is_inferred = isinstance(self.target_type, str) and self.target_type in ("auto", "continuous")
         targets = [parse_target(one, self.decimal, backend) if is_inferred else one for one in inputs.targets]
         params |= {"columns": _keys_of(treatments, frame.n_rows), "crosses": crosses and [key.given for key in crosses]}

@@ -12,9 +12,8 @@ import pyarrow as pa
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.backends import Backend
 from gpu_mte.backends.threads import cached_property
-from gpu_mte.data.column import TEXT
+from gpu_mte.data.column import TEXT, is_missing
 from gpu_mte.data.frames import Frame
-from gpu_mte.data.plain_columns import is_missing
 from gpu_mte.encoding.keys.base import Coder, ColumnKey
 from gpu_mte.encoding.output import Layout
 from gpu_mte.errors import ExportError
@@ -24,7 +23,7 @@ from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.runtimes.python import RowCoder
 from gpu_mte.runtimes.trace import Tidying, Trace, total
 from gpu_mte.storage.parameters import from_json, to_json
-from gpu_mte.table.parsing import ParsedFrame, Parsing, Spellings, parse, parse_one, read_raw
+from gpu_mte.table.parsing import Parsing, Spellings, parse, parse_one, read_raw
 
 MAX_SPELLINGS = 100_000
 SMALLEST_SHARE = 0.01
@@ -71,7 +70,7 @@ class TableModel:
         for name, parsing in self.parsings.items():
             column = read_raw(frame, names[name], backend)
             columns[names[name]], _ = parse(column, parsing, self._spellings.get(name), backend)
-        return ParsedFrame(frame, columns)
+        return frame.with_columns(columns)
 
     def encode(self, frame: Frame, backend: Backend) -> Array:
         """(output columns, rows)."""
