@@ -66,7 +66,7 @@ class ConfusionMatrix:
         self.backend = backend
         self._listed = read_labels(labels)
         if self._listed is not None:
-            sort_labels(self._listed)
+            sort_labels(self._listed)  # It refuses repeats.
         # An update's cost follows its own size. Small integer labels are added in place to one table, on their device.
         # Other batches become parts, which are merged only with parts of their own size.
         self._parts: list[Tally] = []
@@ -104,7 +104,7 @@ class ConfusionMatrix:
 
     def __radd__(self, other: int) -> "ConfusionMatrix":
         """Lets `sum(matrices)` start from 0."""
-        return self.__copy__() if isinstance(other, int) and other == 0 else NotImplemented
+        return self + ConfusionMatrix() if isinstance(other, int) and other == 0 else NotImplemented
 
     @property
     def labels(self) -> Array:
@@ -215,9 +215,6 @@ class ConfusionMatrix:
     def _repr_html_(self) -> str:
         return display.html(self._tally().select(self._listed), self.labels)
 
-    def __copy__(self) -> "ConfusionMatrix":
-        return self + ConfusionMatrix()
-
     def __getstate__(self) -> dict[str, Any]:
         tally = replace(self._tally(), on_device=False)  # It must open without a GPU.
         return vars(self) | {"_parts": [tally] if len(tally.labels) else [], "_table": None}
@@ -230,7 +227,7 @@ class ConfusionMatrix:
         return counts
 
     def _score(self, name: str, average: str | None, pos_label: Any, zero_division: Any) -> Any:
-        return Averaging(average, self._listed, pos_label, zero_division).scores([name], self._counts(), [name])[0]
+        return Averaging(average, self._listed, pos_label, zero_division).score(name, self._counts())
 
     def _tally(self) -> Tally:
         with lock_of(self):

@@ -1,7 +1,7 @@
 """Scores by class and their averages, with scikit-learn's options and warnings."""
 
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -20,6 +20,7 @@ from gpu_mte.metrics.inputs import brief_list, deliver, require_option
 from gpu_mte.metrics.labels import ABSENT, pick, position_of
 
 AVERAGES = (None, "binary", "micro", "macro", "weighted", "samples")
+PRECISION_RECALL_F = ("precision", "recall", "f-score")
 
 _LACKING = {
     "precision": "predicted",
@@ -51,21 +52,18 @@ class Averaging:
                 f"{self.average!r}). You may use labels=[pos_label] to specify a single positive class."
             )
 
-    def scores(self, names: Collection[str], counts: ClassCounts, warn_for: Collection[str]) -> list[Any]:
-        """For each name a float, or without an average an array on the labels' device."""
+    def score(self, name: str, counts: ClassCounts, may_warn: bool = True) -> Any:
+        """A float, or without an average an array on the labels' device."""
         if self.average == "samples":
             margins, row_weights = counts.by_row()
             # As in scikit-learn, a row of no weight has no labels, and so warns.
             margins = Margins(*(part * (row_weights > 0) for part in margins))
         else:
             margins, row_weights = self.margins(counts), None
-        results = []
-        for name in names:
-            if self.zero_division == "warn" and name in warn_for:
-                self._warn_if_undefined(name, margins)
-            score = self.apply(name, margins, row_weights)
-            results.append(deliver(score, counts.on_device) if self.average is None else float(score))
-        return results
+        if may_warn and self.zero_division == "warn":
+            self._warn_if_undefined(name, margins)
+        score = self.apply(name, margins, row_weights)
+        return deliver(score, counts.on_device) if self.average is None else float(score)
 
     def apply(self, name: str, margins: Margins, row_weights: Array | None = None) -> Array:
         """The score of classes that are already chosen. Leading axes are kept."""

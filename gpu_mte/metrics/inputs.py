@@ -224,11 +224,6 @@ def read_matrix(data: Any, argument: str) -> tuple[Array, list[Hashable] | None]
         raise TypeError(f"{argument} must hold a score for each row, got {data!r}. Pass a list, an array or a frame.")
     if issparse(data):
         raise TypeError(f"Sparse data was passed for {argument}, but dense data is required. Use .toarray().")
-    if isinstance(data, list | tuple) and data and is_array(data[0]) and data[0].ndim == 2:
-        raise ValueError(
-            f"{argument} is a list of matrices, as a multi-output model gives. Stack the positive column of "
-            "each: np.column_stack([p[:, 1] for p in proba])."
-        )
     if is_array(data) and data.ndim in (1, 2) and data.dtype.char in "?bBhHiIlLqQefd" and not hasattr(data, "mask"):
         matrix = data if is_cupy(data) else np.asarray(data, dtype=data.dtype.newbyteorder("="))
         if matrix.shape[1:] != (0,):
@@ -249,7 +244,8 @@ def _numbers(data: Any, argument: str) -> Array:
         column = read_column(data, argument)
     except ColumnTypeError as error:
         raise ColumnTypeError(
-            f"{argument} must hold one number in each cell. If each row holds a list, pass np.stack of those lists."
+            f"{argument} must hold one number in each cell. If each row holds a list, pass np.stack of those lists. "
+            "From a multi-output model's list of matrices, pass np.column_stack([p[:, 1] for p in proba])."
         ) from error
     if column.type.kind != "number" and column.type != EMPTY:
         raise ColumnTypeError(

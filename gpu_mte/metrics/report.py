@@ -11,12 +11,11 @@ from numpy.typing import ArrayLike
 from gpu_mte.data.column import Column, to_numpy
 from gpu_mte.errors import warn
 from gpu_mte.limits import require
-from gpu_mte.metrics.averaging import Averaging
+from gpu_mte.metrics.averaging import PRECISION_RECALL_F, Averaging
 from gpu_mte.metrics.counts import ClassCounts, class_counts
 from gpu_mte.metrics.inputs import Labels
 from gpu_mte.metrics.labels import positions_of, read_labels
 
-_SCORES = ("precision", "recall", "f-score")
 _HEADINGS = ("precision", "recall", "f1-score", "support")
 
 Line = tuple[str, Any, Any, Any, Any]
@@ -59,7 +58,7 @@ def build_report(
     counts = replace(counts, on_device=False)
 
     def scores(average: str | None) -> list[Any]:
-        return Averaging(average, listed, zero_division=zero_division).scores(_SCORES, counts, _SCORES)
+        return [Averaging(average, listed, 1, zero_division).score(name, counts) for name in PRECISION_RECALL_F]
 
     support = counts.select(listed).true
     if not counts.is_multilabel and not counts.margins.hits.any():

@@ -14,16 +14,8 @@ from gpu_mte.arrays import Array, namespace
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.errors import warn
 from gpu_mte.metrics import formulas
-from gpu_mte.metrics.averaging import Averaging
-from gpu_mte.metrics.counts import (
-    ClassCounts,
-    class_counts,
-    count_classes,
-    count_pairs,
-    margins_of,
-    require_dense,
-    to_dense,
-)
+from gpu_mte.metrics.averaging import PRECISION_RECALL_F, Averaging
+from gpu_mte.metrics.counts import ClassCounts, class_counts, count_classes, count_pairs, margins_of, to_dense
 from gpu_mte.metrics.formulas import Margins
 from gpu_mte.metrics.inputs import Batch, Labels, deliver, require_flag, require_option, summarise
 from gpu_mte.metrics.labels import read_labels, sort_labels
@@ -52,8 +44,6 @@ def confusion_matrix(
     """
     require_option("normalize", normalize, NORMALIZATIONS)
     listed = read_labels(labels)
-    if listed is not None:
-        require_dense(len(listed))
     matrix, on_device = _listed_matrix({"y_true": y_true, "y_pred": y_pred}, listed, sample_weight, backend)
     return to_dense(matrix, normalize, on_device)
 
@@ -62,13 +52,12 @@ def _listed_matrix(
     targets: dict[str, Any], listed: Column | None, sample_weight: Any, backend: str
 ) -> tuple[Any, bool]:
     """The dense or sparse matrix of the listed labels, and whether the rows were on a device."""
-    if listed is not None:
-        sort_labels(listed)
     tally = summarise(count_pairs, targets, sample_weight, backend)
-    if listed is not None and not ClassCounts.of(tally).select(listed).true.any():
+    if listed is not None:
+        sort_labels(listed)  # It refuses repeats.
+        is_true = ClassCounts.of(tally).select(listed).true.any()
         # A label may be among the true ones and still have no weight.
-        unweighted = tally if sample_weight is None else summarise(count_pairs, targets, None, backend)
-        if not ClassCounts.of(unweighted).select(listed).true.any():
+        if not is_true and not summarise(count_classes, targets, None, backend).select(listed).true.any():
             raise ValueError(f"At least one label specified must be in {next(iter(targets))}.")
     matrix = tally.select(listed)
     _warn_of_single_label(matrix.shape[0])
@@ -149,7 +138,7 @@ def precision_recall_fscore_support(
     """
     averaging = Averaging(average, read_labels(labels), pos_label, zero_division, beta)
     counts = class_counts(y_true, y_pred, sample_weight, backend, averaging.listed, averaging.average == "samples")
-    precision, recall, f_score = averaging.scores(("precision", "recall", "f-score"), counts, warn_for)
+    precision, recall, f_score = (averaging.score(name, counts, name in warn_for) for name in PRECISION_RECALL_F)
     support = deliver(averaging.margins(counts).true, counts.on_device) if average is None else None
     return precision, recall, f_score, support
 
@@ -257,7 +246,7 @@ def jaccard_score(
 
 def _score(name: str, y_true: Any, y_pred: Any, sample_weight: Any, backend: str, averaging: Averaging) -> Any:
     counts = class_counts(y_true, y_pred, sample_weight, backend, averaging.listed, averaging.average == "samples")
-    return averaging.scores([name], counts, [name])[0]
+    return averaging.score(name, counts)
 
 
 def accuracy_score(

@@ -182,7 +182,7 @@ def test_bad_input_is_named(name, options, true, proba, message):
     ("call", "message"),
     [
         (lambda: metrics.roc_auc_score(TRUE, changed(0.9), multi_class="ovr"), "sum up to 1.0.* 1 rows do not"),
-        (lambda: metrics.roc_auc_score(TRUE, PROBA), "multi_class must be in"),
+        (lambda: metrics.roc_auc_score(TRUE, PROBA), "multi_class must be 'ovr'.* or 'ovo'"),
         (lambda: metrics.roc_auc_score([0, 1], np.eye(2)), r"proba\[:, 1\]"),
         (lambda: metrics.roc_auc_score([0, 1], [0, 1], max_fpr=0), "max_fpr must be"),
         (lambda: metrics.roc_auc_score([0, 1], [0, 1], sample_weight=[0, 0]), "zero for every row"),

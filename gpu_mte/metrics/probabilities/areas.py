@@ -20,7 +20,6 @@ from gpu_mte.metrics.probabilities.inputs import Rows, Source, count_unnormalise
 from gpu_mte.metrics.probabilities.ranking import Ranking, Steps, rank, rank_each_row
 
 AVERAGES = ("micro", "macro", "samples", "weighted", None)
-NO_POSITIVES = "No positive class found in y_true, recall is set to one for all thresholds."
 _SUM_TOLERANCE = 1e-5
 
 
@@ -55,7 +54,9 @@ def roc_auc_score(
         if present is None:
             return _average(area, rows, match_classes(rows.outline, None), average)
         if len(present) <= 2 and rows.scores.shape[1] <= 2:
-            return _binary(area, rows, present.to_numpy()[1]) if len(present) == 2 else _undefined()
+            # With one class, any column gives NaN and a warning.
+            positive = positive_class(rows.outline, present.to_numpy()[1]) if len(present) == 2 else (0, 0)
+            return _single(area, rank_class(rows, *positive))
         classes = _check_multiclass(rows, average, area.max_fpr, multi_class, labels)
         return _average(area, rows, classes, average) if multi_class == "ovr" else _one_vs_one(rows, classes, average)
 
@@ -81,7 +82,7 @@ def average_precision_score(
     with Source(y_true, y_score, sample_weight, backend).gathered() as rows:
         present = rows.outline.labels
         if present is not None and len(present) <= 2 and rows.scores.shape[1] <= 2:
-            return _binary(PrecisionArea(), rows, pos_label)
+            return _single(PrecisionArea(), rank_class(rows, *positive_class(rows.outline, pos_label)))
         require(pos_label == 1, "pos_label", "left at 1 for multiclass or multilabel y_true", pos_label)
         return _average(PrecisionArea(), rows, match_classes(rows.outline, None), average)
 
@@ -91,6 +92,7 @@ class RocArea:
     """A sum over the steps of a ranking. The totals are numbers, or arrays where many rankings go at once."""
 
     max_fpr: float = 1.0
+    undefined = "Only one class is present in y_true. ROC AUC score is not defined in that case."
 
     def term(self, steps: Steps, positives: Array, negatives: Array) -> Array:
         """The horizontal strip that each step adds, from the curve to `max_fpr`."""
@@ -109,27 +111,15 @@ class RocArea:
         chance = self.max_fpr**2 / 2  # McClish's correction gives chance 0.5 and the best 1.
         return 0.5 * (1 + (area - chance) / (self.max_fpr - chance))
 
-    def warn_if_undefined(self, positives: Array, negatives: Array, labels: Array | None = None) -> None:
-        lacking = (positives == 0) | (negatives == 0)
-        if lacking.any():
-            which = "" if labels is None else f" No row, or every row, has the class {brief_list(labels[lacking])}."
-            warn(
-                f"Only one class is present in y_true. ROC AUC score is not defined in that case.{which}",
-                UndefinedMetricWarning,
-            )
-
 
 class PrecisionArea:
+    undefined = "No positive class found in y_true, recall is set to one for all thresholds."
+
     def term(self, steps: Steps, positives: Array, negatives: Array) -> Array:
         return (steps.true - steps.true_before) * (steps.true / (steps.true + steps.false))
 
     def finish(self, sums: Array, positives: Array, negatives: Array) -> Array:
         return divide(sums, positives).clip(0, 1)
-
-    def warn_if_undefined(self, positives: Array, negatives: Array, labels: Array | None = None) -> None:
-        if not positives.all():
-            which = "" if labels is None else f" No row has the class {brief_list(labels[positives == 0])}."
-            warn(NO_POSITIVES + which)
 
 
 Area = RocArea | PrecisionArea
@@ -140,9 +130,11 @@ def area_of(area: Area, ranking: Ranking) -> float:
     return float(area.finish(ranking.add_up(lambda steps: area.term(steps, *totals)), *totals))
 
 
-def _undefined() -> float:
-    RocArea().warn_if_undefined(np.zeros(1), np.zeros(1))
-    return math.nan
+def _warn_if_undefined(area: Area, positives: Array, negatives: Array, labels: Array | None = None) -> None:
+    lacking = np.asarray((positives == 0) | (negatives == 0) & isinstance(area, RocArea))
+    if lacking.any():
+        which = "" if labels is None else f" That is so for the class {brief_list(labels[lacking])}."
+        warn(area.undefined + which, UndefinedMetricWarning)
 
 
 def rank_class(rows: Rows, position: int, column: int) -> Ranking:
@@ -150,12 +142,8 @@ def rank_class(rows: Rows, position: int, column: int) -> Ranking:
     return rank(rows.is_class(position), rows.scores[:, column], rows.weights, rows.outline.extent, rows.backend)
 
 
-def _binary(area: Area, rows: Rows, pos_label: Any) -> float:
-    return _single(area, rank_class(rows, *positive_class(rows.outline, pos_label)))
-
-
 def _single(area: Area, ranking: Ranking) -> float:
-    area.warn_if_undefined(np.float64(ranking.positives), np.float64(ranking.negatives))
+    _warn_if_undefined(area, ranking.positives, ranking.negatives)
     return area_of(area, ranking)
 
 
@@ -174,7 +162,7 @@ def _average(area: Area, rows: Rows, classes: Classes, average: str | None) -> A
     areas, positives, negatives = np.array(rows.backend.map(score, classes.order.tolist())).T
     if average == "weighted" and not positives.any():
         return 0.0
-    area.warn_if_undefined(positives, negatives, classes.labels[classes.order])
+    _warn_if_undefined(area, positives, negatives, classes.labels[classes.order])
     if average is None:
         return deliver(areas.copy(), rows.outline.on_device)
     return _mean(areas, positives if average == "weighted" else None)
@@ -204,17 +192,14 @@ def _average_over_rows(area: Area, rows: Rows, classes: Classes) -> float:
         return area.finish(sums, positives, negatives), positives.min(), negatives.min()
 
     areas, *fewest = zip(*rows.each_block(score), strict=True)
-    area.warn_if_undefined(*(to_host(xp.stack(counts)) for counts in fewest))
+    _warn_if_undefined(area, *(to_host(xp.stack(counts)) for counts in fewest))
     return _mean(xp.concatenate(areas), rows.weights)
 
 
 def _check_multiclass(rows: Rows, average: str | None, max_fpr: float, multi_class: str, labels: Any) -> Classes:
     require(max_fpr == 1, "max_fpr", "None for more than two classes", max_fpr)
-    if multi_class == "raise":
-        raise ValueError(
-            "multi_class must be in ('ovo', 'ovr') for more than two classes: 'ovr' scores each class against "
-            "the rest, and 'ovo' each pair of classes."
-        )
+    expected = "'ovr' (each class against the rest) or 'ovo' (each pair) for more than two classes"
+    require(multi_class != "raise", "multi_class", expected, multi_class)
     averages = ("micro", "macro", "weighted", None) if multi_class == "ovr" else ("macro", "weighted", None)
     require(average in averages, "average", f"one of {averages} for more than two classes", average)
     if multi_class == "ovo" and average is None:
@@ -234,7 +219,7 @@ def _one_vs_one(rows: Rows, classes: Classes, average: str | None) -> float:
     """Hand and Till's mean over the pairs of classes that have rows. One pass over a column serves all its pairs."""
     xp, columns = rows.backend.xp, classes.columns_of(np.arange(classes.positions.max() + 1)).tolist()
     if len(columns) == 1:
-        return _undefined()
+        return _single(RocArea(), rank_class(rows, 0, 0))
     order = xp.argsort(rows.truth.astype(np.min_scalar_type(len(columns))), kind="stable")
     truth = rows.truth.take(order)
     sizes = to_host(xp.bincount(truth))

@@ -46,9 +46,7 @@ def match_classes(outline: Outline, labels: Any, *, insist_on_order: bool = True
     if named is not None and not _is_numbering(named):
         known, ranks = sort_labels(named)
     else:
-        if (np.diff(wanted) < 0).any():
-            _report_disorder(known, outline.argument, insist_on_order)
-        _require_column_each(outline, known, "y_true" if listed is None else "labels")
+        _check_order_and_count(outline, known, wanted, "y_true" if listed is None else "labels", insist_on_order)
         ranks = wanted = np.arange(len(known))
         if outline.n_columns == 1 and pos_label is not None and _require_position(pos_label, known) == 0:
             ranks = ranks[::-1]
@@ -165,20 +163,20 @@ def _as_number(text: str) -> Any:
     return {"false": False, "true": True}.get(text.lower(), text)
 
 
-def _report_disorder(known: Vocabulary, argument: str, is_error: bool) -> None:
-    message = (
-        f"Parameter 'labels' must be ordered, since the columns of {argument} are read in sorted order. Pass "
-        f"labels={brief_list(known.to_numpy())} with the columns in that order, or name the columns for the classes."
-    )
-    if is_error:
-        raise ValueError(message)
-    warn(message, DataWarning)
-
-
-def _require_column_each(outline: Outline, known: Vocabulary, source: str) -> None:
+def _check_order_and_count(outline: Outline, known: Vocabulary, wanted: Array, source: str, is_strict: bool) -> None:
+    """For columns that stand for the sorted classes. `wanted` is the order that `source` lists them in."""
+    argument, shown = outline.argument, brief_list(known.to_numpy())
+    if (np.diff(wanted) < 0).any():
+        message = (
+            f"Parameter 'labels' must be ordered, since the columns of {argument} are read in sorted order. Pass "
+            f"labels={shown} with the columns in that order, or name the columns for the classes."
+        )
+        if is_strict:
+            raise ValueError(message)
+        warn(message, DataWarning)
     if len(known) != max(outline.n_columns, 2):
         raise ValueError(
-            f"Number of classes in {source} not equal to the number of columns in "
-            f"'{outline.argument}', {outline.n_columns}: {source} has {len(known):,}, {brief_list(known.to_numpy())}. "
-            "Pass the whole result of predict_proba, with labels=model.classes_ or with columns named for the classes."
+            f"Number of classes in {source} not equal to the number of columns in '{argument}', "
+            f"{outline.n_columns}: {source} has {len(known):,}, {shown}. Pass the whole result of predict_proba, "
+            "with labels=model.classes_ or with columns named for the classes."
         )

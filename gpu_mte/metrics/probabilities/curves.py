@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import pairwise
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +16,7 @@ from gpu_mte.limits import require
 from gpu_mte.metrics.display import import_matplotlib, shorten
 from gpu_mte.metrics.inputs import Labels, brief_list, deliver, require_flag, require_option
 from gpu_mte.metrics.labels import ABSENT
-from gpu_mte.metrics.probabilities.areas import NO_POSITIVES, Area, PrecisionArea, RocArea, area_of, rank_class
+from gpu_mte.metrics.probabilities.areas import Area, PrecisionArea, RocArea, area_of, rank_class
 from gpu_mte.metrics.probabilities.columns import match_classes, positive_class
 from gpu_mte.metrics.probabilities.inputs import Outline, Rows, Source
 from gpu_mte.metrics.probabilities.ranking import Curve, from_zero
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 MAX_BINS = 10**6
 _STRIPS = 500
 _MOST_NAMED = 12
+_Line = tuple[Array, Array, str]
+"""The points of a curve, and a note for the legend."""
 
 
 def roc_curve(
@@ -78,12 +80,9 @@ def precision_recall_curve(
         curve = rank_class(rows, *positive_class(rows.outline, pos_label)).curve()
         if drop_intermediate and len(curve.true) > 2:
             curve = _keep(curve, curve.true[2:] != curve.true[:-2])
-        recall, precision = _precision_points(curve)
-        thresholds = curve.thresholds.astype(rows.scores.dtype, copy=False)
-        recall, precision, thresholds = (
-            deliver(part, rows.outline.on_device) for part in (recall, precision, thresholds)
-        )
-        return precision[::-1], recall[::-1], thresholds[::-1]
+        parts = *_precision_points(curve), curve.thresholds.astype(rows.scores.dtype, copy=False)
+        recall, precision, thresholds = (deliver(part[::-1], rows.outline.on_device) for part in parts)
+        return precision, recall, thresholds
 
 
 def calibration_curve(
@@ -130,7 +129,7 @@ def _precision_points(curve: Curve) -> tuple[Array, Array]:
     """Recall and precision, from 0 and 1 on."""
     xp = namespace(curve.true)
     if not (total := float(curve.true[-1])):
-        warn(NO_POSITIVES)
+        warn(PrecisionArea.undefined)
     recall = curve.true / total if total else xp.ones(len(curve.true))
     return from_zero(recall), xp.concatenate([xp.ones(1), curve.true / (curve.true + curve.false)])
 
@@ -181,12 +180,6 @@ def _bin_means(sums: Array) -> tuple[Array, Array]:
     return probabilities / n_rows, positives / n_rows
 
 
-class _Line(NamedTuple):
-    x: Array
-    y: Array
-    note: str = ""
-
-
 def plot_roc_curve(
     y_true: Labels,
     y_score: ArrayLike,
@@ -206,7 +199,7 @@ def plot_roc_curve(
     """
     trace = partial(_trace_ranking, _roc_points, "AUC", RocArea())
     lines = _trace_classes(trace, Source(y_true, y_score, sample_weight, backend), pos_label, labels)
-    return _draw(lines, ax, name, ("False positive rate", "True positive rate"), "lower right", has_diagonal=True)
+    return _draw(lines, ax, name, ("False positive rate", "True positive rate"))
 
 
 def plot_precision_recall_curve(
@@ -223,7 +216,7 @@ def plot_precision_recall_curve(
     """Draw precision against recall, with the average precision in the legend. See `plot_roc_curve`."""
     trace = partial(_trace_ranking, _precision_points, "AP", PrecisionArea())
     lines = _trace_classes(trace, Source(y_true, y_score, sample_weight, backend), pos_label, labels)
-    return _draw(lines, ax, name, ("Recall", "Precision"), "best", has_diagonal=False, drawstyle="steps-pre")
+    return _draw(lines, ax, name, ("Recall", "Precision"), drawstyle="steps-pre")
 
 
 def plot_calibration_curve(
@@ -246,11 +239,10 @@ def plot_calibration_curve(
 
     def trace(rows: Rows, position: int, column: int) -> _Line:
         rows.outline.require_probabilities()
-        return _Line(*thin(*_calibration_points(rows, position, column, n_bins, strategy)))
+        return *thin(*_calibration_points(rows, position, column, n_bins, strategy)), ""
 
     lines = _trace_classes(trace, Source(y_true, y_prob, None, backend, "y_prob"), pos_label, labels)
-    titles = "Mean predicted probability", "Share of true rows"
-    return _draw(lines, ax, name, titles, "upper left", has_diagonal=True, marker="o", markersize=4)
+    return _draw(lines, ax, name, ("Mean predicted probability", "Share of true rows"), marker="o", markersize=4)
 
 
 def thin(x: Array, y: Array) -> tuple[Array, Array]:
@@ -269,7 +261,7 @@ def _trace_ranking(
     points: Callable[[Curve], tuple[Array, Array]], name: str, area: Area, rows: Rows, position: int, column: int
 ) -> _Line:
     ranking = rank_class(rows, position, column)
-    return _Line(*thin(*points(ranking.curve())), f"{name} {area_of(area, ranking):.3f}")
+    return *thin(*points(ranking.curve())), f"{name} {area_of(area, ranking):.3f}"
 
 
 def _trace_classes(
@@ -291,33 +283,23 @@ def _trace_classes(
 
 
 def _draw(
-    lines: list[tuple[Any, _Line]],
-    ax: "Axes | None",
-    name: str | None,
-    titles: tuple[str, str],
-    corner: Any,
-    has_diagonal: bool,
-    **style: Any,
+    lines: list[tuple[Any, _Line]], ax: "Axes | None", name: str | None, titles: tuple[str, str], **style: Any
 ) -> "Axes":
     if ax is None:
         ax = import_matplotlib().pyplot.subplots(figsize=(5, 5), layout="constrained")[1]
-    if has_diagonal and not ax.lines:
+    if "drawstyle" not in style and not ax.lines:  # Chance is the diagonal, except for the steps of precision.
         ax.plot([0, 1], [0, 1], color="0.7", linestyle="--", linewidth=1, zorder=1)
-    if len(lines) > _MOST_NAMED:  # A legend would hide the curves, so they share a colour and one entry.
-        colour = None
-        for number, (_, line) in enumerate(lines):
-            entry = None if number else ": ".join(filter(None, [name, f"{len(lines):,} classes"]))
-            (drawn,) = ax.plot(line.x, line.y, label=entry, color=colour, alpha=0.4, linewidth=0.8, **style)
-            colour = drawn.get_color()
-    else:
-        for label, line in lines:
-            subject = ": ".join(shorten(str(part)) for part in (name, label) if part is not None)
-            entry = f"{subject} ({line.note})" if subject and line.note else subject or line.note
-            # Matplotlib hides an entry that starts with an underscore.
-            ax.plot(line.x, line.y, label=f" {entry}" if entry.startswith("_") else entry or None, **style)
+    if len(lines) > _MOST_NAMED:  # A legend would hide the curves, so they become one line with gaps.
+        x, y = (np.concatenate([np.append(line[axis], np.nan) for _, line in lines]) for axis in (0, 1))
+        lines, style = [(f"{len(lines):,} classes", (x, y, ""))], style | {"alpha": 0.4, "linewidth": 0.8}
+    for label, (x, y, note) in lines:
+        subject = ": ".join(shorten(str(part)) for part in (name, label) if part is not None)
+        entry = f"{subject} ({note})" if subject and note else subject or note
+        # Matplotlib hides an entry that starts with an underscore.
+        ax.plot(x, y, label=f" {entry}" if entry.startswith("_") else entry or None, **style)
     ax.set(xlabel=titles[0], ylabel=titles[1], xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
     ax.grid(False)
     if ax.get_legend_handles_labels()[0]:
-        for text in ax.legend(loc=corner, fontsize=9).get_texts():
+        for text in ax.legend(loc="best", fontsize=9).get_texts():
             text.set_parse_math(False)
     return ax

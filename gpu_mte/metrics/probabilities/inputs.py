@@ -30,7 +30,7 @@ from gpu_mte.metrics.inputs import (
     reduce_rows,
     require_weight,
 )
-from gpu_mte.metrics.labels import ABSENT, code_columns, join_labels
+from gpu_mte.metrics.labels import code_columns, join_labels
 
 _BLOCK_VALUES = 2**16
 _FEWER_ROWS = "Score a sample of the rows. Losses and top-k accuracy also run on Dask, one partition at a time."
@@ -125,8 +125,6 @@ class Rows:
 
     def is_class(self, position: int) -> Array:
         """A flag for each row: whether it has the label, or the indicator, at this position."""
-        if position == ABSENT:
-            return self.backend.xp.zeros(len(self.truth), dtype=bool)
         return self.truth[:, position] if self.truth.ndim == 2 else self.truth == position
 
     def each_block(self, function: Callable[["Rows"], Result]) -> list[Result]:
