@@ -94,7 +94,9 @@ class Averaging:
         return np.array([position])
 
     def _fraction(self, name: str, margins: Margins) -> tuple[Array, Array]:
-        return fraction(name, margins.pooled() if self.average == "micro" else margins, self.beta)
+        if self.average == "micro":
+            margins = Margins(*(part.sum(axis=-1, keepdims=True) for part in margins))
+        return fraction(name, margins, self.beta)
 
     def _warn_if_undefined(self, name: str, margins: Margins) -> None:
         if name == "f-score" and self.beta in (0, math.inf):  # It is precision or recall, which warn alone.

@@ -15,7 +15,7 @@ from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import MemoryLimitError
 from gpu_mte.limits import explain_memory_errors, require_host_memory
 from gpu_mte.metrics.formulas import Margins
-from gpu_mte.metrics.inputs import Batch, deliver, summarise
+from gpu_mte.metrics.inputs import Batch, deliver, require_single_label, summarise
 from gpu_mte.metrics.labels import ABSENT, HOST, code_columns, join_labels, pick, positions_of
 
 MAX_DENSE_CLASSES = 2**15
@@ -65,7 +65,7 @@ def margins_of(matrix: Any) -> Margins:
 
 
 def count_pairs(batch: Batch) -> Tally:
-    batch.require_single_label()
+    require_single_label(batch.indicators)
     tally = count_small_integers(batch)
     if tally is None:
         labels, codes = code_columns(batch.columns, batch.backend)
@@ -106,7 +106,11 @@ def tally_integers(matrix: Array, occupied: Array, on_device: bool) -> Tally:
 
 def to_dense(matrix: Any, normalize: str | None = None, on_device: bool = False) -> Array:
     """A new array. `normalize` makes each row ("true"), each column ("pred") or "all" sum to 1."""
-    require_dense(matrix.shape[0])
+    side = matrix.shape[0]
+    what = f"A dense confusion matrix of {side:,} classes"
+    if side > MAX_DENSE_CLASSES:
+        raise MemoryLimitError(f"{what} is over the limit of {MAX_DENSE_CLASSES:,}. {_USE_SPARSE}")
+    require_host_memory(8 * side**2, what, _USE_SPARSE)
     with explain_memory_errors(on_device, _USE_SPARSE):
         copy = matrix.astype(matrix.dtype if normalize is None else np.float64)
         dense = copy.toarray() if issparse(copy) else copy
@@ -114,16 +118,6 @@ def to_dense(matrix: Any, normalize: str | None = None, on_device: bool = False)
             totals = dense.sum(axis={"true": 1, "pred": 0, "all": None}[normalize], keepdims=True)
             dense /= totals + (totals == 0)
         return deliver(dense, on_device)
-
-
-def require_dense(side: int) -> None:
-    what, n_bytes = f"A dense confusion matrix of {side:,} classes", 8 * side**2
-    if side > MAX_DENSE_CLASSES:
-        raise MemoryLimitError(
-            f"{what} would take {n_bytes / 1e9:,.1f} GB of memory; the limit is {MAX_DENSE_CLASSES:,} "
-            f"classes. {_USE_SPARSE}"
-        )
-    require_host_memory(n_bytes, what, _USE_SPARSE)
 
 
 def longest_side(n_rows: int) -> int:

@@ -14,10 +14,6 @@ class Margins(NamedTuple):
     true: Array
     predicted: Array
 
-    def pooled(self) -> "Margins":
-        """All classes as one, for a micro average."""
-        return Margins(*(part.sum(axis=-1, keepdims=True) for part in self))
-
 
 def fraction(name: str, margins: Margins, beta: float = 1.0) -> tuple[Array, Array]:
     """The numerator and denominator of "precision", "recall", "f-score" or "jaccard" for each class."""

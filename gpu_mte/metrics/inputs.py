@@ -18,10 +18,9 @@ from scipy.sparse import csr_array, issparse, sparray, spmatrix
 
 from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, namespace, to_host
 from gpu_mte.backends import Backend, select_backend
-from gpu_mte.data.column import DECIMAL, EMPTY, INTEGER, Column, as_floats, require_length
+from gpu_mte.data.column import DECIMAL, EMPTY, INTEGER, Column, as_floats, read_array, require_length
 from gpu_mte.data.frames import is_device_tensor, place_of, read_column, read_frame, read_weights, unwrap
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree, slice_rows
-from gpu_mte.data.plain_columns import read_array
 from gpu_mte.errors import ColumnTypeError, DataWarning, quote, warn
 from gpu_mte.limits import explain_memory_errors, require, require_rows
 from gpu_mte.metrics.labels import HOST, require_comparable, require_complete
@@ -72,12 +71,13 @@ class Batch:
     def holds_plain_integers(self) -> bool:
         return not self.indicators and all(c.indices is None and c.type == INTEGER for c in self.columns)
 
-    def require_single_label(self) -> None:
-        if self.indicators:
-            raise ValueError(
-                "multilabel-indicator is not supported by this metric. Pass one label per row (the argmax "
-                "of one-hot rows), or use multilabel_confusion_matrix."
-            )
+
+def require_single_label(is_multilabel: object) -> None:
+    if is_multilabel:
+        raise ValueError(
+            "multilabel-indicator is not supported by this metric. Pass one label per row (the argmax "
+            "of one-hot rows), or use multilabel_confusion_matrix."
+        )
 
 
 def summarise(
@@ -87,9 +87,8 @@ def summarise(
     (_, expected), *others = [(name, column_names(data)) for name, data in targets.items()]
     for name, names in others:
         warn_of_order(name, names, expected)
-    summary: Summary = reduce_rows(
-        partial(count_rows, count, backend, None), targets, sample_weight=sample_weight, groups=groups
-    )
+    count_part = partial(count_rows, count, backend, None)
+    summary: Summary = reduce_rows(count_part, targets, sample_weight=sample_weight, groups=groups)
     require_weight(summary)
     return summary
 
@@ -137,9 +136,8 @@ def count_rows(
             is_whole = column.type.name in ("bool", "int64", "uint64")
         groups = None if groups is None else _read_groups(groups, n_rows)
         on_device = place != "host" and is_on_device(*targets.values())
-        return (
-            count(Batch(columns, indicators, n_rows, weights, is_whole, backend, on_device, groups)) if n_rows else None
-        )
+        batch = Batch(columns, indicators, n_rows, weights, is_whole, backend, on_device, groups)
+        return count(batch) if n_rows else None
 
 
 def _read_groups(data: Any, n_rows: int) -> Column:
@@ -224,6 +222,8 @@ def read_matrix(data: Any, argument: str) -> tuple[Array, list[Hashable] | None]
         raise TypeError(f"{argument} must hold a score for each row, got {data!r}. Pass a list, an array or a frame.")
     if issparse(data):
         raise TypeError(f"Sparse data was passed for {argument}, but dense data is required. Use .toarray().")
+    if isinstance(data, list | tuple) and data and np.ndim(data[0]) == 2:  # As a multi-output model gives.
+        raise ValueError(f"{argument} is a list of matrices. Pass np.column_stack([p[:, 1] for p in proba]).")
     if is_array(data) and data.ndim in (1, 2) and data.dtype.char in "?bBhHiIlLqQefd" and not hasattr(data, "mask"):
         matrix = data if is_cupy(data) else np.asarray(data, dtype=data.dtype.newbyteorder("="))
         if matrix.shape[1:] != (0,):
@@ -244,8 +244,7 @@ def _numbers(data: Any, argument: str) -> Array:
         column = read_column(data, argument)
     except ColumnTypeError as error:
         raise ColumnTypeError(
-            f"{argument} must hold one number in each cell. If each row holds a list, pass np.stack of those lists. "
-            "From a multi-output model's list of matrices, pass np.column_stack([p[:, 1] for p in proba])."
+            f"{argument} must hold one number in each cell. If each row holds a list, pass np.stack of those lists."
         ) from error
     if column.type.kind != "number" and column.type != EMPTY:
         raise ColumnTypeError(
@@ -317,12 +316,9 @@ def reduce_rows(count: Callable[..., Any], inputs: Mapping[str, Any], **optional
         number = bisect_right(edges[name], start) - 1
         return delayed(slice_rows)(pieces[name][number], start - edges[name][number], stop - edges[name][number])
 
-    return add_up(
-        {
-            name: [cut(name, *span) for span in pairwise(cuts)] if name in pieces else cut_in_memory(data, cuts)
-            for name, data in inputs.items()
-        }
-    )
+    for name, data in inputs.items():
+        pieces[name] = [cut(name, *span) for span in pairwise(cuts)] if name in pieces else cut_in_memory(data, cuts)
+    return add_up(pieces)
 
 
 def _count_aligned(count: Callable[..., Any], names: list[str], *parts: Any) -> Any:

@@ -17,7 +17,7 @@ from gpu_mte.metrics import formulas
 from gpu_mte.metrics.averaging import PRECISION_RECALL_F, Averaging
 from gpu_mte.metrics.counts import ClassCounts, class_counts, count_classes, count_pairs, margins_of, to_dense
 from gpu_mte.metrics.formulas import Margins
-from gpu_mte.metrics.inputs import Batch, Labels, deliver, require_flag, require_option, summarise
+from gpu_mte.metrics.inputs import Batch, Labels, deliver, require_flag, require_option, require_single_label, summarise
 from gpu_mte.metrics.labels import read_labels, sort_labels
 
 NORMALIZATIONS = (None, "true", "pred", "all")
@@ -350,14 +350,10 @@ def _kappa_of_matrix(matrix: Any, weights: str | None) -> float:
 
 
 def _margins(targets: dict[str, Any], sample_weight: Any, backend: str) -> Margins:
-    counts = summarise(_count_single_labels, targets, sample_weight, backend)
+    counts = summarise(count_classes, targets, sample_weight, backend)
+    require_single_label(counts.is_multilabel)
     _warn_of_single_label(len(counts.labels))
     return counts.margins
-
-
-def _count_single_labels(batch: Batch) -> ClassCounts:
-    batch.require_single_label()
-    return count_classes(batch)
 
 
 def _count_matches(batch: Batch) -> ClassCounts:

@@ -12,7 +12,7 @@ from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import DataWarning, warn
 from gpu_mte.metrics.formulas import divide
-from gpu_mte.metrics.inputs import Batch
+from gpu_mte.metrics.inputs import Batch, require_single_label
 from gpu_mte.metrics.labels import HOST, Coded, code_columns, join_labels
 
 MAX_COMPARED_CLASSES = 2**21 - 1
@@ -50,7 +50,7 @@ class Cells:
 
 
 def count_cells(batch: Batch) -> Cells:
-    batch.require_single_label()
+    require_single_label(batch.indicators)
     # Sorted, so that a seed gives one result on every backend and in every order of the rows.
     groups = None if batch.groups is None else code_columns([batch.groups], batch.backend, are_classes=False)
     cells = _distinct(*code_columns(batch.columns, batch.backend), batch.weights, groups, batch.backend)

@@ -290,6 +290,14 @@ def test_dask_gives_the_exact_result(partitioned):
         assert_multiclass(TRUE, da.from_array(PROBA, chunks=(77, 2)))
 
 
+def test_gathered_columns_of_a_shuffled_frame_stay_paired():
+    frame = pd.DataFrame({"true": CODES == 0, "chance": PROBA[:, 0], "weight": WEIGHTS, "key": np.arange(300) % 7})
+    lazy = dd.from_pandas(frame, npartitions=6).shuffle("key")
+    with dask.config.set(scheduler="threads"):
+        found = metrics.roc_auc_score(lazy["true"], lazy["chance"], sample_weight=lazy["weight"])
+    assert_same(found, reference.roc_auc_score(CODES == 0, PROBA[:, 0], sample_weight=WEIGHTS))
+
+
 @pytest.mark.slow
 def test_sums_do_not_gather_partitions(partitioned, monkeypatch):
     monkeypatch.delattr(inputs, "_computed")

@@ -158,7 +158,6 @@ def _keep(curve: Curve, inner_flags: Array) -> Curve:
 
 
 def _binary_class(outline: Outline, pos_label: Any) -> tuple[int, int]:
-    outline.require_probabilities()
     if outline.labels is not None and len(outline.labels) > 2:
         raise ValueError(
             f"Only binary classification is supported, and y_true has {brief_list(outline.labels.to_numpy())}. "
@@ -238,7 +237,6 @@ def plot_calibration_curve(
     _require_bins(n_bins, strategy)
 
     def trace(rows: Rows, position: int, column: int) -> _Line:
-        rows.outline.require_probabilities()
         return *thin(*_calibration_points(rows, position, column, n_bins, strategy)), ""
 
     lines = _trace_classes(trace, Source(y_true, y_prob, None, backend, "y_prob"), pos_label, labels)

@@ -76,7 +76,6 @@ class Decisions:
             compute = array_backend(backend, matrix.size, matrix)
             matrix = compute.asarray(matrix)
             outline = Outline.of_scores(matrix, names, "proba", compute)
-            outline.require_probabilities()
             chosen = _choose(self._in_order(matrix, outline), self.weights, compute)
         if is_on_device(proba) and self.labels.dtype.kind in "biuf":
             return deliver(self.labels, True).take(deliver(chosen, True))
@@ -129,7 +128,6 @@ def tune_decisions(
     with Source(y_true, proba, sample_weight, backend, "proba").gathered() as rows:
         if rows.outline.labels is None:
             raise ValueError("y_true is a matrix, and a decision is one class a row. Tune each column on its own.")
-        rows.outline.require_probabilities()
         is_lone_column = rows.scores.shape[1] == 1
         if pos_label is not None and average != "binary" and not is_lone_column:
             warn("pos_label is ignored, since proba has a column for each class and average is not 'binary'.")
@@ -210,19 +208,14 @@ def _warn_of_small_classes(rows: Rows, names: Array) -> None:
         )
 
 
-def _log_probabilities(proba: Array, dtype: str, backend: Backend) -> Array:
-    logs = backend.xp.empty(proba.shape, dtype=dtype)
-
-    def fill(rows: slice) -> None:
-        logs[rows] = backend.xp.log(proba[rows].astype("float64").clip(FLOOR, None))
-
-    each_block(fill, proba, backend)
-    return logs
+def _log_probabilities(rows: Rows) -> Array:
+    logs = rows.scores.astype("float64")
+    return rows.backend.xp.log(logs.clip(FLOOR, None, out=logs), out=logs)
 
 
 def _best_of_two(rows: Rows, objective: Objective) -> Array:
     """The offsets of the best threshold, of all that there are. `rows.truth` holds the number of a column."""
-    logs = _log_probabilities(rows.scores, "float64", rows.backend)
+    logs = _log_probabilities(rows)
     extent = np.log(FLOOR), -np.log(FLOOR)
     odds, true, false = rank(rows.is_class(1), logs[:, 1] - logs[:, 0], rows.weights, extent, rows.backend).curve()
     xp = rows.backend.xp
@@ -315,7 +308,7 @@ class _Search:
     def __init__(self, rows: Rows, objective: Objective) -> None:
         self._rows, self._objective, self._backend = rows, objective, rows.backend
         xp, n_classes = rows.backend.xp, rows.scores.shape[1]
-        self._logs = _log_probabilities(rows.scores, "float32", rows.backend)
+        self._logs = _log_probabilities(rows).astype("float32", order="C")
         self._winner, self._top = xp.empty(len(rows.truth), dtype="int32"), xp.empty(len(rows.truth), dtype="float32")
         self.offsets = np.zeros(n_classes)
         self.sizes = to_host(xp.bincount(rows.truth, rows.weights, n_classes)).astype(float)

@@ -68,7 +68,7 @@ class Outline:
     """What is known of the input without its rows, which options are checked against. On Dask, of all partitions."""
 
     argument: str
-    """The name of the scores. The fields down to `extent` are theirs."""
+    """The name of the scores: "y_score", or another for probabilities. The fields down to `extent` are theirs."""
     n_columns: int
     names: list[Hashable] | None
     precision: float
@@ -90,6 +90,9 @@ class Outline:
             raise missing_scores(argument, xp.isnan(matrix).any(axis=1))
         if math.isinf(lowest) or math.isinf(highest):
             raise ValueError(f"Input contains infinity in {argument}. Clip the scores to finite values.")
+        if argument != "y_score" and (lowest < 0 or highest > 1):
+            which = f"greater than 1: {highest}" if highest > 1 else f"less than 0: {lowest}"
+            raise ValueError(f"{argument} contains values {which}. Pass predict_proba, not decision_function.")
         precision = np.finfo(matrix.dtype if matrix.dtype.kind == "f" else np.float64).eps
         return cls(argument, matrix.shape[1], names, float(precision), (lowest, highest))
 
@@ -103,12 +106,6 @@ class Outline:
             labels=None if self.labels is None or other.labels is None else join_labels([self.labels, other.labels])[0],
             total=self.total + other.total,
         )
-
-    def require_probabilities(self) -> None:
-        lowest, highest = self.extent
-        if lowest < 0 or highest > 1:
-            which = f"greater than 1: {highest}" if highest > 1 else f"less than 0: {lowest}"
-            raise ValueError(f"{self.argument} contains values {which}. Pass predict_proba, not decision_function.")
 
 
 @dataclass(frozen=True)

@@ -133,11 +133,7 @@ def top_k_accuracy_score(
 
 
 def _add_up_loss(source: Source, plan: Callable[[Outline], Terms]) -> tuple[Outline, float]:
-    def plan_with_checks(outline: Outline) -> Terms:
-        outline.require_probabilities()
-        return partial(_with_row_sums, plan(outline))
-
-    outline, (loss, n_unnormalised) = source.add_up(plan_with_checks)
+    outline, (loss, n_unnormalised) = source.add_up(lambda outline: partial(_with_row_sums, plan(outline)))
     if n_unnormalised:
         warn(
             f"The y_prob values do not sum to one. That is so in {n_unnormalised:,.0f} rows: pass probabilities, "
