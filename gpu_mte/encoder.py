@@ -255,7 +255,8 @@ class TargetEncoder(BaseEncoder):
         """
         arguments = {"y": y, "sample_weight": sample_weight, "time": time, "fold_ids": fold_ids}
         with lock_of(self):
-            if not self._holds(name := _batch_name("rows", batch_id)):
+            name = _batch_name("rows", batch_id)
+            if not (self.__sklearn_is_fitted__() and self._fitted.holds(name)):
                 fitted, frame = self._learn(X, arguments, is_batch=True)
                 self._adopt(fitted.with_batch_id(name))
                 self._remember_rows(X, frame)
@@ -391,9 +392,6 @@ class TargetEncoder(BaseEncoder):
         fitted.categories = self.categories
         self._learned, self._training_rows = fitted, None
 
-    def _holds(self, batch_id: str | None) -> bool:
-        return self.__sklearn_is_fitted__() and self._fitted.holds(batch_id)
-
     def _with_state(self, state: State) -> Self:
         other = copy.copy(self)
         other._sklearn_output_config = dict(self._output_config)
@@ -408,12 +406,8 @@ class TargetEncoder(BaseEncoder):
             from gpu_mte.distributed import fit_partitions
 
             return fit_partitions(params, X, arguments, plan, earlier, by_fold), None
-        fit = partial(
-            SourceJob.fit,
-            earlier=earlier,
-            rule=FoldRule() if by_fold else None,
-            needs_labels=self._needs_labels(is_batch),
-        )
+        rule = FoldRule() if by_fold else None
+        fit = partial(SourceJob.fit, earlier=earlier, rule=rule, needs_labels=self._needs_labels(is_batch))
         if is_source(X) and (fitted := on_source(X, params, arguments, fit, plan)):
             return fitted, None
         with self._batch(X, arguments, plan, is_batch) as batch:
@@ -479,12 +473,9 @@ class TargetEncoder(BaseEncoder):
         schema = self._fitted.schema
         is_implicit = self.columns is None or callable(self.columns)
         columns = schema.columns if is_implicit else resolve_columns(self.columns, schema.names)
-        if wants_search(self.crosses):
-            is_same = columns == schema.columns
-        else:
-            fitted = resolve_keys(schema.columns, [cross.given for cross in schema.crosses], schema.names)
-            is_same = resolve_keys(columns, self.crosses, schema.names) == fitted
-        if not is_same:
+        crosses = None if wants_search(self.crosses) else self.crosses
+        earlier = None if wants_search(self.crosses) else self.crosses_
+        if resolve_keys(columns, crosses, schema.names) != resolve_keys(schema.columns, earlier, schema.names):
             raise ValueError("columns or crosses differ from those of the earlier batches. Restore them, or fit again.")
 
 

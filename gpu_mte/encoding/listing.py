@@ -14,7 +14,7 @@ from gpu_mte.data.column import to_arrow
 from gpu_mte.data.frames import Frame
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.lookup import Lookups, coder_for, codes_beneath
-from gpu_mte.encoding.state import State
+from gpu_mte.encoding.state import State, widened
 from gpu_mte.encoding.statistics import MEAN
 
 
@@ -46,7 +46,7 @@ class Listing:
             columns[leaf.label(state.schema.labels)] = values.take(pa.array(codes - FIRST, mask=codes < FIRST))
         block = self._lookups.table(key, state.settings.statistics, state.settings.dtype).finish()[:, order]
         names, taken = self._names[state.schema.output_keys.index(key) * len(block) :], set(columns)
-        for name, values in [("count", state.sums[key].counts[order]), *zip(names, block, strict=False)]:
+        for name, values in [("count", widened(state.sums[key].counts[order])), *zip(names, block, strict=False)]:
             while name in columns:
                 name += "_mean" if name in taken and name != "count" else "_"
             columns[name] = values

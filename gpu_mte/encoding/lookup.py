@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gpu_mte.arrays import Array, allow_underflow
+from gpu_mte.arrays import Array, allow_underflow, is_array
 from gpu_mte.backends import Backend
 from gpu_mte.data.frames import Frame
 from gpu_mte.encoding.accumulators import Summary, leave_folds_out, take_cells
 from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, choose_strength
 from gpu_mte.encoding.keys.base import Coder, Key
 from gpu_mte.encoding.output import Features, Formula, Layout
-from gpu_mte.encoding.state import PackedSums, State, widened
+from gpu_mte.encoding.state import State, widened
 from gpu_mte.encoding.statistics import Statistic
 from gpu_mte.encoding.targets import fixed_priors
 
@@ -34,7 +34,7 @@ class Lookups:
         ]
 
         def weigh(key: Key, track: int) -> Evidence:
-            table, baseline = _usable(state.sums[key].stored.summaries[track], backend), baselines[track]
+            table, baseline = _usable(state.sums[key].summaries[track], backend), baselines[track]
             if state.strengths is None:
                 summaries = [(table.map(widened), overalls[track])]
                 strength = choose_strength(
@@ -49,10 +49,7 @@ class Lookups:
 
         found = backend.map(lambda key: [weigh(key, track) for track in range(len(baselines))], state.schema.keys)
         self.evidence = dict(zip(state.schema.keys, found, strict=True))
-        """By key and track. Read the sums through this, where the codes that policies skip are cleared.
-
-        The tables of `PackedSums` stay narrow here, and `write` widens what it needs.
-        """
+        """By key and track. Here the codes that policies skip are cleared. Packed sums are still narrow."""
 
     @allow_underflow
     def encode(self, frame: Frame, coder: Coder, folds: Array | None = None) -> Features:
@@ -62,7 +59,7 @@ class Lookups:
 
         def write(key: Key) -> None:
             if len(codes := coder.code(key)):
-                self._write(features, key, codes, folds)
+                self.write(features, key, codes, folds)
 
         for keys in self.state.schema.stages:
             backend.map(write, keys)
@@ -71,31 +68,23 @@ class Lookups:
     @allow_underflow
     def table(self, key: Key, statistics: Sequence[Statistic], dtype: str) -> Features:
         """The key's features, with a row for each of its codes. The policies are yet to be applied."""
-        layout, size = replace(self.layout, keys=[key], statistics=statistics), self.state.codebooks[key].size
-        features = Features(layout, self.state.settings, size, dtype, self._backend)
+        layout = replace(self.layout, keys=[key], statistics=statistics)
+        features = Features(layout, self.state.settings, self.state.codebooks[key].size, dtype, self._backend)
         for own, codes in codes_beneath(self.state, key).items():
-            self._write(features, own, self._backend.asarray(codes))
+            self.write(features, own, self._backend.asarray(codes))
         return features
 
-    def write_rows(self, formula: Formula, key: Key, codes: Array) -> None:
-        """Takes each row's sums from the table first. That suits a few rows of a large table, and traced codes."""
-        sums = self.state.sums[key].stored
-        count, recent, idle = (
-            None if table is None else widened(take_cells(table, codes, axis=-1))
-            for table in (sums.counts, sums.recent, sums.idle)
-        )
-        formula.write_key(key, codes, Activity(count, self.state.overall.counts, recent, idle))
-        for track, evidence in enumerate(self.evidence[key]):
-            formula.write_target(key, track, replace(evidence, table=evidence.table.take(codes).map(widened)))
-
-    def _write(self, features: Features, key: Key, codes: Array, folds: Array | None = None) -> None:
+    def write(self, formula: Formula, key: Key, codes: Array, folds: Array | None = None) -> None:
+        """`codes` may be traced. For those, and for a few rows of a narrow table, the rows' sums are taken first."""
         sums = self.state.sums[key]
-        if isinstance(sums, PackedSums) and len(codes) <= len(sums.stored.counts):
-            return self.write_rows(features, key, codes)
-        activity = sums.activity(codes, self.state.overall.counts, self.state.settings, features.backend)
-        features.write_key(key, codes, activity if folds is None else activity.of_other_rows())
+        tables = sums.counts if "count" in self.state.settings.activity_read else None, sums.recent, sums.idle
+        count, recent, idle = (None if own is None else widened(take_cells(own, codes, axis=-1)) for own in tables)
+        activity = Activity(count, self.state.overall.counts, recent, idle)
+        formula.write_key(key, codes, activity if folds is None else activity.of_other_rows())
+        takes_first = not is_array(codes) or (sums.counts.dtype.kind == "u" and len(codes) <= len(sums.counts))
         for track, evidence in enumerate(self.evidence[key]):
-            features.write_target(key, track, replace(evidence, table=evidence.table.map(widened)).at(codes, folds))
+            table, cells = (evidence.table.take(codes), None) if takes_first else (evidence.table, codes)
+            formula.write_target(key, track, replace(evidence, table=table.map(widened), cells=cells, folds=folds))
 
 
 def codes_beneath(state: State, key: Key) -> dict[Key, Array]:

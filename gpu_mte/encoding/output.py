@@ -8,12 +8,11 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import count
-from operator import add, or_
+from operator import or_
 from typing import Any
 
 from gpu_mte.arrays import Array, namespace
-from gpu_mte.backends import Backend, MeanSpace, Parent, scramble
-from gpu_mte.backends.threads import cached_property
+from gpu_mte.backends import Backend, MeanSpace, Parent, parents_prior, scramble
 from gpu_mte.encoding.evidence import Activity, Evidence, without_rare
 from gpu_mte.encoding.keys.base import ColumnKey, Key, rows_to_blank
 from gpu_mte.encoding.keys.bins import Bins
@@ -25,7 +24,7 @@ from gpu_mte.encoding.time_settings import Span
 from gpu_mte.limits import IN_BATCHES, MAX_OUTPUT_COLUMNS, require_host_memory
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layout:
     """Columns go key by key, then by statistic, then by half-life, then by target and class.
 
@@ -37,43 +36,28 @@ class Layout:
     targets: Sequence[TargetSpec]
     half_lives: Sequence[Span] = ()
 
+    def __post_init__(self) -> None:
+        statistics, targets = self.statistics, self.targets
+        self.spans = [f"_{span}" for span in self.half_lives] if len(self.half_lives) > 1 else [""]
+        """What each half-life adds to a name."""
+        self.tracks, self.key_width = list(targets) * len(self.spans), 0
+        self.parts: dict[tuple[Statistic, int], slice] = {}
+        """Where each (statistic, track number) lies among one key's columns."""
+        for stat in statistics:
+            n_spans = len(self.spans) if stat.by_half_life else 1
+            widths = [n_spans] if isinstance(stat, KeyStatistic) else [spec.width for spec in targets] * n_spans
+            for number, width in enumerate(widths):
+                self.parts[stat, number] = slice(self.key_width, self.key_width + width)
+                self.key_width += width
+        self.key_statistics = [stat for stat in statistics if isinstance(stat, KeyStatistic)]
+        self.target_parts = [(stat, track) for stat, track in self.parts if not isinstance(stat, KeyStatistic)]
+        sources = dict.fromkeys(stat.source if isinstance(stat, DerivedStatistic) else stat for stat in statistics)
+        self.sources = [stat for stat in sources if isinstance(stat, TargetStatistic)]
+        """The statistics that are worked out from evidence, for their own columns or for those of others."""
+
     @classmethod
     def of(cls, schema: Schema, settings: Settings, targets: Sequence[TargetSpec]) -> "Layout":
         return cls(schema.output_keys, settings.statistics, targets, settings.half_lives)
-
-    @cached_property
-    def tracks(self) -> list[TargetSpec]:
-        return list(self.targets) * max(1, len(self.half_lives))
-
-    @cached_property
-    def parts(self) -> dict[tuple[Statistic, int], slice]:
-        """Where each (statistic, track number) lies among one key's columns."""
-        parts, start = {}, 0
-        for stat in self.statistics:
-            n_spans = len(self._spans) if stat.by_half_life else 1
-            widths = [n_spans] if isinstance(stat, KeyStatistic) else [spec.width for spec in self.targets] * n_spans
-            for number, width in enumerate(widths):
-                parts[stat, number] = slice(start, start := start + width)
-        return parts
-
-    @cached_property
-    def key_width(self) -> int:
-        return max(int(part.stop) for part in self.parts.values())
-
-    @cached_property
-    def key_statistics(self) -> list[KeyStatistic]:
-        return [stat for stat in self.statistics if isinstance(stat, KeyStatistic)]
-
-    @cached_property
-    def target_parts(self) -> list[tuple[Statistic, int]]:
-        """The `parts` that involve a target."""
-        return [(stat, track) for stat, track in self.parts if not isinstance(stat, KeyStatistic)]
-
-    @cached_property
-    def sources(self) -> list[TargetStatistic]:
-        """The statistics that are worked out from evidence, for their own columns or for those of others."""
-        sources = [stat.source if isinstance(stat, DerivedStatistic) else stat for stat in self.statistics]
-        return [stat for stat in dict.fromkeys(sources) if isinstance(stat, TargetStatistic)]
 
     def derived_from(self, source: Statistic) -> list[DerivedStatistic]:
         return [stat for stat in self.statistics if isinstance(stat, DerivedStatistic) and stat.source == source]
@@ -82,13 +66,8 @@ class Layout:
         suffixes = [suffix for part in self.parts for suffix in self._suffixes(*part)]
         return [key.label(labels) + suffix for key in self.keys for suffix in suffixes]
 
-    @cached_property
-    def _spans(self) -> list[str]:
-        """What each half-life adds to a name."""
-        return [f"_{span}" for span in self.half_lives] if len(self.half_lives) > 1 else [""]
-
     def _suffixes(self, stat: Statistic, track: int) -> list[str]:
-        name, spans = "" if stat.name == "mean" else f"_{stat.name}", self._spans if stat.by_half_life else [""]
+        name, spans = "" if stat.name == "mean" else f"_{stat.name}", self.spans if stat.by_half_life else [""]
         if isinstance(stat, KeyStatistic):
             return [name + span for span in spans]
         target = self.tracks[track]
@@ -160,7 +139,7 @@ class Formula:
     def _evaluate(self, key: Key, stat: TargetStatistic, track: int, evidence: Evidence) -> Array:
         """The values for the shifted target."""
         if key.parents:
-            toward = average_of_known(self._parent_values(key, stat, track)).T
+            toward = parents_prior(self._parent_values(key, stat, track)).T
         else:
             toward = evidence.baseline_rows(stat.without_rows(evidence.baseline))
         return stat.formula(evidence, toward).T
@@ -186,28 +165,20 @@ class Formula:
         return self.layout.tracks[track].shift if stat.is_location else 0.0
 
 
-def average_of_known(parents: Sequence[Parent]) -> Array:
-    """What a combination shrinks toward: the average of the parents that have rows, or of all if none has."""
-    if len(parents) == 1:
-        return parents[0].values
-    xp = namespace(parents[0].values)
-    otherwise = xp.where(reduce(or_, (parent.is_known for parent in parents)), 0.0, 1.0)
-    weights = [xp.where(parent.is_known, 1.0, otherwise) for parent in parents]
-    total = reduce(add, (weight * parent.values for weight, parent in zip(weights, parents, strict=True)))
-    return total / reduce(add, weights)
-
-
 class Features(Formula):
     """The formula on arrays. It fills one block, with a statistic's kernel where it has one."""
 
-    def __init__(self, layout: Layout, settings: Settings, n_rows: int, dtype: str, backend: Backend) -> None:
+    def __init__(
+        self, layout: Layout, settings: Settings, n_rows: int, dtype: str, backend: Backend, out: Array | None = None
+    ) -> None:
+        """`out` is a contiguous (columns, rows) array to fill, in place of a new block."""
         super().__init__(layout, settings)
         self.n_rows, self.backend = n_rows, backend
         n_columns = len(layout.keys) * layout.key_width
         if not backend.on_device:
             n_bytes = n_columns * n_rows * (4 if dtype == "float32" else 8)
             require_host_memory(n_bytes, f"An output of {n_rows:,} rows by {n_columns:,} columns", IN_BATCHES)
-        self.block = backend.xp.empty((n_columns, n_rows), dtype=dtype)
+        self.block = backend.xp.empty((n_columns, n_rows), dtype=dtype) if out is None else out
 
     def part(self, key: Key, stat: Statistic, track: int) -> Array:
         """The (width, rows) piece of the block, or None if it has none for these."""
@@ -215,8 +186,9 @@ class Features(Formula):
         return None if part is None or key not in self._starts else self.block[self._starts[key] :][part]
 
     def put(self, key: Key, stat: Statistic, track: int, values: Array) -> None:
-        if values.base is not self.block:  # A kernel has written it in place.
-            self.part(key, stat, track)[...] = values
+        part = self.part(key, stat, track)
+        if not self.backend.xp.may_share_memory(part, values):  # Else a kernel has written it in place.
+            part[...] = values
 
     def finish(self) -> Array:
         self.apply_policies()
@@ -234,7 +206,7 @@ class Features(Formula):
             values = xp.empty((n_columns, self.n_rows))
         parents = [self._parent_values(key, MEAN, track) for track in tracks if key.parents]
         is_known = xp.empty((len(tracks), self.n_rows), dtype=bool) if key in self._parents else None
-        return MeanSpace(values, is_known, parents, values.base is self.block)
+        return MeanSpace(values, is_known, parents, xp.may_share_memory(values, self.block))
 
     def write_means(self, key: Key, target: int, filled: MeanSpace) -> None:
         for h, values in enumerate(filled.values.reshape(-1, self.layout.targets[target].width, self.n_rows)):
@@ -243,7 +215,7 @@ class Features(Formula):
 
     def space_for_activity(self, key: Key) -> Activity:
         """float64 (columns, rows) to fill in for `write_key`. Where it can be, it is the output itself."""
-        widths = {"count": 1, "recent": max(1, len(self.layout.half_lives)), "idle": 1}
+        widths = {"count": 1, "recent": len(self.layout.spans), "idle": 1}
         statistics = [stat for stat in self.layout.key_statistics if stat.combine is None and key in self._starts]
         parts = {stat.reads[0]: self.part(key, stat, 0) for stat in statistics if self.block.dtype == "float64"}
         others = self._settings.activity_read & widths.keys() - parts.keys()
@@ -313,7 +285,10 @@ def final_names(
     defaults: Sequence[str], rule: Any, schema: Schema, labels: Mapping[Hashable, str], key_labels: Collection[str] = ()
 ) -> list[str]:
     """The default names under the `names` parameter, `rule`, and clear of the input columns beside them."""
-    names = _rename(defaults, rule)
+    names = _safe_names(defaults) if rule == "safe" else list(defaults if rule is None else map(rule, defaults))
+    for default, name in zip(defaults, names, strict=True):
+        if not isinstance(name, str):
+            raise ValueError(f"names must give text for every column, but gave {name!r} for {default!r}.")
     beside = [labels[name] for name in (schema.names if schema.keeps_all else schema.kept)]
     if schema.keeps_all or rule == "safe":
         bare_means = {name for name, default in zip(names, defaults, strict=True) if default in key_labels}
@@ -333,30 +308,21 @@ def with_kept_columns(names: Sequence[str], schema: Schema, labels: Mapping[Hash
     return [*names, *(labels[name] for name in schema.kept)]
 
 
-def _rename(defaults: Sequence[str], rule: Any) -> list[str]:
-    """`rule` is None, "safe" or a function of a default name."""
-    if rule is None:
-        return list(defaults)
-    if rule == "safe":
-        # Names that were safe already have the first choice.
-        safe = [_safe(name) for name in defaults]
-        order = sorted(range(len(safe)), key=lambda position: safe[position] != defaults[position])
-        numbered = dict(zip(order, _numbered([safe[position] for position in order], ()), strict=True))
-        return [numbered[position] for position in range(len(safe))]
-    names = [rule(name) for name in defaults]
-    for default, name in zip(defaults, names, strict=True):
-        if not isinstance(name, str):
-            raise ValueError(f"names must give text for every column, but gave {name!r} for {default!r}.")
-    return names
-
-
 def clear_of(names: Sequence[str], taken: Collection[str], bare_means: Collection[str]) -> list[str]:
     """Names that no column in `taken` has. A mean that bears its column's name, one of `bare_means`, says "_mean"."""
     lowered = {name.lower() for name in taken}
     clashes = {name: f"{name}_mean" if name in bare_means else name for name in names if name.lower() in lowered}
     others = [*taken, *(name for name in names if name not in clashes)]
-    changed = dict(zip(clashes, _numbered(clashes.values(), others), strict=True))
+    changed = dict(zip(clashes, _numbered(list(clashes.values()), others), strict=True))
     return [changed.get(name, name) for name in names]
+
+
+def _safe_names(defaults: Sequence[str]) -> list[str]:
+    """Names that were safe already have the first choice."""
+    safe = [_safe(name) for name in defaults]
+    order = sorted(range(len(safe)), key=lambda position: safe[position] != defaults[position])
+    numbered = dict(zip(order, _numbered([safe[position] for position in order], ()), strict=True))
+    return [numbered[position] for position in range(len(safe))]
 
 
 def _safe(name: str) -> str:
@@ -367,9 +333,8 @@ def _safe(name: str) -> str:
     return words if words[:1].isalpha() else f"_{words}"
 
 
-def _numbered(names: Iterable[str], taken: Iterable[str]) -> list[str]:
+def _numbered(names: Sequence[str], taken: Iterable[str]) -> list[str]:
     """Each name, or if that is in use the first of name_2, name_3, ... that is not. As in SQL, case is ignored."""
-    names = list(names)
     used, wanted, numbers, result = set(map(str.lower, taken)), set(map(str.lower, names)), dict[str, Any](), []
     for name in names:
         if name.lower() in used:

@@ -17,7 +17,7 @@ from gpu_mte.encoding.evidence import fewest_rows
 from gpu_mte.encoding.keys.base import Codebook, Key
 from gpu_mte.encoding.keys.combined import Combinations
 from gpu_mte.encoding.lookup import Lookups
-from gpu_mte.encoding.state import KeySums, State
+from gpu_mte.encoding.state import State
 
 
 def prune(state: State, min_count: float | None, drop: Mapping[Any, Any] | None = None) -> State:
@@ -68,16 +68,12 @@ def _renumbered(state: State, kept: Mapping[Key, Array]) -> State:
             left = FIRST + np.flatnonzero(flags[FIRST:])
             values = to_host(old.values).take(left - FIRST) if key in kept else old.values
             codebooks[key] = Vocabulary(old.type, values, old.has_missing and bool(flags[MISSING]))
-        old_codes = np.append(np.arange(FIRST), left)
-        new_codes[key] = np.full(old.size, UNKNOWN)
-        new_codes[key][old_codes] = np.arange(len(old_codes))
-        taken = state.sums[key].on(NumpyBackend()).take(old_codes)
-        if not flags[MISSING]:
-            new_codes[key][MISSING] = UNKNOWN
-            _clear(taken, MISSING)
-        if taken.waiting is not None:
-            taken = replace(taken, waiting=new_codes[key][taken.waiting].astype("int32"))
-        sums[key] = taken.packed() if key.parts else taken
+        new = new_codes[key] = np.full(old.size, UNKNOWN)
+        new[left], new[MISSING] = FIRST + np.arange(len(left)), MISSING if flags[MISSING] else UNKNOWN
+        own, staying = state.sums[key].on(NumpyBackend()), np.append(UNKNOWN, np.flatnonzero(new))
+        moved = replace(own.take(staying), waiting=None).recoded(new[staying], FIRST + len(left))
+        moved = moved if own.waiting is None else replace(moved, waiting=new[own.waiting].astype("int32"))
+        sums[key] = moved.packed() if key.parts else moved
     return replace(state, codebooks=codebooks, sums=sums)
 
 
@@ -91,12 +87,3 @@ def _sorted_combinations(
         steps.append(known_steps.setdefault(sha256(pairs.data).digest(), SortedIntegers(INTEGER, narrowed(pairs))))
         left = FIRST + positions
     return Combinations(tuple(steps), tuple(sizes[1:])), left - FIRST
-
-
-def _clear(sums: KeySums, code: int) -> None:
-    sums.counts[code] = 0
-    for part, empty in ((sums.recent, 0.0), (sums.idle, np.nan)):
-        if part is not None:
-            part[..., code] = empty
-    for summary in sums.summaries:
-        summary.clear(slice(code, code + 1))

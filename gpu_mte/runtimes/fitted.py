@@ -155,10 +155,10 @@ class Fitted:
         with explain_memory_errors(backend.on_device):
             if options is None:
                 with self.watched_coder(frame, backend) as coder:
-                    return self.schema.build(frame, self.encode(frame, coder), self.names)
-            return self.schema.build(
-                frame, self.other_folds.encode_given(frame, fold_ids, options, backend), self.names
-            )
+                    block = self.encode(frame, coder)
+            else:
+                block = self.other_folds.encode_given(frame, fold_ids, options, backend)
+            return self.schema.build(frame, block, self.names)
 
     def encode(self, frame: Frame, coder: Coder) -> Array:
         """(output columns, rows), given the frame's `watched_coder`."""
@@ -179,9 +179,8 @@ class Fitted:
         are_alone = state.history is None and set(keys) == set(self.schema.keys) == set(self.schema.single_keys)
         if not are_alone or state.n_codes * len(self.names) > MOST_FINISHED * len(keys):
             return []
-        return [
-            (key, self.lookups().table(key, self.settings.statistics, self.settings.dtype).finish()) for key in keys
-        ]
+        statistics, dtype = self.settings.statistics, self.settings.dtype
+        return [(key, self.lookups().table(key, statistics, dtype).finish()) for key in keys]
 
     def as_of(self, type: ValueType | None = None, backend: Backend | None = None) -> AsOf:
         """For a state with a history: one for each type of time, on the host and on the device."""

@@ -134,16 +134,14 @@ class Trace:
         self.times = RowTimes(*(self.term("time", (), name, name) for name in RowTimes._fields))
         cells = {key: state.codebooks[key].size * self.layout.key_width for key in self.codes}
         of_combined = sum(own for key, own in cells.items() if key.parts)
-        self._tabled = {key for key, own in cells.items() if (of_combined if key.parts else own) <= most_cells}
+        self._tabled = {self.codes[key] for key in cells if (of_combined if key.parts else cells[key]) <= most_cells}
 
     @allow_underflow
     def features(self, source: Lookups | AsOf) -> list[Any]:
         """The output columns, as terms of any width."""
         formula = _TracedFormula(self.layout, self.state.settings)
         write = (
-            partial(source.write, overall=source.overall_at(self.times))
-            if isinstance(source, AsOf)
-            else source.write_rows
+            partial(source.write, overall=source.overall_at(self.times)) if isinstance(source, AsOf) else source.write
         )
         for key, code in self.codes.items():
             write(formula, key, code)
@@ -165,6 +163,8 @@ class Trace:
     def apply(self, operation: str, *operands: Any) -> Term:
         """Operations that others can express are rewritten here, so that the runtimes need few."""
         args = [operand if isinstance(operand, Term) else self._constant(operand) for operand in operands]
+        if operation == "invert":
+            return self.apply("equal", args[0].as_number(), 0.0)
         if operation == "less":
             return self.apply("greater", args[1], args[0])
         if operation in ("maximum", "minimum"):  # A NaN in the first stays.
@@ -180,10 +180,9 @@ class Trace:
             chosen = args[1 if args[0].data[0] else 2]
             if chosen.width == max(arg.width for arg in args):
                 return chosen
-        first, *others = [arg for arg in args if arg.operation != "constant"] or args
-        is_by_code = first.operation == "take" and first.args[0].operation == "code"
-        if is_by_code and first.args[0].data in self._tabled and all(_has_same_index(first, other) for other in others):
-            return Term(self, "take", first.args, getattr(np, operation)(*(_signed(arg.data) for arg in args)))
+        sources = {arg.args[0] if arg.operation == "take" else None for arg in args if arg.operation != "constant"}
+        if len(sources) == 1 and (code := sources.pop()) in self._tabled:
+            return Term(self, "take", [code], getattr(np, operation)(*(_signed(arg.data) for arg in args)))
         return self.term(operation, args, None)
 
     def worked_out_ahead(self, key: Key, term: Any) -> Any:
@@ -191,10 +190,10 @@ class Trace:
 
         The table can be made because a known combination tells the codes of all its parts.
         """
-        if not key.parts or self.state.history is not None or not self._tabled.issuperset([key, *key.ancestors]):
+        code, are_tabled = self.codes[key], all(self.codes[own] in self._tabled for own in (key, *key.ancestors))
+        if not key.parts or self.state.history is not None or not are_tabled:
             return term
         lines = {self.codes[own]: codes for own, codes in codes_beneath(self.state, key).items()}
-        code = self.codes[key]
         seen = code.take_from(evaluate(term, lines))
         return self.apply("where", code == UNKNOWN, evaluate(term, {code: np.array([UNKNOWN])}), seen)
 
@@ -275,7 +274,3 @@ def refusals(key: SingleKey, state: State) -> dict[int, str]:
 def _signed(table: Array) -> Array:
     """Whole sums are stored narrow, and would wrap around in arithmetic."""
     return table.astype(float) if table.dtype.kind == "u" else table
-
-
-def _has_same_index(take: Term, other: Term) -> bool:
-    return other.operation == "take" and other.args[0] is take.args[0]

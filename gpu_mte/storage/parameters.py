@@ -2,7 +2,7 @@
 
 import datetime as dt
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,36 +18,30 @@ from gpu_mte.encoding.keys.within import Within
 from gpu_mte.encoding.keys.words import Words
 from gpu_mte.encoding.time_settings import Expanding, check_span
 from gpu_mte.errors import quote, warn
-from gpu_mte.limits import as_tuple
 from gpu_mte.runtimes.fitted import Fitted
 
 _KEY_CLASSES: dict[str, Any] = {cls.kind: cls for cls in (ColumnKey, Cross, Bins, DatePart, Within, Words)}
 _SPLITTERS = ("KFold", "StratifiedKFold", "GroupKFold", "StratifiedGroupKFold", "LeaveOneOut", "LeaveOneGroupOut")
 
 
+@dataclass(frozen=True)
 class UnsavedSplits:
     """Stands for a `cv` that was code or row numbers. Only `fit_transform` needs one."""
 
     def split(self, *data: Any) -> Any:
         raise ValueError("This encoder's cv was not saved with it. Give it one again with set_params(cv=...).")
 
-    def __repr__(self) -> str:
-        return "UnsavedSplits()"
 
-
+@dataclass(frozen=True, eq=False)
 class SavedNames:
     """Stands for a `names` that was code, by the names that it had given."""
 
-    def __init__(self, given: Mapping[str, str]) -> None:
-        self.given = given
+    given: Mapping[str, str] = field(repr=False)
 
     def __call__(self, default: str) -> str:
         if default not in self.given:
             warn(f"This encoder's names function was not saved with it, so the new column {default!r} keeps its name.")
         return self.given.get(default, default)
-
-    def __repr__(self) -> str:
-        return "SavedNames()"
 
 
 def to_json(value: Any) -> Any:
@@ -95,9 +89,7 @@ def params_from_json(saved: Mapping[str, Any], fitted: Fitted) -> dict[str, Any]
     if callable(fitted.settings.names):
         params["names"] = fitted.settings.names
     if "categories" in params:
-        params["categories"] = "auto"
-    if fitted.settings.fixed_categories:
-        params["categories"] = listed_categories(fitted)
+        params["categories"] = listed_categories(fitted) if fitted.settings.fixed_categories else "auto"
     return params
 
 
@@ -107,10 +99,10 @@ def listed_categories(fitted: Fitted) -> list[Any]:
 
 
 def _categories(vocabulary: Vocabulary) -> Any:
-    if vocabulary.type.name not in ("interval", "period", "uuid"):
-        return [*vocabulary.to_numpy(), *[None] * vocabulary.has_missing]
-    # These are kept as text, which would no longer match them.
-    return replace(read_column([*vocabulary.to_numpy(), *[None] * vocabulary.has_missing], ""), type=vocabulary.type)
+    """Intervals, periods and UUIDs are kept as text, which needs its type to match them."""
+    values = [*vocabulary.to_numpy(), *[None] * vocabulary.has_missing]
+    is_spelled = vocabulary.type.name in ("interval", "period", "uuid")
+    return replace(read_column(values, ""), type=vocabulary.type) if is_spelled else values
 
 
 def _seed_to_json(random_state: Any) -> int | None:
@@ -124,10 +116,8 @@ def _cv_to_json(cv: Any) -> Any:
     if isinstance(cv, int | np.integer):
         return int(cv)
     if isinstance(cv, Expanding):
-        is_list = isinstance(cv.half_life, Iterable) and not isinstance(cv.half_life, str)
-        half_life = [_span_to_json(value, "half_life") for value in as_tuple(cv.half_life)]
         return {
-            "expanding": [_span_to_json(cv.delay, "delay"), half_life if is_list else half_life[0]],
+            "expanding": [_span_to_json(cv.delay, "delay"), _span_to_json(cv.half_life, "half_life")],
             "columns": to_json([cv.time, cv.label_time]),
             "refresh": _span_to_json(cv.refresh, "refresh"),
             "earlier": cv.earlier,
@@ -155,6 +145,8 @@ def _cv_from_json(saved: Any) -> Any:
 
 
 def _span_to_json(value: Any, name: str) -> Any:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [_span_to_json(item, name) for item in value]
     span = check_span(value, name)
     return None if span is None else {"nanoseconds": span.length} if span.is_duration else span.length
 

@@ -78,7 +78,7 @@ def saved_bytes(state: State) -> dict[Key, int]:
 
 
 def _sums_to_arrays(folder: str, sums: KeySums) -> dict[str, Values]:
-    sums = sums.stored.map(to_host)
+    sums = sums.map(to_host)
     arrays = {"recent": sums.recent, "idle": sums.idle, "waiting": sums.waiting}
     if not np.array_equal(sums.counts, sums.summaries[0].n[:, 0, 0]):
         arrays["counts"] = narrowed(sums.counts)
