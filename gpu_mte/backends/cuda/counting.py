@@ -31,10 +31,6 @@ def count_margins(backend: Backend, true: Array, predicted: Array, weights: Arra
     return cupy.stack([matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)])
 
 
-def count_columns(backend: Backend, flags: Array, weights: Array | None) -> Array:
-    return counting.count_columns(backend, flags, weights)
-
-
 def _count(true: Array, predicted: Array, weights: Array | None, side: int, most: int) -> tuple[Array, Array]:
     """The matrix and the largest label. One call has fewer than 2**31 rows, so counts fit in int32."""
     matrix, largest = cupy.zeros((side, side), "int32" if weights is None else "float64"), cupy.zeros(1, "int32")
