@@ -279,7 +279,7 @@ class ConfusionMatrix:
     def _push(self, tally: Tally) -> None:
         """Labels of a new type are merged at once, so that those which cannot be are refused and change nothing."""
         parts = self._parts.copy()
-        while parts and (parts[-1].size <= 2 * tally.size or parts[-1].labels.type != tally.labels.type):
+        while parts and (parts[-1].matrix.size <= 2 * tally.matrix.size or parts[-1].labels.type != tally.labels.type):
             tally = parts.pop() + tally
         self._parts = [*parts, tally]
 

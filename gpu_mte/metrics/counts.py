@@ -41,11 +41,6 @@ class Tally:
     def total(self) -> float:
         return float(self.matrix.sum())
 
-    @property
-    def size(self) -> int:
-        """The number of stored cells and labels."""
-        return int(self.matrix.size) + len(self.labels)
-
     def __add__(self, other: "Tally") -> "Tally":
         labels, moves = join_labels([self.labels, other.labels])
         matrix = _spread(self.matrix, moves[0], len(labels)) + _spread(other.matrix, moves[1], len(labels))

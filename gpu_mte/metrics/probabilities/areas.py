@@ -165,14 +165,12 @@ def _average(area: Area, rows: Rows, classes: Classes, average: str | None) -> A
     _warn_if_undefined(area, positives, negatives, classes.labels[classes.order])
     if average is None:
         return deliver(areas.copy(), rows.outline.on_device)
-    return _mean(areas, positives if average == "weighted" else None)
+    return float(_weighted_sum(areas, positives) / positives.sum() if average == "weighted" else areas.mean())
 
 
-def _mean(areas: Array, weights: Array | None) -> float:
-    """An undefined area spoils the mean, unless it has no weight."""
-    if weights is None:
-        return float(areas.mean())
-    return float((namespace(areas).where(weights == 0, 0.0, areas) * weights).sum() / weights.sum())
+def _weighted_sum(areas: Array, weights: Array) -> Array:
+    """An undefined area spoils the sum, unless it has no weight."""
+    return (namespace(areas).where(weights == 0, 0.0, areas) * weights).sum()
 
 
 def _indicators(rows: Rows, classes: Classes) -> Array:
@@ -183,17 +181,19 @@ def _indicators(rows: Rows, classes: Classes) -> Array:
 def _average_over_rows(area: Area, rows: Rows, classes: Classes) -> float:
     xp = rows.backend.xp
 
-    def score(block: Rows) -> tuple[Array, Array, Array]:
+    def terms(block: Rows) -> Array:
         indicators = _indicators(block, classes)
         steps, owners = rank_each_row(indicators, block.scores)
         positives = indicators.sum(axis=1).astype("float64")
         negatives = indicators.shape[1] - positives
         sums = xp.bincount(owners, area.term(steps, positives[owners], negatives[owners]))
-        return area.finish(sums, positives, negatives), positives.min(), negatives.min()
+        weights = xp.ones(len(sums)) if block.weights is None else block.weights
+        weighted = _weighted_sum(area.finish(sums, positives, negatives), weights)
+        return xp.stack([weighted, (positives == 0).sum(), (negatives == 0).sum()])
 
-    areas, *fewest = zip(*rows.each_block(score), strict=True)
-    _warn_if_undefined(area, *(to_host(xp.stack(counts)) for counts in fewest))
-    return _mean(xp.concatenate(areas), rows.weights)
+    weighted, without_positives, without_negatives = rows.add_up(terms)
+    _warn_if_undefined(area, not without_positives, not without_negatives)
+    return float(weighted / rows.outline.total)
 
 
 def _check_multiclass(rows: Rows, average: str | None, max_fpr: float, multi_class: str, labels: Any) -> Classes:
@@ -237,4 +237,4 @@ def _one_vs_one(rows: Rows, classes: Classes, average: str | None) -> float:
     areas = np.array(rows.backend.map(against_each, range(len(columns))))
     weights = sizes[:, None] + sizes if average == "weighted" else np.ones(areas.shape)
     np.fill_diagonal(weights, 0)
-    return _mean(areas, weights)
+    return float(np.average(areas, weights=weights))

@@ -291,11 +291,9 @@ def _calibrating_offsets(rows: Rows, sizes: Array, is_tuned: Array) -> Array:
 def _effective_rows(rows: Rows) -> Array:
     """For each class. Unequal weights make it worth fewer rows than it has."""
     xp, n_classes = rows.backend.xp, rows.scores.shape[1]
-    sizes = xp.bincount(rows.truth, rows.weights, n_classes)
-    if rows.weights is None:
-        return to_host(sizes)
-    shares = divide(rows.weights, sizes.take(rows.truth))
-    return divide(np.ones(n_classes), to_host(xp.bincount(rows.truth, shares**2, n_classes))).round(6)
+    sizes = xp.bincount(rows.truth, rows.weights)
+    shares = divide(1 if rows.weights is None else rows.weights, sizes.take(rows.truth))
+    return divide(1, to_host(xp.bincount(rows.truth, shares**2, n_classes))).round(6)
 
 
 def _margins_of_choices(rows: Rows, chosen: Array) -> Margins:

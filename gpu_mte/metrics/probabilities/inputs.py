@@ -124,16 +124,14 @@ class Rows:
         """A flag for each row: whether it has the label, or the indicator, at this position."""
         return self.truth[:, position] if self.truth.ndim == 2 else self.truth == position
 
-    def each_block(self, function: Callable[["Rows"], Result]) -> list[Result]:
-        def apply(part: slice) -> Result:
-            weights = None if self.weights is None else self.weights[part]
-            return function(Rows(self.outline, self.truth[part], self.scores[part], weights, self.backend))
-
-        return each_block(apply, self.scores, self.backend)
-
     def add_up(self, terms: Callable[["Rows"], Array]) -> Array:
         """The sum of `terms` over blocks of rows, on the host."""
-        return sum(map(to_host, self.each_block(terms)))
+
+        def of_block(part: slice) -> Array:
+            weights = None if self.weights is None else self.weights[part]
+            return terms(Rows(self.outline, self.truth[part], self.scores[part], weights, self.backend))
+
+        return sum(map(to_host, each_block(of_block, self.scores, self.backend)))
 
 
 @dataclass(frozen=True)
