@@ -49,6 +49,7 @@ def encode(
     skip_missing=False,
     strength_from=None,
     seen=None,
+    in_time=False,
     kind="continuous",
 ):
     """Encode `rows` (tuples of key values, None for missing) from `train` and its numeric `targets` columns.
@@ -56,8 +57,14 @@ def encode(
     `usable(i)` gives, for row i, a dict from each training row that it may use to a factor on its weight.
     `strength_from(i)` gives the same for the "bayes" strength where that differs, or None for a strength of 1.
     `seen(i)` gives the rows that it counts, if not all, or for training rows all but itself.
+    `in_time` makes weights relative to the rows in use, and not to all.
     """
-    weights = [1] * len(train) if weights is None else as_counted(weights, targets[0], smooth)
+    weights = weights or [1] * len(train)
+
+    def weighed(factors):
+        unit = unit_of(weights, targets[0], factors if in_time else range(len(train))) if smooth == "bayes" else 1
+        return {j: weights[j] * factor / unit for j, factor in factors.items()}
+
     first_prior = {"continuous": math.nan, "binary": 1 / 2, "multiclass": 1 / len(targets)}[kind]  # With no label.
     keys = [(column,) for column in range(len(train[0]))] if keys is None else keys
 
@@ -74,7 +81,7 @@ def encode(
             return 1
         cells = [tuple(other[column] for column in key) for other in train]
         cells = [None if skip_missing and None in cell else cell for cell in cells]  # Skipped rows form one group.
-        found = bayes_strength(*zip(*((cells[j], y[j], weights[j] * sample[j]) for j in sample), strict=True))
+        found = bayes_strength(*zip(*((cells[j], y[j], w) for j, w in weighed(sample).items()), strict=True))
         return found if stat == "mean" else min(found, 10)
 
     def value(stat, key, i, y, allowed):
@@ -92,7 +99,7 @@ def encode(
             known = [column for column in key if matches((column,), row) & counted]
             toward = np.mean([value(stat, (column,), i, y, allowed) for column in known or key])
         same = matches(key, row)
-        everyone = {j: (y[j], weights[j] * factor) for j, factor in allowed.items()}
+        everyone = {j: (y[j], w) for j, w in weighed(allowed).items()}
         own = [pair for j, pair in everyone.items() if j in same]
         return statistic(stat, own, list(everyone.values()), strength(stat, key, y, i), prior, toward, first_prior)
 
@@ -115,12 +122,22 @@ def encode(
     return np.array(result)
 
 
-def as_counted(weights, y, smooth):
-    """Under "bayes", weights that are not all whole are brought to a mean of 1 over the rows that count."""
-    counted = [w for w, target in zip(weights, y, strict=True) if w > 0 and target == target]
-    if smooth != "bayes" or all(w == int(w) for w in counted):
-        return weights
-    return [w * len(counted) / math.fsum(counted) for w in weights]
+def unit_of(weights, y, rows):
+    """Under "bayes", weights that are not all whole are divided by their mean over those of the rows that count."""
+    counted = [weights[j] for j in rows if weights[j] > 0 and y[j] == y[j]]
+    return 1 if all(w == int(w) for w in counted) else math.fsum(counted) / len(counted)
+
+
+def last_checkpoint(pasts, weights, y):
+    """The last of these growing sets of rows that came to count for 16, 64, ... rows, or None."""
+    found, before = None, []
+    for past in pasts:
+        counted = [weights[j] for j in past if weights[j] > 0 and y[j] == y[j]]
+        size = sum if all(w == int(w) for w in counted) else len
+        if any(size(before) < 4**power <= size(counted) for power in range(2, 32)):
+            found = past
+        before = counted
+    return found
 
 
 def all_rows(n_rows):
@@ -139,19 +156,14 @@ def the_past(times, delay=0, half_life=math.inf):
     }
 
 
-def the_past_at_checkpoints(times, weights, delay=0, half_life=math.inf):
-    """The past of the first row whose past reached 16, 64, ... in weight, for the last such mark that row i passed."""
+def the_past_at_checkpoints(times, weights, y, delay=0, half_life=math.inf):
+    """The past of the first row whose past reached the last mark that row i passed."""
     past = the_past(times, delay)
 
-    def weight_before(i):
-        return sum(weights[j] for j in past(i))
-
     def sample(i):
-        if weight_before(i) < 16:
-            return None
-        mark = 4 ** math.floor(math.log(weight_before(i), 4) + 1e-9)
-        rows = past(min((j for j in range(len(times)) if weight_before(j) >= mark), key=times.__getitem__))
-        return {j: 0.5 ** ((max(times[k] for k in rows) - times[j]) / half_life) for j in rows}
+        earlier = sorted((j for j in range(len(times)) if times[j] <= times[i]), key=times.__getitem__)
+        rows = last_checkpoint(map(past, earlier), weights, y)
+        return rows and {j: 0.5 ** ((max(times[k] for k in rows) - times[j]) / half_life) for j in rows}
 
     return sample
 

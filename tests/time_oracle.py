@@ -23,7 +23,7 @@ class Rule:
 
 def encode(train, times, label_times, targets, rows, at, rule, *, keys, stats, weights=None, **params):
     """The features of `rows` at the times `at`. The other arguments are those of `oracle.encode`."""
-    weights = oracle.as_counted(weights or [1] * len(train), targets[0], params.get("smooth"))
+    weights = weights or [1] * len(train)
     cutoffs = [rule.cutoff(time) for time in at]
 
     def usable(half_life):
@@ -37,16 +37,12 @@ def encode(train, times, label_times, targets, rows, at, rule, *, keys, stats, w
         """The fewest labels, in the order in which they became usable, that reached the last of 16, 64, ..."""
         due = [max(time + max(rule.delay, 1), label_time) for time, label_time in zip(times, label_times, strict=True)]
 
-        def weight(members):
-            return sum(weights[j] for j in members if targets[0][j] == targets[0][j])
-
         def sample(i):
-            if (total := weight(usable(half_life)(i))) < 16:
+            ends = sorted({due[j] for j in usable(half_life)(i)})
+            prefixes = ([j for j in range(len(due)) if due[j] <= end] for end in ends)
+            if not (members := oracle.last_checkpoint(prefixes, weights, targets[0])):
                 return None
-            mark = 4 ** math.floor(math.log(total, 4) + 1e-9)
-            prefixes = ([j for j in range(len(due)) if due[j] <= end] for end in sorted(due))
-            members = next(members for members in prefixes if weight(members) >= mark)
-            newest = max(times[j] for j in members if weight([j]))
+            newest = max(times[j] for j in members if weights[j] and targets[0][j] == targets[0][j])
             return {j: 0.5 ** (max(newest - times[j], 0) / half_life) for j in members}
 
         return sample
@@ -71,5 +67,5 @@ def encode(train, times, label_times, targets, rows, at, rule, *, keys, stats, w
                     columns.append([[of_key(stat, key, half_life, i)] for i in range(len(rows))])
                     continue
                 shared = {"weights": weights, "keys": [key], "stats": [stat], "strength_from": strength_from(half_life)}
-                columns.append(oracle.encode(train, targets, rows, usable(half_life), **shared, **params))
+                columns.append(oracle.encode(train, targets, rows, usable(half_life), in_time=True, **shared, **params))
     return np.concatenate(columns, axis=1)

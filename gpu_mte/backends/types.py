@@ -1,6 +1,6 @@
 """What kernels take and return."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -183,7 +183,7 @@ class Timeline(Protocol):
     def n_seen(self) -> Array | None: ...
     @property
     def n_usable(self) -> Array | None: ...
-    def first_rows(self, reach: Array | None, stops: list[int]) -> list[int]: ...
+    def by_reader(self, by_stop: Array) -> Array: ...
 
 
 class SweptTarget(NamedTuple):
@@ -194,6 +194,8 @@ class SweptTarget(NamedTuple):
     """(1, width), or None for the mean of the labels that a row may use."""
     stops: list[int]
     """Numbers of labels. A new "bayes" strength is estimated at each but the last, which is for the fitted sums."""
+    units: Array | None
+    """For each number of usable labels, what a row divides their weights by. None is 1."""
 
     @property
     def n_outcomes(self) -> int:
@@ -237,18 +239,20 @@ class MeanSpace(NamedTuple):
 class SweptKey(NamedTuple):
     """A key's sums at the last stop."""
 
-    totals: Sequence[Sequence[Array]]
-    """For each target and half-life, (size, 1 + width)."""
-    strengths: Sequence[Sequence[Array]]
-    """Likewise (width,): the last that were estimated."""
+    totals: Sequence[Array]
+    """For each track, (size, 1 + width)."""
     counts: Array | None = None
     """Unless the sweep did not count the rows."""
     recent: Array | None = None
     idle: Array | None = None
 
 
+Estimate = Callable[[int, slice, Array], Array]
+"""From a track's number, some of its checkpoints and a key's (cells, checkpoints, 1 + width) sums to the strengths."""
+
+
 class Sweeps(Protocol):
-    """Means in time, without a table of sums for each row. Sums at a stop are weighed as of its last label."""
+    """Means in time, without a table of sums for each row. A checkpoint is weighed as of its newest label."""
 
     def overall(self, target: int) -> Array:
         """(half-lives, stops, channels): the weight and sums of all labels, and the spread of amounts. Call first."""
@@ -258,12 +262,11 @@ class Sweeps(Protocol):
         codes: Array,
         size: int,
         first_used: int,
-        centres: Sequence[tuple[Array, Array]],
+        estimate: Estimate,
         means: Sequence[MeanSpace | None],
         activity: Sequence[Array | None],
     ) -> SweptKey:
         """Fill in `means` for each target, and `activity`: the count, recent counts and idle time, as (columns, rows).
 
-        Rows with codes below `first_used` get the prior. A target's `centres` are the arguments of `size_profile` and
-        `likeliest_strength` at its checkpoints, each (half-lives, checkpoints, width).
+        Rows with codes below `first_used` get the prior.
         """

@@ -39,7 +39,7 @@ def encode_appended(state: State, batch: Batch, seed: int, first_row: int = 0) -
     """The features of the batch that was last appended to `state`, as (output columns, rows)."""
     times, own = history_of(state).rows.times, slice(-batch.n_rows, None)
     as_of = AsOf(state, times.type, batch.backend)
-    features, overall = as_of.encode(times.ticks[own], lambda key: as_of.waiting_codes(key)[own], batch.backend)
+    features, overall = as_of.encode(times.ticks[own], lambda key: as_of.state.waiting_codes(key)[own], batch.backend)
     if batch.options.noise:
         stds = [baseline.variance.T**0.5 for baseline in overall.baselines]
         add_noise(features, stds, batch.options.noise, seed, first_row)
@@ -61,7 +61,7 @@ def encode_and_add(fitted: Fitted | None, batch: Batch, batch_id: str | None) ->
     seed, first_row = batch.options.seed, (past.n_rows or 0) - is_known * batch.n_rows if past else 0
     if fitted is not None and is_known:  # Append the rows again with no weight, only to encode them.
         again = labels_only(fitted.state, batch)
-        again = replace(again, history=history_of(again).scaled(0.0), weight_scale=fitted.state.weight_scale)
+        again = replace(again, history=history_of(again).scaled(0.0))
         return fitted, encode_appended(append(past, again, backend), batch, seed, first_row)
     state = append(past, waiting(batch), backend)
     warn_of_doubtful_targets(state.targets, past.targets if past else state.targets, state.settings)

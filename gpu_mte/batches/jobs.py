@@ -15,24 +15,14 @@ from gpu_mte.backends import Backend, Result, select_backend
 from gpu_mte.batches import in_time
 from gpu_mte.batches.sources import Source, checksum, is_plan
 from gpu_mte.data.frames import read_frame
-from gpu_mte.encoding import training
-from gpu_mte.encoding.batch import Batch, Inputs, Plan, TargetNames, as_target_names, calibrate, is_name, read_inputs
-from gpu_mte.encoding.by_fold import (
-    COPIES_ACROSS_BATCHES,
-    FoldRule,
-    OtherFolds,
-    add_group_sizes,
-    group_sizes,
-    sample_for_copies,
-    shows_copies,
-    sum_by_fold,
-)
+from gpu_mte.encoding import by_fold, training
+from gpu_mte.encoding.batch import Batch, Inputs, Plan, TargetNames, as_target_names, is_name, read_inputs
+from gpu_mte.encoding.by_fold import FoldRule, OtherFolds
 from gpu_mte.encoding.keys.base import calibration_rows
 from gpu_mte.encoding.merging import add_due_labels, require_mergeable
 from gpu_mte.encoding.schema import build_schema, wants_search
 from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.encoding.time_settings import Expanding
-from gpu_mte.encoding.training import refuse_folds_with_expanding
 from gpu_mte.errors import NeedsAllRowsError, NoTargetError
 from gpu_mte.runtimes.fitted import Fitted, add_state
 
@@ -97,11 +87,11 @@ class SourceJob:
             batch = self._read(rows)
             if in_order and fitted and in_time.count_early_rows(fitted.state, batch):
                 raise NeedsAllRowsError(f"The source is not in order of {self.options.rule.time!r}. Sort it by that.")
-            state = training.fit(batch) if rule is None else sum_by_fold(batch, rule.assign(batch, n_rows))
+            state = training.fit(batch) if rule is None else by_fold.sum_by_fold(batch, rule.assign(batch, n_rows))
             fitted = add_state(fitted, state, batch.backend)
             self.plan = replace(batch.plan, known_targets=fitted.targets)
             # A sample for the check of copies. The share that it needs falls as more rows are read.
-            positions = sample_for_copies(len(rows), n_rows + len(rows), seed=n_rows)
+            positions = by_fold.sample_for_copies(len(rows), n_rows + len(rows), seed=n_rows)
             samples.append((len(rows), n_rows + positions, rows.take(positions)))
             n_rows += len(rows)
             del group, rows, batch, state
@@ -115,12 +105,11 @@ class SourceJob:
         if not self.source.can_reread:
             raise ValueError("fit_transform reads X twice, and a stream can be read only once. Pass a dataset.")
         if self.is_in_time:
-            refuse_folds_with_expanding(self.arguments["groups"], self.arguments["fold_ids"])
+            training.refuse_folds_with_expanding(self.arguments["groups"], self.arguments["fold_ids"])
         rule = None if self.is_in_time else self._fold_rule()
         fitted = self.fit(rule=rule, in_order=self.is_in_time)
         other_folds = None if rule is None else OtherFolds(fitted.whole, in_sample=rule.count == 1)
-        schema, names, scale = fitted.schema, fitted.names, fitted.state.weight_scale
-        self.plan = self.plan and replace(self.plan, weight_unit=scale and scale.unit)
+        schema, names = fitted.schema, fitted.names
 
         def encode() -> Iterator[pa.Table]:
             first_row, past, noise, seed = 0, None, self.options.noise, self.options.seed
@@ -172,7 +161,7 @@ class SourceJob:
             schema = replace(first.schema, library=source.library)
             if needs_sample := source.can_reread and any(key.samples_rows for key in schema.single_keys):
                 sample = source.take(calibration_rows(source.count_rows()), self.columns)
-                schema = replace(schema, calibrations=calibrate(schema, self._inputs(sample), backend))
+                schema = schema.calibrated(read_frame(sample), backend)
             self.plan = replace(first.plan, schema=schema, known_targets=first.specs)
             return source.chunks(self.columns, "Summing") if number or needs_sample else chain([rows], chunks)
         raise NoTargetError("X is empty, or a target is missing or has zero weight in every row. Pass training rows.")
@@ -186,7 +175,10 @@ class SourceJob:
     def _fold_rule(self) -> FoldRule:
         def sizes() -> Any:
             chunks = self.source.chunks(self.columns, "Counting groups")
-            return reduce(add_group_sizes, (group_sizes(self._inputs(rows), self._backend(rows)) for rows in chunks))
+            return reduce(
+                by_fold.add_group_sizes,
+                (by_fold.group_sizes(self._inputs(rows), self._backend(rows)) for rows in chunks),
+            )
 
         return FoldRule.of(self.options, self.arguments, sizes, self.source.count_rows)
 
@@ -201,10 +193,10 @@ class SourceJob:
 
     def _refuse_copies(self, samples: list[tuple[int, Array, pa.Table]], n_rows: int) -> None:
         """The other columns are read only if the needed ones look like copies."""
-        kept = [(numbers, rows, len(sample_for_copies(n_read, n_rows, 0))) for n_read, numbers, rows in samples]
+        kept = [(numbers, rows, len(by_fold.sample_for_copies(n_read, n_rows, 0))) for n_read, numbers, rows in samples]
         sample, index = pa.concat_tables(rows[:size] for _, rows, size in kept), self.source.index_columns
         unread = [name for name in self.source.names if name not in self.columns]
-        if shows_copies(self._read(sample), n_rows, [*index, *unread]):
+        if by_fold.shows_copies(self._read(sample), n_rows, [*index, *unread]):
             numbers = np.sort(np.concatenate([numbers[:size] for numbers, _, size in kept]))
-            if shows_copies(self._read(self.source.take(numbers)), n_rows, index):
-                raise NeedsAllRowsError(COPIES_ACROSS_BATCHES)
+            if by_fold.shows_copies(self._read(self.source.take(numbers)), n_rows, index):
+                raise NeedsAllRowsError(by_fold.COPIES_ACROSS_BATCHES)

@@ -36,9 +36,14 @@ def cut_in_memory(data: Any, cuts: Sequence[int]) -> list[Any]:
 
 
 def reduce_as_tree(parts: Sequence[Any], merge: Callable[..., Any], fan_in: int) -> Any:
-    """The delayed `merge` of one or more delayed parts. Neighbours are merged, so their order is kept."""
+    """The delayed `merge` of one or more delayed parts, less any that are None. Their order is kept."""
     from dask import delayed
 
     while len(parts) > 1:
-        parts = [delayed(merge)(*parts[start : start + fan_in]) for start in range(0, len(parts), fan_in)]
+        parts = [delayed(_merge)(merge, *parts[start : start + fan_in]) for start in range(0, len(parts), fan_in)]
     return parts[0]
+
+
+def _merge(merge: Callable[..., Any], *parts: Any) -> Any:
+    present = [part for part in parts if part is not None]
+    return merge(*present) if len(present) > 1 else next(iter(present), None)

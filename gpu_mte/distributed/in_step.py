@@ -7,13 +7,21 @@ frames line up, so the expressions here say it.
 
 from typing import Any, ClassVar
 
+import dask.dataframe as dd
 from dask.dataframe.dask_expr import new_collection
 from dask.dataframe.dask_expr._expr import Blockwise, Elemwise, Expr
 from dask.dataframe.dask_expr._repartition import Repartition, RepartitionToFewer
 
 
-def in_step_with(X: Any, features: Any) -> Any:
-    """`features`, which has X's partitions, as a frame that `assign` and arithmetic pair with X by position."""
+def keeps_partitions(data: Any) -> bool:
+    """Whether this is a Dask frame whose partitions stay apart. Dask joins narrow Parquet reads that are mapped."""
+    is_frame = isinstance(data, dd.DataFrame | dd.Series)
+    return is_frame and data.map_partitions(len, meta=data._meta).optimize().npartitions == data.npartitions
+
+
+def in_step_with(X: Any, pieces: list[Any], meta: Any) -> Any:
+    """A delayed piece for each of X's partitions, as a frame that `assign` and arithmetic pair with X by position."""
+    features = dd.from_delayed(pieces, meta=meta, divisions=X.divisions)
     return new_collection(_InStep(X.expr, _AsScalar(features.expr)))
 
 

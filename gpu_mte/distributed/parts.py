@@ -1,23 +1,21 @@
 """One partition of X with its share of the other training arguments, and how a second pass recognises it."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 from dask import compute, config, delayed
 from dask.base import tokenize
+from dask.sizeof import sizeof
 
 from gpu_mte.arrays import Array, is_array, is_cudf, is_dask, is_instance, namespace, take, to_host
 from gpu_mte.backends import Backend, Place, select_backend
 from gpu_mte.data.column import Column
 from gpu_mte.data.frames import Frame, place_of, read_frame
-from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree
+from gpu_mte.data.partitions import partitions_of
 from gpu_mte.encoding.batch import Batch, Inputs, Plan, TargetNames, as_target_names, is_name, read_inputs
 from gpu_mte.encoding.keys.base import calibration_rows
 from gpu_mte.encoding.state import State
@@ -32,26 +30,39 @@ class Part:
     names: Mapping[str, Any]
     """Each argument that was passed as a name, or not at all."""
 
+    @classmethod
+    def of(cls, arguments: list[str], names: Mapping[str, Any], X: Any, *others: Any) -> "Part":
+        rows = dict(zip(arguments, [X, *others], strict=True))
+        for name, piece in rows.items():
+            if len(piece) != len(X):
+                raise _misaligned(name, f"a partition of {len(piece):,} rows where X has {len(X):,}")
+        return cls(rows, names)
+
     def __len__(self) -> int:
         return len(self.rows["X"])
 
     def __sizeof__(self) -> int:
-        from dask.sizeof import sizeof
-
         return int(sizeof(list(self.rows.values())))
 
     def read(self) -> Inputs:
         return read_inputs(**self.rows, **self.names)
 
-    def batch(self, plan: Plan, backend_name: str) -> Batch:
+    def apply(self, function: Callable[..., Any], plan: Plan, backend_name: str, *arguments: Any) -> Any:
+        """`function` of these rows as a batch, and of the arguments. None if there are no rows."""
+        if not len(self):
+            return None
         inputs = self.read()
-        return Batch.read(plan, inputs, task_backend(backend_name, inputs.frame))
+        return function(Batch.read(plan, inputs, task_backend(backend_name, inputs.frame)), *arguments)
 
     def take(self, positions: Any) -> "Part":
-        return Part({name: _take(data, positions) for name, data in self.rows.items()}, self.names)
+        return Part({name: getattr(data, "iloc", data)[positions] for name, data in self.rows.items()}, self.names)
 
-    def after(self, earlier: "Part") -> "Part":
-        return Part({name: _join(earlier.rows[name], data) for name, data in self.rows.items()}, self.names)
+    @staticmethod
+    def join(*parts: "Part | None") -> "Part":
+        filled = list(filter(None, parts))
+        if not filled:
+            return Part({"X": ()}, {})
+        return Part({name: _join([own.rows[name] for own in filled]) for name in filled[0].rows}, filled[0].names)
 
     def fingerprint(self, columns: list[Any]) -> str:
         """Of a sample of these key columns, and of the targets and all else that decides who sees them."""
@@ -69,6 +80,31 @@ class Part:
 # dask-cuda spills only what it knows to hold device memory. Its workers have loaded this before any task arrives.
 if _device_objects := sys.modules.get("dask_cuda.is_device_object"):
     _device_objects.is_device_object.register(Part, lambda part: place_of(*part.rows.values()) != "host")
+
+
+@dataclass(frozen=True)
+class Job:
+    parts: list[Any]
+    """Each a delayed `Part`."""
+    plan: Plan
+    backend_name: str
+
+    def each(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """The delayed `Part.apply` of each part."""
+        return self.each_with(function, *([own] * len(self.parts) for own in arguments))
+
+    def each_with(self, function: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
+        """Likewise, where each argument has a value for each part."""
+        shared = opaque(function), opaque(self.plan), self.backend_name
+        return [delayed(Part.apply)(part, *shared, *own) for part, *own in zip(self.parts, *arguments, strict=True)]
+
+    def fingerprints(self) -> Any:
+        return delayed(list)([delayed(Part.fingerprint)(part, self.plan.columns_read) for part in self.parts])
+
+
+def opaque(value: Any) -> Any:
+    """A single key of the graph, which Dask neither looks into nor hashes, and which each worker fetches once."""
+    return delayed(value, traverse=False, pure=False)
 
 
 def task_backend(name: str, frame: Frame) -> Backend:
@@ -96,29 +132,18 @@ def sort_arguments(X: Any, arguments: Mapping[str, Any]) -> tuple[dict[str, Any]
     return names, {name: value for name, value in arguments.items() if name not in names}
 
 
-def keeps_partitions(data: Any) -> bool:
-    """Whether this is a Dask frame whose partitions stay apart. Dask joins narrow Parquet reads that are mapped."""
-    if not is_instance(data, "dask.dataframe", "DataFrame", "Series"):
-        return False
-    return bool(data.map_partitions(len, meta=data._meta).optimize().npartitions == data.npartitions)
-
-
 def split_into_parts(X: Any, arguments: Mapping[str, Any]) -> list[Any]:
     """A delayed `Part` for each partition of X."""
     require_frame(X)
     names, values = sort_arguments(X, arguments)
     rows = {"X": partitions_of(X, "X") if values else own_partitions(X)}
     for name, value in values.items():
-        if is_dask(value):
-            rows[name] = partitions_of(value, name)
-            if len(rows[name]) != len(rows["X"]):
-                raise ValueError(_misaligned(name, f"{len(rows[name])} partitions and X has {len(rows['X'])}"))
-            continue
-        cuts = [0, *accumulate(compute(*map(delayed(len), rows["X"])))]
-        if length_of(value) != cuts[-1]:
-            raise ValueError(_misaligned(name, f"{length_of(value):,} rows and X has {cuts[-1]:,}"))
-        rows[name] = cut_in_memory(_as_array_or_pandas(value), cuts)
-    return [delayed(make_part)(list(rows), names, *pieces) for pieces in zip(*rows.values(), strict=True)]
+        if not is_dask(value):
+            raise _misaligned(name, "its rows in memory and X is a Dask frame")
+        rows[name] = partitions_of(value, name)
+        if len(rows[name]) != len(rows["X"]):
+            raise _misaligned(name, f"{len(rows[name])} partitions and X has {len(rows['X'])}")
+    return [delayed(Part.of)(list(rows), names, *pieces) for pieces in zip(*rows.values(), strict=True)]
 
 
 def own_partitions(X: Any) -> list[Any]:
@@ -128,13 +153,17 @@ def own_partitions(X: Any) -> list[Any]:
     return pieces if len(pieces) == X.npartitions else partitions_of(X, "X")
 
 
+def find_starts(parts: Sequence[Any]) -> list[int]:
+    """The number of each part's first row, and then of all rows."""
+    return [0, *accumulate(compute(*map(delayed(len), parts)))]
+
+
 def sample_parts(parts: Sequence[Any]) -> Any:
     """A delayed `Part` of the rows that would calibrate the keys of a fit in memory."""
-    starts = [0, *accumulate(compute(*map(delayed(len), parts)))]
+    starts = find_starts(parts)
     rows = calibration_rows(starts[-1])
     own_rows = [rows[(rows >= start) & (rows < stop)] - start for start, stop in pairwise(starts)]
-    samples = [delayed(Part.take)(part, own) for part, own in zip(parts, own_rows, strict=True) if len(own)]
-    return reduce_as_tree(samples[::-1], lambda later, *earlier: reduce(Part.after, earlier, later), fan_in=2)
+    return delayed(Part.join)(*map(delayed(Part.take), parts, own_rows))
 
 
 def require_frame(X: Any) -> None:
@@ -142,15 +171,8 @@ def require_frame(X: Any) -> None:
         raise TypeError(f"X is a Dask {type(X).__name__}. Pass a Dask DataFrame, for example from dd.from_dask_array.")
 
 
-def make_part(arguments: list[str], names: Mapping[str, Any], *pieces: Any) -> Part:
-    for name, piece in zip(arguments, pieces, strict=True):
-        if len(piece) != len(pieces[0]):
-            raise ValueError(_misaligned(name, f"a partition of {len(piece):,} rows where X has {len(pieces[0]):,}"))
-    return Part(dict(zip(arguments, pieces, strict=True)), names)
-
-
-def _misaligned(name: str, what: str) -> str:
-    return f"{name} has {what}. Rows pair by position, so make it a column of X and pass that column's name."
+def _misaligned(name: str, what: str) -> ValueError:
+    return ValueError(f"{name} has {what}. Rows pair by position, so make it a column of X and pass its name.")
 
 
 def _digest(column: Column, step: int) -> Any:
@@ -164,25 +186,10 @@ def _digest(column: Column, step: int) -> Any:
     return int(words.sum())
 
 
-def _as_array_or_pandas(data: Any) -> Any:
-    """In a form whose rows can be taken and joined."""
-    if is_array(data) or hasattr(data, "iloc"):
-        return data
-    if is_instance(data, "polars", "Series", "DataFrame"):
-        return data.to_pandas(use_pyarrow_extension_array=True)
-    if isinstance(data, pa.Array | pa.ChunkedArray | pa.Table):
-        return data.to_pandas(types_mapper=pd.ArrowDtype)
-    return pd.Series(data) if hasattr(data, "dtype") else np.array(data, dtype=object)
-
-
-def _take(data: Any, positions: Any) -> Any:
-    return getattr(data, "iloc", data)[positions]
-
-
-def _join(first: Any, second: Any) -> Any:
-    if hasattr(first, "iloc"):
-        return sys.modules["cudf" if is_cudf(first) else "pandas"].concat([first, second])
-    return namespace(first).concatenate([first, second])
+def _join(pieces: list[Any]) -> Any:
+    if hasattr(pieces[0], "iloc"):
+        return sys.modules["cudf" if is_cudf(pieces[0]) else "pandas"].concat(pieces)
+    return namespace(pieces[0]).concatenate(pieces)
 
 
 @dataclass(frozen=True)
@@ -194,12 +201,7 @@ class SecondPass:
     """Of each partition when it was fitted."""
     encode_block: Callable[..., Array]
 
-    @property
-    def knows_parts_apart(self) -> bool:
-        filled = list(filter(None, self.fingerprints))
-        return len(set(filled)) == len(filled)
-
-    def encode(self, part: Part, number: int | None, *extras: Any) -> Any:
+    def encode(self, part: Part, number: int | None, extra: Any) -> Any:
         """Without a `number`, the partition is recognised by its fingerprint."""
         fingerprint = part.fingerprint(self.plan.columns_read)
         if number is None and fingerprint in self.fingerprints:
@@ -210,7 +212,7 @@ class SecondPass:
                 "targets. A shuffle, merge, sample or random column does this: persist X, or save it, before "
                 "fit_transform."
             )
-        block = np.empty((len(self.names), 0), self.plan.settings.dtype)
-        if len(part):
-            block = self.encode_block(part, self.plan, self.backend_name, number, *extras)
+        block = part.apply(self.encode_block, self.plan, self.backend_name, number, extra)
+        if block is None:
+            block = np.empty((len(self.names), 0), self.plan.settings.dtype)
         return self.plan.schema.build(read_frame(part.rows["X"]), block, self.names)

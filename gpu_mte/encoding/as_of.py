@@ -6,21 +6,19 @@ away. Codes and times may be arrays, or the terms of `runtimes/trace.py`.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpu_mte.arrays import Array, allow_underflow, namespace
-from gpu_mte.backends import UNKNOWN, Backend, Decay, Response
+from gpu_mte.backends import UNKNOWN, Backend, Decay, Queue, Response
 from gpu_mte.data.column import ValueType
 from gpu_mte.encoding.accumulators import Summary, Unmergeable, Window, summarise_windows, take_cells
-from gpu_mte.encoding.evidence import Activity, Baseline, Evidence
+from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, choose_strength
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.merging import history_of, later_strengths
 from gpu_mte.encoding.output import Features, Formula, Layout
-from gpu_mte.encoding.schemes.base import TargetRows
-from gpu_mte.encoding.schemes.timeline import Queue, Timeline
+from gpu_mte.encoding.schemes.timeline import Timeline
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums, State
 from gpu_mte.encoding.targets import fixed_priors
@@ -40,16 +38,22 @@ POSITION_MASK = 2**POSITION_BITS - 1
 class Steps:
     """A table has a cell for each code, with the state's own sums, and then one for each row of a queue."""
 
+    queue: Queue
     codes: Array
     """Of the queue's rows."""
     size: int
     tags: Array
     """Sorted: each row's code above its position."""
+    decay_times: Array
+    """The time as of which each cell is weighed."""
 
     @classmethod
-    def of(cls, codes: Array, size: int) -> "Steps":
-        xp = namespace(codes)
-        return cls(codes, size, xp.sort((codes.astype("int64") << POSITION_BITS) + xp.arange(len(codes))))
+    def of(cls, queue: Queue, codes: Array, size: int) -> "Steps":
+        xp, codes = namespace(codes), queue.order.arrange(codes)
+        decay_times = xp.zeros(size + len(codes))  # Zeros that are never written take no memory.
+        decay_times[size:] = queue.decay_times
+        tags = xp.sort((codes.astype("int64") << POSITION_BITS) + xp.arange(len(codes)))
+        return cls(queue, codes, size, tags, decay_times)
 
     def cells(self, codes: Array, n_joined: Array) -> Array:
         """The cell that holds each code's sums once the first `n_joined` rows have joined."""
@@ -58,19 +62,16 @@ class Steps:
         tags = take_cells(self.tags, last)
         return xp.where((last >= 0) & (tags >> POSITION_BITS == codes), self.size + (tags & POSITION_MASK), codes)
 
-    def window(self, decay_times: Array, rate: float) -> Window:
-        """Each row with those before it."""
-        ages, joined = decay_times * rate, namespace(decay_times).arange(1, len(decay_times) + 1, dtype="int64")
-        return Window(self.codes, self.size, joined, Decay(ages, ages) if rate else None, self.codes)
-
-    def table(self, summed: Array, by_row: Array) -> Array:
-        return namespace(summed).concatenate([summed, by_row])
-
-    def after_zeros(self, by_row: Array) -> Array:
-        """Zeros that are never written take no memory."""
-        table = namespace(by_row).zeros(self.size + len(by_row))
-        table[self.size :] = by_row
-        return table
+    def sums(self, summed: Summary, rows: Response, rate: float, first_used: int, backend: Backend) -> "LabelSteps":
+        """`summed` with the queue's rows joining it. Codes below `first_used` stay empty."""
+        xp, ages = backend.xp, self.decay_times[self.size :] * rate
+        joined = xp.arange(1, len(ages) + 1, dtype="int64")
+        window = Window(self.codes, self.size, joined, Decay(ages, ages) if rate else None, self.codes)
+        own = summarise_windows(window, self.queue.pre_faded(rows, rate), summed.parts, backend, unfaded=rows)
+        own = replace(own, sums=own.sums[:, : summed.sums.shape[1]])
+        table = Summary.join([summed, own + summed.take(self.codes).faded(xp.exp2(-ages)[:, None])])
+        table.clear(xp.concatenate([xp.arange(self.size), self.codes]) < first_used)
+        return LabelSteps(table, self.decay_times, rate)
 
 
 @dataclass
@@ -79,22 +80,8 @@ class LabelSteps:
 
     table: Summary
     decay_times: Array
-    """The time as of which each cell is weighed."""
     rate: float
     """Half-lives per tick."""
-
-    @classmethod
-    def of(
-        cls, steps: Steps, queue: Queue, track: TargetRows, summed: Summary, rate: float, first_used: int | None
-    ) -> "LabelSteps":
-        """Without a `first_used` code, this is all rows as one category."""
-        xp, labels = track.backend.xp, queue.order.arrange_response(track.response)
-        decay_times = queue.label_decay_times(labels.weights) if first_used is None else queue.decay_times
-        faded, summed = queue.pre_faded(labels, rate), summed.map(lambda part: part[:, 0])
-        own = summarise_windows(steps.window(decay_times, rate), faded, summed.parts, track.backend, unfaded=labels)
-        table = Summary.join([summed, own + summed.take(steps.codes).faded(xp.exp2(-decay_times * rate)[:, None])])
-        table.clear(steps.table(xp.arange(steps.size), steps.codes) < (first_used or 0))
-        return cls(table, steps.after_zeros(decay_times), rate)
 
     def at(self, cells: Array, cutoffs: Array, most_half_lives: float | None = None) -> Summary:
         summary = self.table.take(cells)
@@ -113,38 +100,9 @@ class SeenSteps:
 
     counts: Array
     recent: Array | None
-    """(half-lives, cells), as of `decay_times`."""
+    """(half-lives, cells)."""
     latest: Array | None
     """The time of each cell's latest row, or NaN."""
-    decay_times: Array
-
-    @classmethod
-    def of(
-        cls,
-        steps: Steps,
-        queue: Queue,
-        rows: Response,
-        summed: KeySums,
-        rates: list[float],
-        tick: float,
-        backend: Backend,
-    ) -> "SeenSteps":
-        """`tick` is the length of one in the unit of `KeySums.idle`. The rows of `UNKNOWN` must have no weight."""
-        xp = backend.xp
-
-        def weigh(earlier: Array, rate: float) -> Array:
-            window = steps.window(queue.decay_times, rate)
-            own = summarise_windows(window, queue.pre_faded(rows, rate), [], backend).sums[:, 0]
-            return steps.table(earlier, own + earlier.take(steps.codes) * xp.exp2(-queue.decay_times * rate))
-
-        recent = latest = None
-        if summed.recent is not None:
-            recent = xp.stack([weigh(earlier, rate) for earlier, rate in zip(summed.recent, rates, strict=True)])
-        if summed.idle is not None:
-            earlier = -summed.idle / tick
-            own = xp.where(earlier.take(steps.codes) > queue.times, earlier.take(steps.codes), queue.times)
-            latest = steps.table(earlier, xp.where(steps.codes == UNKNOWN, float("nan"), own))
-        return cls(weigh(summed.counts, 0.0), recent, latest, steps.after_zeros(queue.decay_times))
 
 
 @dataclass(frozen=True)
@@ -179,6 +137,8 @@ class Overall(NamedTuple):
     baselines: list[Baseline]
     phases: list[Array | None]
     """For each track, how many checkpoints of the strength have passed."""
+    scales: list[Array | None]
+    """For each track, what relative weights are multiplied by."""
 
 
 class AsOf:
@@ -192,9 +152,13 @@ class AsOf:
         self.rows = replace(history.rows, times=history.rows.times.converted(type))
         self.timeline = Timeline(self.rows.times, history.rule, backend, state.clock)
         self.latest = self.rows.times.ticks.max().item()
-        self.rates = [self.rows.times.half_lives_per_tick(half_life) for half_life in settings.half_lives] or [0.0]
+        self._layout = Layout.of(state.schema, settings, state.targets)
+        self.rates = self.rows.times.rates(settings)
         self.fixed_priors = settings.by_track(fixed_priors(settings, state.targets, backend))
-        self._tracks = TargetRows.of(self.rows.targets, settings, backend)
+        labels = [self.timeline.labels.order.arrange_response(target.response) for target in self.rows.targets]
+        units = [history.tally(target).units(own) for target, own in enumerate(labels)]
+        self._labels = settings.by_track(labels)
+        self._scales = settings.by_track([None if own is None else 1 / own for own in units])
         self._later = later_strengths(replace(state, history=replace(history, rows=self.rows)), self.timeline, backend)
         self.checkpoints = [sorted(by_stop) for by_stop in self._later]
         """For each track, how many waiting labels must be usable for each new strength."""
@@ -204,8 +168,7 @@ class AsOf:
     @allow_underflow
     def encode(self, ticks: Array, codes_of: Callable[[Key], Array], backend: Backend) -> tuple[Features, Overall]:
         state, settings, overall = self.state, self.state.settings, self.overall_at(self.row_times(ticks))
-        layout = Layout.of(state.schema, settings, state.targets)
-        features = Features(layout, settings, len(ticks), settings.dtype, backend)
+        features = Features(self._layout, settings, len(ticks), settings.dtype, backend)
         for keys in state.schema.stages:
             backend.map(lambda key: self.write(features, key, codes_of(key), overall), keys)
         return features, overall
@@ -217,18 +180,22 @@ class AsOf:
     def overall_at(self, times: RowTimes) -> Overall:
         """All rows are one category, whose cell is the number of rows that have joined."""
         xp, settings = self.backend.xp, self.state.settings
-        baseline = partial(Baseline, smooth=settings.smooth, starts_uniform=settings.starts_uniform)
         n_seen = xp.searchsorted(self.timeline.seen_due, times.cutoff_ticks, side="right")
         n_usable = xp.searchsorted(self.timeline.labels_due, times.cutoff_ticks, side="right")
-        baselines = [
-            baseline(own.at(n_usable, times.cutoff, MOST_HALF_LIVES), True, prior, spec.type, fades=bool(own.rate))
-            for own, prior, spec in zip(self.overall.labels, self.fixed_priors, self.state.tracks, strict=True)
-        ]
+        scales = [None if own is None else take_cells(own, n_usable)[:, None] for own in self._scales]
+        baselines = []
+        for own, scale, prior, spec in zip(
+            self.overall.labels, scales, self.fixed_priors, self.state.tracks, strict=True
+        ):
+            labels = _scaled(own.at(n_usable, times.cutoff, MOST_HALF_LIVES), scale)
+            baselines.append(
+                Baseline(labels, True, prior, spec.type, settings.smooth, bool(own.rate), settings.starts_uniform)
+            )
         phases = [
             xp.searchsorted(xp.asarray(stops), n_usable, side="right").astype("uint8") if stops else None
             for stops in self.checkpoints
         ]
-        return Overall(times, n_seen, n_usable, take_cells(self.overall.seen.counts, n_seen), baselines, phases)
+        return Overall(times, n_seen, n_usable, take_cells(self.overall.seen.counts, n_seen), baselines, phases, scales)
 
     def write(self, formula: Formula, key: Key, codes: Array, overall: Overall) -> None:
         steps = self.keys[key]
@@ -236,7 +203,9 @@ class AsOf:
         formula.write_key(key, codes, activity)
         cells = steps.by_label.cells(codes, overall.n_usable)
         for track, (labels, strengths) in enumerate(zip(steps.labels, steps.strengths, strict=True)):
-            table = labels.at(cells, overall.times.cutoff).map(lambda part: part[:, None])
+            table = _scaled(labels.at(cells, overall.times.cutoff), overall.scales[track]).map(
+                lambda part: part[:, None]
+            )
             evidence = Evidence(table, None, overall.phases[track], overall.baselines[track], strengths)
             formula.write_target(key, track, evidence)
 
@@ -263,8 +232,8 @@ class AsOf:
         # A row whose time is in a finer unit meets a label up to one tick sooner, and so less faded.
         is_coarse = since.dtype.kind == "i" and not timeline.refresh
         earliest = timeline.since_origin(np.maximum(since - 1, since.min()) if is_coarse else since)
-        for labels in steps.labels:
-            np.maximum.at(most, codes, labels.at(cells, earliest).n[:, 0])
+        for labels, scales in zip(steps.labels, self._scales, strict=True):
+            np.maximum.at(most, codes, labels.at(cells, earliest).n[:, 0] * (1 if scales is None else scales.max()))
         return most
 
     @allow_underflow
@@ -273,22 +242,17 @@ class AsOf:
         xp = self.backend.xp
         now = self.overall_at(self.row_times(xp.asarray([self.latest])))
 
-        def at_latest(sums: KeySums, steps: KeySteps, most_half_lives: float | None) -> KeySums:
-            codes = xp.arange(steps.by_label.size, dtype="int32")
-            activity = self._activity(steps, codes, now)
-            ages = [
-                min(max(float(now.times.cutoff[0]), 0.0) * labels.rate, most_half_lives or 2000)
-                for labels in steps.labels
-            ]
-            summaries: list[Summary] = [own.faded(2.0**-age) for own, age in zip(sums.summaries, ages, strict=True)]
+        age = max(float(now.times.cutoff[0]), 0.0)
+
+        def at_latest(sums: KeySums, steps: KeySteps, most_half_lives: float) -> KeySums:
+            activity = self._activity(steps, xp.arange(steps.by_label.size, dtype="int32"), now)
+            shares = [2.0 ** -min(age * labels.rate, most_half_lives) for labels in steps.labels]
+            summaries = map(_scaled, map(Summary.faded, sums.summaries, shares), now.scales)
             return KeySums(activity.count, tuple(summaries), activity.recent, activity.idle)
 
-        sums = {key: at_latest(self.state.sums[key], steps, None) for key, steps in self.keys.items()}
+        sums = {key: at_latest(self.state.sums[key], steps, np.inf) for key, steps in self.keys.items()}
         overall = at_latest(self.state.overall, self.overall, MOST_HALF_LIVES)
         return replace(self.state, sums=sums, overall=overall, history=None)
-
-    def waiting_codes(self, key: Key) -> Array:
-        return self.state.sums[key].waiting
 
     def no_earlier_than_latest(self, ticks: Array) -> Array:
         times = self.rows.times
@@ -302,39 +266,50 @@ class AsOf:
         xp, seen, cells = self.backend.xp, steps.seen, steps.by_time.cells(codes, overall.n_seen)
         recent = idle = None
         if seen.recent is not None:
-            ages = (overall.times.cutoff - take_cells(seen.decay_times, cells)).clip(0.0, None)
+            ages = (overall.times.cutoff - take_cells(steps.by_time.decay_times, cells)).clip(0.0, None)
             recent = take_cells(seen.recent, cells, axis=1) * xp.exp2(-xp.asarray(self.rates)[:, None] * ages)
         if seen.latest is not None:
             idle = (overall.times.time - take_cells(seen.latest, cells)) * self.rows.times.tick_in_seconds
         return Activity(take_cells(seen.counts, cells), overall.total, recent, idle)
 
     def _steps(self, key: Key | None) -> KeySteps:
-        """None is all rows as one category."""
-        xp, timeline, settings = self.backend.xp, self.timeline, self.state.settings
-        sums = self.state.overall if key is None else self.state.sums[key]
-        codes = xp.zeros(len(self.rows), dtype="int32") if sums.waiting is None else sums.waiting
-        by_time = Steps.of(timeline.seen.order.arrange(codes), len(sums.counts))
-        by_label = (
-            by_time
-            if timeline.labels is timeline.seen
-            else Steps.of(timeline.labels.order.arrange(codes), by_time.size)
-        )
-        first_used = None if key is None else key.first_used_code(settings)
-        labels, strengths = [], []
-        for number, (track, summed) in enumerate(zip(self._tracks, sums.summaries, strict=True)):
-            rate = self.rates[number // len(self.state.targets)]
-            labels.append(LabelSteps.of(by_label, timeline.labels, track, summed, rate, first_used))
-            if key is not None and self.state.strengths:
-                later = [self._later[number][stop][key] for stop in self.checkpoints[number]]
-                strengths.append(xp.concatenate([self.backend.asarray(self.state.strengths[key][number]), *later]))
-            else:
-                strengths.append(None if key is None else track.strength([], 1))
-        rows = Response(xp.zeros(len(codes)), timeline.seen.order.arrange(self.rows.weights))
-        rows = rows if key is None else rows.scaled((by_time.codes != UNKNOWN).astype("float64"))
-        seen = SeenSteps.of(
-            by_time, timeline.seen, rows, sums, self.rates, self.rows.times.tick_in_seconds, self.backend
-        )
-        return KeySteps(by_label, labels, strengths, by_time, seen)
+        state, backend, xp, seen = self.state, self.backend, self.backend.xp, self.timeline.seen
+        sums, codes = state.sums_of(key), state.waiting_codes(key)
+        by_label = by_time = Steps.of(seen, codes, len(sums.counts))
+        if self.timeline.labels is not seen:
+            by_label = Steps.of(self.timeline.labels, codes, len(sums.counts))
+        labels, first_used = [], 0 if key is None else key.first_used_code(state.settings)
+        for track, (own, summed) in enumerate(zip(self._labels, sums.summaries, strict=True)):
+            steps, rate = by_label, self.rates[track // len(state.targets)]
+            if key is None:
+                steps = replace(steps, decay_times=xp.append(xp.zeros(1), steps.queue.label_decay_times(own.weights)))
+            labels.append(steps.sums(summed.map(lambda part: part[:, 0]), own, rate, first_used, backend))
+        strengths = [] if key is None else [self._strengths(key, track) for track in range(len(labels))]
+
+        def weigh(earlier: Array, rate: float) -> Array:
+            rows = Response(xp.zeros(len(codes)), seen.order.arrange(self.rows.weights))
+            table = by_time.sums(
+                Summary(earlier[:, None]), rows, rate, 0 if key is None else UNKNOWN + 1, backend
+            ).table
+            return table.sums[:, 0]
+
+        recent, latest = None if sums.recent is None else xp.stack(list(map(weigh, sums.recent, self.rates))), None
+        if sums.idle is not None:
+            earlier = -sums.idle / self.rows.times.tick_in_seconds
+            own = xp.where(by_time.codes == UNKNOWN, np.nan, xp.fmax(earlier.take(by_time.codes), seen.times))
+            latest = xp.concatenate([earlier, own])
+        return KeySteps(by_label, labels, strengths, by_time, SeenSteps(weigh(sums.counts, 0.0), recent, latest))
+
+    def _strengths(self, key: Key, track: int) -> Array | None:
+        state, spec = self.state, self.state.tracks[track]
+        if not state.strengths:
+            return choose_strength(state.settings.smooth, [], (1, spec.width), spec.type, self.backend)
+        later = [self._later[track][stop][key] for stop in self.checkpoints[track]]
+        return self.backend.xp.concatenate([self.backend.asarray(state.strengths[key][track]), *later])
+
+
+def _scaled(summary: Summary, scale: Array | None) -> Summary:
+    return summary if scale is None else summary.faded(scale)
 
 
 def require_servable(settings: Settings) -> None:

@@ -22,9 +22,9 @@ from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding import training
 from gpu_mte.encoding.accumulators import Cells, Summary, leave_folds_out
 from gpu_mte.encoding.batch import Batch, Inputs, is_name
-from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.leaks import DECIDING, FEWEST_ROWS, judge_sample
-from gpu_mte.encoding.lookup import Lookup, build_lookups, encode
+from gpu_mte.encoding.lookup import Lookups, coder_for
+from gpu_mte.encoding.merging import positions_in
 from gpu_mte.encoding.output import add_noise, target_std
 from gpu_mte.encoding.schemes import folds as in_memory
 from gpu_mte.encoding.schemes.base import TargetRows, Totals, require_other_rows
@@ -32,7 +32,6 @@ from gpu_mte.encoding.settings import TrainingOptions
 from gpu_mte.encoding.state import KeySums, State, require_few_folds
 from gpu_mte.encoding.targets import read_targets
 from gpu_mte.encoding.time_settings import Expanding
-from gpu_mte.encoding.training import refuse_folds_with_expanding
 from gpu_mte.errors import NeedsAllRowsError, quote, show
 
 GroupSizes = tuple[Vocabulary, Array]
@@ -141,7 +140,7 @@ def shows_copies(sample: Batch, n_all: int, ignored: Collection[Hashable] = ()) 
 def sum_by_fold(batch: Batch, folds: BatchFolds) -> State:
     """A state whose sums have a cell for each code and each of these folds."""
     if isinstance(batch.options.cv, Expanding):
-        refuse_folds_with_expanding(None, folds)
+        training.refuse_folds_with_expanding(None, folds)
     labels, ids = folds
     # Folds that ignore the copies part at least half of them. Folds by original row part only the few honest twins.
     if (copies := batch.copies) and 3 * int((copies.is_copy & (ids != ids[copies.first])).sum()) > batch.n_copies:
@@ -155,12 +154,7 @@ def sum_by_fold(batch: Batch, folds: BatchFolds) -> State:
 
 def without_folds(state: State) -> State:
     """The state of all rows together."""
-
-    def total(sums: KeySums) -> KeySums:
-        return KeySums(to_host(sums.counts), tuple(_others_and_total(own)[1] for own in sums.summaries))
-
-    sums = {key: total(own) for key, own in state.sums.items()}
-    return replace(state, sums=sums, overall=total(state.overall), folds=None)
+    return replace(state.on(NumpyBackend()).map_summaries(lambda own: _others_and_total(own)[1]), folds=None)
 
 
 class OtherFolds:
@@ -177,8 +171,8 @@ class OtherFolds:
             in_memory.folds_of_ids(state.folds)  # Refuses a single fold.
             for spec, own in zip(state.targets, state.overall.summaries, strict=True):
                 require_other_rows(spec, state.settings, _others_and_total(own)[0])
-        self.state = replace(state, sums={key: own.unpacked() for key, own in state.sums.items()})
-        self._labels, self._lookups = state.folds, dict[tuple[bool, bool], dict[Key, Lookup]]()
+        self.state, self._labels = state.map_sums(KeySums.unpacked), state.folds
+        self._lookups: dict[tuple[bool, bool], Lookups] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_lookups": {}}
@@ -193,27 +187,23 @@ class OtherFolds:
 
         Rows without a target may use all folds, and get no noise.
         """
-        positions = (
-            self._labels.find(Column("fold_ids", folds.labels.type, folds.labels.values), NumpyBackend()) - FIRST
-        )
+        positions = positions_in(self._labels, folds.labels)
         if (positions < 0).any():
             raise ValueError(
                 f"The fold {show(folds.labels.to_numpy()[positions < 0].tolist()[0])} is not among the fitted folds, "
                 f"{quote(self._labels.to_numpy().tolist())}. Give each row the fold that it was fitted in; for new "
                 "rows, leave fold_ids out."
             )
-        ids, lookups = (
-            backend.take(backend.asarray(positions.astype("uint8")), folds.ids),
-            self._lookups_for(backend, True),
-        )
-        features = encode(self.state, lookups, frame, backend, ids)
+        ids = backend.take(backend.asarray(positions.astype("uint8")), folds.ids)
+        lookups = self._lookups_for(backend, True)
+        features = lookups.encode(frame, coder_for(self.state, frame, backend), ids)
         if noise[0]:
-            stds = [target_std(own.at(None, ids)) for own in lookups[self.state.schema.output_keys[0]].evidence]
-            add_noise(features, stds, *noise)
+            first_key = lookups.evidence[self.state.schema.output_keys[0]]
+            add_noise(features, [target_std(own.at(None, ids)) for own in first_key], *noise)
         block = features.finish()
         if unlabelled is not None:
-            served = encode(self.state, self._lookups_for(backend, False), frame, backend, 0 * ids).finish()
-            backend.xp.copyto(block, served, where=unlabelled)
+            served = self._lookups_for(backend, False).encode(frame, coder_for(self.state, frame, backend), 0 * ids)
+            backend.xp.copyto(block, served.finish(), where=unlabelled)
         return block
 
     def encode_given(self, frame: Frame, fold_ids: Any, options: TrainingOptions, backend: Backend) -> Array:
@@ -221,9 +211,8 @@ class OtherFolds:
         state = self.state
         column = frame.column(fold_ids) if is_name(fold_ids) else read_column(fold_ids, "fold_ids")
         folds, unlabelled = BatchFolds.given(require_length(column, frame.n_rows), backend), None
-        if frame.n_rows and all(
-            spec.name in state.schema.side_columns and spec.name in frame for spec in state.targets
-        ):
+        has_targets = all(spec.name in state.schema.side_columns and spec.name in frame for spec in state.targets)
+        if frame.n_rows and has_targets:
             columns = [frame.column(spec.name) for spec in state.targets]
             flags = [own.missing for own in read_targets(columns, None, state.settings, backend, state.targets)]
             unlabelled = None if any(own is None for own in flags) else reduce(and_, flags)
@@ -231,9 +220,9 @@ class OtherFolds:
         seed = (options.seed + zlib.crc32(to_host(folds.ids[:4096]))) % 2**31 if options.noise else 0
         return self.encode(frame, folds, unlabelled, backend, (options.noise, seed, 0))
 
-    def _lookups_for(self, backend: Backend, by_fold: bool) -> dict[Key, Lookup]:
+    def _lookups_for(self, backend: Backend, by_fold: bool) -> Lookups:
         if (key := (backend.on_device, by_fold)) not in self._lookups:
-            self._lookups[key] = build_lookups(self.state if by_fold else without_folds(self.state), backend)
+            self._lookups[key] = Lookups(self.state if by_fold else without_folds(self.state), backend)
         return self._lookups[key]
 
 

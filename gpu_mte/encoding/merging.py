@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,16 @@ import numpy as np
 from gpu_mte.arrays import Array, allow_underflow, to_host
 from gpu_mte.backends import FIRST, ROUNDING_MARGIN, Backend, NumpyBackend, Response
 from gpu_mte.data.column import Column
+from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.accumulators import Summary, Unmergeable
 from gpu_mte.encoding.evidence import choose_strength, strength_of_absent_class
 from gpu_mte.encoding.keys.base import Codebook, Key, Recodings
 from gpu_mte.encoding.schema import Schema
-from gpu_mte.encoding.schemes.timeline import CHECKPOINT_WEIGHTS, TimedSums, Timeline
+from gpu_mte.encoding.schemes.timeline import TimedSums, Timeline
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums, State, unite_folds
-from gpu_mte.encoding.targets import Target, TargetSpec, match_targets, unite_targets
-from gpu_mte.encoding.times import ROW_ORDER, Clock, History, in_one_unit
+from gpu_mte.encoding.targets import Target, TargetSpec, WeightScale, match_targets, unite_targets
+from gpu_mte.encoding.times import ROW_ORDER, Clock, History, Tally, in_one_unit
 from gpu_mte.errors import NeedsAllRowsError, warn
 from gpu_mte.limits import MOST_HALF_LIVES
 
@@ -41,25 +43,29 @@ def merge_states(a: State, b: State, backend: Backend) -> State:
     """Where row order is time, the rows of `b` follow those of `a`."""
     require_mergeable(a.settings, b.settings)
     _require_same_keys(a.schema, b.schema)
-    positions = match_targets(a.targets, [spec.name for spec in b.targets])
-    types = a.settings.target_type * len(a.targets)
-    targets = [unite_targets(spec, b.targets[positions[i]], types[i]) for i, spec in enumerate(a.targets)]
+    if match_targets(a.targets, [spec.name for spec in b.targets]) != list(range(len(a.targets))):
+        raise ValueError("Cannot merge encoders whose targets are in different orders. Give them in one order.")
+    targets = tuple(map(unite_targets, a.targets, b.targets, a.settings.target_type * len(a.targets)))
     united: dict[Key, tuple[Codebook, Recodings]] = {}
     for key in a.schema.keys:
         parts = [united[part] for part in key.parts]
         united[key] = key.unite(a.codebooks[key], b.codebooks[key], parts, a.settings, backend)
-    a, b = restated(a, range(len(targets)), targets, backend), restated(b, positions, targets, backend)
     scale = a.weight_scale and b.weight_scale and a.weight_scale.united(b.weight_scale)
-    a, b = a.with_weight_scale(scale), b.with_weight_scale(scale)
-    if folds := unite_folds([a, b]):
-        a, b = a.in_folds(folds, backend), b.in_folds(folds, backend)
-    merged = add_states(a, b, backend, united)
-    merged = replace(merged, n_copies=a.n_copies + b.n_copies, batch_ids=a.batch_ids | b.batch_ids)
-    n_rows = None if a.n_rows is None or b.n_rows is None else a.n_rows + b.n_rows
-    if a.history is None or b.history is None:
-        return replace(merged, n_rows=n_rows, strengths=a.strengths or b.strengths)
-    first = a if a.history.start.last <= b.history.start.last else b
-    return replace(merged, n_rows=n_rows, strengths=first.strengths, history=History.join(a.history, b.history))
+    if scale and a.weight_scale and a.history:  # A history never changes the unit that its sums are kept in.
+        scale = scale._replace(unit=a.weight_scale.unit)
+    folds = unite_folds([a, b])
+    a, b = (_in_folds(_in_unit(_restated(own, targets, backend), scale), folds, backend) for own in (a, b))
+    is_b_first = a.history and b.history and b.history.start.last < a.history.start.last
+    return replace(
+        add_states(a, b, backend, united),
+        n_rows=None if a.n_rows is None or b.n_rows is None else a.n_rows + b.n_rows,
+        strengths=b.strengths if is_b_first else a.strengths or b.strengths,
+        history=a.history and b.history and History.join(a.history, b.history),
+        weight_scale=scale,
+        n_copies=a.n_copies + b.n_copies,
+        folds=folds,
+        batch_ids=a.batch_ids | b.batch_ids,
+    )
 
 
 def add_states(
@@ -71,27 +77,20 @@ def add_states(
     fades = [[2.0 ** (-age / length) for age in ages] for length in lengths]
     tracks = zip(a.overall.summaries, b.overall.summaries, strict=True)
     label_fades = [_limit_fades(fades[track // len(a.targets)], *pair) for track, pair in enumerate(tracks)]
-    second = 1 if clock is None else clock.second
 
-    def brought_up(sums: KeySums, side: int, key: Key | None) -> KeySums:
+    def brought_up(key: Key | None, side: int) -> KeySums:
         """As of the later clock, and in the united codes."""
-        sums = sums.on(backend) if clock is None else faded(sums.on(backend), side)
+        sums = (a, b)[side].sums_of(key).on(backend)
+        if clock is not None and ages[side]:
+            summaries = map(Summary.faded, sums.summaries, [fade[side] for fade in label_fades])
+            recent = None if sums.recent is None else sums.recent * backend.xp.asarray([[fade[side]] for fade in fades])
+            idle = None if sums.idle is None else sums.idle + ages[side] / clock.second
+            sums = KeySums(sums.counts, tuple(summaries), recent, idle, sums.waiting)
         return sums if key is None or united is None else sums.recoded(united[key][1][side], united[key][0].size)
 
-    def faded(sums: KeySums, side: int) -> KeySums:
-        pairs = zip(sums.summaries, label_fades, strict=True)
-        summaries = [summary if fade[side] == 1 else summary.faded(fade[side]) for summary, fade in pairs]
-        recent = None if sums.recent is None else sums.recent * backend.xp.asarray([[fade[side]] for fade in fades])
-        idle = None if sums.idle is None else sums.idle + ages[side] / second
-        return KeySums(sums.counts, tuple(summaries), recent, idle, sums.waiting)
-
-    def add(key: Key | None) -> KeySums:
-        ours, theirs = (a.overall, b.overall) if key is None else (a.sums[key], b.sums[key])
-        return brought_up(ours, 0, key) + brought_up(theirs, 1, key)
-
+    overall, *sums = backend.map(lambda key: brought_up(key, 0) + brought_up(key, 1), [None, *a.sums])
     codebooks = a.codebooks if united is None else {key: codebook for key, (codebook, _) in united.items()}
-    sums = dict(zip(a.sums, backend.map(add, list(a.sums)), strict=True))
-    return replace(a, codebooks=codebooks, sums=sums, overall=add(None), clock=clock)
+    return replace(a, codebooks=codebooks, sums=dict(zip(a.sums, sums, strict=True)), overall=overall, clock=clock)
 
 
 def _require_same_keys(a: Schema, b: Schema) -> None:
@@ -123,7 +122,7 @@ def unite_clocks(a: Clock | None, b: Clock | None) -> tuple[Clock | None, float,
 
 
 def _limit_fades(fades: list[float], *overalls: Summary) -> list[float]:
-    """A side stops fading short of nothing where the other has no target to take its place."""
+    """If only one state has labels, cap its decay so that the prior cannot underflow."""
     if min(fades) == 1:
         return fades
     weights = [float(overall.n.sum()) for overall in overalls]
@@ -132,57 +131,64 @@ def _limit_fades(fades: list[float], *overalls: Summary) -> list[float]:
     return [max(fade, min(1.0, 2.0**-MOST_HALF_LIVES / max(weights))) for fade in fades]
 
 
-def restated(state: State, positions: Sequence[int], targets: Sequence[TargetSpec], backend: Backend) -> State:
-    """`positions` says which of the state's own targets each of `targets` is."""
-    changes = [_Change(state.targets[position], new, backend) for position, new in zip(positions, targets, strict=True)]
-    starts = range(0, len(state.tracks), len(targets))
-    tracks = [
-        (start + position, change) for start in starts for position, change in zip(positions, changes, strict=True)
-    ]
+def positions_in(known: Vocabulary, some: Vocabulary) -> Array:
+    """On the host: where each of some classes or folds is among the known ones. Negative if it is not."""
+    return known.find(Column("", some.type, some.values), NumpyBackend()) - FIRST
 
-    is_unchanged = all(change.is_none for change in changes) and list(positions) == list(range(len(targets)))
+
+def _in_folds(state: State, folds: Vocabulary | None, backend: Backend) -> State:
+    """With a cell for each of these folds, of which its own are some."""
+    if folds is None or state.folds is None or len(folds) == len(state.folds):
+        return state
+    positions = backend.asarray(positions_in(folds, state.folds))
+
+    def widen(summary: Summary) -> Summary:
+        placed = summary.map(lambda part: backend.asarray(part).swapaxes(0, 1)).placed(positions, len(folds))
+        return placed.map(lambda part: part.swapaxes(0, 1).copy())
+
+    return state.map_summaries(widen)
+
+
+def _in_unit(state: State, scale: WeightScale | None) -> State:
+    """With all label weights in the unit of `scale`."""
+    factor = (state.weight_scale.unit if state.weight_scale else 1.0) / (scale.unit if scale else 1.0)
+    if factor == 1:
+        return state
+    strengths = state.strengths and {key: tuple(row * factor for row in own) for key, own in state.strengths.items()}
+    history = state.history and state.history.scaled(factor)
+    return replace(state.map_summaries(lambda own: own.faded(factor)), strengths=strengths, history=history)
+
+
+def _restated(state: State, targets: tuple[TargetSpec, ...], backend: Backend) -> State:
+    """For the same targets with more classes, or with other shifts."""
+    changes = state.settings.by_track(list(map(partial(_Change, backend), state.targets, targets)))
+    state = replace(state, targets=targets, history=state.history and state.history.map(backend.asarray))
+    if all(change.is_none for change in changes):
+        return state
 
     def restate(sums: KeySums) -> KeySums:
-        if is_unchanged:
-            return sums
-        sums = sums.map(backend.asarray)
-        summaries = tuple(change.summary(sums.summaries[track]) for track, change in tracks)
-        return KeySums(sums.counts, summaries, sums.recent, sums.idle, sums.waiting)
+        sums = sums.unpacked().on(backend)
+        return replace(sums, summaries=tuple(map(_Change.summary, changes, sums.summaries)))
 
-    history, strengths = state.history and state.history.map(backend.asarray), state.strengths
-    absent = history.absent_strengths if history else ()
-    if strengths and (absent or all(change.old.width == change.new.width for change in changes)):
-        strengths = {
-            key: tuple(change.strength(own[track], absent[track] if absent else 0.0) for track, change in tracks)
-            for key, own in strengths.items()
-        }
-    else:  # Those of a pruned state do not reach to new classes.
-        strengths = None
+    history, strengths = state.history, state.strengths
     if history is not None:
-        waiting = [
-            change.rows(history.rows.targets[position]) for position, change in zip(positions, changes, strict=True)
-        ]
-        history = replace(
-            history,
-            rows=replace(history.rows, targets=tuple(waiting)),
-            label_weights=tuple(history.label_weights[position] for position in positions),
-            newest_labels=tuple(history.newest_labels[position] for position in positions if history.newest_labels),
-            absent_strengths=tuple(absent[track] for track, _ in tracks if absent),
-        )
-    sums = {key: restate(own) for key, own in state.sums.items()}
-    return replace(
-        state, targets=tuple(targets), sums=sums, overall=restate(state.overall), strengths=strengths, history=history
-    )
+        rows = replace(history.rows, targets=tuple(map(_Change.rows, changes, history.rows.targets)))
+        history, absent = replace(history, rows=rows), history.absent_strengths
+        strengths = strengths and {
+            key: tuple(map(_Change.strength, changes, own, absent)) for key, own in strengths.items()
+        }
+    elif any(change.old.width != change.new.width for change in changes):
+        strengths = None  # Those of a pruned state do not reach to new classes.
+    return replace(state.map_sums(restate), strengths=strengths, history=history)
 
 
 class _Change:
-    def __init__(self, old: TargetSpec, new: TargetSpec, backend: Backend) -> None:
+    def __init__(self, backend: Backend, old: TargetSpec, new: TargetSpec) -> None:
         self.old, self.new, self._backend = old, new, backend
         self._positions: Array | None = None
         """Where each old class is among the new ones, if there are more now."""
         if old.classes is not None and new.classes is not None and len(old.classes) != len(new.classes):
-            self._positions = new.classes.find(Column(old.name, old.classes.type, old.classes.values), NumpyBackend())
-            self._positions -= FIRST
+            self._positions = positions_in(new.classes, old.classes)
 
     @property
     def is_none(self) -> bool:
@@ -195,12 +201,9 @@ class _Change:
         if new.type == "binary":  # A lone class has met a second, and may no longer be the positive one.
             return summary.shifted(new.positives[positions[0]] - old.positives[0]) if len(positions) else summary
         n, sums = summary.n, summary.sums[..., 1:]
-        if old.type == "binary":
-            sums = (
-                n[..., : len(positions)]
-                if len(positions) < 2
-                else xp.concatenate([xp.maximum(n - sums, 0.0), sums], axis=-1)
-            )
+        if old.type == "binary":  # Its one column is of the second class. It may have had one class, or none.
+            by_old_class = [xp.maximum(n - sums, 0.0), sums] if len(positions) == 2 else [n]
+            sums = xp.concatenate(by_old_class, axis=-1)[..., : len(positions)]
         by_class = xp.zeros((*n.shape[:-1], new.width))
         by_class[..., xp.asarray(positions)] = sums
         return Summary(xp.concatenate([n, by_class], axis=-1))
@@ -219,13 +222,9 @@ class _Change:
             return Target(new, Response(values + (self.old.shift - new.shift), weights))
         if self._positions is None:
             return replace(target, spec=new)
-        strata = backend.take(
-            backend.asarray(np.append(self._positions, len(new.classes)).astype("int32")), target.strata
-        )
+        strata = backend.asarray(np.append(self._positions, len(new.classes)).astype("int32"))[target.strata]
         if new.type == "binary":
-            return Target(
-                new, Response(backend.take(backend.asarray(np.append(new.positives, 0)), strata), weights), strata
-            )
+            return Target(new, Response(backend.asarray(np.append(new.positives, 0)).take(strata), weights), strata)
         return Target(new, Response(backend.xp.minimum(strata, new.width - 1), weights, new.width), strata)
 
 
@@ -261,7 +260,7 @@ def later_strengths(
     history, found = history_of(state), [dict[int, Strengths]() for _ in state.tracks]
     for number, target in enumerate(history.rows.targets if state.settings.smooth == "bayes" else ()):
         order = timeline.labels.order
-        stops = timeline.checkpoints(order.arrange(target.response.weights), history.label_weights[number])
+        stops = timeline.checkpoints(order.arrange(target.response.weights), history.tally(number))
         for stop in stops if last_up_to is None else [stop for stop in stops if stop <= last_up_to][-1:]:
             then = _with_summed(state, order.restore(backend.xp.arange(len(history.rows)) < stop), backend)
             for track in range(number, len(found), len(state.targets)):
@@ -271,15 +270,15 @@ def later_strengths(
 
 def require_not_late(pieces: Sequence[State], batch: State, backend: Backend) -> None:
     """Sums do not depend on the order of batches, but the "bayes" strength does."""
-    history, fitted = history_of(batch), [history_of(piece) for piece in pieces]
+    history, fitted = history_of(batch).map(backend.asarray), [history_of(piece) for piece in pieces]
     *_, own = in_one_unit(*(earlier.rows.times for earlier in fitted), history.rows.times)
     if batch.settings.smooth != "bayes":
         return
     as_of = own.tick(max((earlier.as_of for earlier in fitted), key=lambda clock: clock.last))
-    is_late = Timeline(own.map(backend.asarray), history.rule, backend).usable_at(as_of)
+    is_late = Timeline(own, history.rule, backend).usable_at(as_of)
     for target in history.rows.targets:
         weights = target.response.weights
-        if n_late := int((is_late if weights is None else is_late & (backend.asarray(weights) > 0)).sum()):
+        if n_late := int((is_late if weights is None else is_late & (weights > 0)).sum()):
             raise ValueError(
                 f"This batch is late: by {own.name!r}, {n_late:,} of its labels were usable at {own.value(as_of)}, "
                 "the latest time fitted. With smooth='bayes' they would have changed the strength. Pass batches in "
@@ -294,46 +293,43 @@ def merge_fitted(a: State, b: State, backend: Backend) -> State:
     if merged.history is None or merged.settings.smooth != "bayes":
         return merged
     first, second = sorted(map(history_of, (a, b)), key=lambda history: history.start.last)
-    passed, passed_by_first = (
-        np.searchsorted(CHECKPOINT_WEIGHTS, own.label_weights) for own in (merged.history, first)
-    )
     overlap = second.start.last < first.as_of.last
-    is_lost = passed > 0 if overlap else (passed > passed_by_first) & any(second.label_weights)
-    if not is_lost.any():
+    is_lost = [
+        (Tally() if overlap else first.tally(target)).passes_checkpoint(merged.history.tally(target))
+        for target in range(len(merged.targets))
+    ]
+    if not any(is_lost) or not (overlap or any(second.label_weights)):
         return merged
     warn(
         "One fit on all these rows would take its smooth='bayes' strength from a time that neither encoder has "
         "kept, so it is estimated from all usable labels instead. To match fit_transform exactly, add the rows "
         "with partial_fit, or give smooth a number."
     )
-    tracks = np.flatnonzero(merged.settings.by_track(is_lost.tolist())).tolist()
+    tracks = np.flatnonzero(merged.settings.by_track(is_lost)).tolist()
     return _with_strengths(merged, {track: _estimate(merged, track, backend) for track in tracks})
 
 
 def _with_summed(state: State, is_summed: Array, backend: Backend) -> State:
     history = history_of(state)
     summed = TimedSums(history.rows, backend.xp.flatnonzero(~is_summed), state.settings, backend)
-    assert summed.waiting_rows is not None
 
     def sum_key(key: Key) -> KeySums:
-        return summed.key_sums(state.sums[key].waiting, state.codebooks[key].size)
+        codes = state.waiting_codes(key)
+        return summed.key_sums(codes, summed.totals(codes, state.codebooks[key].size))
 
     sums = dict(zip(state.sums, backend.map(sum_key, list(state.sums)), strict=True))
-    added = add_states(state, replace(state, sums=sums, overall=summed.key_sums(None, 1), clock=summed.clock), backend)
-    label_weights = tuple(np.add(history.label_weights, summed.label_weights).tolist())
-    newest = tuple(map(max, history.newest_labels, summed.newest_labels))
-    return replace(
-        added,
-        sums={key: replace(own, waiting=sums[key].waiting) for key, own in added.sums.items()},
-        history=replace(history, rows=summed.waiting_rows, label_weights=label_weights, newest_labels=newest),
-    )
+    overall, left = summed.overall_sums(summed.totals(None, 1)), summed.history(history.rule)
+    added = add_states(state, replace(state, sums=sums, overall=overall, clock=summed.clock), backend)
+    sums = {key: replace(own, waiting=sums[key].waiting) for key, own in added.sums.items()}
+    return replace(added, sums=sums, history=history.with_labels_of(left, left.rows))
 
 
 def _estimate(state: State, track: int, backend: Backend) -> Strengths:
     spec, margin = state.tracks[track], ROUNDING_MARGIN if state.settings.half_lives else 1.0
-    if (newest := history_of(state).newest_labels) and state.clock is not None:
+    history, (half_life, target) = history_of(state), divmod(track, len(state.targets))
+    margin /= history.tally(target).unit
+    if (newest := history.newest_labels) and state.clock is not None:
         # Weigh the labels as of the newest, so that it does not matter whether rows came before their labels.
-        half_life, target = divmod(track, len(state.targets))
         age = (state.clock.last - newest[target]) / state.settings.half_lives[half_life].length
         margin *= 2.0 ** min(age, MOST_HALF_LIVES)
     overall = state.overall.summaries[track].faded(margin)

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends import FIRST, MAX_FOLDS, Backend
-from gpu_mte.data.column import Column
+from gpu_mte.backends import MAX_FOLDS, Backend
 from gpu_mte.data.vocabulary import Vocabulary, narrowed
 from gpu_mte.encoding.accumulators import Summary
 from gpu_mte.encoding.evidence import Activity
@@ -176,55 +175,35 @@ class State:
         n_waiting = 0 if self.history is None else len(self.history.rows)
         return sum(len(sums.stored.counts) + n_waiting for sums in self.sums.values())
 
-    def row_counts(self, key: Key | None) -> Array:
-        """On the host: the rows of each code, or all rows for None, with those that a history holds back."""
-        sums = self.overall if key is None else self.sums[key]
-        if self.history is None:
-            return to_host(sums.counts)
-        codes = np.zeros(len(self.history.rows), dtype=int) if sums.waiting is None else to_host(sums.waiting)
-        return to_host(sums.counts) + np.bincount(codes, to_host(self.history.rows.weights), len(sums.counts))
+    def sums_of(self, key: Key | None) -> KeySums:
+        """None is all rows as one category."""
+        return self.overall if key is None else self.sums[key]
 
-    def in_folds(self, folds: Vocabulary, backend: Backend) -> "State":
-        """With a cell for each of these folds, of which its own are some."""
-        assert self.folds is not None
-        if len(folds) == len(self.folds):
-            return replace(self, folds=folds)
-        positions = backend.asarray(
-            folds.find(Column("fold_ids", self.folds.type, self.folds.values), Backend()) - FIRST
+    def waiting_codes(self, key: Key | None) -> Array:
+        """Of the history's rows."""
+        assert self.history is not None
+        codes = self.sums_of(key).waiting
+        return namespace(self.overall.counts).zeros(len(self.history.rows), "int32") if codes is None else codes
+
+    def row_counts(self, key: Key | None) -> Array:
+        """On the host: the rows of each code, with those that a history holds back."""
+        counts = widened(to_host(self.sums_of(key).counts))
+        if self.history is None:
+            return counts
+        return counts + np.bincount(to_host(self.waiting_codes(key)), to_host(self.history.rows.weights), len(counts))
+
+    def map_sums(self, function: Callable[[KeySums], KeySums]) -> "State":
+        """Of each key, and of all rows."""
+        return replace(
+            self, sums={key: function(own) for key, own in self.sums.items()}, overall=function(self.overall)
         )
 
-        def widen(summary: Summary) -> Summary:
-            placed = summary.map(lambda part: part.swapaxes(0, 1)).placed(positions, len(folds))
-            return placed.map(lambda part: part.swapaxes(0, 1).copy())
-
-        def widen_all(sums: KeySums) -> KeySums:
-            return KeySums(sums.counts, tuple(map(widen, sums.on(backend).summaries)))
-
-        sums = {key: widen_all(own) for key, own in self.sums.items()}
-        return replace(self, sums=sums, overall=widen_all(self.overall), folds=folds)
-
-    def with_weight_scale(self, scale: WeightScale | None) -> "State":
-        """With all label weights in the unit of `scale`."""
-        factor = (self.weight_scale.unit if self.weight_scale else 1.0) / (scale.unit if scale else 1.0)
-        if factor == 1:
-            return replace(self, weight_scale=scale)
-
-        def scaled(sums: KeySums) -> KeySums:
-            return replace(sums.stored.unpacked(), summaries=tuple(summary.faded(factor) for summary in sums.summaries))
-
-        strengths = self.strengths and {key: tuple(row * factor for row in own) for key, own in self.strengths.items()}
-        sums, overall = {key: scaled(own) for key, own in self.sums.items()}, scaled(self.overall)
-        history = self.history and self.history.scaled(factor)
-        return replace(self, sums=sums, overall=overall, strengths=strengths, history=history, weight_scale=scale)
+    def map_summaries(self, function: Callable[[Summary], Summary]) -> "State":
+        return self.map_sums(lambda sums: replace(sums.unpacked(), summaries=tuple(map(function, sums.summaries))))
 
     def on(self, backend: Backend) -> "State":
-        sums = {key: sums.on(backend) for key, sums in self.sums.items()}
-        return replace(
-            self,
-            sums=sums,
-            overall=self.overall.on(backend),
-            history=self.history and self.history.map(backend.asarray),
-        )
+        history = self.history and self.history.map(backend.asarray)
+        return replace(self.map_sums(lambda sums: sums.on(backend)), history=history)
 
 
 def unite_folds(states: Sequence[State]) -> Vocabulary | None:

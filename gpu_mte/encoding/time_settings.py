@@ -106,13 +106,11 @@ def check_span(value: Any, name: str) -> Span | None:
         return None
     if is_amount(value):
         return Span(int(value) if is_whole(value) else float(value), is_duration=False)
-    expected = "a number or a fixed duration, not negative"
-    duration = value
-    if isinstance(value, str):
+    expected, duration = "a number or a fixed duration, not negative", value
+    if isinstance(value, str) and re.search("[a-zA-Z:]", value):  # pandas would read a bare "7" as nanoseconds.
         import pandas as pd
 
-        # pandas would read a bare "7" as nanoseconds.
-        duration = pd.to_timedelta(value, errors="coerce") if re.search("[a-zA-Z:]", value) else None
+        duration = pd.to_timedelta(value, errors="coerce")
     require(isinstance(duration, dt.timedelta | np.timedelta64), name, expected, value)
     duration = duration.to_numpy() if hasattr(duration, "to_numpy") else np.timedelta64(duration)
     unit, step = np.datetime_data(duration.dtype)

@@ -1,10 +1,11 @@
 """The times of rows and labels, and the rows that a state holds back until their labels are usable."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from gpu_mte.errors import ColumnTypeError, DataWarning, warn
 
 ROW_ORDER = ValueType("row order")
 LAST_TICK = 2**63 - 1
+CHECKPOINTS = np.array([4.0**power for power in range(2, 32)]) - 1e-6
+"""The "bayes" strength is estimated afresh when the usable labels count for each of these numbers of rows."""
 
 
 @dataclass(frozen=True)
@@ -66,13 +69,6 @@ class Times:
     def of_row_order(cls, n_rows: int, backend: Backend) -> "Times":
         return cls("row order", ROW_ORDER, backend.xp.arange(1, n_rows + 1, dtype="int64"))
 
-    @classmethod
-    def join(cls, a: "Times", b: "Times") -> "Times":
-        a, b = in_one_unit(a, b)
-        concatenate = namespace(a.ticks).concatenate
-        label_ticks = None if a.label_ticks is None else concatenate([a.label_ticks, b.label_ticks])
-        return replace(a, ticks=concatenate([a.ticks, b.ticks]), label_ticks=label_ticks)
-
     @property
     def tick_length(self) -> int:
         """In nanoseconds, for datetimes and durations."""
@@ -82,10 +78,6 @@ class Times:
     def tick_in_seconds(self) -> float:
         """1 for numbers."""
         return self.tick_length / 10**9 if self.type.unit else 1.0
-
-    def map(self, function: Callable[[Array], Array]) -> "Times":
-        label_ticks = None if self.label_ticks is None else function(self.label_ticks)
-        return replace(self, ticks=function(self.ticks), label_ticks=label_ticks)
 
     def with_labels(self, column: Column, is_needed: Array | None, backend: Backend) -> "Times":
         """A row whose target does not count, `is_needed` False, may lack a label time."""
@@ -123,16 +115,17 @@ class Times:
         """To floats, or to a unit that is no coarser."""
         if type == self.type:
             return self
-        if type == FLOAT:
-            return replace(self.map(lambda ticks: ticks.astype("float64")), type=type)
-        factor = self.tick_length // NANOSECONDS[type.unit]
-        for ticks in (self.ticks, self.label_ticks):
-            if ticks is not None and int(abs(ticks).max()) > LAST_TICK // factor:
+        factor = 1.0 if type == FLOAT else self.tick_length // NANOSECONDS[type.unit]
+
+        def convert(ticks: Array | None) -> Array:
+            if ticks is not None and type != FLOAT and int(abs(ticks).max()) > LAST_TICK // factor:
                 raise ValueError(
                     f"{self.name!r} has the time {self.value(ticks[abs(ticks).argmax()].item())}, which cannot be "
                     f"compared with times in {type.unit}. Correct it, or convert all times to one unit."
                 )
-        return replace(self.map(lambda ticks: ticks * factor), type=type)
+            return None if ticks is None else ticks * factor
+
+        return Times(self.name, type, convert(self.ticks), convert(self.label_ticks))
 
     def length(self, span: Span, name: str) -> float:
         """Of a parameter called `name`, after checking that it suits these times."""
@@ -148,8 +141,9 @@ class Times:
         length = 0 if span is None else self.length(span, name)
         return length if self.type == FLOAT else min(math.ceil(-(-length // self.tick_length)), LAST_TICK)
 
-    def half_lives_per_tick(self, half_life: Span) -> float:
-        return self.tick_length / self.length(half_life, "half_life")
+    def rates(self, settings: Settings) -> list[float]:
+        """Half-lives per tick, or a single 0 for no fading."""
+        return [self.tick_length / self.length(half_life, "half_life") for half_life in settings.half_lives] or [0.0]
 
     def clock(self, tick: float) -> Clock:
         return Clock(self.type.kind, tick * self.tick_length)
@@ -192,38 +186,81 @@ class TimedRows:
     def __len__(self) -> int:
         return len(self.times.ticks)
 
-    @classmethod
-    def join(cls, a: "TimedRows", b: "TimedRows") -> "TimedRows":
+    @property
+    def arrays(self) -> list[Array | None]:
+        by_target = [(own.response.values, own.response.weights, own.strata) for own in self.targets]
+        return [self.times.ticks, self.times.label_ticks, self.weights, *chain(*by_target)]
+
+    def with_arrays(self, arrays: Iterable[Array | None]) -> "TimedRows":
+        take = iter(arrays).__next__
+        times, weights = replace(self.times, ticks=take(), label_ticks=take()), take()
+        targets = [Target(own.spec, Response(take(), take(), own.response.n_classes), take()) for own in self.targets]
+        return TimedRows(times, weights, tuple(targets))
+
+    def map(self, function: Callable[[Array], Array]) -> "TimedRows":
+        return self.with_arrays(None if part is None else function(part) for part in self.arrays)
+
+    def followed_by(self, other: "TimedRows") -> "TimedRows":
         """Their targets must be alike."""
-        xp = namespace(a.times.ticks)
+        xp, (our_times, their_times) = namespace(self.times.ticks), in_one_unit(self.times, other.times)
+        a, b = replace(self, times=our_times), replace(other, times=their_times)
 
         def join(ours: Array | None, theirs: Array | None) -> Array:
             """Only weights can be None on one side alone."""
             if ours is None and theirs is None:
                 return None
-            return xp.concatenate(
-                [xp.ones(len(rows)) if part is None else part for part, rows in ((ours, a), (theirs, b))]
-            )
+            return xp.append(xp.ones(len(a)) if ours is None else ours, xp.ones(len(b)) if theirs is None else theirs)
 
-        def join_targets(ours: Target, theirs: Target) -> Target:
-            values, weights = map(join, ours.response[:2], theirs.response[:2])
-            return Target(
-                ours.spec, Response(values, weights, ours.response.n_classes), join(ours.strata, theirs.strata)
-            )
+        return a.with_arrays(map(join, a.arrays, b.arrays))
 
-        return cls(
-            Times.join(a.times, b.times), join(a.weights, b.weights), tuple(map(join_targets, a.targets, b.targets))
-        )
 
-    def map(self, function: Callable[[Array], Array]) -> "TimedRows":
-        def apply(part: Array | None) -> Array:
-            return None if part is None else function(part)
+class Tally(NamedTuple):
+    """One target's labels so far, unfaded. Under "bayes" they count as rows while all their weights are whole.
 
-        def apply_to(target: Target) -> Target:
-            values, weights, n_classes = target.response
-            return Target(target.spec, Response(apply(values), apply(weights), n_classes), apply(target.strata))
+    From the first fraction on, a row divides the weights of the labels that it may use by their mean, its *unit*. The
+    sums keep the weights as given, so no later weight reaches the row.
+    """
 
-        return TimedRows(self.times.map(function), apply(self.weights), tuple(map(apply_to, self.targets)))
+    weight: float = 0.0
+    n_labels: float = 0.0
+    n_fractions: float = 0.0
+    """Minus infinity where weights always count as they are."""
+
+    @classmethod
+    def of(cls, weights: Array | None, n_rows: int) -> "Tally":
+        if weights is None:
+            return cls(n_rows, n_rows)
+        return cls(float(weights.sum()), int((weights > 0).sum()), int(_is_fraction(weights).sum()))
+
+    @property
+    def unit(self) -> float:
+        return self.weight / self.n_labels if self.n_fractions > 0 else 1.0
+
+    def first_relative_stop(self, weights: Array | None) -> float:
+        """How many further labels of these weights it takes until there is a fraction."""
+        if self.n_fractions or weights is None:
+            return 0 if self.n_fractions > 0 else math.inf
+        is_fraction = _is_fraction(weights)
+        return int(is_fraction.argmax()) + 1 if is_fraction.any() else math.inf
+
+    def units(self, labels: Response) -> Array | None:
+        """The `unit` after 0, 1, 2... of these further labels, or None if it stays 1."""
+        if (turn := self.first_relative_stop(labels.weights)) == math.inf:
+            return None
+        xp = namespace(labels.values)
+        weights = xp.append(xp.zeros(1), xp.ones(len(labels.values)) if labels.weights is None else labels.weights)
+        units = (self.weight + weights.cumsum()) / xp.maximum(self.n_labels + (weights > 0).cumsum(), 1)
+        units[: int(turn)] = 1
+        return units
+
+    def passes_checkpoint(self, later: "Tally") -> bool:
+        """Whether one may lie between these labels and a tally of more."""
+        by_weight, by_count = np.diff(np.searchsorted(CHECKPOINTS, [self[:2], later[:2]]), axis=0)[0]
+        return bool((by_weight and self.n_fractions <= 0) or (by_count and later.n_fractions > 0))
+
+
+def _is_fraction(weights: Array) -> Array:
+    return weights != namespace(weights).floor(weights)
 
 
 @dataclass(frozen=True)
@@ -247,9 +284,23 @@ class History:
 
     @classmethod
     def join(cls, a: "History", b: "History") -> "History":
-        rows, first = TimedRows.join(a.rows, b.rows), min(a, b, key=lambda history: history.start.last)
-        weights, newest = map(add, a.label_weights, b.label_weights), map(max, a.newest_labels, b.newest_labels)
-        return replace(first, rows=rows, label_weights=tuple(weights), newest_labels=tuple(newest))
+        first, second = sorted((a, b), key=lambda history: history.start.last)
+        return first.with_labels_of(second, a.rows.followed_by(b.rows))
+
+    def with_labels_of(self, other: "History", rows: TimedRows) -> "History":
+        """For sums that hold the labels of both, and for these waiting rows."""
+        counts = zip(self.label_counts, other.label_counts, strict=False)
+        return replace(
+            self,
+            rows=rows,
+            label_weights=tuple(map(add, self.label_weights, other.label_weights)),
+            newest_labels=tuple(map(max, self.newest_labels, other.newest_labels)),
+            label_counts=tuple((ours[0] + theirs[0], ours[1] + theirs[1]) for ours, theirs in counts),
+        )
+
+    def tally(self, target: int) -> Tally:
+        """Of the labels in the sums."""
+        return Tally(self.label_weights[target], *(self.label_counts[target] if self.label_counts else (0, -math.inf)))
 
     @property
     def as_of(self) -> Clock:
@@ -306,7 +357,7 @@ def warn_of_long_wait(times: Times, n_rows: int, rule: TimeRule, settings: Setti
         if len(waits) and (shortest := waits.min().item()) > wait:
             wait, cause = shortest, f"the wait for {rule.label_time!r}"
     half_life = min(settings.half_lives, key=lambda span: span.length)
-    age = wait * times.half_lives_per_tick(half_life)
+    age = wait * max(times.rates(settings))
     if age >= _LONG_WAIT and n_rows * 2.0**-age < 1:
         warn(
             f"With {cause}, a label is at least {age:,.0f} times half_life={half_life} old when it is first "

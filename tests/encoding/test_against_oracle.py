@@ -53,14 +53,14 @@ class Job:
             skip_missing=skip_missing,
             strength_from=strength_from,
             seen=seen,
+            in_time=seen is not None,
             kind=self.params["target_type"],
             **shared,
         )
 
     def expect_from_the_past(self, times, delay, half_life=math.inf):
-        scaled = oracle.as_counted(self.weights or [1] * len(times), self.indicators[0], self.params["smooth"])
-        weights = [weight * self.counted([j]) for j, weight in enumerate(scaled)]
-        checkpoints = oracle.the_past_at_checkpoints(times, weights, delay, half_life)
+        weights = self.weights or [1] * len(times)
+        checkpoints = oracle.the_past_at_checkpoints(times, weights, self.indicators[0], delay, half_life)
         return self.expect(self.rows, oracle.the_past(times, delay, half_life), checkpoints, oracle.the_past(times))
 
     def check(self, actual, expected, fades=False):

@@ -10,6 +10,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -266,3 +267,36 @@ def test_each_of_many_half_lives_gets_the_column_that_it_would_get_alone():
     features = encoder(half_life=list(range(1, 301)), time="t").fit_transform(rows, "y")
     for half_life in (1, 170, 300):
         assert_allclose(features[[f"k_{half_life}"]], encoder(half_life=half_life, time="t").fit_transform(rows, "y"))
+
+
+WEIGHTED = {"means": {}, "spreads": {"stats": ["mean", "std", "median"], "min_count": 3}}
+
+
+@pytest.mark.parametrize("params", WEIGHTED.values(), ids=WEIGHTED)
+@pytest.mark.parametrize("n_whole", [0, 100, 300])
+def test_no_later_weight_reaches_a_row(backend, n_whole, params):
+    rows = stream(400).assign(w=np.random.default_rng(0).lognormal(size=400))
+    rows.loc[: n_whole - 1, "w"] = np.ceil(rows["w"])
+    blank = encoder(smooth="bayes", half_life=200, time="t", backend=backend).set_params(**params)
+    other_future = rows.assign(w=rows["w"].where(rows["t"] < 299, 1000.5))
+    alone = blank.fit_transform(rows[:300], "y", sample_weight="w")
+    assert_allclose(blank.fit_transform(other_future, "y", sample_weight="w")[:300], alone, rtol=1e-6)
+
+
+def test_a_row_weighs_its_labels_by_their_own_mean(backend):
+    """A whole weight counts as rows, until there is a fraction. The last row divides by 2.5."""
+    rows = pd.DataFrame({"k": 1, "t": [0, 1, 2, 3], "y": [1.0, 0, 1, 0], "w": [5, 1, 1.5, 99]})
+    features = encoder(smooth="bayes", prior=0, time="t", backend=backend).fit_transform(rows, "y", sample_weight="w")
+    assert_allclose(features["k"], [0, 5 / 6, 5 / 7, (6.5 / 2.5) / 4])
+
+
+def test_fractional_weights_give_the_same_features_batch_by_batch(backend):
+    rows = stream(400).assign(w=np.random.default_rng(0).lognormal(size=400) * np.linspace(0.01, 3, 400))
+    blank = encoder(["mean", "std"], "bayes", delay=70, time="t", backend=backend).set_params(min_count=2)
+    whole = clone(blank)
+    expected, later = whole.fit_transform(rows, "y", sample_weight="w"), rows[:50].assign(t=400 + 2 * np.arange(50))
+    for start in range(0, 400, 80):
+        features = blank.partial_fit_transform(rows[start : start + 80], "y", sample_weight="w")
+        assert_allclose(features, expected[start : start + 80], rtol=1e-6)
+    assert_allclose(blank.transform(later), whole.transform(later), rtol=1e-6)
+    assert_allclose(blank.encodings_, whole.encodings_, rtol=1e-6)

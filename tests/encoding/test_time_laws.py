@@ -131,11 +131,8 @@ def test_training_equals_serving(backend, tmp_path, history, data):
         history.encoder.set_params(backend=backend, min_count=data.draw(st.sampled_from([None, None, 2]))),
     )
 
-    def train(frame):
-        extended = (pd.concat([frame, history.later[i : i + 1]]) for i in range(len(history.later)))
-        return [clone(blank).fit_transform(rows, "y", sample_weight=history.weights).iloc[-1] for rows in extended]
-
-    trained = train(frame)
+    extended = (pd.concat([frame, history.later[i : i + 1]]) for i in range(len(history.later)))
+    trained = [clone(blank).fit_transform(rows, "y", sample_weight=history.weights).iloc[-1] for rows in extended]
 
     def check(features):
         assert_allclose(features, trained, rtol=1e-6, atol=1e-6)
@@ -148,10 +145,6 @@ def test_training_equals_serving(backend, tmp_path, history, data):
     streamed.fit_transform(frame, "y", sample_weight=history.weights)
     check(streamed.transform(history.later))
 
-    if blank.smooth == "bayes" and history.weights:
-        # Fractional weights are in units of their mean, which each batch moves: docs/time.md has that exception.
-        frame = frame.assign(w=2 * frame["w"])
-        trained = train(frame)
     # Only the "bayes" strength needs batches in order of time.
     rows = frame.sort_values("t") if blank.smooth == "bayes" else frame
     cuts = [0, *sorted(data.draw(st.sets(st.integers(1, len(rows) - 1), min_size=1, max_size=3))), len(rows)]

@@ -3,7 +3,6 @@
 // Rows are sorted by key, as tags, and cut into runs of equal length, about one for each thread of the device.
 // `sum_runs` adds up each run, and `carry_runs` turns that into the sums before each. From there a `Cursor` reaches
 // any row in one run's steps, so the scan itself is never stored. Keys never mix, even in rounding.
-#include "profile.cuh"
 #include "response.cuh"
 
 // A tag is a code above a row's position. Null tags stand for one key, whose tags are the positions themselves.
@@ -64,6 +63,9 @@ struct Scan {
 };
 
 // A kernel takes only pointers and integers, so each starts with the fields of a `Scan`.
+#define SCAN_ARGUMENTS                                                                                  \
+    const int64 *tags, int64 n_rows, const double *numbers, const int *labels, const double *weights, \
+        int64 n_classes, const Item *times, const double *half_lives_per_tick, double *runs, int64 n_runs
 #define SCAN_OF_ARGUMENTS \
     Scan { {tags, n_rows}, {numbers, labels, weights, n_classes}, times, half_lives_per_tick, (Effect*)runs, n_runs }
 
@@ -113,24 +115,7 @@ KERNEL make_tags(const int* codes, const int* rows, int64 n_rows, int64* tags) {
     GRID_STRIDE(position, n_rows) tags[position] = tag_of(codes[rows ? rows[position] : position], position);
 }
 
-// For sorted times, how many are earlier than each and at least `delay` earlier. Floats take no delay.
-KERNEL count_usable(const Item* times, int64 n_rows, int64 delay, int* n_usable) {
-    GRID_STRIDE(position, n_rows) {
-        auto is_due = [&](int64 other) {
-            if (!delay) return times[other] < times[position];
-            return (uint64)times[position] - (uint64)times[other] >= (uint64)delay;
-        };
-        int64 count = position, step = 1;  // No row from `count` on is due.
-        while (count >= step && !is_due(count - step)) count -= step, step *= 2;
-        while (step /= 2) {
-            if (count >= step && !is_due(count - step)) count -= step;
-        }
-        n_usable[position] = count;
-    }
-}
-
-KERNEL sum_runs(const int64* tags, int64 n_rows, const double* numbers, const int* labels, const double* weights,
-                int64 n_classes, const Item* times, const double* half_lives_per_tick, double* runs, int64 n_runs) {
+KERNEL sum_runs(SCAN_ARGUMENTS) {
     Scan scan = SCAN_OF_ARGUMENTS;
     GRID_STRIDE(entry, scan.response.width() * n_runs) {
         Cursor cursor(scan, entry / n_runs);
@@ -182,10 +167,8 @@ __device__ void for_each_reader(const Scan& scan, Tags readers, const int* n_usa
 }
 
 // Fills `sums`, (n_readers, 1 + width), at each reader's position or, if those are given, at its entry of `rows`.
-KERNEL read_sums(const int64* tags, int64 n_rows, const double* numbers, const int* labels, const double* weights,
-                 int64 n_classes, const Item* times, const double* half_lives_per_tick, double* runs, int64 n_runs,
-                 const int64* readers, int64 n_readers, const int* n_usable, const Item* read_times, const int* rows,
-                 double* sums) {
+KERNEL read_sums(SCAN_ARGUMENTS, const int64* readers, int64 n_readers, const int* n_usable, const Item* read_times,
+                 const int* rows, double* sums) {
     Scan scan = SCAN_OF_ARGUMENTS;
     for_each_reader(scan, {readers, n_readers}, n_usable, [&](int position, Cursor& cursor, int code, int64 stop) {
         Effect read = cursor.read(code, stop, read_times ? read_times[position] : 0);
@@ -194,12 +177,9 @@ KERNEL read_sums(const int64* tags, int64 n_rows, const double* numbers, const i
 }
 
 // For a scan of one key, and in the order of `rows`: each row's prior, and how many of `stops` it may use, the last
-// aside. Without a usable label, the prior is one over `n_outcomes`, or NaN if that is 0. `sums`, (n_stops, 1 + width),
-// gets the sums at each stop.
-KERNEL read_priors(const int64* tags, int64 n_rows, const double* numbers, const int* labels, const double* weights,
-                   int64 n_classes, const Item* times, const double* half_lives_per_tick, double* runs, int64 n_runs,
-                   const int* n_usable, const int* rows, const int64* stops, int64 n_stops, int64 n_outcomes,
-                   double* priors, uint8* phases, double* sums) {
+// aside. Without a usable label, the prior is one over `n_outcomes`, or NaN if that is 0.
+KERNEL read_priors(SCAN_ARGUMENTS, const int* n_usable, const int* rows, const int64* stops, int64 n_stops,
+                   int64 n_outcomes, double* priors, uint8* phases) {
     Scan scan = SCAN_OF_ARGUMENTS;
     int64 width = scan.response.width();
     for_each_reader(scan, scan.tags, n_usable, [&](int position, Cursor& cursor, int code, int64 stop) {
@@ -208,21 +188,13 @@ KERNEL read_priors(const int64* tags, int64 n_rows, const double* numbers, const
         priors[row * width + cursor.column] = read.n > 0 || !n_outcomes ? read.total / read.n : 1.0 / n_outcomes;
         if (!cursor.column) phases[row] = Tags{stops, n_stops - 1}.count_below(stop + 1, 0);
     });
-    GRID_STRIDE(entry, n_stops * width) {
-        int64 k = entry / width, column = entry % width;
-        Cursor(scan, column).read(0, stops[k], scan.time_of_stop(stops[k])).write(sums + k * (1 + width), column);
-    }
 }
 
-// Each key's sums at each stop. The last stop's go to `totals`, and its number of rows to `counts`. The others, times
-// `margin`, are profiled. A thread takes one column of one key.
-KERNEL read_stops(const int64* tags, int64 n_rows, const double* numbers, const int* labels, const double* weights,
-                  int64 n_classes, const Item* times, const double* half_lives_per_tick, double* runs, int64 n_runs,
-                  int64 size, const int64* stops, int64 n_stops, double* totals, double* counts, const double* margin,
-                  const double* centres, double* bins) {
+// Fills `sums`, (size, n_stops, 1 + width), and any `counts` with the rows at the last stop. A thread takes one column
+// of one key.
+KERNEL read_stops(SCAN_ARGUMENTS, int64 size, const int64* stops, int64 n_stops, double* sums, double* counts) {
     Scan scan = SCAN_OF_ARGUMENTS;
     int64 width = scan.response.width();
-    Profile profile(bins, larger(n_stops - 1, 1LL), width);
     GRID_STRIDE(entry, size * width) {
         int64 code = entry % size, column = entry / size;
         int64 first = scan.tags.count_below(tag_of(code, 0), 0), stop = first;
@@ -231,18 +203,14 @@ KERNEL read_stops(const int64* tags, int64 n_rows, const double* numbers, const 
         for (int64 k = 0; k < n_stops; ++k) {
             stop = scan.tags.count_below(tag_of(code, stops[k]), stop);
             Effect read = cursor.read(code, stop, scan.time_of_stop(stops[k]));
-            if (k < n_stops - 1) profile.add(k, column, read.n * *margin, read.total * *margin, centres);
-            else read.write(totals + code * (1 + width), column);
+            read.write(sums + (code * n_stops + k) * (1 + width), column);
         }
-        if (!column) counts[code] = stop - first;
+        if (counts && !column) counts[code] = stop - first;
     }
-    profile.flush();
 }
 
 // For a scan of one key: the squared distances of the rows before each stop from their mean.
-KERNEL square_stops(const int64* tags, int64 n_rows, const double* numbers, const int* labels, const double* weights,
-                    int64 n_classes, const Item* times, const double* half_lives_per_tick, double* runs, int64 n_runs,
-                    const int64* stops, int64 n_stops, const double* sums, double* squares) {
+KERNEL square_stops(SCAN_ARGUMENTS, const int64* stops, int64 n_stops, const double* sums, double* squares) {
     Scan scan = SCAN_OF_ARGUMENTS;
     for (int64 k = 0; k < n_stops; ++k) {
         double total = 0;

@@ -1,7 +1,6 @@
 """Sums over earlier rows on the device; `time.cu` has the method."""
 
 from collections.abc import Sequence
-from itertools import product
 from typing import Any
 
 import cupy
@@ -9,17 +8,8 @@ import cupy
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import launch, packed, packed_response
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.types import (
-    ROUNDING_MARGIN,
-    SIZE_BINS,
-    Decay,
-    MeanSpace,
-    Response,
-    Smoothing,
-    SweepJob,
-    Sweeps,
-    SweptKey,
-)
+from gpu_mte.backends.numpy.time import count_earlier as count_earlier
+from gpu_mte.backends.types import Decay, Estimate, MeanSpace, Response, Smoothing, SweepJob, Sweeps, SweptKey
 
 MOST_RUNS = 2**18
 _SHORTEST_RUN = 4
@@ -30,7 +20,7 @@ class Scan:
 
     def __init__(self, tags: Array | None, response: Response, times: Array | None, half_lives_per_tick: float) -> None:
         n_rows, width = len(response.values), response.width
-        self._item = "float64" if times is None else times.dtype
+        self._width, self._item = width, "float64" if times is None else times.dtype
         n_runs = max(1, min(n_rows // _SHORTEST_RUN, MOST_RUNS))
         runs, rate = cupy.empty((width, n_runs, 3)), cupy.asarray([half_lives_per_tick], dtype="float64")
         self._fields = (tags, n_rows, *packed_response(response), times, rate, runs, n_runs)
@@ -40,6 +30,12 @@ class Scan:
 
     def launch(self, kernel: str, n_items: int, *arguments: Any) -> None:
         launch("time.cu", kernel, n_items, *self._fields, *arguments, item=self._item)
+
+    def sums_at(self, size: int, stops: Array, counts: Array | None = None) -> Array:
+        """(size, stops, 1 + width). `counts` gets each code's rows at the last stop."""
+        sums = cupy.empty((size, len(stops), 1 + self._width))
+        self.launch("read_stops", size * self._width, size, stops, len(stops), sums, counts)
+        return sums
 
 
 def sorted_tags(codes: Array | None, rows: Array | None = None) -> Array | None:
@@ -68,12 +64,6 @@ def running_sums(
     return sums
 
 
-def count_earlier(backend: Backend, ticks: Array, delay: int) -> Array | None:
-    counts = cupy.empty(len(ticks), dtype="int32")
-    launch("time.cu", "count_usable", len(ticks), packed(ticks), len(ticks), delay, counts, item=ticks.dtype)
-    return counts
-
-
 def sweeps(backend: Backend, job: SweepJob) -> Sweeps | None:
     """For the usual job: no weights, no statistics of a key's own, and labels that fall due in order of time."""
     has_weights = any(target.labels.weights is not None for target in job.targets)
@@ -85,60 +75,63 @@ class _Sweeps:
 
     def __init__(self, backend: Backend, job: SweepJob) -> None:
         self._backend, self._job, self._ticks = backend, job, packed(job.timeline.ticks)
-        self._rows, self._n_usable = job.timeline.order.rows, job.timeline.n_usable
+        self._rows, self._n_usable = job.timeline.order.rows, packed(job.timeline.n_usable, "int32")
         self._stops = [cupy.asarray(target.stops, dtype="int64") for target in job.targets]
-        self._margin = cupy.asarray([ROUNDING_MARGIN if any(job.rates) else 1.0], dtype="float64")
         # In input order: each row's prior under each half-life, and how many checkpoints it may use.
         self._priors: dict[int, Array] = {}
         self._phases: dict[int, Array] = {}
 
     def overall(self, target: int) -> Array:
-        (labels, is_amount, *_), rates, stops = self._job.targets[target], self._job.rates, self._stops[target]
-        n_rows, n_stops = len(self._ticks), len(stops)
-        priors = self._priors[target] = cupy.empty((len(rates), n_rows, labels.width))
+        own, stops, n_rows = self._job.targets[target], self._stops[target], len(self._ticks)
+        priors = self._priors[target] = cupy.empty((len(self._job.rates), n_rows, own.labels.width))
         phases = self._phases[target] = cupy.empty(n_rows, dtype="uint8")
-        sums = cupy.empty((len(rates), n_stops, 1 + labels.width))
-        squares = cupy.zeros((len(rates), n_stops, 1)) if is_amount else None
-        for h, rate in enumerate(rates):
-            scan, outputs = (
-                self._scan(None, labels, rate),
-                (self._job.targets[target].n_outcomes, priors[h], phases, sums[h]),
+        by_half_life = []
+        for rate, out in zip(self._job.rates, priors, strict=True):
+            scan = self._scan(None, own.labels, rate)
+            scan.launch(
+                "read_priors",
+                scan.n_threads,
+                self._n_usable,
+                self._rows,
+                stops,
+                len(stops),
+                own.n_outcomes,
+                out,
+                phases,
             )
-            scan.launch("read_priors", scan.n_threads, self._n_usable, self._rows, stops, n_stops, *outputs)
-            if squares is not None:
-                scan.launch("square_stops", n_rows, stops, n_stops, sums[h], squares[h])
-        return sums if squares is None else cupy.concatenate([sums, squares], axis=2)
+            sums, squares = scan.sums_at(1, stops), cupy.zeros((1, len(stops), 1))
+            if own.is_amount:
+                scan.launch("square_stops", n_rows, stops, len(stops), sums, squares)
+            by_half_life.append(cupy.concatenate([sums, squares], axis=2) if own.is_amount else sums)
+        return cupy.concatenate(by_half_life)
 
     def encode_key(
         self,
         codes: Array,
         size: int,
         first_used: int,
-        centres: Sequence[tuple[Array, Array]],
+        estimate: Estimate,
         means: Sequence[MeanSpace | None],
         activity: Sequence[Array | None],
     ) -> SweptKey:
-        tags, counts = sorted_tags(codes, self._rows), cupy.empty(size)
-        totals, strengths = [list[Array]() for _ in means], [list[Array]() for _ in means]
-        for (target, out), (h, rate) in product(enumerate(means), enumerate(self._job.rates)):
-            labels, stops, (mean, squares) = self._job.targets[target].labels, self._stops[target], centres[target]
-            scan, width = self._scan(tags, labels, rate), labels.width
-            total, profile = cupy.empty((size, 1 + width)), cupy.zeros((len(stops) - 1, SIZE_BINS, 2 + width))
-            outputs = (total, counts, self._margin, packed(mean[h], "float64"), profile)
-            scan.launch("read_stops", size * width, size, stops, len(stops), *outputs)
-            by_phase = cupy.full((1, width), self._job.strength)
-            if len(profile):
-                by_phase = cupy.concatenate([by_phase, self._backend.likeliest_strength(profile, squares[h])])
-            totals[target].append(total)
-            strengths[target].append(by_phase[-1])
+        tags, counts, totals = sorted_tags(codes, self._rows), cupy.empty(size), []
+        for track in range(len(self._job.rates) * len(means)):
+            h, target = divmod(track, len(means))
+            labels, rate, out = self._job.targets[target].labels, self._job.rates[h], means[target]
+            scan, strengths = self._scan(tags, labels, rate), cupy.full((1, labels.width), self._job.strength)
+            sums = scan.sums_at(size, self._stops[target], counts)
+            totals.append(sums[:, -1].copy())
+            if sums.shape[1] > 1:
+                strengths = cupy.concatenate([strengths, estimate(track, slice(-1), sums[:, :-1])])
+            del sums
             if out is not None:
-                sums = cupy.empty((len(codes), 1, 1 + width))
+                sums = cupy.empty((len(codes), 1, 1 + labels.width))
                 reading = (tags, len(codes), self._n_usable, self._ticks if rate else None, self._rows)
                 scan.launch("read_sums", scan.n_threads, *reading, sums)
                 if first_used:
                     sums *= (codes >= first_used)[:, None, None]
-                self._write_means(target, h, sums, by_phase, out)
-        return SweptKey(totals, strengths, counts)
+                self._write_means(target, h, sums, strengths, out)
+        return SweptKey(totals, counts)
 
     def _write_means(self, target: int, h: int, sums: Array, strengths: Array, out: MeanSpace) -> None:
         fixed, width = self._job.targets[target].prior, strengths.shape[1]

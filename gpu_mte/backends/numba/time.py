@@ -8,7 +8,6 @@ which all keys share. Only a cell that was last changed in another epoch is resc
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,109 +16,137 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numba.jit import AHEAD, CACHED, frozen, helper, kernel, prefetch
 from gpu_mte.backends.numpy import time as reference
+from gpu_mte.backends.numpy.keys import stable_order
 from gpu_mte.backends.numpy.smoothing import parents_prior
-from gpu_mte.backends.threads import Threads, blocks
-from gpu_mte.backends.types import (
-    ROUNDING_MARGIN,
-    UNKNOWN,
-    MeanSpace,
-    Response,
-    SweepJob,
-    Sweeps,
-    SweptKey,
-    SweptTarget,
-    Window,
-)
+from gpu_mte.backends.threads import blocks
+from gpu_mte.backends.types import UNKNOWN, Estimate, MeanSpace, Response, SweepJob, Sweeps, SweptKey, Window
 from gpu_mte.limits import MOST_HALF_LIVES
 
 _HALF_LIVES_IN_EPOCH = 512
 _EPOCHS_LOOKED_UP = 256
 _LARGEST_SQUARES = 1e140
 """The total weight times the largest squared target must be under this, to leave room for growth in float64."""
-_NO_INTEGERS, _NO_CODES, _NO_NUMBERS = (frozen(np.empty(0, dtype)) for dtype in ("int64", "int32", "float64"))
+
+# An empty array stands for None, so that the loop is compiled once for each number of half-lives.
+_NO_STOPS, _NO_CODES, _NO_NUMBERS = (frozen(np.empty(0, dtype)) for dtype in ("int64", "int32", "float64"))
 _NO_COLUMNS, _NO_FLAGS = np.empty((0, 0)), np.empty((0, 0), dtype=bool)
-_NO_READING = _NO_CODES, _NO_NUMBERS, frozen(_NO_COLUMNS), _NO_INTEGERS, 0, 0
+_LATEST, _COUNT, _SUMS = map(np.uint64, range(3))
+"""A cell has the time of its latest row, their unfaded weight, and for each half-life a weight and any sums."""
+_1 = np.uint64(1)
 
 
-class Growth(NamedTuple):
-    times: Array
-    """float64 ticks, from an origin that no row precedes."""
-    growth: Array
+class Epochs(NamedTuple):
+    per_tick: float
+    spans: tuple[float, ...]
+    """Their length in each half-life, as a tuple for the compiler to unroll."""
+    roots: Array
+    """(epochs, half-lives): the square root of what is left after so many."""
+
+
+class Rows(NamedTuple):
+    """In the order in which they join the sums."""
+
+    times: Array = _NO_NUMBERS
+    """Ticks, from an origin that no row precedes."""
+    growth: Array = _NO_COLUMNS
     """(half-lives, rows)."""
+    codes: Array = _NO_CODES
+    weights: Array = _NO_NUMBERS
+    values: Array = _NO_NUMBERS
+    n_classes: int = 0
+    n_channels: int = 1
+    """Of a cell, for each half-life: the weight, the sums and perhaps the spread."""
 
 
-Readers = tuple[Array, Growth, Array | None]
-"""Their codes, their cut-offs, and how many of the sweep's rows each may use. None: as many as precede it."""
+class Readers(NamedTuple):
+    cutoffs: Array = _NO_NUMBERS
+    growth: Array = _NO_COLUMNS
+    codes: Array = _NO_CODES
+    usable: Array = _NO_STOPS
+    """How many rows each may use. Empty: as many as precede it."""
+
+
+class Means(NamedTuple):
+    out: Array = _NO_COLUMNS
+    """(half-lives * width, readers)."""
+    is_known: Array = _NO_FLAGS
+    strengths: Array = _NO_COLUMNS
+    """(half-lives, width)."""
+    toward: Array = _NO_COLUMNS
+    """Like `out`, or one column for all. Empty is the mean of all usable labels, or `first_prior` without any."""
+    first_prior: float = 0.0
+    first_used: int = 0
+
+
+class Activity(NamedTuple):
+    """The first three are (columns, readers)."""
+
+    n_seen: Array = _NO_COLUMNS
+    recent: Array = _NO_COLUMNS
+    idle: Array = _NO_COLUMNS
+    times: Array = _NO_NUMBERS
+    tick_in_seconds: float = 1.0
 
 
 def sweeps(backend: Backend, job: SweepJob) -> Sweeps | None:
     if not job.suits_host_loops:
         return None
-    loops = _Loops(job.rates, job.targets, backend.threads)
     for labels, is_amount, *_ in job.targets:
         largest = max(1.0, float(labels.values.max()), -float(labels.values.min())) if is_amount else 1.0
         weight = len(labels.values) if labels.weights is None else float(labels.weights.sum())
         if weight * largest * largest >= _LARGEST_SQUARES:
             return None
-    if job.row_weights is not None and job.row_weights.sum() >= _LARGEST_SQUARES:
-        return None
-    return _Sweeps(job, loops)
+    return _Sweeps(backend, job)
 
 
 class _Sweeps:
     """See `Sweeps`. Rows are written in order of time, and then put back in input order."""
 
-    def __init__(self, job: SweepJob, loops: "_Loops") -> None:
-        self._job, self._loops, self._timeline = job, loops, job.timeline
-        self._backend, seen, queue = job.timeline.backend, job.timeline.seen, job.timeline.labels
-        self._seen = loops.growth(seen.times)
-        self._labelled = self._seen if queue is seen else loops.growth(queue.times)
-        cutoffs = job.timeline.cutoff_times
-        self._cutoffs = self._seen if cutoffs is seen.times else loops.growth(cutoffs)
+    def __init__(self, backend: Backend, job: SweepJob) -> None:
+        self._backend, self._job, self._timeline, self._rates = backend, job, job.timeline, np.array(job.rates)
+        _Sweep(self._rates, 0, Rows()).sums_at(0)  # Loads or compiles now, while `auto` can still choose otherwise.
+        seen, queue, cutoffs = job.timeline.seen, job.timeline.labels, job.timeline.cutoff_times
+        self._seen = self._grown(seen.times)
+        self._due = self._seen if queue is seen else self._grown(queue.times)
+        self._cutoffs = Readers(*(self._seen if cutoffs is seen.times else self._grown(cutoffs))[:2])
         self._n_summed = job.targets[0].stops[-1]
         self._last_summed = float(queue.decay_times[self._n_summed - 1]) if self._n_summed else 0.0
-        self._labels = [target.labels._replace(values=_as_swept(target.labels)) for target in job.targets]
-        self._stops = [self._faded_stops(target) for target in job.targets]
+        self._labels = [
+            self._due._replace(
+                weights=_given(weights),
+                values=_given(values.astype("float64", copy=False)),
+                n_classes=n,
+                n_channels=1 + max(n, 1),
+            )
+            for (values, weights, n), *_ in job.targets
+        ]
 
     def overall(self, target: int) -> Array:
-        has_spread = self._job.targets[target].is_amount
-        sweep = _LabelSweep(self._loops, None, 1, self._labelled, self._labels[target], has_spread)
-        return np.concatenate([sweep.sums_at(*stop) for stop in self._stops[target]], axis=1)
+        labels, own = self._labels[target], self._job.targets[target]
+        sweep = _Sweep(self._rates, 0, labels._replace(n_channels=labels.n_channels + own.is_amount))
+        at_stops = [sweep.sums_at(stop) for stop in own.stops[:-1]]
+        return np.concatenate([*at_stops, sweep.sums_at(self._n_summed, self._last_summed)], axis=1)
 
     def encode_key(
         self,
         codes: Array,
         size: int,
         first_used: int,
-        centres: Sequence[tuple[Array, Array]],
+        estimate: Estimate,
         means: Sequence[MeanSpace | None],
         activity: Sequence[Array | None],
     ) -> SweptKey:
         order, label_order = self._timeline.order, self._timeline.labels.order
-        reading = order.arrange(codes)
-        key = reading, reading if label_order is order else label_order.arrange(codes), size
+        reading = frozen(order.arrange(codes))
+        key = reading, reading if label_order is order else frozen(label_order.arrange(codes)), size
         steps: list[Callable[[], Any]] = [
-            partial(self._write_means, *key, first_used, target, centres[target], out)
-            for target, out in enumerate(means)
+            partial(self._write_means, *key, first_used, estimate, *target) for target in enumerate(means)
         ]
         if self._job.has_activity:
             steps.append(partial(self._write_activity, *key, activity))
         found = self._backend.map(lambda step: step(), steps)
-        totals, strengths = zip(*found[: len(means)], strict=True)
-        return SweptKey(totals, strengths, *(found[-1] if self._job.has_activity else ()))
-
-    def _faded_stops(self, target: SweptTarget) -> list[tuple[int, list[float], Array]]:
-        """Each stop, and for each half-life the time to which its sums are faded and a factor for them."""
-        queue, rates, weights, newest = self._timeline.labels, self._job.rates, target.labels.weights, self._last_summed
-        if weights is not None:  # Cap the decay, so that later unlabelled rows cannot underflow the labels.
-            newest = queue.times[: self._n_summed].max(where=weights[: self._n_summed] > 0, initial=0.0)
-        last = [min(self._last_summed, newest + MOST_HALF_LIVES / rate) if rate else newest for rate in rates]
-        stops = []
-        for stop in target.stops[:-1]:  # A checkpoint is weighed as of its newest label.
-            time = queue.decay_times[stop - 1]
-            age = 0.0 if weights is None else time - queue.times[:stop].max(where=weights[:stop] > 0, initial=0.0)
-            stops.append((stop, [time] * len(rates), np.exp2(np.minimum(age * np.array(rates), MOST_HALF_LIVES))))
-        return [*stops, (target.stops[-1], last, np.ones(len(rates)))]
+        totals = [own[h] for h in range(len(self._rates)) for own, _ in found[: len(means)]]
+        return SweptKey(totals, *(found[-1] if self._job.has_activity else found[0][1:]))
 
     def _write_means(
         self,
@@ -127,381 +154,251 @@ class _Sweeps:
         joining: Array,
         size: int,
         first_used: int,
+        estimate: Estimate,
         target: int,
-        centres: tuple[Array, Array],
         out: MeanSpace | None,
-    ) -> tuple[Array, Array]:
-        """Returns the totals and the strengths. The sweep pauses at each checkpoint for a new strength."""
-        timeline, backend, rates, labels = self._timeline, self._backend, self._job.rates, self._labels[target]
-        sweep = _LabelSweep(self._loops, joining, size, self._labelled, labels, False)
-        readers, (*checkpoints, last) = (reading, self._cutoffs, timeline.n_usable), self._stops[target]
-        strengths = np.full((len(rates), labels.width), self._job.strength)
+    ) -> tuple[Array, Array | None]:
+        """Returns the totals, and the counts unless there are weights. It pauses at each checkpoint for a strength."""
+        own, usable, readers, means = self._job.targets[target], self._timeline.n_usable, Readers(), Means()
+        strengths = np.full((len(self._rates), own.labels.width), self._job.strength)
         if out is not None:
-            values, is_known = map(self._ordered_space, (out.values, out.is_known))
-            toward, n_outcomes = (
-                self._toward(out, self._job.targets[target].prior),
-                self._job.targets[target].n_outcomes,
-            )
-            first_prior = 1 / n_outcomes if n_outcomes else math.nan
-        starts = timeline.first_rows(timeline.n_usable, [stop for stop, *_ in checkpoints])
-        for phase, rows in enumerate(pairwise([0, *starts, len(reading)])):
-            if phase:
-                stop, times, factors = checkpoints[phase - 1]
-                sums = sweep.sums_at(stop, times, factors * (ROUNDING_MARGIN if any(rates) else 1.0), only_used=True)
-                mean, squares = (part[:, phase - 1] for part in centres)
-                profiles = [backend.size_profile(own[:, None], mean[h : h + 1]) for h, own in enumerate(sums)]
-                strengths = backend.likeliest_strength(np.concatenate(profiles), squares)
-            if out is not None:
-                sweep.write_means(readers, slice(*rows), first_used, strengths, first_prior, toward, values, is_known)
+            readers = self._cutoffs._replace(codes=reading, usable=_given(usable, _NO_STOPS))
+            if own.units is not None:
+                readers = readers._replace(growth=readers.growth * self._timeline.by_reader(own.units))
+            spaces = self._space(out.values), _NO_FLAGS if out.is_known is None else self._space(out.is_known)
+            first_prior = 1 / own.n_outcomes if own.n_outcomes else math.nan
+            means = Means(*spaces, strengths, self._toward(out, own.prior), first_prior, first_used)
+        sweep = _Sweep(self._rates, size, self._labels[target]._replace(codes=joining), readers, means, Activity())
+        for phase, stop in enumerate(own.stops[:-1]):
+            for h, sums in enumerate(sweep.sums_at(stop)):
+                strengths[h] = estimate(h * len(self._labels) + target, slice(phase, phase + 1), sums[:, None])
+        totals, counts = sweep.sums_at(self._n_summed, self._last_summed), sweep.column(_COUNT)
+        sweep.advance(len(reading) + 1)
         if out is not None:
-            self._restore((values, is_known), (out.values, out.is_known))
-        return sweep.sums_at(*last), strengths
+            self._restore(means[:2], (out.values, out.is_known))
+        return totals, counts if own.labels.weights is None else None
 
-    def _toward(self, out: MeanSpace, prior: Array | None) -> Array | None:
-        rows = self._timeline.order.rows
-        if out.parents:
-            toward = np.concatenate([parents_prior(parents) for parents in out.parents])
-            return toward if rows is None else toward.take(rows, axis=1)
-        return None if prior is None else np.tile(prior, len(self._job.rates)).reshape(-1, 1)
+    def _toward(self, out: MeanSpace, prior: Array | None) -> Array:
+        if not out.parents:
+            return _NO_COLUMNS if prior is None else np.tile(prior, len(self._rates)).reshape(-1, 1)
+        toward, rows = np.concatenate([parents_prior(own) for own in out.parents]), self._timeline.order.rows
+        return np.ascontiguousarray(toward if rows is None else toward.take(rows, axis=1))
 
     def _write_activity(
-        self, reading: Array, joining: Array, size: int, activity: Sequence[Array | None]
+        self, reading: Array, joining: Array, size: int, outs: Sequence[Array | None]
     ) -> tuple[Array, Array, Array]:
         """Returns the counts, recent counts and idle times at the last stop."""
         timeline, weights, tick = self._timeline, self._job.row_weights, self._job.tick_in_seconds
-        outs, readers = [self._ordered_space(part) for part in activity], (reading, self._cutoffs, timeline.n_seen)
-        sweep = summed = _RowSweep(self._loops, reading, size, self._seen, timeline.order.arrange(weights))
+        count, recent, idle = (_NO_COLUMNS if out is None else self._space(out) for out in outs)
+        rows = self._seen._replace(codes=reading, weights=_given(timeline.order.arrange(weights)))
+        readers = self._cutoffs._replace(codes=reading, usable=_given(timeline.n_seen, _NO_STOPS))
+        sweep = _Sweep(self._rates, size, rows, readers, Means(), Activity(count, recent, idle, rows.times, tick))
+        summed = sweep
         if timeline.labels is not timeline.seen:
-            summed = _RowSweep(self._loops, joining, size, self._labelled, timeline.labels.order.arrange(weights))
-        (turn,) = timeline.first_rows(timeline.n_seen, [self._n_summed])
-        sweep.write_activity(readers, slice(0, turn), self._seen.times, tick, outs)
-        counts, recent, idle = summed.activity_at(self._n_summed, self._last_summed)
-        sweep.write_activity(readers, slice(turn, len(reading)), self._seen.times, tick, outs)
-        self._restore(outs, activity)
-        return counts, recent, idle * tick
+            rows = self._due._replace(codes=joining, weights=_given(timeline.labels.order.arrange(weights)))
+            summed = _Sweep(self._rates, size, rows)
+        faded, counts = summed.sums_at(self._n_summed, self._last_summed)[..., 0], summed.column(_COUNT)
+        faded[:, UNKNOWN] = counts[UNKNOWN] = 0
+        since = np.where(counts > 0, (self._last_summed - summed.column(_LATEST)) * tick, np.nan)
+        sweep.advance(len(reading) + 1)
+        self._restore((count, recent, idle), outs)
+        return counts, faded, since
 
-    def _ordered_space(self, columns: Array | None) -> Array | None:
-        """Where the loops write these columns. They are compiled for float64 alone."""
-        if columns is None or (self._timeline.order.rows is None and columns.dtype != "float32"):
+    def _grown(self, times: Array) -> Rows:
+        growth, epoch = np.empty((len(self._rates), len(times))), _epoch_length(self._rates)
+
+        def grow(rows: slice) -> None:
+            since = times[rows] - np.floor(times[rows] / epoch) * epoch
+            for rate, out in zip(self._rates, growth, strict=True):
+                np.exp2(since * rate, out=out[rows])
+
+        self._backend.threads.map(grow, blocks(len(times), 2**15))
+        return Rows(frozen(times), growth)
+
+    def _space(self, columns: Array) -> Array:
+        """Where the loop writes these columns. It is compiled for float64 alone."""
+        if self._timeline.order.rows is None and columns.dtype != "float32":
             return columns
         return np.empty(columns.shape, bool if columns.dtype == bool else "float64")
 
-    def _restore(self, ordered: Sequence[Array | None], spaces: Sequence[Array | None]) -> None:
+    def _restore(self, written: Sequence[Array], outs: Sequence[Array | None]) -> None:
         positions = self._timeline.order.positions
-        for columns, space in zip(ordered, spaces, strict=True):
-            if columns is not None and space is not None and columns is not space:
-                for values, out in zip(columns, space, strict=True):
-                    out[...] = values if positions is None else self._backend.take(values, positions)
+        for columns, out in zip(written, outs, strict=True):
+            for number in range(0 if out is None or out is columns else len(out)):
+                out[number] = columns[number] if positions is None else self._backend.take(columns[number], positions)  # type: ignore[index]
 
 
-class _Loops:
-    """The epochs of some half-lives, and the loops for that many."""
+class _Sweep:
+    """Adds rows to their codes' cells and to a last cell for all rows, and serves readers on the way."""
 
-    def __init__(self, rates: Sequence[float], targets: Sequence[SweptTarget], threads: Threads) -> None:
-        self.rates, self._threads = np.array(rates, dtype="float64"), threads
-        # A power of two makes the start of an epoch exact.
-        self._epoch = 2.0 ** math.floor(math.log2(_HALF_LIVES_IN_EPOCH / max(*rates, 1e-300)))
-        spans = self.rates * self._epoch
+    def __init__(self, rates: Array, size: int, rows: Rows, *reading: Any) -> None:
+        """`reading` is the `Readers`, `Means` and `Activity`, if any."""
+        self._rates, self._rows, self._reading = rates, rows, reading or (Readers(), Means(), Activity())
+        self._table, self._progress = np.zeros((size + 1, int(_SUMS) + len(rates) * rows.n_channels)), (0, 0)
+        spans = rates * _epoch_length(rates)
         roots = np.exp2(-np.outer(np.arange(_EPOCHS_LOOKED_UP), spans) / 2)
-        self.fading = tuple(spans.tolist()), roots, 1 / self._epoch
-        once = self.growth(np.zeros(1))  # Loads or compiles the loops now, while `auto` can still choose otherwise.
-        _RowSweep(self, _NO_CODES, 1, once, None).activity_at(0, 0.0)
-        for target in targets:
-            _LabelSweep(self, None, 1, once, target.labels.take(slice(0)), False).sums_at(0, [0.0] * len(rates))
+        self._epochs = Epochs(1 / _epoch_length(rates), tuple(spans.tolist()), roots)
 
-    def growth(self, times: Array) -> Growth:
-        growth = np.empty((len(self.rates), len(times)))
+    def advance(self, stop: int) -> None:
+        """Serves the readers that may use fewer rows than this, and adds the rows up to it."""
+        self._progress = sweep(self._table, self._epochs, self._rows, *self._reading, *self._progress, stop)
 
-        def grow(rows: slice) -> None:
-            since = times[rows] - np.floor(times[rows] / self._epoch) * self._epoch
-            for rate, out in zip(self.rates, growth, strict=True):
-                np.exp2(since * rate, out=out[rows])
+    def column(self, place: Any) -> Array:
+        return self._table[:-1, place].copy()
 
-        self._threads.map(grow, blocks(len(times), 2**15))
-        return Growth(frozen(times), frozen(growth))
+    def sums_at(self, stop: int, time: float | None = None) -> Array:
+        """(half-lives, cells, channels). Without a `time`, as of the newest row and of the cells that have rows.
 
-    def faded(
-        self,
-        cells: Array,
-        first: int,
-        n_channels: int,
-        times: Sequence[float],
-        margin: Array | float,
-        skips_empty: bool,
-    ) -> Array:
-        """(half-lives, cells, channels), as of a time for each half-life that none of the cells' rows is later than."""
-        epoch, out = float(min(times) // self._epoch), np.empty((len(self.rates), len(cells), n_channels))
-        factors = np.exp2((epoch * self._epoch - np.array(times)) * self.rates) * margin
-        return out[:, : max(1, copy_faded(cells, first, *self.fading[:2], epoch, factors, skips_empty, out))]
-
-
-class _LabelSweep:
-    """Adds labels to their codes' cells, in order, and to a last cell for all rows.
-
-    For each half-life a cell has a weight and a sum for each target column. Without codes there is only that last
-    cell, which may have the spread of numbers too. No call may go back before the labels that an earlier one added.
-    """
-
-    def __init__(
-        self, loops: _Loops, codes: Array | None, size: int, growth: Growth, labels: Response, with_spread: bool
-    ) -> None:
-        self._loops, self._n_added, self._size, self._n_channels = loops, 0, size, 1 + labels.width + with_spread
-        self._table = np.zeros((size + (codes is not None), 1 + len(loops.rates) * self._n_channels))
-        self._codes = _or(codes, _NO_CODES)
-        rows = self._codes, *growth, _as_swept(labels), _or(labels.weights, _NO_NUMBERS)
-        self._fixed = self._table.reshape(-1), *loops.fading, labels.n_classes or None, with_spread, *rows
-
-    def write_means(
-        self,
-        readers: Readers,
-        rows: slice,
-        first_used: int,
-        strengths: Array,
-        first_prior: float,
-        toward: Array | None,
-        out: Array,
-        is_known: Array | None,
-    ) -> None:
-        """Fill these readers' part of `out`, (half-lives * width, rows), and of `is_known`, (half-lives, rows).
-
-        `strengths` is (half-lives, width). `toward` is like `out`, or the same for all rows. None is the mean of
-        all usable labels, or `first_prior` while there is none.
+        The decay is capped, so that later rows without a label cannot underflow the labels.
         """
-        smoothing = first_used, frozen(strengths).reshape(-1), first_prior, _or(toward, frozen(_NO_COLUMNS))
-        self._run(0, *_reading(readers, rows), *smoothing, out, _NO_FLAGS if is_known is None else is_known)
-
-    def sums_at(self, stop: int, times: Sequence[float], margin: Array | float = 1.0, only_used: bool = False) -> Array:
-        """`_Loops.faded` of the first `stop` labels, times `margin`: for each code, or for those that have a label."""
-        self._run(stop, *_NO_READING, 0, _NO_NUMBERS, 0.0, frozen(_NO_COLUMNS), _NO_COLUMNS, _NO_FLAGS)
-        cells = self._table[: self._size]
-        if only_used and 32 * stop < self._size:
-            cells = cells.take(np.unique(self._codes[:stop]), axis=0)
-        return self._loops.faded(cells, 1, self._n_channels, times, margin, only_used)
-
-    def _run(self, stop: int, *reading: Any) -> None:
-        self._n_added = sweep_labels(*self._fixed, self._n_added, stop, *reading)
+        self.advance(stop)
+        cells, newest = self._table[: max(1, len(self._table) - 1)], self._table[-1, _LATEST]
+        if time is None and 0 < 32 * stop < len(cells):
+            cells = cells.take(np.unique(self._rows.codes[:stop]), axis=0)
+        epoch = np.floor(newest * self._epochs.per_tick)
+        ages = np.minimum((0.0 if time is None else time - newest) * self._rates, MOST_HALF_LIVES)
+        factors = np.exp2((epoch / self._epochs.per_tick - newest) * self._rates - ages)
+        out = np.empty((len(self._rates), len(cells), self._rows.n_channels))
+        return out[:, : copy_faded(cells, self._epochs, newest, factors, time is None, out)]
 
 
-class _RowSweep:
-    """Counts rows, whatever their targets. A cell has their weight, the latest time, and each faded weight."""
-
-    def __init__(self, loops: _Loops, codes: Array, size: int, growth: Growth, weights: Array | None) -> None:
-        self._loops, self._n_added = loops, 0
-        self._table = np.zeros((size, RECENT + len(loops.rates)))
-        self._table[:, LATEST] = np.nan
-        self._fixed = self._table.reshape(-1), *loops.fading, frozen(codes), *growth, _or(weights, _NO_NUMBERS)
-
-    def write_activity(
-        self, readers: Readers, rows: slice, times: Array, tick: float, outs: Sequence[Array | None]
-    ) -> None:
-        """`outs` are for the count, the recent counts and the time since the latest row, as (columns, rows).
-
-        That time goes by the readers' own `times`, and is in units of which a tick has `tick`.
-        """
-        columns = (_NO_COLUMNS if out is None else out for out in outs)
-        self._run(0, *_reading(readers, rows), frozen(times), tick, *columns)
-
-    def activity_at(self, stop: int, time: float) -> tuple[Array, Array, Array]:
-        """Each code's count, recent counts and idle ticks, of the first `stop` rows and as of `time`."""
-        self._run(stop, *_NO_READING, _NO_NUMBERS, 1.0, _NO_COLUMNS, _NO_COLUMNS, _NO_COLUMNS)
-        recent = self._loops.faded(self._table, RECENT, 1, [time] * len(self._loops.rates), 1.0, False)[..., 0]
-        return self._table[:, COUNT].copy(), recent, time - self._table[:, LATEST]
-
-    def _run(self, stop: int, *reading: Any) -> None:
-        self._n_added = sweep_rows(*self._fixed, self._n_added, stop, *reading)
+def _epoch_length(rates: Array) -> float:
+    """A power of two, which makes the start of an epoch exact."""
+    return float(2.0 ** math.floor(math.log2(_HALF_LIVES_IN_EPOCH / max(rates.max(), 1e-300))))
 
 
-def _as_swept(labels: Response) -> Array:
-    """Numbers become float64, so that one compiled loop serves every type of them."""
-    return frozen(labels.values if labels.n_classes else labels.values.astype("float64", copy=False))
-
-
-def _or(array: Array | None, empty: Array) -> Array:
+def _given(array: Array | None, empty: Array = _NO_NUMBERS) -> Array:
     return empty if array is None else frozen(array)
 
 
-def _reading(readers: Readers, rows: slice) -> tuple[Any, ...]:
-    codes, cutoffs, usable = readers
-    return frozen(codes), *cutoffs, _or(usable, _NO_INTEGERS), rows.start, rows.stop
-
-
-# The loops. Tables are flat, and a cell begins with the number of its epoch. An empty array stands for None, so that a
-# loop is compiled once for each number of half-lives. `spans` is the length of an epoch in each half-life, as a tuple
-# for the compiler to unroll.
-
-COUNT, LATEST, RECENT = 1, 2, 3
-"""The places in a cell of `sweep_rows`."""
-_1, _AHEAD, _COUNT, _LATEST, _RECENT = map(np.uint64, (1, AHEAD, COUNT, LATEST, RECENT))
+@helper
+def _epochs_between(earlier: float, later: float, epochs: Epochs) -> Any:
+    return np.floor(later * epochs.per_tick) - np.floor(earlier * epochs.per_tick)
 
 
 @helper
-def _root_of_fade(n_epochs: float, h: int, spans: Any, roots: Array) -> Any:
+def _root_of_fade(n_epochs: float, h: int, epochs: Epochs) -> Any:
     """To be applied twice: the whole factor could round to zero where the faded sum does not."""
-    return roots[np.uint64(n_epochs), h] if n_epochs < len(roots) else np.exp2(-n_epochs * spans[h] / 2)
+    if n_epochs <= 0:
+        return 1.0
+    return (
+        epochs.roots[np.uint64(n_epochs), h]
+        if n_epochs < _EPOCHS_LOOKED_UP
+        else np.exp2(-n_epochs * epochs.spans[h] / 2)
+    )
 
 
 @helper
-def _enter_epoch(table: Array, cell: Any, first: Any, n_channels: Any, spans: Any, roots: Array, epoch: float) -> None:
-    """Rescale a cell that is about to take a row of a later epoch."""
-    at = cell + first
-    for h in range(len(spans)):
-        root, stop = _root_of_fade(epoch - table[cell], h, spans, roots), at + n_channels
-        while at < stop:
-            table[at] = table[at] * root * root
-            at += _1
-    table[cell] = epoch
-
-
-@helper
-def _add_label(
-    table: Array, cell: Any, n_channels: Any, spans: Any, roots: Array, epoch: float, growth: Array, row: Any,
-    weight: float, channel: Any, value: float, has_spread: bool,
-) -> None:  # fmt: skip
-    if epoch > table[cell]:
-        _enter_epoch(table, cell, _1, n_channels, spans, roots, epoch)
-    behind, at = table[cell] - epoch, cell + _1
-    for h in range(len(spans)):
-        grown = weight * growth[h, row]
-        if behind:
-            root = _root_of_fade(behind, h, spans, roots)
+def _add(table: Array, cell: Any, epochs: Epochs, rows: Rows, row: Any, weight: float) -> None:
+    value, channel = 1.0, _1
+    if len(rows.values):
+        value, channel = (1.0, _1 + np.uint64(rows.values[row])) if rows.n_classes else (rows.values[row], _1)
+    ahead, n_channels = _epochs_between(table[cell, _LATEST], rows.times[row], epochs), np.uint64(rows.n_channels)
+    table[cell, _LATEST] = max(table[cell, _LATEST], rows.times[row])
+    table[cell, _COUNT] += weight
+    for h in range(len(epochs.spans)):
+        at, grown = _SUMS + np.uint64(h) * n_channels, weight * rows.growth[h, row]
+        if ahead > 0:
+            root = _root_of_fade(ahead, h, epochs)
+            for place in range(at, at + n_channels):
+                table[cell, place] = table[cell, place] * root * root
+        elif ahead < 0:
+            root = _root_of_fade(-ahead, h, epochs)
             grown = grown * root * root
-        n = table[at]
-        if has_spread and n > 0:
-            distance = value - table[at + _1] / n
-            table[at + _1 + _1] += grown * (n / (n + grown)) * distance * distance
-        table[at] = n + grown
-        table[at + channel] += grown * value
-        at += n_channels
+        n = table[cell, at]
+        if rows.n_channels == 3 and not rows.n_classes and n > 0:  # The spread.
+            distance = value - table[cell, at + _1] / n
+            table[cell, at + _1 + _1] += grown * (n / (n + grown)) * distance * distance
+        table[cell, at] = n + grown
+        if len(rows.values):
+            table[cell, at + channel] += grown * value
 
 
 @helper
-def _fetch(table: Array, code: Any, stride: Any) -> None:
-    prefetch(table, np.uint64(code) * stride)
-    prefetch(table, np.uint64(code) * stride + stride - _1)
+def _write_means(table: Array, epochs: Epochs, readers: Readers, row: Any, means: Means) -> None:
+    cell, overall, width = np.uint64(readers.codes[row]), np.uint64(len(table) - 1), np.uint64(means.strengths.shape[1])
+    behind = _epochs_between(table[cell, _LATEST], readers.cutoffs[row], epochs)
+    for h in range(len(epochs.spans)):
+        at, root, grown = _SUMS + np.uint64(h) * (_1 + width), _root_of_fade(behind, h, epochs), readers.growth[h, row]
+        n, n_all = table[cell, at] * root * root, table[overall, at]
+        # Whether `n / grown` would round to more than zero.
+        has_rows = (n * 2.0**600 > grown * 2.0**-475) & (readers.codes[row] >= means.first_used)
+        if len(means.is_known):
+            means.is_known[h, row] = has_rows
+        for k in range(width):
+            column, strength = np.uint64(h) * width + k, means.strengths[h, k] * grown
+            if len(means.toward):
+                prior = means.toward[column, row if means.toward.shape[1] > 1 else np.uint64(0)]
+            else:
+                prior = table[overall, at + _1 + k] / n_all if n_all > 0 else means.first_prior
+            mean = (table[cell, at + _1 + k] * root * root + strength * prior) / (n + strength)
+            means.out[column, row] = mean if has_rows else prior
+
+
+@helper
+def _write_activity(table: Array, epochs: Epochs, readers: Readers, row: Any, out: Activity) -> None:
+    cell, is_used = np.uint64(readers.codes[row]), np.float64(readers.codes[row] != UNKNOWN)
+    count, latest = is_used * table[cell, _COUNT], table[cell, _LATEST]
+    if len(out.n_seen):
+        out.n_seen[0, row] = count
+    if len(out.idle):
+        out.idle[0, row] = (out.times[row] - latest) * out.tick_in_seconds if count else np.nan
+    if len(out.recent):
+        behind = _epochs_between(latest, readers.cutoffs[row], epochs)
+        for h in range(len(epochs.spans)):
+            root = is_used * _root_of_fade(behind, h, epochs)
+            out.recent[h, row] = table[cell, _SUMS + np.uint64(h)] / readers.growth[h, row] * root * root
+
+
+@helper
+def _fetch(table: Array, codes: Array, row: int) -> None:
+    if row + AHEAD < len(codes):
+        prefetch(table, codes[np.uint64(row + AHEAD)] * table.shape[1])
+        prefetch(table, (codes[np.uint64(row + AHEAD)] + 1) * table.shape[1] - 1)
 
 
 @kernel
-def sweep_labels(
-    table: Array, spans: Any, roots: Array, epochs_per_tick: float, n_classes: int | None, has_spread: bool,
-    codes: Array, times: Array, growth: Array, labels: Array, weights: Array, n_added: int, last: int,
-    readers: Array, cutoffs: Array, read_growth: Array, usable: Array, start: int, stop: int,
-    first_used: int, strengths: Array, first_prior: float, toward: Array, out: Array, is_known: Array,
-) -> int:  # fmt: skip
-    """Serves the readers from `start` to `stop`, then adds labels up to `last`. Returns how many are added by then."""
-    width = _1 if n_classes is None else np.uint64(n_classes)
-    n_channels = _1 + width + np.uint64(has_spread)
-    stride = _1 + np.uint64(len(spans)) * n_channels
-    overall, last_ahead = np.uint64(len(table)) - stride, len(codes) - AHEAD if len(table) * 8 > CACHED else 0
-    for reader in range(start, stop + 1):
-        row = np.uint64(reader)
-        goal = last if reader == stop else usable[row] if len(usable) else reader
-        while n_added < goal:
-            other = np.uint64(n_added)
-            if n_added < last_ahead:
-                _fetch(table, codes[other + _AHEAD], stride)
-            n_added += 1
-            weight = weights[other] if len(weights) else 1.0
+def sweep(
+    table: Array, epochs: Epochs, rows: Rows, readers: Readers, means: Means, activity: Activity,
+    n_added: int, n_served: int, stop: int,
+) -> tuple[int, int]:  # fmt: skip
+    """See `_Sweep.advance`. Returns how many rows are added by then, and how many readers served."""
+    is_large, overall = table.size * 8 > CACHED, np.uint64(len(table) - 1)
+    while True:
+        is_left, reader = n_served < len(readers.codes), np.uint64(n_served)
+        usable = len(rows.times) if not is_left else readers.usable[reader] if len(readers.usable) else n_served
+        while n_added < min(usable, stop):
+            row = np.uint64(n_added)
+            if is_large:
+                _fetch(table, rows.codes, n_added)
+            weight = rows.weights[row] if len(rows.weights) else 1.0
             if weight > 0:
-                epoch = np.floor(times[other] * epochs_per_tick)
-                channel = _1 if n_classes is None else _1 + np.uint64(labels[other])
-                value = np.float64(labels[other]) if n_classes is None else 1.0
-                label = epoch, growth, other, weight, channel, value
-                _add_label(table, overall, n_channels, spans, roots, *label, has_spread)
-                if len(codes):
-                    _add_label(table, np.uint64(codes[other]) * stride, n_channels, spans, roots, *label, False)
-        if reader == stop:
-            break
-        if reader < last_ahead and len(usable):
-            _fetch(table, readers[row + _AHEAD], stride)
-        cell, used = np.uint64(readers[row]) * stride, np.float64(readers[row] >= first_used)
-        behind, at, column = np.floor(cutoffs[row] * epochs_per_tick) - table[cell], _1, np.uint64(0)
-        for h in range(len(spans)):
-            root, grown = used * _root_of_fade(behind, h, spans, roots) if behind > 0 else used, read_growth[h, row]
-            n = table[cell + at] * root * root
-            has_rows = n * 2.0**600 > grown * 2.0**-475  # Whether `n / grown` would round to more than zero.
-            if len(is_known):
-                is_known[h, row] = has_rows
-            k = _1
-            while k <= width:
-                if len(toward):
-                    prior = toward[column, row if toward.shape[1] > 1 else np.uint64(0)]
-                else:
-                    prior = table[overall + at + k] / table[overall + at] if table[overall + at] > 0 else first_prior
-                strength = strengths[column] * grown
-                mean = (table[cell + at + k] * root * root + strength * prior) / (n + strength)
-                out[column, row] = mean if has_rows else prior
-                k += _1
-                column += _1
-            at += n_channels
-    return n_added
-
-
-@kernel
-def sweep_rows(
-    table: Array, spans: Any, roots: Array, epochs_per_tick: float,
-    codes: Array, times: Array, growth: Array, weights: Array, n_added: int, last: int,
-    readers: Array, cutoffs: Array, read_growth: Array, usable: Array, start: int, stop: int,
-    read_times: Array, tick: float, count: Array, recent: Array, idle: Array,
-) -> int:  # fmt: skip
-    """Like `sweep_labels`, for the cells of a `_RowSweep`."""
-    stride = _RECENT + np.uint64(len(spans))
-    last_ahead = len(codes) - AHEAD if len(table) * 8 > CACHED else 0
-    for reader in range(start, stop + 1):
-        row = np.uint64(reader)
-        goal = last if reader == stop else usable[row] if len(usable) else reader
-        while n_added < goal:
-            other = np.uint64(n_added)
-            if n_added < last_ahead:
-                _fetch(table, codes[other + _AHEAD], stride)
+                _add(table, overall, epochs, rows, row, weight)
+                if len(rows.codes):
+                    _add(table, np.uint64(rows.codes[row]), epochs, rows, row, weight)
             n_added += 1
-            if codes[other] == UNKNOWN:
-                continue
-            cell, time, weight = np.uint64(codes[other]) * stride, times[other], weights[other] if len(weights) else 1.0
-            epoch = np.floor(time * epochs_per_tick)
-            if epoch > table[cell]:
-                _enter_epoch(table, cell, _RECENT, _1, spans, roots, epoch)
-            table[cell + _COUNT] += weight
-            table[cell + _LATEST] = table[cell + _LATEST] if table[cell + _LATEST] > time else time
-            behind = table[cell] - epoch
-            for h in range(len(spans)):
-                root = _root_of_fade(behind, h, spans, roots) if behind else 1.0
-                table[cell + _RECENT + np.uint64(h)] += weight * growth[h, other] * root * root
-        if reader == stop:
-            break
-        if reader < last_ahead and len(usable):
-            _fetch(table, readers[row + _AHEAD], stride)
-        cell = np.uint64(readers[row]) * stride
-        if len(count):
-            count[0, row] = table[cell + _COUNT]
-        if len(idle):
-            idle[0, row] = (read_times[row] - table[cell + _LATEST]) * tick
-        if len(recent):
-            behind = np.floor(cutoffs[row] * epochs_per_tick) - table[cell]
-            for h in range(len(spans)):
-                root = _root_of_fade(behind, h, spans, roots) if behind > 0 else 1.0
-                recent[h, row] = table[cell + _RECENT + np.uint64(h)] / read_growth[h, row] * root * root
-    return n_added
+        if usable >= stop or not is_left:
+            return n_added, n_served
+        if is_large and len(readers.usable):
+            _fetch(table, readers.codes, n_served)
+        if len(means.out):
+            _write_means(table, epochs, readers, reader, means)
+        else:
+            _write_activity(table, epochs, readers, reader, activity)
+        n_served += 1
 
 
 @kernel
-def copy_faded(
-    cells: Array, first: int, spans: Any, roots: Array, epoch: float, factors: Array, skips_empty: bool, out: Array
-) -> int:
-    """`out`, (half-lives, cells, channels), gets the sums brought to `epoch`, times each half-life's factor.
-
-    Returns how many cells it holds.
-    """
+def copy_faded(cells: Array, epochs: Epochs, time: float, factors: Array, skips_empty: bool, out: Array) -> int:
+    """`out` gets the sums in the epoch of `time`, times each half-life's factor. Returns how many cells it holds."""
     n_channels, n_copied = np.uint64(out.shape[2]), np.uint64(0)
     for cell in range(np.uint64(len(cells))):
-        at, behind, weight = np.uint64(first), epoch - cells[cell, 0], 0.0
-        for h in range(len(spans)):
-            root, channel = _root_of_fade(behind, h, spans, roots), np.uint64(0)
-            weight += cells[cell, at]
-            while channel < n_channels:
+        behind = _epochs_between(cells[cell, _LATEST], time, epochs)
+        for h in range(len(epochs.spans)):
+            at, root = _SUMS + np.uint64(h) * n_channels, _root_of_fade(behind, h, epochs)
+            for channel in range(n_channels):
                 out[h, n_copied, channel] = cells[cell, at + channel] * factors[h] * root * root
-                channel += _1
-            at += n_channels
-        n_copied += np.uint64(weight > 0 or not skips_empty)
+        n_copied += np.uint64(cells[cell, _COUNT] > 0 or not skips_empty)
     return int(n_copied)
 
 
@@ -516,11 +413,11 @@ def running_quantiles(
     codes = frozen(np.zeros(n_rows, dtype=np.int32) if window.codes is None else window.codes)
     readers = codes if window.readers is None else frozen(window.readers)
     starts = np.append(0, np.bincount(codes, minlength=window.size).cumsum())
-    leaves, sorted_values = np.empty(n_rows, dtype=np.int32), np.empty(n_rows)
-    _place(values.argsort(), codes, values, starts.copy(), leaves, sorted_values)
-
-    trees = starts, np.full(n_rows, 0.0), sorted_values
-    rows = codes, leaves, frozen(response.weights)
+    by_value = values.argsort()
+    in_trees, leaves = by_value[stable_order(codes[by_value], window.size)], np.empty(n_rows, dtype=np.int32)
+    leaves[in_trees] = np.arange(n_rows, dtype=np.int32)
+    trees, rows = (starts, np.full(n_rows, 0.0), values[in_trees]), (codes, leaves, frozen(response.weights))
+    del by_value, in_trees
     out, n_added = np.empty((n_rows, len(levels))), 0
     for block in blocks(n_rows, 2**14):
         total = totals[block]
@@ -530,18 +427,6 @@ def running_quantiles(
         for column, (level, (lower, upper)) in enumerate(zip(levels, probes, strict=True)):
             out[block, column] = reference.between(lower, upper, total, level)
     return out
-
-
-@kernel
-def _place(by_value: Array, codes: Array, values: Array, cursors: Array, leaves: Array, sorted_values: Array) -> None:
-    for i in range(len(by_value)):
-        if i + AHEAD < len(by_value):
-            prefetch(codes, by_value[i + AHEAD])
-            prefetch(values, by_value[i + AHEAD])
-        row = by_value[i]
-        leaves[row] = leaf = cursors[codes[row]]
-        sorted_values[leaf] = values[row]
-        cursors[codes[row]] = leaf + 1
 
 
 @kernel

@@ -24,13 +24,10 @@ def sweeps(backend: "Backend", job: SweepJob) -> Sweeps | None:
     return None
 
 
-def count_earlier(backend: "Backend", ticks: Array, delay: int) -> Array | None:
-    """For each sorted int64 or float64 time, how many are earlier, by at least `delay`. Floats take no delay.
-
-    None may stand for 0, 1, 2...
-    """
-    if delay:
-        return np.searchsorted(np.minimum(ticks, 2**63 - 1 - delay) + delay, ticks, side="right")
+def count_earlier(backend: "Backend", ticks: Array, delay: int = 0) -> Array | None:
+    """For each sorted time, how many are earlier. None may stand for 0, 1, 2..."""
+    if backend.on_device:  # This takes no wait.
+        return backend.xp.searchsorted(ticks, ticks).astype("int32")
     is_new = np.ones(len(ticks), dtype=bool)
     is_new[1:] = ticks[1:] != ticks[:-1]
     return None if is_new.all() else np.flatnonzero(is_new).take(is_new.cumsum(dtype="int32") - 1)
@@ -51,9 +48,8 @@ def running_sums(
     non-decreasing; None means i.
     """
     xp, n_rows = backend.xp, len(response.values)
-    order, groups, reading, last, found = _runs(xp, codes, size, n_rows, usable, readers)
-    carried, scale = xp.zeros(n_rows), found.astype("float64")
-    carried[1:] = groups[1:] == groups[:-1]
+    order, goes_on, reading, last, found = _runs(xp, codes, size, n_rows, usable, readers)
+    carried, scale = goes_on.astype("float64"), found.astype("float64")
     if decay is not None:
         added = decay.added[order]
         carried[1:] *= xp.exp2(-xp.abs(added[1:] - added[:-1]))
@@ -63,7 +59,7 @@ def running_sums(
     terms[:, 1:] = values[:, None] == xp.arange(n_classes) if n_classes else values[:, None]
     if weights is not None:
         terms *= weights[:, None]
-    terms[reading] = _scan(carried[:, None], terms).take(last, axis=0) * scale[:, None]
+    terms[reading] = _scan(_add, carried[:, None], terms).take(last, axis=0) * scale[:, None]
     return terms
 
 
@@ -79,54 +75,45 @@ def running_minima(
     xp = backend.xp
     if codes is None and usable is None and not backend.on_device:  # CuPy has no `accumulate` for this.
         return xp.concatenate([[float("inf")], xp.minimum.accumulate(values)[:-1]])[: len(values)]
-    order, groups, reading, last, found = _runs(xp, codes, size, len(values), usable, readers)
+    order, goes_on, reading, last, found = _runs(xp, codes, size, len(values), usable, readers)
     minima = xp.empty(len(values))
-    minima[reading] = xp.where(found, _scan_minima(xp, groups, values[order])[last], float("inf"))
+    minima[reading] = xp.where(found, _scan(_least, goes_on, values[order])[last], float("inf"))
     return minima
 
 
 def _runs(
     xp: Any, codes: Array | None, size: int, n_rows: int, usable: Array | None, readers: Array | None
 ) -> tuple[Array, ...]:
-    """The rows in order of code, and those codes. The readers likewise, the place in that first order of the
-    last row that each may use, and whether there is one.
+    """The rows in order of code, and whether each has the code of the one before. The readers in order of code, the
+    place in that first order of the last row that each may use, and whether there is one.
     """
     positions = xp.arange(n_rows, dtype="int64")
-    order = reading = positions if codes is None else stable_order(codes, size)
-    groups = own_groups = xp.zeros(n_rows, dtype="int64") if codes is None else codes[order].astype("int64")
+    reading, own_groups = order, groups = (positions, 0 * positions) if codes is None else _by_code(codes, size)
     if readers is not None and readers is not codes:
-        reading = stable_order(readers, size)
-        own_groups = readers[reading].astype("int64")
+        reading, own_groups = _by_code(readers, size)
     last = positions - 1
     if usable is not None or reading is not order:
         n_usable = reading if usable is None else usable[reading]
-        last = xp.searchsorted((groups << 32) + order, (own_groups << 32) + n_usable) - 1
-    return order, groups, reading, last, (last >= 0) & (groups[last] == own_groups)
+        last = xp.searchsorted(groups + order, own_groups + n_usable) - 1
+    return order, groups == xp.roll(groups, 1), reading, last, (last >= 0) & (groups[last] == own_groups)
 
 
-def _scan(carried: Array, terms: Array) -> Array:
-    """Solve `s[i] = carried[i] * s[i - 1] + terms[i]` by halving. Groups never mix, even in rounding."""
+def _scan(step: Callable[[Array, Array, Array], Array], carried: Array, terms: Array) -> Array:
+    """Solve `s[i] = step(carried[i], s[i - 1], terms[i])` by halving. Groups never mix, even in rounding."""
     if len(terms) < 2:
         return terms
-    odd, before_odd = slice(1, None, 2), slice(0, -1, 2)
-    result = terms.copy()
-    result[odd] = _scan(carried[odd] * carried[before_odd], carried[odd] * terms[before_odd] + terms[odd])
-    result[2::2] += carried[2::2] * result[1:-1:2]
+    odd, before_odd, result = slice(1, None, 2), slice(0, -1, 2), terms.copy()
+    result[odd] = _scan(step, carried[odd] * carried[before_odd], step(carried[odd], terms[before_odd], terms[odd]))
+    result[2::2] = step(carried[2::2], result[1:-1:2], terms[2::2])
     return result
 
 
-def _scan_minima(xp: Any, groups: Array, values: Array) -> Array:
-    """The least value so far within each run of one group, by halving."""
-    if len(values) < 2:
-        return values
+def _add(share: Array, earlier: Array, own: Array) -> Array:
+    return share * earlier + own
 
-    def joined(earlier: slice, later: slice, values: Array) -> Array:
-        return xp.where(groups[earlier] == groups[later], xp.minimum(values[earlier], values[later]), values[later])
 
-    odd, result = slice(1, None, 2), values.copy()
-    result[odd] = _scan_minima(xp, groups[odd], joined(slice(0, -1, 2), odd, values))
-    result[2::2] = joined(slice(1, -1, 2), slice(2, None, 2), result)
-    return result
+def _least(goes_on: Array, earlier: Array, own: Array) -> Array:
+    return namespace(own).where(goes_on & (earlier < own), earlier, own)
 
 
 def group_quantiles(
@@ -137,8 +124,7 @@ def group_quantiles(
     order = xp.argsort(values)
     edges = xp.asarray([0, len(values)])
     if codes is not None:
-        order, tagged = _by_code(codes[order], order)
-        edges = xp.searchsorted(tagged, xp.arange(size + 1, dtype="int64") << 32)
+        order, edges = order[stable_order(codes[order], size)], _cumulative(xp.bincount(codes, minlength=size))
     ordered = values[order].astype("float64", copy=False)
 
     def quantiles(weights: Array | None) -> Array:
@@ -166,17 +152,14 @@ def running_quantiles(
 
     There is either an `after` or a `window.decay`, or neither.
     """
-    xp, n_rows, codes, decay = backend.xp, len(response.values), window.codes, window.decay
-    before = xp.arange(n_rows, dtype="int64") if window.before is None else window.before
+    xp, n_rows, (codes, size, before, decay, readers) = backend.xp, len(response.values), window
     codes = xp.zeros(n_rows, dtype="int32") if codes is None else codes
-    order, tagged = _by_code(codes, xp.arange(n_rows, dtype="int64"))
-    group = codes[order].astype("int64") << 32
+    order, group = _by_code(codes, size)
     # The searches run fastest with the readers sorted by code too.
-    reading = order if window.readers is None else _by_code(window.readers, xp.arange(n_rows, dtype="int64"))[0]
-    own_group = group if window.readers is None else window.readers[reading].astype("int64") << 32
-    limits = [0, before[reading]] + ([] if after is None else [after[reading], n_rows])
-    bounds = xp.stack([xp.searchsorted(tagged, own_group + limit) for limit in limits]).astype("int32")
-    del tagged, own_group, limits, before
+    reading, own_group = (order, group) if readers is None else _by_code(readers, size)
+    limits = [0, reading if before is None else before[reading]] + ([] if after is None else [after[reading], n_rows])
+    bounds = xp.stack([xp.searchsorted(group + order, own_group + limit).astype("int32") for limit in limits])
+    del own_group, limits
     distinct, ranks = xp.unique(response.values[order].astype("float64", copy=False), return_inverse=True)
     ranks = ranks.astype("int32")
     rows = _Rows(ranks, xp.ones(n_rows, dtype=bool) if response.weights is None else response.weights[order])
@@ -277,11 +260,10 @@ def _interpolate(value_at: Callable[[Array], Array], total: Array, levels: Seque
     return namespace(total).stack(columns, axis=-1)
 
 
-def _by_code(codes: Array, rows: Array) -> tuple[Array, Array]:
-    """`rows` stably sorted by code, and their sorted tags: the code above the former position."""
-    xp = namespace(codes)
-    tagged = xp.sort((codes.astype("int64") << 32) + xp.arange(len(codes), dtype="int64"))
-    return rows[tagged & 0xFFFFFFFF], tagged
+def _by_code(codes: Array, size: int) -> tuple[Array, Array]:
+    """The rows in order of code, and those codes, shifted to leave room for a position below them."""
+    order = stable_order(codes, size)
+    return order, codes[order].astype("int64") << 32
 
 
 def _cumulative(terms: Array) -> Array:
