@@ -9,6 +9,8 @@ import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose
@@ -99,10 +101,10 @@ def test_every_backend(frame, backend):
     )
 
 
-def test_targets_may_be_dask_series_or_arrays(frame):
+def test_targets_may_be_dask_series_or_in_memory(frame):
     X = dd.from_pandas(frame, npartitions=3)
     expected = TargetEncoder().fit_transform(frame[KEYS], frame["label"], fold_ids=frame["fold"])
-    for y in (X["label"], X["label"].to_dask_array()):
+    for y in (X["label"], frame["label"].to_numpy()):
         encoded = TargetEncoder().fit_transform(X[KEYS], y, fold_ids=X["fold"])
         pd.testing.assert_frame_equal(encoded.compute(), expected)
         assert encoded.divisions == X.divisions
@@ -136,7 +138,7 @@ def test_partial_fit_takes_dask(frame):
         ({"cv": KFold()}, {}, "name it in fold_ids"),
         ({"cv": Expanding()}, {}, "order of time"),
         ({}, {"fold_ids": "user"}, "at most 64 folds"),
-        ({}, {"sample_weight": np.ones(7)}, "in memory.*make it a column of X"),
+        ({}, {"sample_weight": np.ones(7)}, "7 rows and X has 3,000"),
     ],
 )
 def test_refusals(frame, params, extras, message):
@@ -192,6 +194,12 @@ def test_a_dask_batch_carries_on_what_earlier_ones_settled():
 def test_a_partition_may_have_as_many_rows_as_named_targets(frame):
     X = dd.from_pandas(frame[400:406], npartitions=3)
     assert_same(TargetEncoder(KEYS, cv=2, shuffle=False), X, ["amount", "label"])
+
+
+@pytest.mark.parametrize("container", [pl.Series, pa.array, pd.Index, list])
+def test_expanding_takes_any_container_in_memory(frame, container):
+    y, time = container(frame["label"].tolist()), container(frame["time"].tolist())
+    assert_same(TargetEncoder(KEYS, cv=Expanding(delay="1D")), dd.from_pandas(frame, 3), y, time=time)
 
 
 @pytest.fixture(scope="module")

@@ -18,6 +18,7 @@ CALLS = {
     "folds": ({}, lambda X: ((X, "y"), {"fold_ids": "fold"})),
     "time": (IN_ORDER, lambda X: ((X, "y"), {})),
     "series": ({}, lambda X: ((X[["user"]], X["y"]), {"fold_ids": X["fold"]})),
+    "in memory": ({}, lambda X: ((X, ROWS["y"].to_numpy()), {"fold_ids": "fold"})),
 }
 
 

@@ -15,7 +15,7 @@ from gpu_mte.arrays import Array, is_array, is_cudf, is_dask, is_instance, names
 from gpu_mte.backends import Backend, Place, select_backend
 from gpu_mte.data.column import Column
 from gpu_mte.data.frames import Frame, place_of, read_frame
-from gpu_mte.data.partitions import partitions_of
+from gpu_mte.data.partitions import cut_in_memory, partitions_of
 from gpu_mte.encoding.batch import Batch, Inputs, Plan, TargetNames, as_target_names, is_name, read_inputs
 from gpu_mte.encoding.keys.base import calibration_rows
 from gpu_mte.encoding.state import State
@@ -138,12 +138,20 @@ def split_into_parts(X: Any, arguments: Mapping[str, Any]) -> list[Any]:
     names, values = sort_arguments(X, arguments)
     rows = {"X": partitions_of(X, "X") if values else own_partitions(X)}
     for name, value in values.items():
-        if not is_dask(value):
-            raise _misaligned(name, "its rows in memory and X is a Dask frame")
-        rows[name] = partitions_of(value, name)
+        rows[name] = partitions_of(value, name) if is_dask(value) else _cut_like(rows["X"], value, name)
         if len(rows[name]) != len(rows["X"]):
             raise _misaligned(name, f"{len(rows[name])} partitions and X has {len(rows['X'])}")
     return [delayed(Part.of)(list(rows), names, *pieces) for pieces in zip(*rows.values(), strict=True)]
+
+
+def _cut_like(partitions: list[Any], data: Any, name: str) -> list[Any]:
+    """Delayed pieces of a column in memory, in a form whose rows can be taken and joined."""
+    starts = find_starts(partitions)
+    if len(data) != starts[-1]:
+        raise _misaligned(name, f"{len(data):,} rows and X has {starts[-1]:,}")
+    if not is_array(data) and not hasattr(data, "iloc"):
+        data = data.to_pandas() if hasattr(data, "to_pandas") else np.array(data, dtype=object)
+    return cut_in_memory(data, starts)
 
 
 def own_partitions(X: Any) -> list[Any]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
@@ -113,16 +111,3 @@ def _usable(summary: Summary, backend: Backend) -> Summary:
     if summary.sums.shape[1] == 1:
         return summary
     return leave_folds_out(summary.map(lambda part: part.copy()), backend)[0]
-
-
-Lookup = Any
-
-
-def build_lookups(state: State, backend: Backend) -> Any:
-    lookups = Lookups(state, backend)
-    return {key: SimpleNamespace(evidence=own, all=lookups) for key, own in lookups.evidence.items()}
-
-
-def encode(state: State, lookups: Any, frame: Frame, backend: Backend, folds: Array) -> Features:
-    whole: Lookups = next(iter(lookups.values())).all
-    return whole.encode(frame, coder_for(state, frame, backend), folds)

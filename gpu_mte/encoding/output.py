@@ -174,11 +174,7 @@ class Features(Formula):
         """`out` is a contiguous (columns, rows) array to fill, in place of a new block."""
         super().__init__(layout, settings)
         self.n_rows, self.backend = n_rows, backend
-        n_columns = len(layout.keys) * layout.key_width
-        if not backend.on_device:
-            n_bytes = n_columns * n_rows * (4 if dtype == "float32" else 8)
-            require_host_memory(n_bytes, f"An output of {n_rows:,} rows by {n_columns:,} columns", IN_BATCHES)
-        self.block = backend.xp.empty((n_columns, n_rows), dtype=dtype) if out is None else out
+        self.block = new_block(len(layout.keys) * layout.key_width, n_rows, dtype, backend) if out is None else out
 
     def part(self, key: Key, stat: Statistic, track: int) -> Array:
         """The (width, rows) piece of the block, or None if it has none for these."""
@@ -235,6 +231,13 @@ class Features(Formula):
         if self._shift(stat, track) or (self.block.dtype != "float64" and is_read_again):
             return None
         return self.part(key, stat, track)
+
+
+def new_block(n_columns: int, n_rows: int, dtype: str, backend: Backend) -> Array:
+    if not backend.on_device:
+        n_bytes = n_columns * n_rows * (4 if dtype == "float32" else 8)
+        require_host_memory(n_bytes, f"An output of {n_rows:,} rows by {n_columns:,} columns", IN_BATCHES)
+    return backend.xp.empty((n_columns, n_rows), dtype=dtype)
 
 
 def target_std(evidence: Evidence) -> Array:

@@ -33,11 +33,14 @@ def fit(batch: Batch, verbose: bool = False, totals: Totals | None = None) -> St
 
 
 @allow_underflow
-def fit_transform(batch: Batch, verbose: bool = False, scheme: Scheme | None = None) -> tuple[State, Array]:
-    """The state, and the encodings as (output columns, rows)."""
+def fit_transform(
+    batch: Batch, verbose: bool = False, scheme: Scheme | None = None, out: Array | None = None
+) -> tuple[State, Array]:
+    """The state, and the encodings as (output columns, rows), which are written to `out` if it is given."""
     schema, settings = batch.schema, batch.settings
     output_names(schema, settings, batch.specs)  # Refuses bad names before the work is done.
-    features = Features(Layout.of(schema, settings, batch.specs), settings, batch.n_rows, settings.dtype, batch.backend)
+    layout = Layout.of(schema, settings, batch.specs)
+    features = Features(layout, settings, batch.n_rows, settings.dtype, batch.backend, out)
     scheme = scheme or choose_scheme(batch)
     state = _fit_each_key(scheme, partial(scheme.encode_key, features=features), verbose)
     return state, scheme.finish(features)

@@ -21,7 +21,7 @@ from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.bins import Bins
 from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.encoding.leaks import warn_of_copies
-from gpu_mte.encoding.merging import add_due_labels
+from gpu_mte.encoding.output import new_block, output_names
 from gpu_mte.encoding.schema import Schema, build_schema, resolve_columns, resolve_crosses, wants_search
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.encoding.training import choose_scheme, fold_scheme
@@ -30,7 +30,7 @@ from gpu_mte.joint.base import ModelEncoder
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import Stopping
 from gpu_mte.joint.training import columns_of, fit_joint, hash_codes, joint_folds
-from gpu_mte.runtimes.fitted import Fitted
+from gpu_mte.runtimes.fitted import add_state
 from gpu_mte.storage import Saved
 from gpu_mte.table.model import Flag, TableModel
 from gpu_mte.table.parsing import choose_parsing, parse, parse_target, read_raw, spell
@@ -165,26 +165,32 @@ class TableEncoder(ModelEncoder):
         make_joint = predictions = None
         if has_joint and any(terms):  # Before the means, so that their memory and the solver's do not add up.
             make_joint, predictions = fit_joint(batch, terms, folds, Stopping(), self.verbose)
+        gaps = [one.column for one in treatments if one.flags_gaps]
+        flags = [flag for one in treatments if one.one_hot for flag in _flags(one, batch)]
+        has_amounts = any(spec.type == "continuous" for spec in batch.specs)
+        fills_means = not has_joint and self.prior is None and has_amounts and bool(batch.schema.output_keys)
         if encodes_rows:
+            start = len(numbers) + len(gaps) + len(flags)
+            stop = start + len(output_names(batch.schema, batch.settings, batch.specs))
+            width = stop + (fills_means if predictions is None else len(predictions))
+            block = new_block(width, batch.n_rows, batch.settings.dtype, backend)
             scheme = choose_scheme(batch, warns_of_nan=False) if folds is None else fold_scheme(batch, folds)
-            state, means = training.fit_transform(batch, self.verbose, scheme)
+            state, _ = training.fit_transform(batch, self.verbose, scheme, out=block[start:stop])
         else:
             state = training.fit(batch, self.verbose)
         warn_of_copies(state.n_copies)
-        fitted = Fitted([add_due_labels(state, backend)], backend.name)
-
-        has_amounts = any(spec.type == "continuous" for spec in batch.specs)
+        fitted = add_state(None, state, backend)
         model = TableModel(
             fitted,
             {one.column: one.parsing for one in treatments if one.parsing and one.column in batch.schema.read_columns},
             list(numbers.values()),
-            [one.column for one in treatments if one.flags_gaps],
-            [flag for one in treatments if one.one_hot for flag in _flags(one, batch)],
+            gaps,
+            flags,
             make_joint(fitted) if make_joint else None,
             describe(treatments, profiles, crosses, schema.labels, has_joint),
-            fills_means=not has_joint and self.prior is None and has_amounts and bool(batch.schema.output_keys),
+            fills_means,
         )
-        return model, model.assemble(batch.coder(), means, predictions) if encodes_rows else None
+        return model, model.complete(block, batch.coder(), predictions) if encodes_rows else None
 
     def _treat_columns(
         self, inputs: Inputs, schema: Schema, planned: list[Treatment], edited: dict[Hashable, str], backend: Backend

@@ -15,7 +15,7 @@ from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.column import TEXT, is_missing
 from gpu_mte.data.frames import Frame
 from gpu_mte.encoding.keys.base import Coder, ColumnKey
-from gpu_mte.encoding.output import Layout
+from gpu_mte.encoding.output import Layout, new_block
 from gpu_mte.errors import ExportError
 from gpu_mte.joint.model import JointModel
 from gpu_mte.joint.quantities import Quantity
@@ -75,18 +75,16 @@ class TableModel:
     def encode(self, frame: Frame, backend: Backend) -> Array:
         """(output columns, rows)."""
         frame = self.parsed(frame, backend)
+        width = len(self.default_names(self.fitted.schema.labels))
+        block = new_block(width, frame.n_rows, self.fitted.settings.dtype, backend)
         with self.fitted.watched_coder(frame, backend) as coder:
             coder.kept = set(self.fitted.schema.keys)
-            means = self.fitted.encode(frame, coder)
-        return self.assemble(coder, means, None if self.joint is None else self.joint.predict(coder, frame.n_rows))
+            block[self._means] = self.fitted.encode(frame, coder)
+        return self.complete(block, coder, None if self.joint is None else self.joint.predict(coder, frame.n_rows))
 
-    def assemble(self, coder: Coder, means: Array, joint: Array | None) -> Array:
-        """All columns, for the rows whose codes `coder` holds."""
-        backend = coder.backend
-        block = backend.xp.zeros(
-            (len(self.default_names(self.fitted.schema.labels)), means.shape[1]), dtype=self.fitted.settings.dtype
-        )
-        positions = iter(range(len(block)))
+    def complete(self, block: Array, coder: Coder, joint: Array | None) -> Array:
+        """Fill the columns around the means and counts, for the rows whose codes `coder` holds."""
+        backend, positions = coder.backend, iter(range(len(block)))
         for quantity in self.numbers:
             block[next(positions)] = quantity.values(coder.column(quantity.column), backend) - quantity.origin
         for name in self.gaps:
@@ -94,17 +92,15 @@ class TableModel:
             block[next(positions)] = 0 if missing is None else backend.asarray(missing)
         for flag in self.flags:
             block[next(positions)] = coder.codes[ColumnKey(flag.column)] == flag.code
-        start = len(self.numbers) + len(self.gaps) + len(self.flags)
-        block[start : start + len(means)] = means
         if self.fills_means:
-            is_gap = backend.xp.isnan(means)
-            block[start : start + len(means)][is_gap], block[start + len(means)] = 0, is_gap.any(axis=0)
+            is_gap = backend.xp.isnan(block[self._means])
+            block[self._means][is_gap], block[self._means.stop] = 0, is_gap.any(axis=0)
         if joint is not None:
-            block[start + len(means) :] = self._on_output_scale(joint)
+            block[self._means.stop :] = self._on_output_scale(joint)
         return block
 
     def traced(self, trace: Trace, means: list[Any]) -> list[Any]:
-        """`assemble`, for an export."""
+        """`complete`, for an export."""
         for name, parsing in self.parsings.items():
             if parsing.kind == "text":
                 spellings = self._spellings[name].safe if name in self._spellings else {}
@@ -179,6 +175,11 @@ class TableModel:
             if spec.type != "continuous":
                 shares[...] = _log_odds(shares)
         return joint
+
+    @property
+    def _means(self) -> slice:
+        start = len(self.numbers) + len(self.gaps) + len(self.flags)
+        return slice(start, start + len(self.fitted.names))
 
     @cached_property
     def _serving(self) -> tuple[RowCoder, list[int]]:

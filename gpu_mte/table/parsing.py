@@ -93,9 +93,6 @@ class Spellings(NamedTuple):
         return cls({form: groups[form][0] for form in forms}, shared)
 
 
-ParsedFrame = Frame.with_columns
-
-
 def read_raw(frame: Frame, name: Hashable, backend: Backend) -> Column:
     """Numbers or dates beside text, as a spreadsheet gives them, all become text."""
     try:

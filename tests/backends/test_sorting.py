@@ -16,12 +16,12 @@ KEYS = {
 }
 
 
-@pytest.mark.parametrize("by_buckets", [False, True])
+@pytest.mark.parametrize(("backend", "by_buckets"), [("numpy", False), ("numpy", True), ("numba", True)])
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 @pytest.mark.parametrize("draw", KEYS.values(), ids=KEYS)
-def test_every_way_sorts(monkeypatch, draw, dtype, by_buckets):
+def test_every_way_sorts(monkeypatch, draw, dtype, backend, by_buckets):
     monkeypatch.setattr(counting, "_partitioning_is_slow", lambda: by_buckets)
     monkeypatch.setattr(counting, "_PER_THREAD", 20_000)
     keys = draw(np.random.default_rng(0), np.iinfo(dtype)).astype(dtype)
     expected = np.sort(keys, kind="stable")
-    np.testing.assert_array_equal(select_backend("numpy", "host", 10**6, n_jobs=3).sort_integers(keys), expected)
+    np.testing.assert_array_equal(select_backend(backend, "host", 10**6, n_jobs=3).sort_integers(keys), expected)

@@ -12,12 +12,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::gpu_mte.DataWarning")
 
 @pytest.mark.parametrize("name", ENCODERS)
 def test_a_file_gives_what_its_encoder_gave_before_it_was_saved(name):
-    recorded = np.array(json.loads((FILES / "outputs.json").read_text())[name])
-    observed = np.array(observe(name, load(FILES / f"{name}.mte")))
-    if name == "in_time":  # Its next batch moved the unit of earlier weights. That is now kept as the file has it.
-        np.testing.assert_allclose(observed[:, 4:], recorded[:, 4:], atol=0.03)
-        observed, recorded = observed[:, :4], recorded[:, :4]
-    np.testing.assert_allclose(observed, recorded, rtol=1e-9, atol=1e-12)
+    recorded = json.loads((FILES / "outputs.json").read_text())[name]
+    np.testing.assert_allclose(observe(name, load(FILES / f"{name}.mte")), recorded, rtol=1e-9, atol=1e-12)
 
 
 def test_only_a_file_of_an_earlier_format_serves_rows_from_before_its_time():

@@ -4,7 +4,8 @@ import numpy as np
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.numba.jit import frozen, kernel, prefetch
+from gpu_mte.backends.numba.jit import frozen, inline, kernel, prefetch
+from gpu_mte.backends.numpy.counting import bucket_sort
 from gpu_mte.backends.numpy.sums import part_of
 from gpu_mte.backends.threads import split
 
@@ -104,3 +105,35 @@ def _add_margins(true: Array, predicted: Array, weights: Array, table: Array) ->
         table[i, 0] += weight * (i == j)
         table[i, 1] += weight
         table[j, 2] += weight
+
+
+def sort_by_buckets(backend: Backend, keys: Array) -> Array:
+    return bucket_sort(keys, backend.threads, _partition)
+
+
+def _partition(keys: Array, shift: int, first: int, table: Array | None, n_buckets: int) -> tuple[Array, Array]:
+    out, starts = np.empty_like(keys), np.zeros(n_buckets + 2, dtype=np.uint32)
+    _counting_sort(keys, shift, first, table, out, starts)
+    return out, starts[:-1].astype(np.int64)
+
+
+@inline
+def _bucket(key: int, shift: int, first: int, table: Array | None) -> np.uint64:
+    cell = (key >> shift) - first
+    if table is None:
+        return np.uint64(cell)
+    return np.uint64(table[np.uint64(min(max(cell, 0), len(table) - 1))])
+
+
+@kernel
+def _counting_sort(keys: Array, shift: int, first: int, table: Array | None, out: Array, starts: Array) -> None:
+    """Counts are kept two places on and cursors one, so that the cursors end as the starts of the next buckets."""
+    counts, cursors = starts[2:], starts[1:]
+    for row in range(len(keys)):
+        counts[_bucket(keys[row], shift, first, table)] += 1
+    for bucket in range(1, len(counts)):
+        counts[bucket] += counts[bucket - 1]
+    for row in range(len(keys)):
+        own = _bucket(keys[row], shift, first, table)
+        out[cursors[own]] = keys[row]
+        cursors[own] += 1

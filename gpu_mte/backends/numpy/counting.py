@@ -3,7 +3,7 @@
 Arrays are not empty. Weights are float64, or None for ones. Counts are int64 without weights and float64 with them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from timeit import timeit
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,9 @@ _FEW = 2**12
 _IN_CACHE = 2**16
 _PER_THREAD = 2**18
 _TABLE_BITS = 18
+
+Partition = Callable[[Array, int, int, Array | None, int], tuple[Array, Array]]
+"""A counting sort like `_partition`."""
 
 
 def count_matrix(backend: "Backend", true: Array, predicted: Array, weights: Array | None, most: int) -> Array | None:
@@ -103,9 +106,13 @@ def sort_integers(backend: "Backend", keys: Array) -> Array:
     buckets instead, and only NumPy's sorting networks, which serve up to 256 keys, are used.
     """
     if not backend.on_device and len(keys) >= _IN_CACHE and _partitioning_is_slow():
-        return _sort_by_buckets(keys, backend.threads)
+        return sort_by_buckets(backend, keys)
     _sort_by_halves(keys, backend.threads, backend.threads.n_free)
     return keys
+
+
+def sort_by_buckets(backend: "Backend", keys: Array) -> Array:
+    return bucket_sort(keys, backend.threads, _partition)
 
 
 def _partition(keys: Array, shift: int, first: int, table: Array | None, n_buckets: int) -> tuple[Array, Array]:
@@ -142,7 +149,7 @@ def _sort_by_halves(keys: Array, threads: Threads, n_threads: int) -> None:
     threads.map(lambda half: _sort_by_halves(half, threads, (n_threads + 1) // 2), [keys[:middle], keys[middle:]])
 
 
-def _sort_by_buckets(keys: Array, threads: Threads) -> Array:
+def bucket_sort(keys: Array, threads: Threads, partition: Partition) -> Array:
     """A new array; `keys` is left shuffled. A sample gives buckets of like size, which are then sorted in cache."""
     n_buckets = min(len(keys) // _IN_CACHE + 1, 2048)
     sample = np.sort(keys[np.random.default_rng(0).integers(len(keys), size=32 * n_buckets)])
@@ -152,7 +159,7 @@ def _sort_by_buckets(keys: Array, threads: Threads) -> Array:
     bucket_of_cell = np.bincount((sample[32::32] >> shift) - first, minlength=n_cells).cumsum(dtype=np.int32)
 
     def partition_block(rows: slice) -> tuple[Array, list[int]]:
-        keys[rows], starts = _partition(keys[rows], shift, first, bucket_of_cell, n_buckets)
+        keys[rows], starts = partition(keys[rows], shift, first, bucket_of_cell, n_buckets)
         return keys[rows], starts.tolist()
 
     parts = threads.map(partition_block, blocks(len(keys), max(_IN_CACHE, 1024 * n_buckets)))
@@ -161,13 +168,13 @@ def _sort_by_buckets(keys: Array, threads: Threads) -> Array:
     def sort_bucket(bucket: int) -> None:
         own = result[ends[bucket] : ends[bucket + 1]]
         np.concatenate([block[starts[bucket] : starts[bucket + 1]] for block, starts in parts], out=own)
-        _sort_evenly_spread(own)
+        _sort_evenly_spread(own, partition)
 
     threads.map(sort_bucket, range(n_buckets))
     return result
 
 
-def _sort_evenly_spread(keys: Array) -> None:
+def _sort_evenly_spread(keys: Array, partition: Partition) -> None:
     """Any keys are sorted, but only those spread evenly over their range take a single round."""
     if len(keys) <= _FEW:
         keys.sort()
@@ -176,11 +183,11 @@ def _sort_evenly_spread(keys: Array) -> None:
     if not shift:  # Each cell is one value.
         keys[:] = (first + np.arange(n_cells)).repeat(np.bincount(keys - first))
         return
-    keys[:], starts = _partition(keys, shift, first, None, n_cells)
+    keys[:], starts = partition(keys, shift, first, None, n_cells)
     sizes = np.diff(starts)
     is_crowded = sizes > _NETWORK // 2
     for cell in np.flatnonzero(is_crowded).tolist():
-        _sort_evenly_spread(keys[starts[cell] : starts[cell + 1]])
+        _sort_evenly_spread(keys[starts[cell] : starts[cell + 1]], partition)
     longest = int(sizes[~is_crowded].max(initial=0))
     if longest > 1:  # Each other cell lies whole in a window, or else in a narrower one across two windows' border.
         _sort_windows(keys, _NETWORK)
