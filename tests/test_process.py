@@ -133,7 +133,7 @@ def test_the_self_check_passes(backend, capsys, monkeypatch):
 
 def test_the_self_check_catches_a_wrong_backend(monkeypatch, capsys):
     real = NumbaBackend.group_sums
-    monkeypatch.setattr(NumbaBackend, "group_sums", lambda *arguments: real(*arguments) + 1)
+    monkeypatch.setattr(NumbaBackend, "group_sums", lambda *given, **named: real(*given, **named) + 1)
     assert main([]) == 1
     assert "numba: FAILED, differs from numpy in: K-fold" in capsys.readouterr().out
 

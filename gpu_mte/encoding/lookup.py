@@ -32,7 +32,7 @@ class Lookups:
         ]
 
         def weigh(key: Key, track: int) -> Evidence:
-            table, baseline = _usable(state.sums[key].summaries[track], backend), baselines[track]
+            table, baseline = _usable(state.sums[key].stored.summaries[track], backend), baselines[track]
             if state.strengths is None:
                 summaries = [(table.map(widened), overalls[track])]
                 strength = choose_strength(
@@ -74,7 +74,7 @@ class Lookups:
 
     def write(self, formula: Formula, key: Key, codes: Array, folds: Array | None = None) -> None:
         """`codes` may be traced. For those, and for a few rows of a narrow table, the rows' sums are taken first."""
-        sums = self.state.sums[key]
+        sums = self.state.sums[key].stored
         tables = sums.counts if "count" in self.state.settings.activity_read else None, sums.recent, sums.idle
         count, recent, idle = (None if own is None else widened(take_cells(own, codes, axis=-1)) for own in tables)
         activity = Activity(count, self.state.overall.counts, recent, idle)

@@ -36,19 +36,19 @@ def test_class_numbers(engine, n_rows, n_classes, dtype, first, rng):
 
 
 @given(row_counts, st.sampled_from([1, 2, 7]), st.sampled_from([3, 5000]), st.integers(2, 6), generators)
-def test_folds_dealt_with_the_first_sums(engine, n_rows, n_classes, size, n_folds, rng):
+def test_folds_assigned_with_the_first_sums(engine, n_rows, n_classes, size, n_folds, rng):
     labels, n_classes = engine.class_numbers(engine.asarray(rng.permutation(n_rows) % n_classes))
     codes, seed = rng.integers(size, size=n_rows, dtype="int32"), int(rng.integers(2**32))
     response = Response(labels, None, n_classes if n_classes > 2 else 0)
     on_host = response._replace(values=labels.get() if n_classes > 2 else labels.get().astype("float64"))
-    folds = HOST.assign_folds(labels.get(), n_classes + 1, n_rows, n_folds, seed)
-    deal = engine.lazy_folds(labels, n_classes + 1, n_rows, n_folds, seed)
-    assert_array_equal(deal.sums(None, 1, response).get(), HOST.group_sums(None, 1, folds, n_folds, on_host))
-    for _ in ("dealing", "dealt"):
-        sums = deal.sums(engine.asarray(codes), size, response)
+    folds = HOST.assign_folds(labels.get(), n_classes + 1, n_rows, n_folds, seed).ids
+    fused = engine.assign_folds(labels, n_classes + 1, n_rows, n_folds, seed)
+    assert_array_equal(fused.sums(None, 1, response, engine).get(), HOST.group_sums(None, 1, folds, n_folds, on_host))
+    for _ in ("assigning", "assigned"):
+        sums = fused.sums(engine.asarray(codes), size, response, engine)
         assert sums.dtype == "int32"
         assert_array_equal(sums.get(), HOST.group_sums(codes, size, folds, n_folds, on_host))
-    assert_array_equal(deal.ids.get(), folds)
+    assert_array_equal(fused.ids.get(), folds)
 
 
 @given(row_counts, st.sampled_from([3, 70_000, 2**31 - 1]), generators)

@@ -111,7 +111,7 @@ def test_scores_of_probabilities_copy_no_rows_to_the_host(cudf):
 def test_only_the_first_clean_transform_waits(cupy):
     X = cupy.arange(6000).reshape(-1, 3) % 7
     encoder = TargetEncoder(crosses=[(0, 1), (1, 2)]).fit(X, X[:, 0] % 2)
-    for most in (6, 0):  # For each key's table, and for the sample of unseen keys.
+    for most in (5 + 3, 0):  # For each key's table, and for each column's sample of unseen keys.
         with recording() as ledger:
             encoder.transform(X[1:])
         assert ledger.synchronisations <= most
