@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import KW_ONLY, dataclass
 from datetime import date
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from gpu_mte.base import ColumnLike, Columns, Crosses, Names, Seed, Splits, Table, TableLike
 
 
+@dataclass(repr=False, eq=False)
 class TargetEncoder(BaseEncoder):
     """Encode categories by the smoothed mean of a target, without letting a row see its own.
 
@@ -107,52 +109,28 @@ class TargetEncoder(BaseEncoder):
     # A pipeline's `fold_ids` are for the fit. If `transform` asked too, scikit-learn would refuse the two requests.
     __metadata_request__transform: ClassVar[dict[str, str]] = {"fold_ids": UNUSED}
 
-    def __init__(
-        self,
-        columns: Columns = None,
-        *,
-        crosses: Crosses = None,
-        stats: str | Sequence[str] = "mean",
-        smooth: float | str = "bayes",
-        prior: float | Sequence[float] | None = None,
-        cv: Splits = 5,
-        shuffle: bool = True,
-        random_state: Seed = 0,
-        noise: float = 0.0,
-        target_type: str | Sequence[str] = "auto",
-        categories: str | Sequence[ArrayLike] = "auto",
-        handle_unknown: str = "prior",
-        handle_missing: str = "category",
-        remainder: str = "drop",
-        dtype: DTypeLike = "float64",
-        backend: str = "auto",
-        n_jobs: int | None = None,
-        verbose: bool = False,
-        min_count: float | None = None,
-        names: Names = None,
-        copies: str = "auto",
-    ) -> None:
-        self.columns = columns
-        self.crosses = crosses
-        self.stats = stats
-        self.smooth = smooth
-        self.prior = prior
-        self.cv = cv
-        self.shuffle = shuffle
-        self.random_state = random_state
-        self.noise = noise
-        self.target_type = target_type
-        self.categories = categories
-        self.handle_unknown = handle_unknown
-        self.handle_missing = handle_missing
-        self.remainder = remainder
-        self.dtype = dtype
-        self.backend = backend
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.min_count = min_count
-        self.names = names
-        self.copies = copies
+    columns: Columns = None
+    _: KW_ONLY
+    crosses: Crosses = None
+    stats: str | Sequence[str] = "mean"
+    smooth: float | str = "bayes"
+    prior: float | Sequence[float] | None = None
+    cv: Splits = 5
+    shuffle: bool = True
+    random_state: Seed = 0
+    noise: float = 0.0
+    target_type: str | Sequence[str] = "auto"
+    categories: str | Sequence[ArrayLike] = "auto"
+    handle_unknown: str = "prior"
+    handle_missing: str = "category"
+    remainder: str = "drop"
+    dtype: DTypeLike = "float64"
+    backend: str = "auto"
+    n_jobs: int | None = None
+    verbose: bool = False
+    min_count: float | None = None
+    names: Names = None
+    copies: str = "auto"
 
     def fit(
         self,

@@ -4,8 +4,6 @@ import reprlib
 import sys
 import unicodedata
 import warnings
-from collections.abc import Callable
-from typing import Any
 
 # Pipelines, searches and decorators stand between the user's line and ours.
 _BETWEEN_USER_AND_US = {"gpu_mte", "sklearn", "joblib", "numpy", "contextlib", "functools"}
@@ -61,10 +59,6 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _BETWEEN_USER_AND_US:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
-
-
-def warning_from_here(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function
 
 
 def quote(value: object, width: int = 80) -> str:

@@ -232,8 +232,6 @@ class MeanSpace(NamedTuple):
     """(half-lives, rows), to fill in if the key is a parent: whether a row's category has any weight it may use."""
     parents: Sequence[Sequence[Parent]]
     """For each half-life, what the key shrinks toward in place of the prior. Empty if it has no parents."""
-    is_output: bool
-    """Whether `values` are a part of the output itself."""
 
 
 class SweptKey(NamedTuple):

@@ -319,10 +319,6 @@ class Batch:
                 )
 
 
-def calibrate(schema: Schema, inputs: Inputs, backend: Backend) -> Any:
-    return schema.calibrated(inputs.frame, backend).calibrations
-
-
 def _with_label_time(inputs: Inputs, rule: TimeRule) -> Inputs:
     """With the label time that `Expanding` names among the side columns."""
     if rule.time is not None and inputs.time is not None:

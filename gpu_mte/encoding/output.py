@@ -202,7 +202,7 @@ class Features(Formula):
             values = xp.empty((n_columns, self.n_rows))
         parents = [self._parent_values(key, MEAN, track) for track in tracks if key.parents]
         is_known = xp.empty((len(tracks), self.n_rows), dtype=bool) if key in self._parents else None
-        return MeanSpace(values, is_known, parents, xp.may_share_memory(values, self.block))
+        return MeanSpace(values, is_known, parents)
 
     def write_means(self, key: Key, target: int, filled: MeanSpace) -> None:
         for h, values in enumerate(filled.values.reshape(-1, self.layout.targets[target].width, self.n_rows)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from gpu_mte.base import Columns, Crosses, Names, Seed, Splits
 
 
+@dataclass(repr=False, eq=False)
 class JointEncoder(ModelEncoder):
     """Encode each row by one model of the target: an intercept, an effect for each key, and slopes for numbers.
 
@@ -70,44 +71,24 @@ class JointEncoder(ModelEncoder):
 
     _kind, _model_class = "joint", JointModel
 
-    def __init__(
-        self,
-        columns: Columns = None,
-        *,
-        crosses: Crosses = None,
-        numeric: Sequence[Hashable] | None = None,
-        smooth: float | str = "bayes",
-        cv: Splits = 5,
-        target_type: str | Sequence[str] = "auto",
-        backend: str = "auto",
-        max_iter: int = Stopping().max_iter,
-        tol: float = Stopping().tol,
-        shuffle: bool = True,
-        random_state: Seed = 0,
-        remainder: str = "drop",
-        names: Names = None,
-        dtype: DTypeLike = "float64",
-        n_jobs: int | None = None,
-        verbose: bool = False,
-        copies: str = "auto",
-    ) -> None:
-        self.columns = columns
-        self.crosses = crosses
-        self.numeric = numeric
-        self.smooth = smooth
-        self.cv = cv
-        self.target_type = target_type
-        self.backend = backend
-        self.max_iter = max_iter
-        self.tol = tol
-        self.shuffle = shuffle
-        self.random_state = random_state
-        self.remainder = remainder
-        self.names = names
-        self.dtype = dtype
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.copies = copies
+    columns: Columns = None
+    _: KW_ONLY
+    crosses: Crosses = None
+    numeric: Sequence[Hashable] | None = None
+    smooth: float | str = "bayes"
+    cv: Splits = 5
+    target_type: str | Sequence[str] = "auto"
+    backend: str = "auto"
+    max_iter: int = Stopping().max_iter
+    tol: float = Stopping().tol
+    shuffle: bool = True
+    random_state: Seed = 0
+    remainder: str = "drop"
+    names: Names = None
+    dtype: DTypeLike = "float64"
+    n_jobs: int | None = None
+    verbose: bool = False
+    copies: str = "auto"
 
     @property
     def smooth_(self) -> dict[Hashable, float] | list[dict[Hashable, float]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 MAX_FLAGS = 16
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class TableEncoder(ModelEncoder):
     """Turn a raw frame into finite numbers that any model can learn from, with no settings needed.
 
@@ -83,42 +84,22 @@ class TableEncoder(ModelEncoder):
 
     _kind, _model_class = "table", TableModel
 
-    def __init__(
-        self,
-        *,
-        target_type: str | Sequence[str] = "auto",
-        cv: Splits = 5,
-        backend: str = "auto",
-        kinds: Mapping[Any, str] | None = None,
-        decimal: str | None = None,
-        dayfirst: bool | None = None,
-        crosses: Crosses = "auto",
-        plan: Table | None = None,
-        prior: float | Sequence[float] | None = None,
-        shuffle: bool = True,
-        random_state: Seed = 0,
-        names: Names = None,
-        dtype: DTypeLike = "float64",
-        n_jobs: int | None = None,
-        verbose: bool = False,
-        copies: str = "auto",
-    ) -> None:
-        self.target_type = target_type
-        self.cv = cv
-        self.backend = backend
-        self.kinds = kinds
-        self.decimal = decimal
-        self.dayfirst = dayfirst
-        self.crosses = crosses
-        self.plan = plan
-        self.prior = prior
-        self.shuffle = shuffle
-        self.random_state = random_state
-        self.names = names
-        self.dtype = dtype
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-        self.copies = copies
+    target_type: str | Sequence[str] = "auto"
+    cv: Splits = 5
+    backend: str = "auto"
+    kinds: Mapping[Any, str] | None = None
+    decimal: str | None = None
+    dayfirst: bool | None = None
+    crosses: Crosses = "auto"
+    plan: Table | None = None
+    prior: float | Sequence[float] | None = None
+    shuffle: bool = True
+    random_state: Seed = 0
+    names: Names = None
+    dtype: DTypeLike = "float64"
+    n_jobs: int | None = None
+    verbose: bool = False
+    copies: str = "auto"
 
     @property
     def plan_(self) -> Table:
