@@ -73,7 +73,7 @@ class Window(NamedTuple):
     codes: Array | None
     size: int
     before: Array | None
-    """None: all the rows that precede it."""
+    """Non-decreasing. None: all the rows that precede it."""
     decay: Decay | None = None
     readers: Array | None = None
     """The readers' codes, unless the readers are the rows themselves."""
@@ -107,6 +107,15 @@ class Smoothing(NamedTuple):
     """(size, n_folds, 1): squared distances from each cell's mean. None for zeros and ones."""
     is_std: bool = False
     """Whether the standard deviation is wanted, and `prior` is one, rather than the mean."""
+
+
+class JointRows(NamedTuple):
+    """The rows of a joint model: (lookups, rows) int32 `slots`, (columns, rows) `numbers`, and each row's fold."""
+
+    slots: Array
+    numbers: Array
+    weights: Array | None
+    folds: Array | None
 
 
 class KeyIndex(Protocol):

@@ -184,9 +184,7 @@ def summarise_windows(
     unfaded: Response | None = None,
 ) -> Summary:
     """For each reader, the rows that it may use."""
-    codes, size, before, decay, readers = window
-    sums = Summary(backend.running_sums(codes, size, response, before, decay, readers))
-    rows = {True: response, False: unfaded or response}
+    sums, rows = Summary(backend.running_sums(window, response)), {True: response, False: unfaded or response}
     return Summary(sums.sums, {kind: kind.of_windows(window, rows[kind.fades], sums, backend) for kind in accumulators})
 
 
@@ -211,14 +209,14 @@ class Spread(Mergeable):
 
     def of_windows(self, window: Window, response: Response, sums: Summary, backend: Backend) -> Array:
         """Each row adds what pooling it with the rows before it adds, and these gains are simply summed."""
-        codes, size, before, decay, readers = window
+        codes, size, before, decay, _ = window
         earlier = sums
         if before is not None or decay is not None:
             on_joining = None if decay is None else Decay(decay.added, decay.added)
-            earlier = Summary(backend.running_sums(codes, size, response, None, on_joining))
+            earlier = Summary(backend.running_sums(Window(codes, size, None, on_joining), response))
         weights = backend.xp.ones(len(response.values)) if response.weights is None else response.weights
         own = Summary(backend.xp.stack([weights, weights * response.values], axis=1))
-        return backend.running_sums(codes, size, Response(_gain(earlier, own)[:, 0]), before, decay, readers)[:, 1:]
+        return backend.running_sums(window, Response(_gain(earlier, own)[:, 0]))[:, 1:]
 
     def merge(self, a: Summary, b: Summary) -> Array:
         return a.parts[self] + b.parts[self] + _gain(a, b)
@@ -238,10 +236,7 @@ class Lowest(Mergeable):
         return self.sign * backend.group_minima(*cells, self._candidates(response))[..., None]
 
     def of_windows(self, window: Window, response: Response, sums: Summary, backend: Backend) -> Array:
-        minima = backend.running_minima(
-            window.codes, window.size, self._candidates(response), window.before, window.readers
-        )
-        return self.sign * minima[:, None]
+        return self.sign * backend.running_minima(window, self._candidates(response))[:, None]
 
     def merge(self, a: Summary, b: Summary) -> Array:
         return self.sign * namespace(a.sums).minimum(self.sign * a.parts[self], self.sign * b.parts[self])

@@ -15,6 +15,7 @@ import numpy as np
 from gpu_mte.arrays import Array
 from gpu_mte.backends import Backend, Response
 from gpu_mte.backends.threads import cached_property, split
+from gpu_mte.backends.types import JointRows
 from gpu_mte.encoding.keys.words import Bag
 
 MAX_PAIRED_CODES = 2**12
@@ -108,7 +109,7 @@ class Design:
         def sweep_block(block: tuple[slice, Array, Array]) -> Array:
             rows, slots, numbers = block
             weights, folds = (None if array is None else array[rows] for array in (sample.weights, sample.folds))
-            return backend.effect_sums(slots, numbers, weights, folds, table, intercepts)
+            return backend.effect_sums(JointRows(slots, numbers, weights, folds), table, intercepts)
 
         sums, *others = backend.map(sweep_block, self._blocks)
         for other in others:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_mte.arrays import to_host
-from gpu_mte.backends import FIRST, MAX_FOLDS, SIZE_BINS, UNKNOWN, Decay, Response, Smoothing, select_backend
+from gpu_mte.backends import FIRST, MAX_FOLDS, SIZE_BINS, UNKNOWN, Decay, Response, Smoothing, Window, select_backend
 from gpu_mte.backends.numpy.folds import scramble
 
 INTEGER_TYPES = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"]
@@ -307,5 +307,5 @@ def test_running_sums(engine, n_rows, size, n_classes, rng):
                 age = times[row] - times[earlier] if decays else 0
                 expected[row] += row_sums(response, earlier) * 0.5**age
     decay = Decay(place(times), place(times)) if decays else None
-    sums = engine.running_sums(place(codes), size, moved(response, place), place(usable), decay)
+    sums = engine.running_sums(Window(place(codes), size, place(usable), decay), moved(response, place))
     assert_allclose(to_host(sums), expected, atol=1e-11, rtol=1e-12, strict=True)

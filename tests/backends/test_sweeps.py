@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_mte.arrays import to_host
 from gpu_mte.backends import select_backend
+from gpu_mte.backends.types import JointRows
 
 
 @pytest.mark.parametrize(
@@ -36,11 +37,12 @@ def test_effect_sums(backend, n_rows, sizes, n_numbers, n_folds, n_columns, has_
         counted = (1 if weights is None else weights) * (1 if folds is None else folds != model)
         expected.append((effects @ X.T + intercepts[model][:, None]) * counted @ X)
 
-    arguments = [slots, numbers, weights, folds, table, intercepts]
-    sums = engine.effect_sums(*(None if array is None else engine.asarray(array) for array in arguments))
+    rows = JointRows(slots, numbers, weights, folds)
+    moved = JointRows(*(None if array is None else engine.asarray(array) for array in rows))
+    sums = engine.effect_sums(moved, engine.asarray(table), engine.asarray(intercepts))
     assert_allclose(to_host(sums), expected, atol=1e-8)
     if backend == "numba":  # "auto" may switch between the two in the middle of a fit.
-        assert_array_equal(sums, select_backend("numpy", "host", 0).effect_sums(*arguments))
+        assert_array_equal(sums, select_backend("numpy", "host", 0).effect_sums(rows, table, intercepts))
 
 
 @pytest.mark.parametrize("shape", [(6,), (2, 6), (6, 3, 6)])

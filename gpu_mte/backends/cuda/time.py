@@ -9,7 +9,7 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import launch, packed, packed_response
 from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numpy.time import count_earlier as count_earlier
-from gpu_mte.backends.types import Decay, Estimate, MeanSpace, Response, Smoothing, SweepJob, Sweeps, SweptKey
+from gpu_mte.backends.types import Estimate, MeanSpace, Response, Smoothing, SweepJob, Sweeps, SweptKey, Window
 
 MOST_RUNS = 2**18
 _SHORTEST_RUN = 4
@@ -47,15 +47,8 @@ def sorted_tags(codes: Array | None, rows: Array | None = None) -> Array | None:
     return tags
 
 
-def running_sums(
-    backend: Backend,
-    codes: Array | None,
-    size: int,
-    response: Response,
-    usable: Array | None,
-    decay: Decay | None,
-    readers: Array | None = None,
-) -> Array:
+def running_sums(backend: Backend, window: Window, response: Response) -> Array:
+    codes, _, usable, decay, readers = window
     n_readers = len(response.values if usable is None else usable)
     added, read = (None, None) if decay is None else (packed(times, "float64") for times in decay)
     tags, sums = sorted_tags(codes), cupy.empty((n_readers, 1 + response.width))
@@ -88,17 +81,8 @@ class _Sweeps:
         by_half_life = []
         for rate, out in zip(self._job.rates, priors, strict=True):
             scan = self._scan(None, own.labels, rate)
-            scan.launch(
-                "read_priors",
-                scan.n_threads,
-                self._n_usable,
-                self._rows,
-                stops,
-                len(stops),
-                own.n_outcomes,
-                out,
-                phases,
-            )
+            readers = self._n_usable, self._rows
+            scan.launch("read_priors", scan.n_threads, *readers, stops, len(stops), own.n_outcomes, out, phases)
             sums, squares = scan.sums_at(1, stops), cupy.zeros((1, len(stops), 1))
             if own.is_amount:
                 scan.launch("square_stops", n_rows, stops, len(stops), sums, squares)

@@ -11,30 +11,26 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numba.jit import AHEAD, frozen, kernel, prefetch
 from gpu_mte.backends.threads import split
+from gpu_mte.backends.types import JointRows
 
 LANES = 8
 TILE_ROWS = 256
 
 
-def effect_sums(
-    backend: Backend,
-    slots: Array,
-    numbers: Array,
-    weights: Array | None,
-    folds: Array | None,
-    table: Array,
-    intercepts: Array,
-) -> Array:
+def effect_sums(backend: Backend, rows: JointRows, table: Array, intercepts: Array) -> Array:
+    slots, numbers, weights, folds = rows
     n_models, n_columns, n_slots = table.shape
     lanes, starts = frozen(table).reshape(-1, n_slots), intercepts.reshape(-1, 1)
     # 0 where a lane skips a fold. Without folds, all rows are put in one that no lane skips.
     is_used = (np.arange(n_models).repeat(n_columns)[:, None] != np.arange(n_models + 1)).astype("float64")
     folds = np.full(slots.shape[1], n_models, "uint8") if folds is None else folds
-    rows, out = [frozen(array) for array in (slots, numbers, weights, folds)], np.empty(lanes.shape)
+    arrays, out = [frozen(array) for array in (slots, numbers, weights, folds)], np.empty(lanes.shape)
 
     def sweep(group: slice) -> None:
         sums = _aligned_zeros(n_slots)
-        _sweep(*rows, *(_interleave(part[group]) for part in (lanes, starts, is_used)), sums, _aligned_zeros(TILE_ROWS))
+        _sweep(
+            *arrays, *(_interleave(part[group]) for part in (lanes, starts, is_used)), sums, _aligned_zeros(TILE_ROWS)
+        )
         _part_lanes(sums, out[group])
 
     backend.threads.map(sweep, _lane_groups(len(lanes)))

@@ -9,7 +9,7 @@ from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numba.jit import AHEAD, CACHED, frozen, helper, inline, kernel, prefetch
 from gpu_mte.backends.numpy import sums as reference
 from gpu_mte.backends.numpy.sums import FEW, as_pairs, holds_counts
-from gpu_mte.backends.types import SIZE_BIN_SHIFT, SIZE_BIN_ZERO, SIZE_BINS, Decay, Response
+from gpu_mte.backends.types import SIZE_BIN_SHIFT, SIZE_BIN_ZERO, SIZE_BINS, Response, Window
 
 # Adding rows.
 
@@ -91,16 +91,9 @@ def _count_pairs(pairs: Array, n_folds: int, codes: Array, folds: Array, labels:
         pairs[_cell(codes, folds, n_folds, row)] += 1 + (np.int64(labels[row]) << 32)
 
 
-def running_sums(
-    backend: Backend,
-    codes: Array | None,
-    size: int,
-    response: Response,
-    usable: Array | None,
-    decay: Decay | None,
-    readers: Array | None = None,
-) -> Array:
+def running_sums(backend: Backend, window: Window, response: Response) -> Array:
     """Here, and not with the other kernels of time, because it shares the helpers above."""
+    codes, size, usable, decay, readers = window
     out = np.empty((len(response.values), 1 + response.width))
     table = np.zeros(size * (out.shape[1] + (decay is not None)))
     times = (None, None) if decay is None else map(frozen, decay)

@@ -408,7 +408,7 @@ def running_quantiles(
     """Each code has a Fenwick tree, whose leaves are its rows in order of value."""
     if after is not None or window.decay is not None:
         return reference.running_quantiles(backend, window, after, response, levels)
-    totals = backend.running_sums(window.codes, window.size, response, window.before, None, window.readers)[:, 0].copy()
+    totals = backend.running_sums(window, response)[:, 0].copy()
     n_rows, values = len(totals), frozen(response.values.astype(np.float64, copy=False))
     codes = frozen(np.zeros(n_rows, dtype=np.int32) if window.codes is None else window.codes)
     readers = codes if window.readers is None else frozen(window.readers)

@@ -4,34 +4,28 @@ from typing import TYPE_CHECKING
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.threads import blocks
+from gpu_mte.backends.types import JointRows
 
 if TYPE_CHECKING:
     from gpu_mte.backends.kernels import Backend
 
 
-def effect_sums(
-    backend: "Backend",
-    slots: Array,
-    numbers: Array,
-    weights: Array | None,
-    folds: Array | None,
-    table: Array,
-    intercepts: Array,
-) -> Array:
+def effect_sums(backend: "Backend", rows: JointRows, table: Array, intercepts: Array) -> Array:
     """A new array like `table`, (models, columns, slots): the weighted sums, by slot, of what each model predicts.
 
-    A row's prediction is `intercepts[model, column]`, plus the table at each of `slots[:, row]` (int32), plus
+    A row's prediction is `intercepts[model, column]`, plus the table at each of `slots[:, row]`, plus
     `numbers[:, row]` times the table's last slots. It is added to those same slots, times the same numbers.
     Model f skips the rows of fold f. No model's result depends on another's table, even in rounding.
     """
+    slots, numbers, weights, folds = rows
     xp, first_slope = backend.xp, table.shape[-1] - len(numbers)
     sums = xp.zeros(table.shape)
 
     def sweep(model: int) -> None:
-        for rows in blocks(slots.shape[1], 2**22 if backend.on_device else 2**15):
-            own_slots, own_numbers = slots[:, rows].astype("int64"), numbers[:, rows]
-            counted = 1.0 if weights is None else weights[rows]
-            counted = counted if folds is None else counted * (folds[rows] != model)
+        for block in blocks(slots.shape[1], 2**22 if backend.on_device else 2**15):
+            own_slots, own_numbers = slots[:, block].astype("int64"), numbers[:, block]
+            counted = 1.0 if weights is None else weights[block]
+            counted = counted if folds is None else counted * (folds[block] != model)
             for effects, intercept, out in zip(table[model], intercepts[model], sums[model], strict=True):
                 fitted = xp.zeros(own_slots.shape[1]) + intercept
                 for term in own_slots:

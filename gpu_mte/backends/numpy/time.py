@@ -33,22 +33,10 @@ def count_earlier(backend: "Backend", ticks: Array, delay: int = 0) -> Array | N
     return None if is_new.all() else np.flatnonzero(is_new).take(is_new.cumsum(dtype="int32") - 1)
 
 
-def running_sums(
-    backend: "Backend",
-    codes: Array | None,
-    size: int,
-    response: Response,
-    usable: Array | None,
-    decay: Decay | None,
-    readers: Array | None = None,
-) -> Array:
-    """Shape (rows, 1 + width): reader i's sums over those of the first `usable[i]` rows that share its code.
-
-    There are as many readers as rows. `readers` is their codes, and None means those of the rows. `usable` is
-    non-decreasing; None means i.
-    """
-    xp, n_rows = backend.xp, len(response.values)
-    order, goes_on, reading, last, found = _runs(xp, codes, size, n_rows, usable, readers)
+def running_sums(backend: "Backend", window: Window, response: Response) -> Array:
+    """Shape (rows, 1 + width): each reader's sums over its window. There are as many readers as rows."""
+    xp, n_rows, decay = backend.xp, len(response.values), window.decay
+    order, goes_on, reading, last, found = _runs(xp, window, n_rows)
     carried, scale = goes_on.astype("float64"), found.astype("float64")
     if decay is not None:
         added = decay.added[order]
@@ -63,30 +51,22 @@ def running_sums(
     return terms
 
 
-def running_minima(
-    backend: "Backend",
-    codes: Array | None,
-    size: int,
-    values: Array,
-    usable: Array | None,
-    readers: Array | None = None,
-) -> Array:
+def running_minima(backend: "Backend", window: Window, values: Array) -> Array:
     """Shape (rows,): the least value among the rows that `running_sums` would add up, or infinity."""
     xp = backend.xp
-    if codes is None and usable is None and not backend.on_device:  # CuPy has no `accumulate` for this.
+    if window.codes is None and window.before is None and not backend.on_device:  # CuPy has no `accumulate` for this.
         return xp.concatenate([[float("inf")], xp.minimum.accumulate(values)[:-1]])[: len(values)]
-    order, goes_on, reading, last, found = _runs(xp, codes, size, len(values), usable, readers)
+    order, goes_on, reading, last, found = _runs(xp, window, len(values))
     minima = xp.empty(len(values))
     minima[reading] = xp.where(found, _scan(_least, goes_on, values[order])[last], float("inf"))
     return minima
 
 
-def _runs(
-    xp: Any, codes: Array | None, size: int, n_rows: int, usable: Array | None, readers: Array | None
-) -> tuple[Array, ...]:
+def _runs(xp: Any, window: Window, n_rows: int) -> tuple[Array, ...]:
     """The rows in order of code, and whether each has the code of the one before. The readers in order of code, the
     place in that first order of the last row that each may use, and whether there is one.
     """
+    codes, size, usable, _, readers = window
     positions = xp.arange(n_rows, dtype="int64")
     reading, own_groups = order, groups = (positions, 0 * positions) if codes is None else _by_code(codes, size)
     if readers is not None and readers is not codes:
@@ -223,9 +203,8 @@ def _faded_weight(read: Array, backend: "Backend", rows: _Rows, weights: Array, 
     """Each range starts where a run of like rows does, so its weight is a running sum within that run."""
     xp, heads = backend.xp, rows.ranks >> n_unread
     runs = _cumulative(((heads[1:] != heads[:-1]) | (rows.groups[1:] != rows.groups[:-1])).astype("int32"))
-    earlier = backend.running_sums(
-        runs.astype("int32"), len(runs), Response(weights), None, Decay(rows.times, rows.times)
-    )
+    window = Window(runs.astype("int32"), len(runs), None, Decay(rows.times, rows.times))
+    earlier = backend.running_sums(window, Response(weights))
     last = bounds[1] - 1
     return (earlier[:, 1] + weights)[last] * xp.exp2(-xp.abs(read - rows.times[last])) * (bounds[1] > bounds[0])
 

@@ -167,7 +167,7 @@ class TimeScheme(TimedTotals, Scheme):
             recent = xp.stack(list(map(weigh, self._rates)))
         if "idle" in wanted:
             times = timeline.seen.times
-            idle = times + self.backend.running_minima(reading, size, -times, timeline.n_seen)
+            idle = times + self.backend.running_minima(Window(reading, size, timeline.n_seen), -times)
             idle = xp.where(xp.isinf(idle) | (reading == UNKNOWN), math.nan, idle * timeline.times.tick_in_seconds)
             idle = self.order.restore(idle)
         return Activity(count, self._n_seen, recent, idle)
@@ -177,7 +177,7 @@ class TimeScheme(TimedTotals, Scheme):
         timeline = self.timeline
         rows = Response(self.backend.xp.zeros(self.batch.n_rows), self.order.arrange(self.batch.counted))
         decay = Decay(timeline.seen.times * rate, timeline.cutoff_times * rate) if rate else None
-        return self.backend.running_sums(codes, size, rows, timeline.n_seen, decay)[:, 0]
+        return self.backend.running_sums(Window(codes, size, timeline.n_seen, decay), rows)[:, 0]
 
     @cached_property
     def _n_seen(self) -> Array | None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends import UNKNOWN, Backend, Order, Queue, Response
+from gpu_mte.backends import UNKNOWN, Backend, Order, Queue, Response, Window
 from gpu_mte.backends.threads import cached_property
 from gpu_mte.encoding.accumulators import Cells, Summary, summarise
 from gpu_mte.encoding.schemes.base import TargetRows
@@ -142,7 +142,7 @@ class Timeline:
         xp, times = self.backend.xp, self.since_origin(ticks)
         decay_times = times
         if order is not self.order:
-            decay_times = xp.maximum(times, -self.backend.running_minima(None, 1, -times, None))
+            decay_times = xp.maximum(times, -self.backend.running_minima(Window(None, 1, None), -times))
         return Queue(order, times, decay_times if self._clock is None else xp.maximum(decay_times, 0.0))
 
 
