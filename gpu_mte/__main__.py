@@ -56,10 +56,7 @@ def check(backend: str, expected: dict[str, Any]) -> tuple[bool, str]:
     except Exception as error:
         return False, f"FAILED with {error!r}"
     wrong = [name for name in expected if not np.allclose(actual[name], expected[name], rtol=1e-6, equal_nan=True)]
-    return (
-        not wrong,
-        f"FAILED, differs from numpy in: {', '.join(wrong)}" if wrong else "ok, agrees with numpy",
-    )
+    return not wrong, f"FAILED, differs from numpy in: {', '.join(wrong)}" if wrong else "ok, agrees with numpy"
 
 
 def self_check() -> int:

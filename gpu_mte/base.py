@@ -19,7 +19,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import _check_feature_names_in
 
 from gpu_mte.arrays import is_dask, is_source, to_host
-from gpu_mte.backends import Backend, select_backend
+from gpu_mte.backends import HOST, Backend, select_backend
 from gpu_mte.batches.sources import Source, is_plan
 from gpu_mte.data.frames import Frame, convert_output, read_frame, table_in
 from gpu_mte.encoding.batch import is_name
@@ -27,7 +27,8 @@ from gpu_mte.encoding.leaks import FEWEST_ROWS_REFUSED, MOST_OWN_SHARE, Training
 from gpu_mte.encoding.listing import describe, unseen_shares
 from gpu_mte.encoding.time_settings import Expanding
 from gpu_mte.errors import BackendUnavailableError, LeakError, quote, warn
-from gpu_mte.runtimes import Export, require_package
+from gpu_mte.limits import require_package
+from gpu_mte.runtimes import Export
 from gpu_mte.runtimes.fitted import Fitted
 from gpu_mte.storage import Saved, read_encoder, write_encoder
 from gpu_mte.storage.container import Destination
@@ -257,13 +258,10 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
     def _output_library(self) -> str:
         return str(self._output_config.get("transform") or get_config()["transform_output"])
 
-    def _stays_lazy(self, X: Any) -> bool:
-        """`set_output` asks for a frame in memory, so a Polars plan is then collected."""
-        return self._output_library == "default" if is_plan(X) else is_source(X)
-
     def _transform(self, served: Any, X: TableLike, fold_ids: Any = None, options: Any = None) -> Any:
         """`served` transforms frames. With `fold_ids`, and the `TrainingOptions`, X holds training rows."""
-        frame = None if is_dask(X) or self._stays_lazy(X) else read_frame(X)
+        is_lazy = self._output_library == "default" if is_plan(X) else is_source(X)  # `set_output` collects a plan.
+        frame = None if is_dask(X) or is_lazy else read_frame(X)
         if fold_ids is None:
             self._refuse_training_rows(X, frame)
         elif frame is None and not is_name(fold_ids):
@@ -272,7 +270,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         if frame is not None:
             return self._as_configured(served.transform(frame, self._backend_for(frame), *by_fold))
         if is_dask(X):
-            from gpu_mte.distributed import transform_partitions
+            from gpu_mte.distributed.jobs import transform_partitions
 
             return self._as_configured(transform_partitions(served, X, self.backend, *by_fold))
         return self._transform_lazily(X, **({"fold_ids": fold_ids} if by_fold else {}))
@@ -329,7 +327,7 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         fitted, rows = self._fitted, self._training_rows
         if rows is None or not rows.are(X, frame, fitted.schema):
             return
-        backend = Backend() if frame is None else self._backend_for(frame)
+        backend = HOST if frame is None else self._backend_for(frame)
         for key, share in self._own_target_shares(backend):
             if share >= MOST_OWN_SHARE:
                 raise LeakError(
@@ -365,7 +363,6 @@ class BaseEncoder(TransformerMixin, BaseEstimator):
         return state | {"_file": file.getvalue(), "_naming": self._fitted.settings.names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = type(self)().get_params(deep=False) | state  # An older pickle lacks the newer parameters.
         if "_file" in state:
             with read_encoder(state.pop("_file")) as saved:
                 # The file holds only the names that a function gave, and a later class would need the function.

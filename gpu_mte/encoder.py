@@ -187,7 +187,7 @@ class TargetEncoder(BaseEncoder):
         """
         arguments = {"y": y, "sample_weight": sample_weight, "groups": groups, "fold_ids": fold_ids, "time": time}
         if is_dask(X):
-            from gpu_mte.distributed import cross_fit_partitions
+            from gpu_mte.distributed.jobs import cross_fit_partitions
 
             fitted, encoded = cross_fit_partitions(self._params(), X, arguments)
         elif is_source(X) and (done := on_source(X, self._params(), arguments, SourceJob.fit_transform)):
@@ -381,7 +381,7 @@ class TargetEncoder(BaseEncoder):
         params, plan = self._params(), self._plan_for_batch(arguments) if is_batch else None
         earlier, by_fold = self._fitted if plan else None, is_batch and arguments["fold_ids"] is not None
         if is_dask(X):
-            from gpu_mte.distributed import fit_partitions
+            from gpu_mte.distributed.jobs import fit_partitions
 
             return fit_partitions(params, X, arguments, plan, earlier, by_fold), None
         rule = FoldRule() if by_fold else None
@@ -394,7 +394,7 @@ class TargetEncoder(BaseEncoder):
             if batch.settings.as_of:
                 require_servable(batch.settings)
             verbose = self.verbose and earlier is None
-            state = sum_by_fold(batch, FoldRule().assign(batch, 0)) if by_fold else training.fit(batch, verbose)
+            state = sum_by_fold(batch) if by_fold else training.fit(batch, verbose)
             return add_state(earlier, state, batch.backend), batch.inputs.frame
 
     def _plan_for_batch(self, arguments: dict[str, Any]) -> Plan | None:

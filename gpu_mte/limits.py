@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,20 @@ def explain_memory_errors(on_device: bool, remedy: str = IN_BATCHES) -> Iterator
 def require(condition: bool, name: str, expected: str, got: Any) -> None:
     if not condition:
         raise ValueError(f"{name} must be {expected}, got {quote(got)}.")
+
+
+def require_option(name: str, value: Any, options: tuple[Any, ...]) -> Any:
+    require(isinstance(value, str | None) and value in options, name, f"one of {options}", value)
+    return value
+
+
+def require_flag(name: str, value: Any) -> None:
+    require(isinstance(value, bool | np.bool_), name, "True or False", value)
+
+
+def require_package(name: str) -> None:
+    if not find_spec(name):
+        raise ImportError(f"This call needs {name}. Install it with: pip install {name}")
 
 
 def is_whole(value: Any) -> bool:

@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 from gpu_mte import metrics
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import NumpyBackend
+from gpu_mte.backends import HOST
 from gpu_mte.data.column import FLOAT, to_arrow
 from gpu_mte.data.frames import table_in
 from gpu_mte.encoder import TargetEncoder
@@ -150,7 +150,7 @@ class StudyData:
         if len(inputs.targets) > 1:
             raise ValueError(f"compare_encodings takes one target, got {len(inputs.targets)}. Call it once for each.")
         settings, _ = check_parameters(TargetEncoder(target_type=target_type).get_params())
-        (target,) = read_targets(inputs.targets, None, settings, NumpyBackend(), ())
+        (target,) = read_targets(inputs.targets, None, settings, HOST, ())
         self.target_type, self.n_classes = target.spec.type, len(target.spec.classes or ())
         self._all_y = target.response.values + target.spec.shift if target.strata is None else target.strata
         self._has_target = np.full(len(self._all_y), True) if target.missing is None else ~target.missing

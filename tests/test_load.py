@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_mte import DataWarning, Expanding, TargetEncoder, load
-from gpu_mte.backends import NumpyBackend
+from gpu_mte.backends import HOST
 from tests.released.cases import FILES
 from tests.test_process import linux_only, run_python
 
@@ -92,10 +92,8 @@ os.wait()"""
 @pytest.fixture
 def values_coded(monkeypatch):
     """A list that grows by the length of all that the backend factorizes, which is where a batch's time goes."""
-    lengths, factorize = [], NumpyBackend.factorize
-    monkeypatch.setattr(
-        NumpyBackend, "factorize", lambda self, values: lengths.append(len(values)) or factorize(self, values)
-    )
+    lengths, factorize = [], HOST.factorize
+    monkeypatch.setattr(HOST, "factorize", lambda self, values: lengths.append(len(values)) or factorize(self, values))
     return lengths
 
 

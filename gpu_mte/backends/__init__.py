@@ -1,13 +1,9 @@
-"""Choosing a backend. Only this package imports Numba, CuPy or cuDF, and only when one is chosen.
-
-The rest of the library imports all that it needs of backends from here.
-"""
+"""Choosing a backend. Only this package imports Numba, CuPy or cuDF, and only when one is chosen."""
 
 # mypy: implicit-reexport
 # ruff: noqa: F401
 
 import os
-from numbers import Integral
 from typing import Literal
 
 import joblib
@@ -15,18 +11,16 @@ import joblib
 from gpu_mte.backends.auto import AutoBackend
 from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numpy.folds import Folds, fold_dtype, scramble
-from gpu_mte.backends.numpy.keys import arrow_strings, pair_words
+from gpu_mte.backends.numpy.keys import pair_words
 from gpu_mte.backends.numpy.smoothing import parents_prior
 from gpu_mte.backends.numpy.sums import divide, pooling_gain
 from gpu_mte.backends.numpy.time import group_quantiles
-from gpu_mte.backends.self_check import check_once
 from gpu_mte.backends.threads import Result
 from gpu_mte.backends.types import (
     FIRST,
     MAX_FOLDS,
     MISSING,
     ROUNDING_MARGIN,
-    SIZE_BINS,
     UNKNOWN,
     Decay,
     KeyIndex,
@@ -36,15 +30,13 @@ from gpu_mte.backends.types import (
     Queue,
     Response,
     Smoothing,
-    SweepJob,
-    Sweeps,
-    SweptTarget,
     Window,
 )
 from gpu_mte.errors import BackendUnavailableError
+from gpu_mte.limits import is_whole, require, require_option
 
-NumpyBackend = Backend
-"""The table of kernels with none replaced. This name says that the work is meant to stay on the host."""
+HOST = Backend()
+"""NumPy on one thread, for work that is small or must stay on the host."""
 
 BACKENDS = ("numpy", "numba", "cupy", "cudf")
 
@@ -71,15 +63,14 @@ def select_backend(
     source = "backend"
     if name == "auto":
         name, source = os.environ.get("GPU_MTE_BACKEND") or "auto", "GPU_MTE_BACKEND"
-    if name not in ("auto", *BACKENDS):
-        raise ValueError(f"{source} must be 'auto' or one of {BACKENDS}, got {name!r}.")
+    require_option(source, name, ("auto", *BACKENDS))
     if name == "auto" and place != "host":
         name = place
     n_threads = _count_threads(n_jobs, n_values < MIN_THREADED_VALUES)
     if name == "auto" and n_values >= MIN_COMPILED_VALUES:
         return AutoBackend(n_threads, n_values * saved_per_value)
     if name in ("auto", "numpy"):
-        return NumpyBackend(n_threads)
+        return Backend(n_threads)
     try:
         backend = _load(name, n_threads)
     except (ImportError, RuntimeError) as error:
@@ -88,8 +79,10 @@ def select_backend(
             f"The {name} backend cannot run here: {error}. {needs}Install it with: {_INSTALL[name]}. "
             "Or use backend='numpy'."
         ) from error
-    if name == "cudf":
-        check_once(backend)
+    if name == "cudf" and os.environ.get("GPU_MTE_SELF_CHECK") != "0":
+        from gpu_mte.backends.cudf_backend import check_once
+
+        check_once()
     return backend
 
 
@@ -108,8 +101,7 @@ def _load(name: str, n_threads: int) -> Backend:
 
 
 def _count_threads(n_jobs: int | None, is_small: bool) -> int:
-    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
-        raise ValueError(f"n_jobs must be None or a non-zero integer, got {n_jobs!r}.")
+    require(n_jobs is None or (is_whole(n_jobs) and n_jobs != 0), "n_jobs", "None or a non-zero integer", n_jobs)
     if is_small:
         return 1
     if n_jobs is not None and n_jobs > 0:

@@ -1,16 +1,20 @@
 """The all-RAPIDS backend, and the reference on the device: cuDF matches text and sums targets by group-by."""
 
+from functools import cache
 from typing import Any
 
 import cudf
 import cupy
+import numpy as np
 import pyarrow as pa
 
-from gpu_mte.arrays import Array, Values, is_cudf
+from gpu_mte.arrays import Array, Values, is_cudf, to_host
 from gpu_mte.backends.cuda import CupyBackend
+from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numpy import counting
 from gpu_mte.backends.numpy.folds import Folds
 from gpu_mte.backends.types import FIRST, UNKNOWN, KeyIndex, Response
+from gpu_mte.errors import BackendCheckError
 
 
 class CudfBackend(CupyBackend):
@@ -108,3 +112,33 @@ def positions_in(distinct: Any, values: Any) -> Array:
     if values.dtype != distinct.dtype:  # Left to `get_indexer`, a failed cast would silently match nothing.
         values = values.astype(distinct.dtype)
     return distinct.get_indexer(values)
+
+
+@cache
+def check_once() -> None:
+    """Unlike the kernels, the calls of cuDF have never run on a GPU. One success serves the whole process."""
+    try:
+        for (step, actual), expected in zip(_job(CudfBackend()).items(), _job(Backend()).values(), strict=True):
+            np.testing.assert_allclose(actual, expected, err_msg=f"It differs from numpy in {step}.")
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise BackendCheckError(
+            "The cudf backend failed the check of its first use, so its results cannot be trusted here. Use "
+            "backend='cupy', and report this with the output of `python -m gpu_mte`. To skip the check, set "
+            "GPU_MTE_SELF_CHECK=0."
+        ) from error
+
+
+def _job(backend: Backend) -> dict[str, Array]:
+    """The steps that cuDF does, with results that do not depend on the order of the codes."""
+    rng, move = np.random.default_rng(0), backend.asarray
+    ids, folds, labels = (rng.integers(size, size=1000, dtype="int32") for size in (50, 3, 4))
+    text = pa.array([f"customer {id}" for id in ids.tolist()], pa.large_string())
+    codes, names = backend.factorize(text)
+    results = {"finding text": to_host(backend.index(names).find(text)) - to_host(codes)}
+    responses = {"sums": Response(move(ids / 7), move(labels / 3)), "counts": Response(move(labels), None, 4)}
+    for step, response in responses.items():
+        sums = backend.group_sums(codes, FIRST + len(names), move(folds.astype("uint8")), 3, response)
+        results[step] = to_host(sums)[to_host(codes)]
+    return results

@@ -25,10 +25,6 @@ def _pool(n_threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(n_threads, "gpu_mte")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # A child has none of its parent's threads.
-
-
 class Threads:
     """One job's share of the pool: at most `n_threads` work for it at a time, the caller included."""
 
@@ -114,8 +110,8 @@ def _finish_lazy_imports() -> None:
     codecs.lookup("cp1252")
 
 
-if hasattr(os, "register_at_fork"):
-    # The threads that hold the locks are not in the child.
+if hasattr(os, "register_at_fork"):  # A child has neither the pool's threads nor those that hold the locks.
+    os.register_at_fork(after_in_child=_pool.cache_clear)
     os.register_at_fork(before=_finish_lazy_imports, after_in_child=_locks.clear)
 
 

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from gpu_mte.arrays import Array, Values, namespace
 from gpu_mte.backends.threads import cached_property
+
+if TYPE_CHECKING:
+    from gpu_mte.encoding.schemes.timeline import Timeline
 
 UNKNOWN = 0
 """The code of a key that is not in the vocabulary."""
@@ -172,29 +175,6 @@ class Queue:
         return xp.concatenate([xp.zeros(1), self.decay_times[is_labelled]]).take(is_labelled.cumsum(dtype="int32"))
 
 
-class Timeline(Protocol):
-    """What sweeps read of the rows' times. `encoding/schemes/timeline.py` describes each, and makes it on demand."""
-
-    backend: Any
-    is_plain: bool
-
-    @property
-    def order(self) -> Order: ...
-    @property
-    def ticks(self) -> Array: ...
-    @property
-    def cutoff_times(self) -> Array: ...
-    @property
-    def seen(self) -> Queue: ...
-    @property
-    def labels(self) -> Queue: ...
-    @property
-    def n_seen(self) -> Array | None: ...
-    @property
-    def n_usable(self) -> Array | None: ...
-    def by_reader(self, by_stop: Array) -> Array: ...
-
-
 class SweptTarget(NamedTuple):
     labels: Response
     """In the order in which they become usable."""
@@ -213,7 +193,7 @@ class SweptTarget(NamedTuple):
 
 
 class SweepJob(NamedTuple):
-    timeline: Timeline
+    timeline: "Timeline"
     targets: Sequence[SweptTarget]
     rates: Sequence[float]
     """Half-lives per tick, or a single 0 for no fading."""
@@ -258,22 +238,22 @@ Estimate = Callable[[int, slice, Array], Array]
 """From a track's number, some of its checkpoints and a key's (cells, checkpoints, 1 + width) sums to the strengths."""
 
 
+class KeyJob(NamedTuple):
+    codes: Array
+    size: int
+    first_used: int
+    """Rows with a lower code get the prior."""
+    estimate: Estimate
+    means: Sequence[MeanSpace | None]
+    activity: Sequence[Array | None]
+    """The count, recent counts and idle time, as (columns, rows)."""
+
+
 class Sweeps(Protocol):
     """Means in time, without a table of sums for each row. A checkpoint is weighed as of its newest label."""
 
     def overall(self, target: int) -> Array:
         """(half-lives, stops, channels): the weight and sums of all labels, and the spread of amounts. Call first."""
 
-    def encode_key(
-        self,
-        codes: Array,
-        size: int,
-        first_used: int,
-        estimate: Estimate,
-        means: Sequence[MeanSpace | None],
-        activity: Sequence[Array | None],
-    ) -> SweptKey:
-        """Fill in `means` for each target, and `activity`: the count, recent counts and idle time, as (columns, rows).
-
-        Rows with codes below `first_used` get the prior.
-        """
+    def encode_key(self, key: KeyJob) -> SweptKey:
+        """Fill in the key's `means` and `activity`."""

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, Values, namespace, take, to_host
-from gpu_mte.backends import Backend, arrow_strings
+from gpu_mte.backends import HOST, Backend
 from gpu_mte.errors import ColumnTypeError, quote, show
 
 NUMBERS = ("bool", "int64", "uint64", "float64", "decimal")
@@ -216,7 +216,7 @@ def require_length(column: Column, n_rows: int, other: str = "X") -> Column:
     return column
 
 
-def read_array(array: Array, name: Hashable, missing: Array | None = None, backend: Backend | None = None) -> Column:
+def read_array(array: Array, name: Hashable, missing: Array | None = None, backend: Backend = HOST) -> Column:
     """Read a 1-D NumPy or CuPy array, of which the rows flagged in `missing` are ignored."""
     kind = array.dtype.kind
     if kind in "OUST":
@@ -292,10 +292,9 @@ def _join_chunks(chunked: pa.ChunkedArray) -> pa.Array:
     return chunked.combine_chunks()
 
 
-def _read_objects(array: Array, name: Hashable, backend: Backend | None = None) -> Column:
+def _read_objects(array: Array, name: Hashable, backend: Backend = HOST) -> Column:
     first = next((value for value in array if not is_missing(value)), None)
-    read_strings = arrow_strings if backend is None else backend.read_strings
-    if isinstance(first, str) and (text := read_strings(array)) is not None:
+    if isinstance(first, str) and (text := backend.read_strings(array)) is not None:
         return read_arrow(text, name)
     classes = set(map(type, array))
     if classes in ({int}, {float}, {bool}):

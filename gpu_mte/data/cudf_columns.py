@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cudf_backend import positions_in, require_blocking_stream
-from gpu_mte.backends.cudf_buffers import may_spill, numbers_of
 from gpu_mte.data.column import TEXT, Column, ValueType, array_column, categorical_column, read_array, read_arrow
 
 
@@ -47,7 +46,7 @@ def build_cudf(block: Array, names: Sequence[Hashable], frame: Any, kept: Sequen
     for position in kept:
         columns[frame.columns[position]] = frame.iloc[:, position].reset_index(drop=True).copy()
     built = cudf.DataFrame(columns, nan_as_null=False)
-    if may_spill():
+    if cudf.get_option("spill"):
         built = built.copy()  # cuDF cannot spill memory that belongs to CuPy.
     built.index = frame.index
     return built
@@ -62,7 +61,8 @@ def _filled(series: Any) -> tuple[Array, Array | None]:
     missing = _missing(series)  # In floats, this and `fillna` both take in NaN too.
     if missing is not None:
         series = series.fillna(False if series.dtype.kind == "b" else 0)
-    return numbers_of(series), missing
+    # cuDF can never again spill a buffer whose address was taken, so then that of a copy is.
+    return (series.copy() if cudf.get_option("spill") else series).values, missing
 
 
 def _time_type(dtype: Any) -> ValueType | None:

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, namespace, take, to_host, unproxied
-from gpu_mte.backends import Backend, Place, select_backend
+from gpu_mte.backends import HOST, Backend, Place, select_backend
 from gpu_mte.data.column import Column, as_floats, categorical_column, read_array, read_arrow, require_length
 from gpu_mte.errors import quote
 from gpu_mte.limits import require_rows
@@ -59,7 +59,7 @@ def place_of(*inputs: Any) -> Place:
     return "cudf" if any(map(is_cudf, real)) else "cupy" if any(map(is_cupy, real)) else "host"
 
 
-def read_column(data: Any, name: Hashable, backend: Backend | None = None) -> Column:
+def read_column(data: Any, name: Hashable, backend: Backend = HOST) -> Column:
     """Read a Series, Index, 1-D array or list of any library. `name` is for error messages.
 
     A `backend` may read Python's strings faster.
@@ -90,7 +90,7 @@ def read_column(data: Any, name: Hashable, backend: Backend | None = None) -> Co
     return read_array(array if is_cupy(array) else np.asarray(array), name, backend=backend)
 
 
-def _read_pandas(data: Any, name: Hashable, backend: Backend | None) -> Column:
+def _read_pandas(data: Any, name: Hashable, backend: Backend) -> Column:
     dtype, array = data.dtype, getattr(data, "array", data)
     if dtype.name == "category":
         return categorical_column(read_column(array.categories, name), array.codes, array.codes < 0)
@@ -143,7 +143,7 @@ class Frame:
             raise ValueError(f"X has duplicate columns named {name!r}. Rename or drop all but one.")
         return self._positions[name]
 
-    def column(self, name: Hashable, backend: Backend | None = None) -> Column:
+    def column(self, name: Hashable, backend: Backend = HOST) -> Column:
         if name in self._given:
             return self._given[name]
         return read_column(self.native_column(self.position(name)), name, backend)

@@ -2,7 +2,3 @@
 
 Every task is a pure function of its inputs, so the scheduler can repeat the work of a lost worker.
 """
-
-from gpu_mte.distributed.jobs import cross_fit_partitions, fit_partitions, transform_partitions
-
-__all__ = ["cross_fit_partitions", "fit_partitions", "transform_partitions"]

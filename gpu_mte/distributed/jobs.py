@@ -63,7 +63,7 @@ def fit_partitions(
     if plan.settings.as_of and not has_folds:  # A history is built in order of time; sums merge in any order.
         last = time_order.chain(time_order.in_order(job)[0], earlier and opaque(earlier.state))[-1]
         return _judged(_run([last], params["verbose"])[0].compute(), fitted_on, earlier)
-    states = job.each(_sum_by_given_folds if has_folds else training.fit)
+    states = job.each(by_fold.sum_by_fold if has_folds else training.fit)
     state = _run([_merged(job, states)], params["verbose"])[0].compute()
     if earlier is None:
         return _judged(state, fitted_on)
@@ -131,7 +131,7 @@ def _fit_by_fold(job: Job, arguments: Mapping[str, Any], verbose: bool) -> _Firs
     options, starts = job.plan.options, cache(partial(find_starts, job.parts))
     rule = FoldRule.of(options, arguments, sizes, lambda: starts()[-1])
     assign = partial(_assign_folds, rule, starts() if rule.n_rows else None)
-    states = job.each_with(partial(_sum_by_fold, assign), range(len(job.parts)))
+    states = job.each_with(lambda batch, at: by_fold.sum_by_fold(batch, assign(batch, at)), range(len(job.parts)))
     folded = delayed(OtherFolds)(_merged(job, states), rule.count == 1)
     may_split_copies = len(job.parts) > 1 and rule.count > 1 and rule.groups is None and options.copies == "auto"
     folded, *results = _run([folded, job.fingerprints(), may_split_copies and _copies_across(job)], verbose)
@@ -148,14 +148,6 @@ def _assign_folds(rule: FoldRule, starts: list[int] | None, batch: Batch, number
         seed = partition_seed(batch, number)
         ids = random_folds(batch.n_rows, rule.count, stratifying_target(batch), seed, batch.backend).ids
     return BatchFolds(labels, keep_twins_together(Folds(ids, len(labels)), batch).ids)
-
-
-def _sum_by_given_folds(batch: Batch) -> State:
-    return by_fold.sum_by_fold(batch, FoldRule().assign(batch, 0))
-
-
-def _sum_by_fold(assign: Callable[[Batch, int], BatchFolds], batch: Batch, number: int) -> State:
-    return by_fold.sum_by_fold(batch, assign(batch, number))
 
 
 def _encode_by_fold(assign: Callable[[Batch, int], BatchFolds], batch: Batch, number: int, folded: OtherFolds) -> Array:
@@ -194,11 +186,8 @@ def _fit_in_time_order(job: Job, arguments: Mapping[str, Any], verbose: bool) ->
 
 
 def _merged(job: Job, states: list[Any]) -> Any:
-    return reduce_as_tree(states, partial(_merge, job.backend_name), fan_in=2)
-
-
-def _merge(backend_name: str, a: State, b: State) -> State:
-    return merge_states(a, b, merging_backend(backend_name, [a, b]))
+    name = job.backend_name  # The function travels to the workers, and the job must not.
+    return reduce_as_tree(states, lambda a, b: merge_states(a, b, merging_backend(name, [a, b])), fan_in=2)
 
 
 def _run(values: list[Any], verbose: bool) -> Any:

@@ -106,7 +106,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Accumulator(ABC):
-    """Something other than sums that is kept for each cell. Subclass `Mergeable` or `Unmergeable`."""
+    """Something other than sums that is kept for each cell. A new one subclasses `Mergeable`."""
 
     name: ClassVar[str]
     """Of its array in the saved file."""
@@ -145,18 +145,6 @@ class Mergeable(Accumulator):
         after = list(accumulate(folds[:0:-1], initial=nothing))
         others = list(map(self.merge, before, reversed(after)))
         return namespace(own.sums).stack(others, axis=1), total.parts[self][:, None]
-
-
-class Unmergeable(Accumulator):
-    """It needs the rows themselves each time, and so one fit in memory."""
-
-    @abstractmethod
-    def of_other_folds(self, cells: Cells, response: Response, backend: Backend) -> tuple[Array, Array]:
-        """For each cell, over its category's other folds; and (size, 1, width) over all folds."""
-
-    @abstractmethod
-    def of_both_sides(self, window: Window, after: Array, response: Response, backend: Backend) -> Array:
-        """As `of_windows`, where row i may also use the rows from `after[i]` on."""
 
 
 def take_cells(table: Array, cells: Array, axis: int = 0) -> Array:
@@ -269,8 +257,8 @@ def _gain(a: Summary, b: Summary) -> Array:
 
 
 @dataclass(frozen=True)
-class Quantiles(Unmergeable):
-    """All levels together, so that one sort serves them."""
+class Quantiles(Accumulator):
+    """All levels together, so that one sort serves them. They need the rows each time, and so one fit in memory."""
 
     levels: tuple[float, ...]
 
@@ -284,6 +272,7 @@ class Quantiles(Unmergeable):
         return group_quantiles(cells.codes, cells.size, response.values, [response.weights], self.levels)
 
     def of_other_folds(self, cells: Cells, response: Response, backend: Backend) -> tuple[Array, Array]:
+        """For each cell, over its category's other folds; and (size, 1, width) over all folds."""
         weights = 1.0 if response.weights is None else response.weights
         # No row is in the fold past the last, so leaving that one out gives the total.
         weightings = ((cells.folds != fold) * weights for fold in range(cells.n_folds + 1))
@@ -292,6 +281,3 @@ class Quantiles(Unmergeable):
 
     def of_windows(self, window: Window, response: Response, sums: Summary, backend: Backend) -> Array:
         return backend.running_quantiles(window, None, response, self.levels)
-
-    def of_both_sides(self, window: Window, after: Array, response: Response, backend: Backend) -> Array:
-        return backend.running_quantiles(window, after, response, self.levels)

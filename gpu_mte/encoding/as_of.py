@@ -13,7 +13,7 @@ import numpy as np
 from gpu_mte.arrays import Array, allow_underflow, namespace
 from gpu_mte.backends import UNKNOWN, Backend, Decay, Queue, Response
 from gpu_mte.data.column import ValueType
-from gpu_mte.encoding.accumulators import Summary, Unmergeable, Window, summarise_windows, take_cells
+from gpu_mte.encoding.accumulators import Quantiles, Summary, Window, summarise_windows, take_cells
 from gpu_mte.encoding.evidence import Activity, Baseline, Evidence, choose_strength
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.merging import history_of, later_strengths
@@ -23,7 +23,7 @@ from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums, State
 from gpu_mte.encoding.targets import fixed_priors
 from gpu_mte.encoding.times import LAST_TICK
-from gpu_mte.limits import MOST_HALF_LIVES
+from gpu_mte.limits import MOST_HALF_LIVES, require_host_memory
 
 TOO_EARLY = (
     "The encoder has seen their future, so their features would leak. Use fit_transform for training rows, or fit "
@@ -147,6 +147,11 @@ class AsOf:
     @allow_underflow
     def __init__(self, state: State, type: ValueType, backend: Backend) -> None:
         require_servable(state.settings)
+        if not backend.on_device:  # Each key, and all rows together, have running sums at every waiting row.
+            n_rows, n_sums = len(history_of(state).rows), sum(1 + spec.width for spec in state.tracks)
+            what = f"Serving with {n_rows:,} rows whose labels are not usable yet"
+            remedy = "Group the rare classes, or use a shorter delay, fewer keys or fewer half-lives."
+            require_host_memory(8 * n_rows * n_sums * (1 + len(state.schema.keys)), what, remedy)
         self.state = state = state.on(backend)
         history, settings, self.backend = history_of(state), state.settings, backend
         self.rows = replace(history.rows, times=history.rows.times.converted(type))
@@ -313,7 +318,7 @@ def _scaled(summary: Summary, scale: Array | None) -> Summary:
 
 
 def require_servable(settings: Settings) -> None:
-    if any(isinstance(accumulator, Unmergeable) for accumulator in settings.accumulators("continuous")):
+    if any(isinstance(accumulator, Quantiles) for accumulator in settings.accumulators("continuous")):
         raise ValueError(
             "Medians and quantiles cannot be served as of a row's time, since they need all of history. Drop them "
             "from stats, use only fit_transform, or pass time= to fit in place of Expanding(time=...)."

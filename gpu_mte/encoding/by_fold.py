@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import FIRST, Backend, NumpyBackend, scramble
+from gpu_mte.backends import FIRST, HOST, Backend, scramble
 from gpu_mte.data.column import INTEGER, Column, require_length
 from gpu_mte.data.frames import Frame, read_column
 from gpu_mte.data.vocabulary import Vocabulary
@@ -110,7 +110,7 @@ def group_sizes(inputs: Inputs, backend: Backend) -> GroupSizes:
 
 
 def add_group_sizes(a: GroupSizes, b: GroupSizes) -> GroupSizes:
-    groups, ours, theirs = a[0].union(b[0], "groups", NumpyBackend())
+    groups, ours, theirs = a[0].union(b[0], "groups", HOST)
     return groups, np.bincount(np.append(ours, theirs), np.append(a[1], b[1]), groups.size)
 
 
@@ -137,11 +137,11 @@ def shows_copies(sample: Batch, n_all: int, ignored: Collection[Hashable] = ()) 
     return bool(judge_sample(inputs.frame, names, None, responses, sample.n_rows, n_all, unused))
 
 
-def sum_by_fold(batch: Batch, folds: BatchFolds) -> State:
-    """A state whose sums have a cell for each code and each of these folds."""
+def sum_by_fold(batch: Batch, folds: BatchFolds | None = None) -> State:
+    """A state whose sums have a cell for each code and fold. By default the folds are the batch's `fold_ids`."""
+    labels, ids = folds or FoldRule().assign(batch, 0)
     if isinstance(batch.options.cv, Expanding):
-        training.refuse_folds_with_expanding(None, folds)
-    labels, ids = folds
+        training.refuse_folds_with_expanding(None, ids)
     # Folds that ignore the copies part at least half of them. Folds by original row part only the few honest twins.
     if (copies := batch.copies) and 3 * int((copies.is_copy & (ids != ids[copies.first])).sum()) > batch.n_copies:
         raise ValueError(
@@ -154,7 +154,7 @@ def sum_by_fold(batch: Batch, folds: BatchFolds) -> State:
 
 def without_folds(state: State) -> State:
     """The state of all rows together."""
-    return replace(state.on(NumpyBackend()).map_summaries(lambda own: _others_and_total(own)[1]), folds=None)
+    return replace(state.on(HOST).map_summaries(lambda own: _others_and_total(own)[1]), folds=None)
 
 
 class OtherFolds:
@@ -199,7 +199,7 @@ class OtherFolds:
         features = lookups.encode(frame, coder_for(self.state, frame, backend), ids)
         if noise[0]:
             first_key = lookups.evidence[self.state.schema.output_keys[0]]
-            add_noise(features, [target_std(own.at(None, ids)) for own in first_key], *noise)
+            add_noise(features, [target_std(replace(own, folds=ids)) for own in first_key], *noise)
         block = features.finish()
         if unlabelled is not None:
             served = self._lookups_for(backend, False).encode(frame, coder_for(self.state, frame, backend), 0 * ids)
@@ -236,4 +236,4 @@ class _TotalsByFold(Totals):
 
 
 def _others_and_total(by_fold: Summary) -> tuple[Summary, Summary]:
-    return leave_folds_out(by_fold.map(lambda part: np.array(to_host(part))), NumpyBackend())
+    return leave_folds_out(by_fold.map(lambda part: np.array(to_host(part))), HOST)

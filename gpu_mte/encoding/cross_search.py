@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import FIRST, Backend, NumpyBackend, Parent, Response, Smoothing, parents_prior
+from gpu_mte.backends import FIRST, HOST, Backend, Parent, Response, Smoothing, parents_prior
 from gpu_mte.encoding.accumulators import SPREAD, Cells, Summary, leave_folds_out, summarise
 from gpu_mte.encoding.evidence import choose_strength
 from gpu_mte.encoding.keys.base import Key
@@ -55,7 +55,7 @@ def search_crosses(
     n_rows = len(targets[0].response.values)
     rows = backend.asarray(np.random.default_rng(seed).choice(n_rows, min(n_rows, MAX_SAMPLE), replace=False))
     rows = rows if order is None else order[rows]
-    host = NumpyBackend() if backend.on_device else backend
+    host = HOST if backend.on_device else backend
     regression = _Regression([_sample_response(target.response, rows) for target in targets], host)
     if n_rows < 4 * _N_FOLDS or not regression.residuals.any():
         return ()

@@ -56,10 +56,6 @@ class Evidence:
     strength: Array | None
     """(folds, width), or None for `smooth="auto"`."""
 
-    def at(self, cells: Array | None, folds: Array | None = None) -> "Evidence":
-        """The same tables, read by other rows."""
-        return replace(self, cells=cells, folds=folds)
-
     @cached_property
     def rows(self) -> Summary:
         """Each row's own cell."""

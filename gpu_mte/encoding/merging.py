@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, allow_underflow, to_host
-from gpu_mte.backends import FIRST, ROUNDING_MARGIN, Backend, NumpyBackend, Response
+from gpu_mte.backends import FIRST, HOST, ROUNDING_MARGIN, Backend, Response
 from gpu_mte.data.column import Column
 from gpu_mte.data.vocabulary import Vocabulary
-from gpu_mte.encoding.accumulators import Summary, Unmergeable
+from gpu_mte.encoding.accumulators import Quantiles, Summary
 from gpu_mte.encoding.evidence import choose_strength, strength_of_absent_class
 from gpu_mte.encoding.keys.base import Codebook, Key, Recodings
 from gpu_mte.encoding.schema import Schema
@@ -31,7 +31,7 @@ def require_mergeable(a: Settings, b: Settings) -> None:
             f"Cannot merge sums that were fitted with different settings: {', '.join(differences)}. "
             "Use the same parameters throughout, or fit again."
         )
-    if any(isinstance(accumulator, Unmergeable) for accumulator in a.accumulators("continuous")):
+    if any(isinstance(accumulator, Quantiles) for accumulator in a.accumulators("continuous")):
         raise NeedsAllRowsError(
             "Medians and quantiles cannot be merged across batches, since they need all rows at once. "
             "Drop them from stats, or use one call to fit on data in memory."
@@ -133,7 +133,7 @@ def _limit_fades(fades: list[float], *overalls: Summary) -> list[float]:
 
 def positions_in(known: Vocabulary, some: Vocabulary) -> Array:
     """On the host: where each of some classes or folds is among the known ones. Negative if it is not."""
-    return known.find(Column("", some.type, some.values), NumpyBackend()) - FIRST
+    return known.find(Column("", some.type, some.values), HOST) - FIRST
 
 
 def _in_folds(state: State, folds: Vocabulary | None, backend: Backend) -> State:
@@ -163,7 +163,7 @@ def _restated(state: State, targets: tuple[TargetSpec, ...], backend: Backend) -
     """For the same targets with more classes, or with other shifts."""
     changes = state.settings.by_track(list(map(partial(_Change, backend), state.targets, targets)))
     state = replace(state, targets=targets, history=state.history and state.history.map(backend.asarray))
-    if all(change.is_none for change in changes):
+    if all(change.positions is None and change.old.shift == change.new.shift for change in changes):
         return state
 
     def restate(sums: KeySums) -> KeySums:
@@ -185,17 +185,13 @@ def _restated(state: State, targets: tuple[TargetSpec, ...], backend: Backend) -
 class _Change:
     def __init__(self, backend: Backend, old: TargetSpec, new: TargetSpec) -> None:
         self.old, self.new, self._backend = old, new, backend
-        self._positions: Array | None = None
+        self.positions: Array | None = None
         """Where each old class is among the new ones, if there are more now."""
         if old.classes is not None and new.classes is not None and len(old.classes) != len(new.classes):
-            self._positions = positions_in(new.classes, old.classes)
-
-    @property
-    def is_none(self) -> bool:
-        return self._positions is None and self.old.shift == self.new.shift
+            self.positions = positions_in(new.classes, old.classes)
 
     def summary(self, summary: Summary) -> Summary:
-        old, new, positions, xp = self.old, self.new, self._positions, self._backend.xp
+        old, new, positions, xp = self.old, self.new, self.positions, self._backend.xp
         if positions is None:
             return summary if old.shift == new.shift else summary.shifted(old.shift - new.shift)
         if new.type == "binary":  # A lone class has met a second, and may no longer be the positive one.
@@ -210,19 +206,19 @@ class _Change:
 
     def strength(self, strength: Array, of_absent_class: float) -> Array:
         """The two classes of a binary target have one strength."""
-        if self._positions is None or self.new.type == "binary":
+        if self.positions is None or self.new.type == "binary":
             return strength
         by_class = np.full((1, self.new.width), of_absent_class)
-        by_class[:, self._positions] = to_host(strength)
+        by_class[:, self.positions] = to_host(strength)
         return by_class
 
     def rows(self, target: Target) -> Target:
         (values, weights, _), new, backend = target.response, self.new, self._backend
         if new.classes is None:
             return Target(new, Response(values + (self.old.shift - new.shift), weights))
-        if self._positions is None:
+        if self.positions is None:
             return replace(target, spec=new)
-        strata = backend.asarray(np.append(self._positions, len(new.classes)).astype("int32"))[target.strata]
+        strata = backend.asarray(np.append(self.positions, len(new.classes)).astype("int32"))[target.strata]
         if new.type == "binary":
             return Target(new, Response(backend.asarray(np.append(new.positives, 0)).take(strata), weights), strata)
         return Target(new, Response(backend.xp.minimum(strata, new.width - 1), weights, new.width), strata)

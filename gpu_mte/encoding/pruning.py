@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import FIRST, MISSING, UNKNOWN, NumpyBackend
+from gpu_mte.backends import FIRST, HOST, MISSING, UNKNOWN
 from gpu_mte.data.column import INTEGER
 from gpu_mte.data.frames import read_column
 from gpu_mte.data.vocabulary import SortedIntegers, Vocabulary, narrowed
@@ -26,7 +26,7 @@ def prune(state: State, min_count: float | None, drop: Mapping[Any, Any] | None 
     With a history, a category stays if its waiting labels will bring it to `min_count`. The waiting rows of one that
     goes stay for the prior and the other keys, as rows of an unknown category.
     """
-    backend, kept = NumpyBackend(), {}
+    backend, kept = HOST, {}
     as_of = AsOf(state, state.history.rows.times.type, backend) if state.history and min_count else None
     for key, sums in state.sums.items():
         if as_of is None:
@@ -70,7 +70,7 @@ def _renumbered(state: State, kept: Mapping[Key, Array]) -> State:
             codebooks[key] = Vocabulary(old.type, values, old.has_missing and bool(flags[MISSING]))
         new = new_codes[key] = np.full(old.size, UNKNOWN)
         new[left], new[MISSING] = FIRST + np.arange(len(left)), MISSING if flags[MISSING] else UNKNOWN
-        own, staying = state.sums[key].on(NumpyBackend()), np.append(UNKNOWN, np.flatnonzero(new))
+        own, staying = state.sums[key].on(HOST), np.append(UNKNOWN, np.flatnonzero(new))
         moved = replace(own.take(staying), waiting=None).recoded(new[staying], FIRST + len(left))
         moved = moved if own.waiting is None else replace(moved, waiting=new[own.waiting].astype("int32"))
         sums[key] = moved.packed() if key.parts else moved

@@ -11,9 +11,10 @@ from gpu_mte.backends import BACKENDS
 from gpu_mte.encoding.accumulators import SPREAD, Accumulator
 from gpu_mte.encoding.statistics import STATISTICS, DerivedStatistic, KeyStatistic, Statistic, find_statistic
 from gpu_mte.encoding.time_settings import Expanding, Span, TimeRule, check_expanding
-from gpu_mte.limits import as_tuple, is_amount, is_finite, is_whole, require
+from gpu_mte.limits import as_tuple, is_amount, is_finite, is_whole, require, require_flag, require_option
 
 TARGET_TYPES = ("auto", "binary", "multiclass", "continuous")
+_POLICIES = ("prior", "nan", "error")
 Item = TypeVar("Item")
 
 
@@ -104,8 +105,8 @@ def _statistics(names: tuple[str, ...]) -> tuple[Statistic, ...]:
 def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, TrainingOptions]:
     """Settings from `get_params()`, or an error that names the bad parameter."""
     cv, smooth, categories = params["cv"], params["smooth"], params["categories"]
-    _choose(params, "backend", "auto", *BACKENDS)
-    require(isinstance(params["shuffle"], bool | np.bool_), "shuffle", "True or False", params["shuffle"])
+    require_option("backend", params["backend"], ("auto", *BACKENDS))
+    require_flag("shuffle", params["shuffle"])
     require(is_amount(params["noise"]), "noise", "a finite number >= 0", params["noise"])
     is_rule = isinstance(smooth, str) and smooth in ("auto", "bayes")
     require(is_rule or is_amount(smooth), "smooth", "a finite number >= 0, 'auto' or 'bayes'", smooth)
@@ -128,22 +129,17 @@ def check_parameters(params: Mapping[str, Any]) -> tuple[Settings, TrainingOptio
         prior=_check_prior(params["prior"]),
         target_type=target_types,
         fixed_categories=is_fixed,
-        handle_unknown=_choose(params, "handle_unknown", "prior", "nan", "error"),
-        handle_missing=_choose(params, "handle_missing", "category", "prior", "nan", "error"),
-        remainder=_choose(params, "remainder", "drop", "passthrough", "keep"),
+        handle_unknown=require_option("handle_unknown", params["handle_unknown"], _POLICIES),
+        handle_missing=require_option("handle_missing", params["handle_missing"], ("category", *_POLICIES)),
+        remainder=require_option("remainder", params["remainder"], ("drop", "passthrough", "keep")),
         dtype=_check_dtype(params["dtype"]),
         half_lives=half_lives,
         as_of=None if rule.time is None else rule,
         min_count=check_min_count(params.get("min_count")),
         names=names,
     )
-    seed, copies = _seed(params["random_state"]), _choose(params, "copies", "auto", "keep")
+    seed, copies = _seed(params["random_state"]), require_option("copies", params["copies"], ("auto", "keep"))
     return settings, TrainingOptions(cv, bool(params["shuffle"]), seed, float(params["noise"]), rule, copies)
-
-
-def _choose(params: Mapping[str, Any], name: str, *options: str) -> str:
-    require(isinstance(params[name], str) and params[name] in options, name, f"one of {options}", params[name])
-    return str(params[name])
 
 
 def _check_stats(stats: Any) -> tuple[str, ...]:

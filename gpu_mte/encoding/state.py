@@ -9,17 +9,15 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends import MAX_FOLDS, Backend
+from gpu_mte.backends import HOST, MAX_FOLDS, Backend
 from gpu_mte.data.vocabulary import Vocabulary, narrowed
 from gpu_mte.encoding.accumulators import Summary
-from gpu_mte.encoding.evidence import Activity
 from gpu_mte.encoding.keys.base import Codebook, Key
 from gpu_mte.encoding.schema import Schema
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.targets import TargetSpec, WeightScale
 from gpu_mte.encoding.times import Clock, History
 from gpu_mte.errors import NeedsAllRowsError
-from gpu_mte.limits import require_host_memory
 
 
 @dataclass(frozen=True)
@@ -73,15 +71,6 @@ class KeySums:
             None if self.recent is None else self.recent + other.recent,
             None if self.idle is None else xp.fmin(self.idle, other.idle),
             None if self.waiting is None else xp.concatenate([self.waiting, other.waiting]),
-        )
-
-    def activity(self, codes: Array, total: Array, settings: Settings, backend: Backend) -> Activity:
-        """Of rows with these codes, as of the state's clock."""
-        return Activity(
-            backend.take(self.counts, codes) if "count" in settings.activity_read else None,
-            total,
-            None if self.recent is None else self.recent.take(codes, axis=1),
-            None if self.idle is None else backend.take(self.idle, codes),
         )
 
     def packed(self) -> "KeySums":
@@ -160,10 +149,8 @@ class State:
 
     def __sizeof__(self) -> int:
         """Dask places and spills results by this."""
-        return (
-            sum(summary.sums.nbytes for sums in self.sums.values() for summary in sums.stored.summaries)
-            + 24 * self.n_codes
-        )
+        n_bytes = sum(summary.sums.nbytes for sums in self.sums.values() for summary in sums.stored.summaries)
+        return n_bytes + 24 * self.n_codes
 
     @property
     def tracks(self) -> list[TargetSpec]:
@@ -215,7 +202,7 @@ def unite_folds(states: Sequence[State]) -> Vocabulary | None:
             "There are fold_ids for some batches and not for others. Give them for all or none. To go on without "
             "folds, take encoder.prune(), which drops the sums by fold."
         )
-    united = reduce(lambda a, b: a.union(b, "fold_ids", Backend())[0], folds).sorted()[0]
+    united = reduce(lambda a, b: a.union(b, "fold_ids", HOST)[0], folds).sorted()[0]
     require_few_folds(len(united))
     return united
 
@@ -225,13 +212,3 @@ def require_few_folds(count: int) -> None:
         raise NeedsAllRowsError(
             f"In batches there can be at most {MAX_FOLDS} folds, got {count:,}. Pass them as groups."
         )
-
-
-def require_memory_to_serve(state: State, n_waiting: int) -> None:
-    """Each key, and all rows together, have running sums at every row whose label is not usable yet."""
-    n_sums = (1 + len(state.schema.keys)) * sum(1 + spec.width for spec in state.targets)
-    require_host_memory(
-        8 * n_waiting * n_sums * max(len(state.settings.half_lives), 1),
-        f"Serving with {n_waiting:,} rows whose labels are not usable yet",
-        "Group the rare classes, or use a shorter delay, fewer keys or fewer half-lives.",
-    )

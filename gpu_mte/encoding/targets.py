@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace, take, to_host
-from gpu_mte.backends import FIRST, Backend, NumpyBackend, Response
+from gpu_mte.backends import FIRST, HOST, Backend, Response
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, Column, as_floats, as_number, to_python
 from gpu_mte.data.spelling import BLANKS
 from gpu_mte.data.vocabulary import Vocabulary
@@ -20,7 +20,6 @@ from gpu_mte.errors import ColumnTypeError, DataWarning, quote, show, warn
 from gpu_mte.limits import LARGEST_TARGET, MAX_OUTPUT_COLUMNS, require_summable
 
 MAX_INFERRED_CLASSES = 20
-_HOST = NumpyBackend()  # Classes are few.
 _SAY_WHICH = "Set target_type='continuous' if these are amounts, or target_type='{}' to confirm that they are classes."
 
 
@@ -157,11 +156,11 @@ def unite_targets(a: TargetSpec, b: TargetSpec, requested: str) -> TargetSpec:
         )
     if a.classes is None or b.classes is None:
         return _suited_to(replace(a, warning=a.warning or b.warning), b.shift)
-    classes, _, _ = a.classes.union(b.classes, a.name, _HOST)
+    classes, _, _ = a.classes.union(b.classes, a.name, HOST)
     return _class_spec(a.name, classes, requested, a.is_guess or b.is_guess)
 
 
-def fixed_priors(settings: Settings, specs: Sequence[TargetSpec], backend: Backend = _HOST) -> list[Array | None]:
+def fixed_priors(settings: Settings, specs: Sequence[TargetSpec], backend: Backend = HOST) -> list[Array | None]:
     """For each target, the `prior` parameter as a shifted (1, width) array."""
     if settings.prior is None:
         return [None] * len(specs)
@@ -252,7 +251,7 @@ def _read_classes(
     assert spec.classes is not None
     n_classes = len(spec.classes)
     numbers = np.full(first_code + len(seen), n_classes, dtype=np.int32)
-    found = spec.classes.find(Column(column.name, seen.type, seen.values), _HOST)
+    found = spec.classes.find(Column(column.name, seen.type, seen.values), HOST)
     numbers[first_code:] = np.where(found >= FIRST, found - FIRST, n_classes)
     is_numbered = not first_code and np.array_equal(numbers, np.arange(len(numbers)))
     strata = codes if is_numbered else backend.take(backend.asarray(numbers), codes)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gpu_mte.limits import as_tuple, is_amount, is_whole, require
+from gpu_mte.limits import as_tuple, is_amount, is_whole, require, require_option
 
 _UNITS = {"D": 86_400 * 10**9, "h": 3600 * 10**9, "min": 60 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
@@ -96,8 +96,7 @@ def check_expanding(cv: Expanding) -> tuple[TimeRule, tuple[Span, ...]]:
     require(all(span.length > 0 for span in half_lives), "half_life", "above zero", cv.half_life)
     delay, refresh = check_span(cv.delay, "delay"), check_span(cv.refresh, "refresh")
     require(refresh is None or refresh.length > 0, "refresh", "above zero", cv.refresh)
-    is_known = isinstance(cv.earlier, str) and cv.earlier in ("error", "latest")
-    require(is_known, "earlier", "'error' or 'latest'", cv.earlier)
+    require_option("earlier", cv.earlier, ("error", "latest"))
     return TimeRule(delay if delay and delay.length else None, refresh, cv.time, cv.label_time, cv.earlier), half_lives
 
 

@@ -24,7 +24,8 @@ from gpu_mte.errors import warn
 
 @allow_underflow
 def fit(batch: Batch, verbose: bool = False, totals: Totals | None = None) -> State:
-    totals = totals or choose_totals(batch)
+    if totals is None:
+        totals = (holding_back if batch.settings.as_of else Totals if batch.times is None else TimedTotals)(batch)
 
     def sum_key(key: Key, codes: Array, size: int) -> KeySums:
         return totals.key_sums(codes, [totals.total(target, codes, size) for target in totals.targets])
@@ -68,12 +69,6 @@ def _fit_each_key(totals: Totals, use_codes: Callable[[Key, Array, int], KeySums
     codebooks = {key: coder.codebooks[key] for key in schema.keys}
     state = State(batch.settings, schema, batch.specs, codebooks, sums, overall, None, batch.n_counted)
     return totals.completed(replace(state, weight_scale=batch.weight_scale, n_copies=batch.n_copies))
-
-
-def choose_totals(batch: Batch) -> Totals:
-    if batch.settings.as_of:
-        return holding_back(batch)
-    return Totals(batch) if batch.times is None else TimedTotals(batch)
 
 
 def holding_back(batch: Batch) -> Totals:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -19,8 +18,7 @@ from gpu_mte.encoding.batch import Inputs, read_inputs
 from gpu_mte.encoding.keys.base import Key
 from gpu_mte.encoding.keys.combined import Cross
 from gpu_mte.encoding.output import final_names, with_kept_columns
-from gpu_mte.encoding.schema import Schema
-from gpu_mte.encoding.settings import Settings, check_parameters
+from gpu_mte.encoding.settings import check_parameters
 from gpu_mte.limits import explain_memory_errors
 from gpu_mte.runtimes import Export
 from gpu_mte.storage import Saved
@@ -47,18 +45,12 @@ def _refused(method: str, reason: str) -> property:
     return property(refuse)
 
 
-@dataclass(frozen=True, eq=False)
 class _Served:
     """A model with its output names. It has as much of `Fitted` as the tasks of a Dask `transform` use."""
 
-    model: Any
-    names: list[str]
-    schema: Schema
-    settings: Settings
-
-    @classmethod
-    def of(cls, model: Any, rule: Any) -> _Served:
-        return cls(model, _output_names(model, rule), model.fitted.schema, model.fitted.settings)
+    def __init__(self, model: Any, rule: Any) -> None:
+        self.model, self.rule, self.names = model, rule, _output_names(model, rule)
+        self.schema, self.settings = model.fitted.schema, model.fitted.settings
 
     def build(self, frame: Frame, block: Array) -> Any:
         return self.schema.build(frame, block.astype(self.settings.dtype, copy=False), self.names)
@@ -72,15 +64,18 @@ class ModelEncoder(BaseEncoder, ABC):
     _kind: ClassVar[str]
     """The encoder's name in the saved file."""
     _model_class: ClassVar[Any]
-    _model: Any
-    """A `JointModel` or a `TableModel`. It names, computes and saves the output columns, and never changes."""
-    _learned_attributes = ("_learned", "_model", "_names_rule", "_served")
-    _served: Any
+    _learned_attributes = ("_learned", "_served")
+    _served: _Served
     names: Any
 
     partial_fit = _refused("partial_fit", f"its model needs all rows at once, not batches. {_ON_A_SAMPLE}")
     merge = _refused("merge", f"its model needs all rows at once. {_ON_A_SAMPLE}")
     prune = _refused("prune", "each of its effects depends on all rows. Drop the rows, and fit again.")
+
+    @property
+    def _model(self) -> Any:
+        """A `JointModel` or a `TableModel`. It names, computes and saves the output columns, and never changes."""
+        return self._fitted and self._served.model  # The first raises NotFittedError.
 
     @property
     def crosses_(self) -> list[tuple[Any, ...]]:
@@ -116,12 +111,11 @@ class ModelEncoder(BaseEncoder, ABC):
 
     def transform(self, X: TableLike) -> Table:
         """Encode new rows from all training rows. The rows that `fit` was just given raise a `LeakError`."""
-        self._fitted  # noqa: B018  Raises NotFittedError.
-        return self._transform(self._served, X)
+        return self._transform(self._fitted and self._served, X)
 
     def transform_one(self, row: Mapping[Any, object]) -> dict[str, float]:
         """Encode one row, a dict from column name to raw value. The first call builds the lookups."""
-        values = self._fitted_model.encode_one(row)
+        values = self._model.encode_one(row)
         if self._fitted.settings.dtype == "float32":
             values = np.array(values, dtype="float32").tolist()
         return dict(zip(self._served.names, values, strict=True))
@@ -140,9 +134,9 @@ class ModelEncoder(BaseEncoder, ABC):
         backend = select_backend(self.backend, frame.place, n_values, self.n_jobs, saved_per_value=SAVED_PER_VALUE)
         with explain_memory_errors(backend.on_device, _ON_A_SAMPLE):
             model, block = self._train(inputs, backend, encodes_rows)
-            served = _Served.of(model, self.names)
+            served = _Served(model, self.names)
             encoded = None if block is None else served.build(frame, block)
-        self._learned, self._model, self._names_rule, self._served = model.fitted, model, self.names, served
+        self._learned, self._served = model.fitted, served
         if not encodes_rows:
             return self._remember_rows(X, frame)
         self._training_rows = None
@@ -156,7 +150,7 @@ class ModelEncoder(BaseEncoder, ABC):
         return Export(self._fitted, self._served.names, self._model.traced)
 
     def _model_to_save(self) -> tuple[dict[str, Any], dict[str, pa.Array]]:
-        (description, arrays), rule = self._fitted_model.to_parts(), self._names_rule
+        (description, arrays), rule = self._model.to_parts(), self._served.rule
         if callable(rule):  # A function cannot be saved, but the names that it gave can.
             rule = {default: rule(default) for default in self._model.default_names(self._fitted.schema.labels)}
         return {"encoder": self._kind, "model": description, "output_names": rule}, arrays
@@ -164,8 +158,8 @@ class ModelEncoder(BaseEncoder, ABC):
     def _restore(self, saved: Saved) -> None:
         model = self._model_class.from_parts(saved.fitted, saved.header["model"], saved.arrays)
         rule = saved.header["output_names"]
-        self.names = self._names_rule = SavedNames(rule) if isinstance(rule, dict) else rule
-        self._learned, self._model, self._served = saved.fitted, model, _Served.of(model, self.names)
+        self.names = SavedNames(rule) if isinstance(rule, dict) else rule
+        self._learned, self._served = saved.fitted, _Served(model, self.names)
 
     def _key_params(self, **chosen: Any) -> dict[str, Any]:
         """The parameters of the `TargetEncoder` whose keys, targets and folds these are."""
@@ -173,13 +167,8 @@ class ModelEncoder(BaseEncoder, ABC):
         check_parameters(params)
         return dict(params | {"names": "safe"})  # Those names are never shown, so they must not be refused.
 
-    @property
-    def _fitted_model(self) -> Any:
-        self._fitted  # noqa: B018  Raises NotFittedError.
-        return self._model
-
     def _feature_names(self, labels: Mapping[Hashable, str]) -> list[str]:
-        return with_kept_columns(_output_names(self._model, self._names_rule, labels), self._fitted.schema, labels)
+        return with_kept_columns(_output_names(self._model, self._served.rule, labels), self._fitted.schema, labels)
 
 
 def _output_names(model: Any, rule: Any, labels: Mapping[Hashable, str] | None = None) -> list[str]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends import Backend, Response
+from gpu_mte.backends.numpy.sums import add_up
 from gpu_mte.backends.threads import cached_property, split
 from gpu_mte.backends.types import JointRows
 from gpu_mte.encoding.keys.words import Bag
@@ -111,10 +112,7 @@ class Design:
             weights, folds = (None if array is None else array[rows] for array in (sample.weights, sample.folds))
             return backend.effect_sums(JointRows(slots, numbers, weights, folds), table, intercepts)
 
-        sums, *others = backend.map(sweep_block, self._blocks)
-        for other in others:
-            sums += other
-        return self._to_effects(sums)
+        return self._to_effects(add_up(backend.map(sweep_block, self._blocks)))
 
     def predict(self, effects: Array, intercepts: Array, models: Array | None = None) -> Array:
         """(columns, rows): X effects + intercepts, where each row takes the model that `models` names, or the first."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from gpu_mte.arrays import Array
@@ -23,6 +23,7 @@ from gpu_mte.joint.model import JointModel
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import Stopping
 from gpu_mte.joint.training import fit_joint, joint_folds
+from gpu_mte.limits import is_amount, is_whole, require
 from gpu_mte.runtimes.fitted import Fitted, warn_of_training_rows
 
 if TYPE_CHECKING:
@@ -93,14 +94,14 @@ class JointEncoder(ModelEncoder):
     @property
     def smooth_(self) -> dict[Hashable, float] | list[dict[Hashable, float]]:
         """A dict from each key to the strength that `transform` uses. The classes of a target share theirs."""
-        model = self._fitted_model
+        model = self._model
         keys = [key.given for key in (*model.keys, *model.words)]
         return one_or_all([dict(zip(keys, strengths, strict=True)) for strengths in model.strengths.tolist()])
 
     @property
     def n_iter_(self) -> int:
         """How many sweeps over the rows the fit took."""
-        return int(self._fitted_model.n_sweeps)
+        return int(self._model.n_sweeps)
 
     def _train(self, inputs: Inputs, backend: Backend, encodes_rows: bool) -> tuple[JointModel, Array | None]:
         self._check_own_parameters()
@@ -124,7 +125,7 @@ class JointEncoder(ModelEncoder):
         return make_model(fitted), predictions
 
     def _params_to_save(self) -> dict[str, Any]:
-        chosen = [key.given for key in (*self._fitted_model.keys, *self._model.words) if not isinstance(key, Cross)]
+        chosen = [key.given for key in (*self._model.keys, *self._model.words) if not isinstance(key, Cross)]
         return super()._params_to_save() | ({"columns": chosen} if callable(self.columns) else {})
 
     def _resolve_columns(self, inputs: Inputs) -> tuple[list[Key], list[Words], list[Hashable]]:
@@ -144,10 +145,7 @@ class JointEncoder(ModelEncoder):
                 "JointEncoder cannot use Expanding(), which would take a model for each row. For rows in time order "
                 "use TargetEncoder or TableEncoder; otherwise pass a fold count."
             )
-        is_amount = isinstance(self.smooth, Real) and 0 <= self.smooth < float("inf")
-        if not is_amount and not (isinstance(self.smooth, str) and self.smooth == "bayes"):
-            raise ValueError(f"smooth must be a finite number >= 0 or 'bayes', got {quote(self.smooth)}.")
-        if not isinstance(self.max_iter, Integral) or self.max_iter < 1:
-            raise ValueError(f"max_iter must be an integer >= 1, got {quote(self.max_iter)}.")
-        if not isinstance(self.tol, Real) or not self.tol > 0:
-            raise ValueError(f"tol must be a number above 0, got {quote(self.tol)}.")
+        is_bayes = isinstance(self.smooth, str) and self.smooth == "bayes"
+        require(is_bayes or is_amount(self.smooth), "smooth", "a finite number >= 0 or 'bayes'", self.smooth)
+        require(is_whole(self.max_iter) and self.max_iter >= 1, "max_iter", "an integer >= 1", self.max_iter)
+        require(isinstance(self.tol, Real) and self.tol > 0, "tol", "a number above 0", self.tol)

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, namespace, to_host
-from gpu_mte.backends import Backend, NumpyBackend
+from gpu_mte.backends import HOST, Backend
 from gpu_mte.data.column import EMPTY, NANOSECONDS, Column, as_floats
 from gpu_mte.data.frames import read_column
 from gpu_mte.errors import ColumnTypeError
 from gpu_mte.runtimes.trace import Trace
 
-_HOST = NumpyBackend()
 _TAIL = 0.02
 
 
@@ -86,7 +85,7 @@ class Quantity:
         """`values` for a single one."""
         if type(value) in (float, int, bool) and self.kind == "number" and math.isfinite(value):
             return float(value)
-        return float(self.values(read_column([value], self.column), _HOST)[0])
+        return float(self.values(read_column([value], self.column), HOST)[0])
 
     def standardised(self, values: Array) -> Array:
         if self.fences is not None:
@@ -112,6 +111,4 @@ def to_floats(column: Column, backend: Backend) -> Array:
         values = backend.asarray(column.decoded().values) * (NANOSECONDS[column.type.unit] / 1e9)
     else:
         values = as_floats(column, backend)
-    return (
-        values if column.missing is None else namespace(values).where(backend.asarray(column.missing), math.nan, values)
-    )
+    return values if column.missing is None else backend.xp.where(backend.asarray(column.missing), math.nan, values)

@@ -13,6 +13,7 @@ from gpu_mte.arrays import Array, is_array, is_cupy, is_dask, namespace, to_host
 from gpu_mte.backends import BACKENDS
 from gpu_mte.backends.threads import lock_of
 from gpu_mte.data.column import INTEGER, Column, to_numpy
+from gpu_mte.limits import require_option
 from gpu_mte.metrics import display, formulas
 from gpu_mte.metrics.averaging import Averaging
 from gpu_mte.metrics.counts import ClassCounts, Tally, count_pairs, longest_side, tally_integers, to_dense
@@ -24,7 +25,6 @@ from gpu_mte.metrics.inputs import (
     deliver,
     missing_scores,
     reduce_rows,
-    require_option,
     require_weight,
     warn_of_order,
 )

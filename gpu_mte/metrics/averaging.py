@@ -13,10 +13,10 @@ from gpu_mte.arrays import Array
 from gpu_mte.data.column import Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import warn
-from gpu_mte.limits import require
+from gpu_mte.limits import require, require_option
 from gpu_mte.metrics.counts import ClassCounts
 from gpu_mte.metrics.formulas import Margins, divide, fraction, mean
-from gpu_mte.metrics.inputs import brief_list, deliver, require_option
+from gpu_mte.metrics.inputs import brief_list, deliver
 from gpu_mte.metrics.labels import ABSENT, pick, position_of
 
 AVERAGES = (None, "binary", "micro", "macro", "weighted", "samples")

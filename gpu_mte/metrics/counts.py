@@ -9,6 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from gpu_mte.arrays import Array, is_cupy, namespace, to_host
+from gpu_mte.backends import HOST
 from gpu_mte.backends.threads import blocks
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.vocabulary import Vocabulary
@@ -16,7 +17,7 @@ from gpu_mte.errors import MemoryLimitError
 from gpu_mte.limits import explain_memory_errors, require_host_memory
 from gpu_mte.metrics.formulas import Margins
 from gpu_mte.metrics.inputs import Batch, deliver, require_single_label, summarise
-from gpu_mte.metrics.labels import ABSENT, HOST, code_columns, join_labels, pick, positions_of
+from gpu_mte.metrics.labels import ABSENT, code_columns, join_labels, pick, positions_of
 
 MAX_DENSE_CLASSES = 2**15
 """The side of the largest dense matrix that is handed out: 8.6 GB."""

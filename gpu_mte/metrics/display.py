@@ -8,6 +8,7 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from gpu_mte.arrays import Array
+from gpu_mte.limits import require_package
 from gpu_mte.metrics.counts import margins_of, to_dense
 from gpu_mte.metrics.formulas import divide, fraction
 
@@ -24,10 +25,9 @@ def amount(count: float) -> str:
 
 
 def import_matplotlib() -> Any:
-    try:
-        import matplotlib.pyplot
-    except ImportError as error:
-        raise ImportError("plot needs Matplotlib. Install it with: pip install matplotlib") from error
+    require_package("matplotlib")
+    import matplotlib.pyplot
+
     return matplotlib
 
 

@@ -17,13 +17,13 @@ from numpy.typing import ArrayLike
 from scipy.sparse import csr_array, issparse, sparray, spmatrix
 
 from gpu_mte.arrays import Array, is_array, is_cudf, is_cupy, is_dask, is_instance, namespace, to_host
-from gpu_mte.backends import Backend, select_backend
+from gpu_mte.backends import HOST, Backend, select_backend
 from gpu_mte.data.column import DECIMAL, EMPTY, INTEGER, Column, as_floats, read_array, require_length
 from gpu_mte.data.frames import is_device_tensor, place_of, read_column, read_frame, read_weights, unwrap
 from gpu_mte.data.partitions import cut_in_memory, length_of, partitions_of, reduce_as_tree, slice_rows
 from gpu_mte.errors import ColumnTypeError, DataWarning, quote, warn
-from gpu_mte.limits import explain_memory_errors, require, require_rows
-from gpu_mte.metrics.labels import HOST, require_comparable, require_complete
+from gpu_mte.limits import explain_memory_errors, require_rows
+from gpu_mte.metrics.labels import require_comparable, require_complete
 
 Labels: TypeAlias = ArrayLike | sparray | spmatrix
 """One label a row, or a matrix of 0 and 1, in any supported container."""
@@ -38,14 +38,6 @@ _SAVED_PER_LABEL = 1e-9
 _THREADED_ROWS = 2**18
 """With fewer rows, threads cost more than they save."""
 _FAN_IN = 8
-
-
-def require_option(name: str, value: Any, options: tuple[Any, ...]) -> None:
-    require(isinstance(value, str | None) and value in options, name, f"one of {options}", value)
-
-
-def require_flag(name: str, value: Any) -> None:
-    require(isinstance(value, bool | np.bool_), name, "True or False", value)
 
 
 def brief_list(values: Sequence[Any] | Array) -> str:
@@ -298,7 +290,7 @@ def reduce_rows(count: Callable[..., Any], inputs: Mapping[str, Any], **optional
     def add_up(pieces: Mapping[str, Sequence[Any]]) -> Any:
         count_piece = delayed(partial(_count_aligned, count, list(pieces)))
         summaries = [count_piece(*parts) for parts in zip(*pieces.values(), strict=True)]
-        return reduce_as_tree(summaries, _merge, _FAN_IN).compute() if summaries else None
+        return reduce_as_tree(summaries, lambda a, *rest: sum(rest, a), _FAN_IN).compute() if summaries else None
 
     pieces = {name: partitions_of(data, name) for name, data in inputs.items() if is_dask(data)}
     if len(pieces) == len(inputs) and len(set(map(len, pieces.values()))) == 1:
@@ -325,8 +317,3 @@ def _count_aligned(count: Callable[..., Any], names: list[str], *parts: Any) -> 
     if len(set(map(length_of, parts))) > 1:
         raise _MisalignedError
     return count(**dict(zip(names, parts, strict=True)))
-
-
-def _merge(*summaries: Any) -> Any:
-    present = [summary for summary in summaries if summary is not None]
-    return sum(present[1:], present[0]) if present else None

@@ -18,14 +18,14 @@ from numpy.typing import ArrayLike
 from scipy.sparse import csc_array
 from sklearn.utils import check_random_state
 
-from gpu_mte.arrays import Array
+from gpu_mte.arrays import Array, namespace
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import MemoryLimitError, warn
-from gpu_mte.limits import require, require_host_memory
+from gpu_mte.limits import require, require_host_memory, require_option
 from gpu_mte.metrics import formulas
 from gpu_mte.metrics.averaging import Averaging
 from gpu_mte.metrics.formulas import Margins
-from gpu_mte.metrics.inputs import Labels, deliver, require_option, summarise
+from gpu_mte.metrics.inputs import Labels, deliver, summarise
 from gpu_mte.metrics.labels import ABSENT, pick, positions_of, read_labels
 from gpu_mte.metrics.units import Cells, Groups, Units, count_cells
 
@@ -188,6 +188,7 @@ class Metric:
     def __call__(self, margins: Margins, classes: Array) -> Array:
         if self.name in _OVERALL:
             return _OVERALL[self.name](margins)
+        classes = namespace(margins.hits).asarray(classes)
         return self.averaging.apply(_BY_CLASS[self.name], Margins(*(pick(part, classes) for part in margins)))
 
 

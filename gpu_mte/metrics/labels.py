@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, is_array, to_host
-from gpu_mte.backends import FIRST, Backend, NumpyBackend
+from gpu_mte.backends import FIRST, HOST, Backend
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, Column
 from gpu_mte.data.frames import read_column
 from gpu_mte.data.vocabulary import Vocabulary, convert
 
-HOST = NumpyBackend()
 NO_LABELS = Vocabulary(EMPTY, np.empty(0, dtype=np.int64))
 ABSENT = -1
 """The position of a label that is not in the set."""

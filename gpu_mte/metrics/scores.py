@@ -13,11 +13,12 @@ from sklearn.exceptions import UndefinedMetricWarning
 from gpu_mte.arrays import Array, namespace
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.errors import warn
+from gpu_mte.limits import require_flag, require_option
 from gpu_mte.metrics import formulas
 from gpu_mte.metrics.averaging import PRECISION_RECALL_F, Averaging
 from gpu_mte.metrics.counts import ClassCounts, class_counts, count_classes, count_pairs, margins_of, to_dense
 from gpu_mte.metrics.formulas import Margins
-from gpu_mte.metrics.inputs import Batch, Labels, deliver, require_flag, require_option, require_single_label, summarise
+from gpu_mte.metrics.inputs import Batch, Labels, deliver, require_single_label, summarise
 from gpu_mte.metrics.labels import read_labels, sort_labels
 
 NORMALIZATIONS = (None, "true", "pred", "all")

@@ -7,13 +7,13 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import Backend
+from gpu_mte.backends import HOST, Backend
 from gpu_mte.data.column import INTEGER, Column
 from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.errors import DataWarning, warn
 from gpu_mte.metrics.formulas import divide
 from gpu_mte.metrics.inputs import Batch, require_single_label
-from gpu_mte.metrics.labels import HOST, Coded, code_columns, join_labels
+from gpu_mte.metrics.labels import Coded, code_columns, join_labels
 
 MAX_COMPARED_CLASSES = 2**21 - 1
 """Three codes share one int64."""

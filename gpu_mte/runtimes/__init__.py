@@ -4,10 +4,9 @@
 """
 
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from typing import NamedTuple
 
-from gpu_mte.backends import NumpyBackend
+from gpu_mte.backends import HOST
 from gpu_mte.encoding.as_of import AsOf
 from gpu_mte.encoding.lookup import Lookups
 from gpu_mte.encoding.pruning import compacted
@@ -26,10 +25,5 @@ class Export(NamedTuple):
     def traced(self, as_of: AsOf | None = None) -> tuple[Trace, list[Term]]:
         """A model goes by the codes as they are. Without one, crosses that begin alike can share that beginning."""
         trace = Trace(self.fitted.served if self.model or as_of else compacted(self.fitted.served))
-        features = trace.features(as_of or Lookups(trace.state, NumpyBackend()))
+        features = trace.features(as_of or Lookups(trace.state, HOST))
         return trace, self.model(trace, features) if self.model else features
-
-
-def require_package(module: str) -> None:
-    if not find_spec(module):
-        raise ImportError(f"This export needs {module}. Install it with: pip install {module}")

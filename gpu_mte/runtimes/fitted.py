@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import MISSING, Backend, NumpyBackend
+from gpu_mte.backends import HOST, MISSING, Backend
 from gpu_mte.backends.threads import cached_property
 from gpu_mte.data.column import FLOAT, ValueType
 from gpu_mte.data.frames import Frame
@@ -26,7 +26,7 @@ from gpu_mte.encoding.merging import add_due_labels, history_of, merge_states, r
 from gpu_mte.encoding.output import output_names
 from gpu_mte.encoding.pruning import prune
 from gpu_mte.encoding.settings import TrainingOptions
-from gpu_mte.encoding.state import State, require_memory_to_serve, unite_folds
+from gpu_mte.encoding.state import State, unite_folds
 from gpu_mte.encoding.targets import fixed_priors, warn_of_doubtful_targets
 from gpu_mte.encoding.times import Times, common_type
 from gpu_mte.errors import DataWarning, warn
@@ -92,8 +92,8 @@ class Fitted:
         if len(pieces) > 1:
             merged = pieces[-1]
             for piece in reversed(pieces[:-1]):
-                merged = merge_states(piece, merged, NumpyBackend())
-            self._pieces = pieces = (add_due_labels(merged, NumpyBackend()),)
+                merged = merge_states(piece, merged, HOST)
+            self._pieces = pieces = (add_due_labels(merged, HOST),)
         return pieces[0]
 
     @cached_property
@@ -182,12 +182,10 @@ class Fitted:
         statistics, dtype = self.settings.statistics, self.settings.dtype
         return [(key, self.lookups().table(key, statistics, dtype).finish()) for key in keys]
 
-    def as_of(self, type: ValueType | None = None, backend: Backend | None = None) -> AsOf:
+    def as_of(self, type: ValueType | None = None, backend: Backend = HOST) -> AsOf:
         """For a state with a history: one for each type of time, on the host and on the device."""
-        type, backend = type or history_of(self.served).rows.times.type, backend or NumpyBackend()
+        type = type or history_of(self.served).rows.times.type
         if (type, backend.on_device) not in self._as_of:
-            if not backend.on_device:
-                require_memory_to_serve(self.served, len(history_of(self.served).rows))
             self._as_of[type, backend.on_device] = AsOf(self.served, type, backend)
         return self._as_of[type, backend.on_device]
 
@@ -198,9 +196,8 @@ class Fitted:
         with self.watches.watching(frame.n_rows, backend.on_device) as coder.watch:
             yield coder
 
-    def lookups(self, backend: Backend | None = None) -> Lookups:
+    def lookups(self, backend: Backend = HOST) -> Lookups:
         """One set for the host, which is the default, and one for the device. With a history, as of `as_of_`."""
-        backend = backend or NumpyBackend()
         if backend.on_device not in self._lookups:
             state = self.served if self.served.history is None else self.as_of(None, backend).snapshot()
             self._lookups[backend.on_device] = Lookups(state, backend)

@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import FIRST, UNKNOWN, NumpyBackend
+from gpu_mte.backends import FIRST, HOST, UNKNOWN
 from gpu_mte.backends.threads import blocks
 from gpu_mte.data.column import DECIMAL, EMPTY, FLOAT, INTEGER, ValueType, is_missing, to_arrow
 from gpu_mte.data.frames import read_column
@@ -108,7 +108,7 @@ class RowEncoder:
             microseconds = dt.datetime.__sub__(value, _EPOCHS[bool(own.zone)]) // _MICROSECOND
             if own.unit != "ns" or abs(microseconds) < 2**63 // 1000:
                 return microseconds * (1000 if own.unit == "ns" else 1), self._datetime_type
-        times = Times.read(read_column([value], self._time_column), NumpyBackend())
+        times = Times.read(read_column([value], self._time_column), HOST)
         times = times.converted(common_type(self._times, times))
         return times.ticks.item(), times.type
 
@@ -226,9 +226,7 @@ class RowCoder:
         elif type(category).__name__ in _TIME_TYPES:
             code = find(category) or None
         if code is None or code in self._refused:
-            coder = Coder(
-                partial(read_column, [value]), state.schema.calibrations, state.settings, NumpyBackend(), (), {}
-            )
+            coder = Coder(partial(read_column, [value]), state.schema.calibrations, state.settings, HOST, (), {})
             code = int(key.find(state.codebooks[key], coder)[0])
         is_unseen = not state.codebooks[key].has_missing if value is None else code == UNKNOWN
         if is_unseen and is_plain and self._watches is not None and type(value).__hash__ is not None:

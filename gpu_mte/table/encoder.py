@@ -30,6 +30,7 @@ from gpu_mte.joint.base import ModelEncoder
 from gpu_mte.joint.quantities import Quantity
 from gpu_mte.joint.solver import Stopping
 from gpu_mte.joint.training import columns_of, fit_joint, hash_codes, joint_folds
+from gpu_mte.limits import require, require_option
 from gpu_mte.runtimes.fitted import add_state
 from gpu_mte.storage import Saved
 from gpu_mte.table.model import Flag, TableModel
@@ -104,7 +105,7 @@ class TableEncoder(ModelEncoder):
     @property
     def plan_(self) -> Table:
         """A frame with a row for each input column: what it was taken for, and what was done with it."""
-        return table_in(self._fitted.schema.library, pa.table(self._fitted_model.plan))
+        return table_in(self._fitted.schema.library, pa.table(self._model.plan))
 
     def summary(self, X: TableLike | None = None) -> Table:
         """A frame with a row for each key, with bins and crosses. See `TargetEncoder.summary`."""
@@ -113,11 +114,8 @@ class TableEncoder(ModelEncoder):
 
     def _train(self, inputs: Inputs, backend: Backend, encodes_rows: bool) -> tuple[TableModel, Array | None]:
         params, has_joint = self._key_params(stats=["mean", "count"]), not isinstance(self.cv, Expanding)
-        if self.decimal not in (None, ".", ",") or self.dayfirst not in (None, True, False):
-            raise ValueError(
-                f"decimal must be None, '.' or ',', and dayfirst None, True or False, got {quote(self.decimal)} and "
-                f"{quote(self.dayfirst)}."
-            )
+        require_option("decimal", self.decimal, (None, ".", ","))
+        require(self.dayfirst in (None, True, False), "dayfirst", "None, True or False", self.dayfirst)
         schema = build_schema(inputs.frame, None, None, "drop", inputs.side_columns)
         planned, edited, crosses = ([], {}, None) if self.plan is None else read_plan(self.plan, schema.labels)
         treatments, profiles = self._treat_columns(inputs, schema, planned, edited, backend)

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpu_mte.arrays import Array, to_host
-from gpu_mte.backends import FIRST, Backend, NumpyBackend
+from gpu_mte.backends import FIRST, HOST, Backend
 from gpu_mte.data.column import EMPTY, FLOAT, NANOSECONDS, TEXT, Column, categorical_column, exact_text, is_missing
 from gpu_mte.data.frames import Frame, read_column
 from gpu_mte.data.spelling import MISSING_MARKERS
@@ -258,7 +258,7 @@ def parse_one(value: Any, name: Hashable, parsing: Parsing, spellings: Spellings
         return value
     if isinstance(value, str) and parsing.kind == "text":
         return _read_text(value, spellings)
-    parsed, _ = parse(column := read_column([value], name), parsing, spellings, NumpyBackend())
+    parsed, _ = parse(column := read_column([value], name), parsing, spellings, HOST)
     return value if parsed is column else parsed.to_list()[0]
 
 

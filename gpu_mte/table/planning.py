@@ -93,9 +93,8 @@ class Profile(NamedTuple):
         distinct, codes = Vocabulary.learn(column, backend)
         sizes = backend.xp.bincount(codes, minlength=distinct.size)[FIRST:]
         n_present = int(sizes.sum())
-        return cls(
-            column, len(distinct), n_present, 1 - int((sizes == 1).sum()) / max(n_present, 1), n_misfits
-        ), distinct
+        repeated = 1 - int((sizes == 1).sum()) / max(n_present, 1)
+        return cls(column, len(distinct), n_present, repeated, n_misfits), distinct
 
     @property
     def has_repeats(self) -> bool:

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -109,7 +110,7 @@ def test_a_mistake_gets_one_line_and_changes_no_file(tmp_path, capsys, command, 
 
 
 @pytest.mark.parametrize("how", ["full disk", signal.SIGINT, signal.SIGTERM])
-def test_a_run_that_stops_leaves_nothing(tmp_path, monkeypatch, how):
+def test_a_run_that_stops_leaves_nothing(tmp_path, monkeypatch, request, how):
     write = pq.write_table
 
     def fail(table, path, **options):
@@ -120,6 +121,9 @@ def test_a_run_that_stops_leaves_nothing(tmp_path, monkeypatch, how):
             os.kill(os.getpid(), how)
 
     monkeypatch.setattr(files.pq, "write_table", fail)
+    # A shell starts a background job with SIGINT ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, handler))
     before = everything(tmp_path)
     with pytest.raises(SystemExit) as exit:
         main(f"{ENCODE} --save e.mte".split())

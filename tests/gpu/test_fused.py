@@ -10,10 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from benchmarks import gpu_jobs
 from gpu_mte import TargetEncoder
 from gpu_mte.arrays import to_host
-from gpu_mte.backends import FIRST, NumpyBackend, Parent, Response, Smoothing, select_backend
+from gpu_mte.backends import FIRST, HOST, Parent, Response, Smoothing, select_backend
 from tests.doubles import recording
 
-HOST = NumpyBackend()
+HOST = HOST
 LABEL_TYPES = ["bool", "int8", "int32", "int64", "uint8", "uint64"]
 
 generators = st.integers(0, 2**32 - 1).map(np.random.default_rng)

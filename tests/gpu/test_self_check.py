@@ -5,18 +5,19 @@ import sys
 import pytest
 
 from gpu_mte import BackendCheckError, BackendUnavailableError, TargetEncoder
-from gpu_mte.backends import select_backend, self_check
+from gpu_mte.backends import select_backend
 
 
 @pytest.fixture(autouse=True)
 def _first_use(monkeypatch, _no_self_check):
-    monkeypatch.delenv(self_check.SWITCH)
-    self_check._check.cache_clear()
+    monkeypatch.delenv("GPU_MTE_SELF_CHECK")
+    if loaded := sys.modules.get("gpu_mte.backends.cudf_backend"):
+        loaded.check_once.cache_clear()
 
 
 def test_a_sound_cudf_is_checked_once(cudf, monkeypatch):
     select_backend("cudf", "host", 1)
-    monkeypatch.setattr(self_check, "_job", None)
+    monkeypatch.setattr(sys.modules["gpu_mte.backends.cudf_backend"], "_job", None)
     assert select_backend("cudf", "host", 1).name == "cudf"
 
 

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 
 from gpu_mte import metrics
-from gpu_mte.backends import NumpyBackend
+from gpu_mte.backends import Backend
 from gpu_mte.metrics.probabilities import inputs
 from tests.metrics.parity import (
     IS_OLD_SKLEARN,
@@ -181,7 +181,7 @@ def test_the_size_of_the_weights_does_not_matter(scale):
 @pytest.mark.parametrize("weighted", [False, True])
 def test_ties_across_blocks_and_threads(monkeypatch, decimals, weighted):
     monkeypatch.setattr(inputs, "_BLOCK_VALUES", 800)
-    monkeypatch.setattr(inputs, "select_backend", lambda *arguments, **options: NumpyBackend(3))
+    monkeypatch.setattr(inputs, "select_backend", lambda *arguments, **options: Backend(3))
     true, proba = noisy_scores(3000, 3)
     options = {"sample_weight": np.arange(3000) % 3 if weighted else None}
     for name in ("roc_auc_score", "average_precision_score", "roc_curve", "precision_recall_curve", "log_loss"):

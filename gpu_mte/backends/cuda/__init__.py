@@ -39,7 +39,6 @@ class CupyBackend(Backend):
     smooth = smoothing.smooth
 
     running_sums = time.running_sums
-    count_earlier = time.count_earlier
     sweeps = time.sweeps
 
     effect_sums = effects.effect_sums

@@ -1,5 +1,6 @@
 """Learning and finding keys on the device; `keys.cu` describes the hash table."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,11 +99,13 @@ def _vacant_slots(n_keys: int) -> Array:
 
 def _buffers(strings: Values) -> tuple[Array, Array]:
     """The offsets and bytes of at least one string, on the device. Arrow's are sent as they are."""
-    if is_cudf(strings):
-        from gpu_mte.backends import cudf_buffers
-
-        if not cudf_buffers.may_spill():
-            return cudf_buffers.string_buffers(strings)
+    if is_cudf(strings) and not sys.modules["cudf"].get_option("spill"):  # Taking an address would pin the buffer.
+        column, _ = strings.to_pylibcudf()
+        offsets = column.child(0)
+        first = column.offset() + offsets.offset()
+        dtype, width = ("int64", 8) if offsets.type().id().name == "INT64" else ("int32", 4)
+        own_offsets = _bytes_of(offsets)[width * first : width * (first + len(strings) + 1)].view(dtype)
+        return own_offsets.astype("int64", copy=False), _bytes_of(column)
     strings = to_host(strings)
     _, offsets, data = strings.buffers()
     offsets = np.frombuffer(offsets, np.int64, len(strings) + 1, 8 * strings.offset)
@@ -111,3 +114,8 @@ def _buffers(strings: Values) -> tuple[Array, Array]:
     if start:
         on_device -= start
     return on_device, cupy.asarray(np.frombuffer(data or b"", np.uint8)[start:stop])
+
+
+def _bytes_of(column: Any) -> Array:
+    data = column.data()
+    return cupy.empty(0, dtype="uint8") if data is None or not data.size else cupy.asarray(data).view("uint8")

@@ -1,6 +1,5 @@
 """Sums over earlier rows on the device; `time.cu` has the method."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import cupy
@@ -8,8 +7,7 @@ import cupy
 from gpu_mte.arrays import Array
 from gpu_mte.backends.cuda.launch import launch, packed, packed_response
 from gpu_mte.backends.kernels import Backend
-from gpu_mte.backends.numpy.time import count_earlier as count_earlier
-from gpu_mte.backends.types import Estimate, MeanSpace, Response, Smoothing, SweepJob, Sweeps, SweptKey, Window
+from gpu_mte.backends.types import KeyJob, MeanSpace, Response, Smoothing, SweepJob, Sweeps, SweptKey, Window
 
 MOST_RUNS = 2**18
 _SHORTEST_RUN = 4
@@ -89,15 +87,8 @@ class _Sweeps:
             by_half_life.append(cupy.concatenate([sums, squares], axis=2) if own.is_amount else sums)
         return cupy.concatenate(by_half_life)
 
-    def encode_key(
-        self,
-        codes: Array,
-        size: int,
-        first_used: int,
-        estimate: Estimate,
-        means: Sequence[MeanSpace | None],
-        activity: Sequence[Array | None],
-    ) -> SweptKey:
+    def encode_key(self, key: KeyJob) -> SweptKey:
+        codes, size, first_used, estimate, means, _ = key
         tags, counts, totals = sorted_tags(codes, self._rows), cupy.empty(size), []
         for track in range(len(self._job.rates) * len(means)):
             h, target = divmod(track, len(means))

@@ -6,7 +6,7 @@ from gpu_mte.arrays import Array
 from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numba.jit import frozen, inline, kernel, prefetch
 from gpu_mte.backends.numpy.counting import bucket_sort
-from gpu_mte.backends.numpy.sums import part_of
+from gpu_mte.backends.numpy.sums import add_up, part_of
 from gpu_mte.backends.threads import split
 
 _FIRST_SIDE = 32
@@ -40,10 +40,7 @@ def count_margins(backend: Backend, true: Array, predicted: Array, weights: Arra
         _add_margins(frozen(true[part]), frozen(predicted[part]), frozen(part_of(weights, part)), table)
         return table
 
-    total, *others = backend.threads.map(count, _parts(backend, len(true), 4 * size))
-    for other in others:
-        total += other
-    return total.T
+    return add_up(backend.threads.map(count, _parts(backend, len(true), 4 * size))).T
 
 
 def _parts(backend: Backend, n_rows: int, fewest_rows: int) -> list[slice]:

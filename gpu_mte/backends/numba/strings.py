@@ -19,7 +19,7 @@ from gpu_mte.backends.kernels import Backend
 from gpu_mte.backends.numba import jit
 from gpu_mte.backends.numba.jit import AHEAD, copy_bytes, fold_multiply, frozen, helper, kernel, load_word, prefetch
 from gpu_mte.backends.numba.keys import IntegerIndex, factorize_integers
-from gpu_mte.backends.numpy.keys import arrow_strings
+from gpu_mte.backends.numpy import keys as reference
 from gpu_mte.backends.threads import Threads
 from gpu_mte.backends.types import FIRST, UNKNOWN, KeyIndex
 
@@ -253,11 +253,10 @@ def _compare(offsets: Array, data: Array, codes: Array, known_offsets: Array, kn
 
 def read_strings(backend: Backend, objects: Array) -> Values | None:
     if len(objects) < _MANY_OBJECTS:
-        return arrow_strings(objects)
+        return reference.read_strings(backend, objects)
     text, is_other = _read_objects(objects)
-    if text.null_count and arrow_strings(np.append(np.array([""], dtype=object), objects[is_other])) is None:
-        return None
-    return text
+    others = np.append(np.array([""], dtype=object), objects[is_other]) if text.null_count else None
+    return text if others is None or reference.read_strings(backend, others) is not None else None
 
 
 def _read_objects(objects: Array) -> tuple[pa.Array, Array]:

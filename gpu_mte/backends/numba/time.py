@@ -19,7 +19,7 @@ from gpu_mte.backends.numpy import time as reference
 from gpu_mte.backends.numpy.keys import stable_order
 from gpu_mte.backends.numpy.smoothing import parents_prior
 from gpu_mte.backends.threads import blocks
-from gpu_mte.backends.types import UNKNOWN, Estimate, MeanSpace, Response, SweepJob, Sweeps, SweptKey, Window
+from gpu_mte.backends.types import UNKNOWN, KeyJob, MeanSpace, Response, SweepJob, Sweeps, SweptKey, Window
 from gpu_mte.limits import MOST_HALF_LIVES
 
 _HALF_LIVES_IN_EPOCH = 512
@@ -127,51 +127,32 @@ class _Sweeps:
         at_stops = [sweep.sums_at(stop) for stop in own.stops[:-1]]
         return np.concatenate([*at_stops, sweep.sums_at(self._n_summed, self._last_summed)], axis=1)
 
-    def encode_key(
-        self,
-        codes: Array,
-        size: int,
-        first_used: int,
-        estimate: Estimate,
-        means: Sequence[MeanSpace | None],
-        activity: Sequence[Array | None],
-    ) -> SweptKey:
-        order, label_order = self._timeline.order, self._timeline.labels.order
-        reading = frozen(order.arrange(codes))
-        key = reading, reading if label_order is order else frozen(label_order.arrange(codes)), size
-        steps: list[Callable[[], Any]] = [
-            partial(self._write_means, *key, first_used, estimate, *target) for target in enumerate(means)
-        ]
+    def encode_key(self, key: KeyJob) -> SweptKey:
+        order, label_order, n_targets = self._timeline.order, self._timeline.labels.order, len(key.means)
+        reading = frozen(order.arrange(key.codes))
+        own = key, reading, reading if label_order is order else frozen(label_order.arrange(key.codes))
+        steps: list[Callable[[], Any]] = [partial(self._write_means, *own, target) for target in range(n_targets)]
         if self._job.has_activity:
-            steps.append(partial(self._write_activity, *key, activity))
+            steps.append(partial(self._write_activity, *own))
         found = self._backend.map(lambda step: step(), steps)
-        totals = [own[h] for h in range(len(self._rates)) for own, _ in found[: len(means)]]
+        totals = [sums[h] for h in range(len(self._rates)) for sums, _ in found[:n_targets]]
         return SweptKey(totals, *(found[-1] if self._job.has_activity else found[0][1:]))
 
-    def _write_means(
-        self,
-        reading: Array,
-        joining: Array,
-        size: int,
-        first_used: int,
-        estimate: Estimate,
-        target: int,
-        out: MeanSpace | None,
-    ) -> tuple[Array, Array | None]:
+    def _write_means(self, key: KeyJob, reading: Array, joining: Array, target: int) -> tuple[Array, Array | None]:
         """Returns the totals, and the counts unless there are weights. It pauses at each checkpoint for a strength."""
         own, usable, readers, means = self._job.targets[target], self._timeline.n_usable, Readers(), Means()
-        strengths = np.full((len(self._rates), own.labels.width), self._job.strength)
+        strengths, out = np.full((len(self._rates), own.labels.width), self._job.strength), key.means[target]
         if out is not None:
             readers = self._cutoffs._replace(codes=reading, usable=_given(usable, _NO_STOPS))
             if own.units is not None:
                 readers = readers._replace(growth=readers.growth * self._timeline.by_reader(own.units))
             spaces = self._space(out.values), _NO_FLAGS if out.is_known is None else self._space(out.is_known)
             first_prior = 1 / own.n_outcomes if own.n_outcomes else math.nan
-            means = Means(*spaces, strengths, self._toward(out, own.prior), first_prior, first_used)
-        sweep = _Sweep(self._rates, size, self._labels[target]._replace(codes=joining), readers, means, Activity())
+            means = Means(*spaces, strengths, self._toward(out, own.prior), first_prior, key.first_used)
+        sweep = _Sweep(self._rates, key.size, self._labels[target]._replace(codes=joining), readers, means, Activity())
         for phase, stop in enumerate(own.stops[:-1]):
             for h, sums in enumerate(sweep.sums_at(stop)):
-                strengths[h] = estimate(h * len(self._labels) + target, slice(phase, phase + 1), sums[:, None])
+                strengths[h] = key.estimate(h * len(self._labels) + target, slice(phase, phase + 1), sums[:, None])
         totals, counts = sweep.sums_at(self._n_summed, self._last_summed), sweep.column(_COUNT)
         sweep.advance(len(reading) + 1)
         if out is not None:
@@ -184,24 +165,22 @@ class _Sweeps:
         toward, rows = np.concatenate([parents_prior(own) for own in out.parents]), self._timeline.order.rows
         return np.ascontiguousarray(toward if rows is None else toward.take(rows, axis=1))
 
-    def _write_activity(
-        self, reading: Array, joining: Array, size: int, outs: Sequence[Array | None]
-    ) -> tuple[Array, Array, Array]:
+    def _write_activity(self, key: KeyJob, reading: Array, joining: Array) -> tuple[Array, Array, Array]:
         """Returns the counts, recent counts and idle times at the last stop."""
         timeline, weights, tick = self._timeline, self._job.row_weights, self._job.tick_in_seconds
-        count, recent, idle = (_NO_COLUMNS if out is None else self._space(out) for out in outs)
+        count, recent, idle = (_NO_COLUMNS if out is None else self._space(out) for out in key.activity)
         rows = self._seen._replace(codes=reading, weights=_given(timeline.order.arrange(weights)))
         readers = self._cutoffs._replace(codes=reading, usable=_given(timeline.n_seen, _NO_STOPS))
-        sweep = _Sweep(self._rates, size, rows, readers, Means(), Activity(count, recent, idle, rows.times, tick))
+        sweep = _Sweep(self._rates, key.size, rows, readers, Means(), Activity(count, recent, idle, rows.times, tick))
         summed = sweep
         if timeline.labels is not timeline.seen:
             rows = self._due._replace(codes=joining, weights=_given(timeline.labels.order.arrange(weights)))
-            summed = _Sweep(self._rates, size, rows)
+            summed = _Sweep(self._rates, key.size, rows)
         faded, counts = summed.sums_at(self._n_summed, self._last_summed)[..., 0], summed.column(_COUNT)
         faded[:, UNKNOWN] = counts[UNKNOWN] = 0
         since = np.where(counts > 0, (self._last_summed - summed.column(_LATEST)) * tick, np.nan)
         sweep.advance(len(reading) + 1)
-        self._restore((count, recent, idle), outs)
+        self._restore((count, recent, idle), key.activity)
         return counts, faded, since
 
     def _grown(self, times: Array) -> Rows:

@@ -23,7 +23,11 @@ _MOST_ROWS_WITH_SLOTS = 2**22
 
 def read_strings(backend: "Backend", objects: Array) -> Values | None:
     """Python's strings as Arrow's, with nulls for None, NaN and NA. None if there is anything else among them."""
-    return arrow_strings(objects)
+    try:
+        text = pa.array(objects, from_pandas=True)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, UnicodeEncodeError):
+        return None
+    return text if text.type == pa.string() else None  # Bytes among the text would have made it binary.
 
 
 def factorize(backend: "Backend", values: Values) -> tuple[Array, Values]:
@@ -102,15 +106,6 @@ def take(backend: "Backend", table: Array, codes: Array) -> Array:
     for rows in blocks(len(codes), 2**15):  # NumPy widens the codes first, and a block of them stays in cache.
         table.take(codes[rows].astype(np.int64), out=result[rows], mode="clip")
     return result
-
-
-def arrow_strings(objects: Array) -> Values | None:
-    """`read_strings`, for objects of which some are strings."""
-    try:
-        text = pa.array(objects, from_pandas=True)
-    except (pa.ArrowInvalid, pa.ArrowTypeError, UnicodeEncodeError):
-        return None
-    return text if text.type == pa.string() else None  # Bytes among the text would have made it binary.
 
 
 def pair_words(left: Array, right: Array, right_size: int) -> Array:

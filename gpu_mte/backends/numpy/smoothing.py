@@ -144,11 +144,7 @@ def likeliest_strength(backend: "Backend", profile: Array, squares: Array) -> Ar
     is_best = loss <= loss.min(axis=-1, keepdims=True) + 1e-9 * total_weight[..., None]
     best = len(LOG_GRID) - 1 - is_best[..., ::-1].argmax(axis=-1)
 
-    log_m, low, high = (
-        LOG_GRID[best],
-        LOG_GRID[np.maximum(best - 1, 0)],
-        LOG_GRID[np.minimum(best + 1, len(LOG_GRID) - 1)],
-    )
+    log_m, low, high = (LOG_GRID.take(best + step, mode="clip") for step in (0, -1, 1))
     for _ in range(NEWTON_STEPS):  # Newton's method in log m.
         own = n / (n + np.exp(log_m)[..., None])
         change = own * (1 - own)

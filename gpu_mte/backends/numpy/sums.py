@@ -90,7 +90,7 @@ def size_profile(backend: "Backend", sums: Array, centre: Array) -> Array:
     Per bin: the number of cells, the total of n, and the totals of `(sum - n * centre)**2 / n`.
     `centre` is (n_folds, width).
     """
-    return _total(
+    return add_up(
         backend.threads.map(lambda codes: backend.size_profile_part(sums[codes], centre), _profile_parts(sums))
     )
 
@@ -105,7 +105,7 @@ def sum_others_and_profile(backend: "Backend", sums: Array, centre: Array) -> tu
         tally, large = backend.sum_others_and_tally_part(sums[codes], totals[codes])
         return _tallied_profile(backend, sums[codes], tally, large, centre)
 
-    return totals, _total(backend.threads.map(profile, _profile_parts(sums)))
+    return totals, add_up(backend.threads.map(profile, _profile_parts(sums)))
 
 
 # Adding rows.
@@ -128,7 +128,7 @@ def _add_in_parts(
         add(table, part_of(codes, rows), part_of(folds, rows), response.take(rows))
         return table
 
-    return _total(threads.map(fill, split(n_rows, min(most, n_rows // max(4 * math.prod(shape), 2**16)))))
+    return add_up(threads.map(fill, split(n_rows, min(most, n_rows // max(4 * math.prod(shape), 2**16)))))
 
 
 def add_rows(backend: "Backend", table: Array, codes: Array | None, folds: Array | None, response: Response) -> None:
@@ -179,7 +179,7 @@ def part_of(ids: Array | None, rows: slice) -> Array | None:
     return None if ids is None else ids[rows]
 
 
-def _total(parts: list[Array]) -> Array:
+def add_up(parts: list[Array]) -> Array:
     for part in parts[1:]:
         parts[0] += part
     return parts[0]

@@ -24,7 +24,7 @@ def sweeps(backend: "Backend", job: SweepJob) -> Sweeps | None:
     return None
 
 
-def count_earlier(backend: "Backend", ticks: Array, delay: int = 0) -> Array | None:
+def count_earlier(backend: "Backend", ticks: Array) -> Array | None:
     """For each sorted time, how many are earlier. None may stand for 0, 1, 2..."""
     if backend.on_device:  # This takes no wait.
         return backend.xp.searchsorted(ticks, ticks).astype("int32")

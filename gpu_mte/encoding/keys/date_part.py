@@ -17,6 +17,7 @@ from gpu_mte.data.column import EMPTY, NANOSECONDS, Column, ValueType, require_s
 from gpu_mte.data.frames import read_column
 from gpu_mte.encoding.keys.base import Calibration, SingleKey
 from gpu_mte.errors import ColumnTypeError
+from gpu_mte.limits import require_option
 
 _EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 _PYTHONS_RANGE = np.array(["0001-01-03", "9999-12-29"], "M8[s]").astype("int64").tolist()
@@ -49,8 +50,7 @@ class DatePart(SingleKey):
     kind = "date_part"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.part, str) or self.part not in _PARTS:
-            raise ValueError(f"The part of column {self.column!r} must be one of {tuple(_PARTS)}, got {self.part!r}.")
+        require_option(f"The part of column {self.column!r}", self.part, tuple(_PARTS))
 
     def label(self, labels: Mapping[Hashable, str]) -> str:
         return f"{labels[self.column]}_{self.part}"

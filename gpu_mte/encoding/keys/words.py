@@ -18,6 +18,7 @@ from gpu_mte.data.frames import read_column
 from gpu_mte.data.vocabulary import Vocabulary, recode
 from gpu_mte.encoding.keys.base import Calibration, SingleKey
 from gpu_mte.errors import ColumnTypeError
+from gpu_mte.limits import require_option
 
 _TEXTS_AT_ONCE = 2**10  # As Python objects, words take ten times the memory that they take in Arrow.
 _WORD = re.compile(r"\w+")
@@ -77,8 +78,7 @@ class Words(SingleKey):
     kind = "words"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.unit, str) or self.unit not in _UNITS:
-            raise ValueError(f"The unit of Words({self.column!r}) must be one of {list(_UNITS)}, got {self.unit!r}.")
+        require_option(f"The unit of Words({self.column!r})", self.unit, tuple(_UNITS))
 
     def split(self, text: str, keeps_marks: bool = True) -> list[str]:
         """Models in files of format 2 were fitted without `keeps_marks`."""

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import product
 
 from gpu_mte.arrays import Array
 from gpu_mte.backends import UNKNOWN, Backend, Order, Response, scramble
@@ -16,7 +15,6 @@ from gpu_mte.encoding.output import Features, add_noise, target_std
 from gpu_mte.encoding.settings import Settings
 from gpu_mte.encoding.state import KeySums, State
 from gpu_mte.encoding.targets import Target, TargetSpec, fixed_priors
-from gpu_mte.encoding.time_settings import Span
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,15 +25,13 @@ class TargetRows:
     response: Response
     settings: Settings
     backend: Backend
-    half_life: Span | None
     track: int
     """Its place among all targets under all half-lives."""
 
     @classmethod
     def of(cls, targets: Sequence[Target], settings: Settings, backend: Backend) -> list["TargetRows"]:
-        half_lives: Sequence[Span | None] = settings.half_lives or [None]
-        tracks = enumerate(product(half_lives, targets))
-        return [cls(target.spec, target.response, settings, backend, span, track) for track, (span, target) in tracks]
+        tracks = enumerate(settings.by_track(targets))
+        return [cls(target.spec, target.response, settings, backend, track) for track, target in tracks]
 
     def accumulators(self, codes: Array | None) -> tuple[Accumulator, ...]:
         return self.settings.accumulators(self.spec.type, overall=codes is None)
@@ -59,6 +55,7 @@ class Totals:
     def __init__(self, batch: Batch) -> None:
         self.batch, self.settings, self.backend = batch, batch.settings, batch.backend
         self.targets = TargetRows.of(batch.targets, self.settings, self.backend)
+        self._stds: list[Array] = []  # Of each track, for a scheme's noise.
         if self.row_copies:
             self.require_memory(None, 0)  # The rows' own sums begin before any key is coded.
 
@@ -78,11 +75,10 @@ class Totals:
     def key_sums(self, codes: Array, totals: Sequence[Summary]) -> KeySums:
         """Adds the counts to the `total` of each target."""
         sums = totals[0].sums
-        if not self.sums_hold_counts:
+        if self.targets[0].response.weights is not self.batch.counted:  # Weights, copies or gaps: sums are no counts.
             response = Response(self.backend.xp.zeros(self.batch.n_rows), self.batch.counted)
             sums = self.backend.group_sums(codes, len(sums), None, 1, response)
-        has_unknown_rows = self.settings.fixed_categories or self.settings.handle_missing != "category"
-        if self.backend.on_device and sums.shape[1] == 1 and not has_unknown_rows:
+        if self.backend.on_device and sums.shape[1] == 1 and not self.settings.may_skip_rows:
             return KeySums(sums[:, 0, 0], tuple(totals))  # A view spares each key a launch.
         counts = sums[:, 0, 0].copy() if sums.shape[1] == 1 else sums[:, :, 0].sum(axis=1)
         counts[UNKNOWN] = 0
@@ -91,11 +87,6 @@ class Totals:
     def completed(self, state: State) -> State:
         """With whatever it keeps besides the sums."""
         return state
-
-    @property
-    def sums_hold_counts(self) -> bool:
-        """They do not with weights or copies, or if some rows lack a target."""
-        return self.targets[0].response.weights is self.batch.counted
 
 
 class Scheme(Totals, ABC):
@@ -126,10 +117,6 @@ class Scheme(Totals, ABC):
             features.block[:, unlabelled] = exact
         return batch.shared_by_twins(features.finish())
 
-    @cached_property
-    def _stds(self) -> list[Array]:
-        return []
-
     @abstractmethod
     def cross_fit(self, target: TargetRows, key: Key, codes: Array, size: int) -> tuple[Evidence, Summary]:
         """What each training row may know of a target through this key, and the key's `total`."""
@@ -137,7 +124,7 @@ class Scheme(Totals, ABC):
     def activity(self, key: Key, codes: Array, sums: KeySums) -> Activity:
         if not self.settings.activity_read:
             return Activity()
-        return sums.activity(codes, self.batch.n_counted, self.settings, self.backend).of_other_rows()
+        return Activity(self.backend.take(sums.counts, codes), self.batch.n_counted).of_other_rows()
 
     def row_accumulators(self, target: TargetRows) -> tuple[Accumulator, ...]:
         """For a baseline by row. Noise is scaled by its spread, which is otherwise not worth its cost."""
@@ -150,15 +137,8 @@ class Scheme(Totals, ABC):
         }
 
     def baseline(self, target: TargetRows, summary: Summary, by_row: bool) -> Baseline:
-        priors = fixed_priors(self.settings, self.batch.specs, self.backend)
-        return Baseline(
-            summary,
-            by_row,
-            priors[target.track % len(priors)],
-            target.spec.type,
-            self.settings.smooth,
-            bool(target.half_life),
-        )
+        prior = self.settings.by_track(fixed_priors(self.settings, self.batch.specs, self.backend))[target.track]
+        return Baseline(summary, by_row, prior, target.spec.type, self.settings.smooth, bool(self.settings.half_lives))
 
 
 class InSampleScheme(Scheme):

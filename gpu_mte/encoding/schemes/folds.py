@@ -14,8 +14,8 @@ from gpu_mte.data.vocabulary import Vocabulary
 from gpu_mte.encoding.accumulators import (
     SPREAD,
     Cells,
+    Quantiles,
     Summary,
-    Unmergeable,
     leave_folds_out,
     summarise,
     summarise_windows,
@@ -265,10 +265,10 @@ class KFoldScheme(Scheme):
         if not accumulators:
             return leave_folds_out(Summary(self.folds.sums(codes, size, response, backend)), backend)
         cells = Cells(codes, size, self.folds.ids, self.n_folds)
-        mergeable = [accumulator for accumulator in accumulators if not isinstance(accumulator, Unmergeable)]
+        mergeable = [accumulator for accumulator in accumulators if not isinstance(accumulator, Quantiles)]
         others, total = leave_folds_out(summarise(cells, response, mergeable, backend), backend)
         for accumulator in accumulators:
-            if isinstance(accumulator, Unmergeable):
+            if isinstance(accumulator, Quantiles):
                 of_others, of_all = accumulator.of_other_folds(cells, response, backend)
                 others, total = others.with_part(accumulator, of_others), total.with_part(accumulator, of_all)
         return others, total
@@ -283,8 +283,8 @@ class ManyFoldScheme(OrderedScheme):
     def __init__(self, batch: Batch, folds: Folds) -> None:
         super().__init__(batch, Order(batch.backend.xp.argsort(folds.ids, kind="stable")))
         ordered_ids = self.order.arrange(folds.ids)
-        self._before = self.backend.count_earlier(ordered_ids.astype("int64"), 0)
-        self._from_end = self.backend.count_earlier(-ordered_ids[_BACKWARDS].astype("int64"), 0)
+        self._before = self.backend.count_earlier(ordered_ids.astype("int64"))
+        self._from_end = self.backend.count_earlier(-ordered_ids[_BACKWARDS].astype("int64"))
         self.baselines = {}
         for target in self.targets:
             others = self.usable(target, None, 1).map(self.order.restore)
@@ -298,17 +298,17 @@ class ManyFoldScheme(OrderedScheme):
     def usable(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
         response, backend = self.ordered[target], self.backend
         accumulators = self.row_accumulators(target) if codes is None else target.accumulators(codes)
-        mergeable = [accumulator for accumulator in accumulators if not isinstance(accumulator, Unmergeable)]
+        mergeable = [accumulator for accumulator in accumulators if not isinstance(accumulator, Quantiles)]
         forwards = Window(codes, size, self._before)
         backwards = Window(None if codes is None else codes[_BACKWARDS], size, self._from_end)
         later = summarise_windows(backwards, response.take(_BACKWARDS), mergeable, backend)
         summary = summarise_windows(forwards, response, mergeable, backend) + later.map(lambda part: part[_BACKWARDS])
-        for accumulator in accumulators:
-            if isinstance(accumulator, Unmergeable):
+        for kind in accumulators:
+            if isinstance(kind, Quantiles):
                 n_rows = self.batch.n_rows
                 from_end = backend.xp.arange(n_rows, dtype="int64") if self._from_end is None else self._from_end
-                both_sides = accumulator.of_both_sides(forwards, n_rows - from_end[_BACKWARDS], response, backend)
-                summary = summary.with_part(accumulator, both_sides)
+                both_sides = backend.running_quantiles(forwards, n_rows - from_end[_BACKWARDS], response, kind.levels)
+                summary = summary.with_part(kind, both_sides)
         return summary
 
     def strength(self, target: TargetRows, codes: Array, total: Summary) -> tuple[Array | None, Array | None]:

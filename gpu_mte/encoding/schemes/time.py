@@ -7,19 +7,9 @@ from functools import partial
 from typing import NamedTuple
 
 from gpu_mte.arrays import Array, allow_underflow
-from gpu_mte.backends import (
-    FIRST,
-    ROUNDING_MARGIN,
-    UNKNOWN,
-    Decay,
-    Order,
-    Response,
-    SweepJob,
-    Sweeps,
-    SweptTarget,
-    Window,
-)
+from gpu_mte.backends import FIRST, UNKNOWN, Decay, Order, Response, Window
 from gpu_mte.backends.threads import cached_property
+from gpu_mte.backends.types import ROUNDING_MARGIN, KeyJob, SweepJob, Sweeps, SweptTarget
 from gpu_mte.encoding.accumulators import SPREAD, Cells, Summary, summarise, summarise_windows
 from gpu_mte.encoding.batch import Batch
 from gpu_mte.encoding.evidence import STRENGTH_WITHOUT_PAST, Activity, Evidence, strength_of_absent_class
@@ -237,7 +227,7 @@ class TimeScheme(TimedTotals, Scheme):
         activity, wanted = features.space_for_activity(key), self.settings.activity_read
         first_used = key.first_used_code(self.settings) if self.settings.may_skip_rows else 0
         outs = (activity.count, activity.recent, activity.idle)
-        swept = self._sweeps.encode_key(codes, size, first_used, partial(self._estimate, key), means, outs)
+        swept = self._sweeps.encode_key(KeyJob(codes, size, first_used, partial(self._estimate, key), means, outs))
         for number, space in enumerate(means):
             if space is not None:
                 features.write_means(key, number, space)
@@ -304,9 +294,8 @@ class ShuffledScheme(OrderedScheme):
         self.baselines = self.baselines_of_all_rows()
 
     def usable(self, target: TargetRows, codes: Array | None, size: int) -> Summary:
-        return summarise_windows(
-            Window(codes, size, None), self.ordered[target], target.accumulators(codes), self.backend
-        )
+        window = Window(codes, size, None)
+        return summarise_windows(window, self.ordered[target], target.accumulators(codes), self.backend)
 
     def strength(self, target: TargetRows, codes: Array, total: Summary) -> tuple[Array | None, None]:
         return target.strength([(total, self.overall[target])], 1), None

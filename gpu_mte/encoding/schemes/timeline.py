@@ -86,7 +86,7 @@ class Timeline:
     def n_seen(self) -> Array | None:
         """For each row in `order`, how many of `seen` it sees. None means all that precede it."""
         if not self.refresh:
-            return self.backend.count_earlier(self.ticks, 0)
+            return self.backend.count_earlier(self.ticks)
         return self.backend.xp.searchsorted(self.ticks, self.cutoffs(self.ticks))
 
     @cached_property

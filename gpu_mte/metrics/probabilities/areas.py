@@ -12,9 +12,9 @@ from sklearn.exceptions import UndefinedMetricWarning
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.errors import warn
-from gpu_mte.limits import require
+from gpu_mte.limits import require, require_option
 from gpu_mte.metrics.formulas import divide
-from gpu_mte.metrics.inputs import Labels, brief_list, deliver, require_option
+from gpu_mte.metrics.inputs import Labels, brief_list, deliver
 from gpu_mte.metrics.probabilities.columns import Classes, match_classes, positive_class
 from gpu_mte.metrics.probabilities.inputs import Rows, Source, count_unnormalised
 from gpu_mte.metrics.probabilities.ranking import Ranking, Steps, rank, rank_each_row

@@ -12,9 +12,9 @@ from sklearn.exceptions import UndefinedMetricWarning
 
 from gpu_mte.arrays import Array, namespace, to_host
 from gpu_mte.errors import warn
-from gpu_mte.limits import require
+from gpu_mte.limits import require, require_flag, require_option
 from gpu_mte.metrics.display import import_matplotlib, shorten
-from gpu_mte.metrics.inputs import Labels, brief_list, deliver, require_flag, require_option
+from gpu_mte.metrics.inputs import Labels, brief_list, deliver
 from gpu_mte.metrics.labels import ABSENT
 from gpu_mte.metrics.probabilities.areas import Area, PrecisionArea, RocArea, area_of, rank_class
 from gpu_mte.metrics.probabilities.columns import match_classes, positive_class

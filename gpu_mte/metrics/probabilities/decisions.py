@@ -137,7 +137,7 @@ def tune_decisions(
 
         known, ranks = sort_labels(read_column(names, "labels"))
         scored = scorer.classes(known, np.sort(ranks[classes.positions != ABSENT]))
-        objective = partial(_score, scorer, ranks.argsort()[scored])
+        objective = partial(scorer, classes=ranks.argsort()[scored])
         _warn_of_small_classes(rows, names)
         if is_lone_column:
             _warn_if_backward(rows, names)
@@ -158,10 +158,6 @@ def _map_rows(function: Callable[..., Array], collection: Any, meta: Array) -> A
     if collection.ndim == 1:
         return collection.map_blocks(function, meta=meta)
     return collection.rechunk({1: -1}).map_blocks(function, drop_axis=1, meta=meta)
-
-
-def _score(scorer: Metric, columns: Array, margins: Margins) -> Array:
-    return scorer(margins, namespace(margins.hits).asarray(columns))
 
 
 def _with_both_classes(matrix: Array) -> Array:

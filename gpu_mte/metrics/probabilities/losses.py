@@ -9,8 +9,8 @@ from sklearn.exceptions import UndefinedMetricWarning
 
 from gpu_mte.arrays import Array
 from gpu_mte.errors import DataWarning, warn
-from gpu_mte.limits import require
-from gpu_mte.metrics.inputs import Labels, brief_list, require_flag
+from gpu_mte.limits import require, require_flag
+from gpu_mte.metrics.inputs import Labels, brief_list
 from gpu_mte.metrics.labels import ABSENT
 from gpu_mte.metrics.probabilities.columns import Classes, match_classes, positive_class
 from gpu_mte.metrics.probabilities.inputs import Outline, Rows, Source, count_unnormalised

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpu_mte.arrays import to_host
-from gpu_mte.backends import FIRST, UNKNOWN, NumpyBackend
+from gpu_mte.backends import FIRST, HOST, UNKNOWN
 from gpu_mte.data.column import EMPTY, FLOAT, INTEGER, ValueType
 from gpu_mte.data.frames import read_column
 from gpu_mte.data.vocabulary import Vocabulary, convert
@@ -65,10 +65,8 @@ class Input:
         return graph.unless(graph("Equal", graph("Abs", doubles), np.inf), message, doubles, "float64")
 
     def codes(self, key: SingleKey) -> str:
-        graph, known = (
-            self._graph,
-            self._bins(key) if isinstance(key, Bins) else self._values(self._state.codebooks[key]),
-        )
+        graph = self._graph
+        known = self._bins(key) if isinstance(key, Bins) else self._values(self._state.codebooks[key])
         codes = graph("Where", self.is_missing(), code_of_missing(key, self._state), known)
         for code, message in refusals(key, self._state).items():
             codes = graph.unless(graph("Equal", codes, code), message, codes, "int64")
@@ -122,12 +120,10 @@ class Input:
             raise ValueError(f"The input for column {name!r} is {dtype}, so {chosen!r} cannot stand for missing in it.")
         free = candidates = list(_STAND_INS[dtype]) if chosen is None else [chosen]
         if self._vocabulary is not None and self._vocabulary.type.name != "uuid":
-            codes = self._vocabulary.find(read_column(candidates, name), NumpyBackend())
+            codes = self._vocabulary.find(read_column(candidates, name), HOST)
             free = [value for value, code in zip(candidates, codes, strict=True) if code == UNKNOWN]
-        taken, remedy = (
-            f"{candidates[0]!r} is a category of column {name!r}",
-            "Choose another with to_onnx(missing=...).",
-        )
+        taken = f"{candidates[0]!r} is a category of column {name!r}"
+        remedy = "Choose another with to_onnx(missing=...)."
         if not free:
             raise ExportError(f"{taken}, so it cannot stand for missing. {remedy}")
         if free[0] != candidates[0]:

@@ -12,7 +12,7 @@ from sqlglot import exp
 from gpu_mte.arrays import allow_underflow
 from gpu_mte.encoding.output import clear_of
 from gpu_mte.errors import ExportError
-from gpu_mte.limits import as_tuple, require
+from gpu_mte.limits import as_tuple, require, require_option
 from gpu_mte.runtimes import Export
 from gpu_mte.runtimes.sql.dialect import DIALECTS, Dialect
 from gpu_mte.runtimes.sql.inputs import type_for
@@ -44,7 +44,7 @@ class SqlExport:
 
 @allow_underflow
 def to_sql(export: Export, table: str | Sequence[str], dialect: str, keep: Any, prefix: str) -> SqlExport:
-    require(dialect in tuple(DIALECTS), "dialect", f"one of {tuple(DIALECTS)}", dialect)
+    require_option("dialect", dialect, tuple(DIALECTS))
     is_plain = isinstance(prefix, str) and bool(re.fullmatch("[a-z_][a-z0-9_]{0,19}", prefix))
     require(is_plain, "prefix", "up to 20 lower-case letters, digits or _, and no digit first", prefix)
     parts: Any = as_tuple(table)

@@ -168,10 +168,8 @@ class Input:
             needed = "a finite time"
         elif type == INTEGER:
             whole = self.query.define(self.read("number", self.sql.as_integer))
-            ticks, needed = (
-                self("CASE WHEN n = CAST(n AS BIGINT) THEN CAST(n AS BIGINT) END", n=whole),
-                "a whole number",
-            )
+            ticks = self("CASE WHEN n = CAST(n AS BIGINT) THEN CAST(n AS BIGINT) END", n=whole)
+            needed = "a whole number"
         else:
             ticks, needed = self._exact_ticks(type), "a time" + " in whole microseconds" * (type.unit == "us")
         fail = self.fail(f"Column {self.label} must hold {needed} in every row, but holds ")
