@@ -84,6 +84,16 @@ def test_expanding_equals_in_memory(frame, y, cv, time, smooth):
     assert_same(encoder, partitioned(frame), y, time=time, sample_weight="weight")
 
 
+@pytest.mark.parametrize("y", ["amount", "label"])
+@pytest.mark.parametrize("named", [False, True])
+def test_partitions_that_overlap_in_time_equal_in_memory(frame, y, named):
+    X = partitioned(frame.sample(frac=1, random_state=0).set_axis(frame.index))
+    cv = Expanding(delay="5D", half_life="30D", time="time" if named else None)
+    encoder, extras = TargetEncoder(KEYS, stats=["mean", "count"], cv=cv, prior=0.3), {} if named else {"time": "time"}
+    expected = clone(encoder).fit_transform(X.compute(), y, **extras)
+    pd.testing.assert_frame_equal(encoder.fit_transform(X, y, **extras).compute(), expected, rtol=1e-6)
+
+
 def test_every_kind_of_key_and_statistic_equals_in_memory(frame):
     keys = [Bins("user", 7), DatePart("time", "weekday"), Within("user", "city")]
     encoder = TargetEncoder(keys, crosses=[tuple(keys[:2])], stats=["mean", "var", "min", "max"], prior=0)
@@ -245,6 +255,7 @@ def test_killing_a_worker_changes_no_result(frame, client, tmp_path):
 
 
 @pytest.mark.xdist_group("cluster")
+@pytest.mark.slow
 def test_on_workers(frame, client):
     X = partitioned(frame)
     with on_cluster(client):

@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_mte import DataWarning, Expanding, TargetEncoder, load
-from gpu_mte.backends import HOST
+from gpu_mte.backends import Backend
 from tests.released.cases import FILES
 from tests.test_process import linux_only, run_python
 
@@ -92,8 +92,10 @@ os.wait()"""
 @pytest.fixture
 def values_coded(monkeypatch):
     """A list that grows by the length of all that the backend factorizes, which is where a batch's time goes."""
-    lengths, factorize = [], HOST.factorize
-    monkeypatch.setattr(HOST, "factorize", lambda self, values: lengths.append(len(values)) or factorize(self, values))
+    lengths, factorize = [], Backend.factorize
+    monkeypatch.setattr(
+        Backend, "factorize", lambda self, values: lengths.append(len(values)) or factorize(self, values)
+    )
     return lengths
 
 
@@ -206,7 +208,7 @@ def test_the_memory_check_counts_most_of_the_need_and_no_more(monkeypatch, param
 @pytest.mark.parametrize("half_life", [None, [500, 5000]])
 def test_the_memory_check_counts_the_labels_that_wait(monkeypatch, half_life):
     counted, rows = [], np.arange(3000)
-    monkeypatch.setattr("gpu_mte.encoding.state.require_host_memory", lambda n_bytes, *_: counted.append(n_bytes))
+    monkeypatch.setattr("gpu_mte.encoding.as_of.require_host_memory", lambda n_bytes, *_: counted.append(n_bytes))
     X, cv = pd.DataFrame({"a": rows % 5, "b": rows % 7, "at": rows}), Expanding(2500, half_life, time="at")
     encoder = TargetEncoder(cv=cv, smooth=1, target_type="multiclass", backend="numpy").fit(X, rows % 100)
     tracemalloc.start()

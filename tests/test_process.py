@@ -62,6 +62,7 @@ def test_in_a_child_of_a_process_that_has_used_threads(method):
 
 
 @linux_only
+@pytest.mark.slow
 def test_an_install_where_nothing_can_be_written(tmp_path):
     package = shutil.copytree(
         Path(gpu_mte.__file__).parent, tmp_path / "gpu_mte", ignore=shutil.ignore_patterns("__pycache__")

@@ -95,6 +95,7 @@ def test_own_transformers_are_fitted_inside_the_folds(table, capsys):
     assert "9/9" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_one_hot_stays_within_memory():
     class Mean(BaseEstimator):
         def fit(self, X, y):

@@ -6,11 +6,11 @@ import os
 import numpy as np
 import pytest
 from numba.core.caching import IndexDataCacheFile
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
-from gpu_mte import TargetEncoder
+from gpu_mte import Expanding, TargetEncoder
 from gpu_mte.backends import auto
-from gpu_mte.backends.numba import jit, smoothing, sums
+from gpu_mte.backends.numba import NumbaBackend, jit, smoothing, sums, time
 from tests.test_process import run_python
 
 COUNTING = """
@@ -30,6 +30,7 @@ for auto._Account.seconds_in_numpy in (auto.SECONDS_TO_LOAD, auto.SECONDS_TO_COM
 """
 
 
+@pytest.mark.slow
 def test_loading_comes_before_compiling(tmp_path):
     env = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
     assert run_python(COUNTING, env=env).splitlines() == ["numpy", "numpy, numba loaded", "compiled"]
@@ -56,6 +57,25 @@ def test_a_loop_ends_on_compiled_code(monkeypatch):
     monkeypatch.setattr(auto, "SECONDS_TO_COMPILE", 0.05)
     keys, y = table()
     assert any(TargetEncoder().fit(keys, y).backend_ == "numba" for _ in range(1000))
+
+
+def test_a_loop_in_time_ends_on_the_sweeps(monkeypatch):
+    def encode(backend):
+        encoder = TargetEncoder(cv=Expanding(half_life=500), shuffle=False, prior=0, backend=backend)
+        return encoder.fit_transform(keys[:30_000], y[:30_000])
+
+    def sweeps(backend, job):
+        may_compile.append(auto.may_compile.get())
+        return time.sweeps(backend, job) if may_compile[-1] else None  # As with an empty cache.
+
+    (keys, y), may_compile = table(), []
+    monkeypatch.setattr(NumbaBackend, "sweeps", sweeps)
+    monkeypatch.setattr(auto._Account, "seconds_in_numpy", -1e6)
+    monkeypatch.setattr(auto._Account, "seconds_without_sweeps", 0.0)
+    monkeypatch.setattr(auto, "SWEEPS_SAVE_PER_VALUE", 0.4 * auto.SECONDS_TO_COMPILE / 60_000)
+    for _ in range(3):
+        assert_allclose(encode("auto"), encode("numpy"), rtol=1e-6)
+    assert may_compile == [False, False, True]
 
 
 @pytest.mark.parametrize("is_binary", [True, False])

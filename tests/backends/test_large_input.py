@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from gpu_mte import Expanding, TargetEncoder
-from gpu_mte.backends import FIRST, HOST, UNKNOWN
+from gpu_mte.backends import FIRST, UNKNOWN, Backend
 from gpu_mte.backends.numba import NumbaBackend, strings
 from gpu_mte.backends.numpy import keys as numpy_keys
 
@@ -35,7 +35,7 @@ KINDS = {
 
 @pytest.mark.parametrize("levels", [50, 20_000, 500_000])
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("make_backend", "thread_counts"), [(HOST, [2]), (NumbaBackend, [1, 3, 16])])
+@pytest.mark.parametrize(("make_backend", "thread_counts"), [(Backend, [2]), (NumbaBackend, [1, 3, 16])])
 def test_keys(make_backend, thread_counts, kind, levels):
     keys = KINDS[kind]((levels * np.random.default_rng(0).random(N_ROWS) ** 3).astype(np.int64))
     for backend in map(make_backend, thread_counts):

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_mte.arrays import to_host
-from gpu_mte.backends import FIRST, MAX_FOLDS, SIZE_BINS, UNKNOWN, Decay, Response, Smoothing, Window, select_backend
+from gpu_mte.backends import FIRST, MAX_FOLDS, UNKNOWN, Decay, Response, Smoothing, Window, select_backend
 from gpu_mte.backends.numpy.folds import scramble
+from gpu_mte.backends.types import SIZE_BINS
 
 INTEGER_TYPES = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"]
 

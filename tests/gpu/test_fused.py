@@ -13,7 +13,6 @@ from gpu_mte.arrays import to_host
 from gpu_mte.backends import FIRST, HOST, Parent, Response, Smoothing, select_backend
 from tests.doubles import recording
 
-HOST = HOST
 LABEL_TYPES = ["bool", "int8", "int32", "int64", "uint8", "uint64"]
 
 generators = st.integers(0, 2**32 - 1).map(np.random.default_rng)

@@ -4,7 +4,7 @@ import pytest
 from sklearn import metrics as reference
 
 from gpu_mte import metrics
-from gpu_mte.metrics import inputs
+from gpu_mte.data import partitions
 from tests.metrics.parity import FUNCTIONS, assert_same, noisy_labels, usual_options
 
 dask = pytest.importorskip("dask")
@@ -80,8 +80,8 @@ def test_shared_work_runs_once_so_that_rows_stay_paired():
 
 
 def test_summaries_are_reduced_as_a_tree(monkeypatch):
-    merge, widths = inputs._merge, []
-    monkeypatch.setattr(inputs, "_merge", lambda *parts: widths.append(len(parts)) or merge(*parts))
+    merge, widths = partitions._merge, []
+    monkeypatch.setattr(partitions, "_merge", lambda add, *parts: widths.append(len(parts)) or merge(add, *parts))
     assert metrics.accuracy_score(da.from_array(TRUE, 20), da.from_array(PREDICTED, 20)) == np.mean(TRUE == PREDICTED)
     assert sorted(widths) == [4, 6, 8, 8, 8]
 

@@ -205,10 +205,15 @@ def test_bad_input_is_named(call, message):
 
 
 def test_many_classes_score_no_more_cells_than_the_rows_warrant(monkeypatch):
-    rng, sizes, score = np.random.default_rng(0), [], search._score
+    rng, sizes, score = np.random.default_rng(0), [], search.Metric.__call__
     true = np.arange(12_000) % 1000 % np.repeat([1000, 20], [400, 11_600])  # Twenty classes are large enough to tune.
     proba = rng.dirichlet(np.ones(1000), len(true))
-    monkeypatch.setattr(search, "_score", lambda *args: sizes.append(args[2].hits.size) or score(*args))
+
+    def counted(metric, margins, classes):
+        sizes.append(margins.hits.size)
+        return score(metric, margins, classes)
+
+    monkeypatch.setattr(search.Metric, "__call__", counted)
     with pytest.warns(DataWarning, match="not tuned"):
         tune_decisions(true, proba, labels=np.arange(1000))
     assert len(sizes) > 20

@@ -202,3 +202,8 @@ def test_scorers():
     ours = reference.make_scorer(metrics.roc_auc_score, response_method="predict_proba", multi_class="ovr")
     found, expected = (cross_val_score(LogisticRegression(), X[:, :2], y, scoring=s) for s in (ours, "roc_auc_ovr"))
     np.testing.assert_allclose(found, expected)
+
+
+def test_log_loss_takes_the_name_that_older_scikit_learn_has():
+    with pytest.warns(FutureWarning, match="y_proba"):
+        assert metrics.log_loss([0, 1], y_pred=[0.2, 0.5]) == pytest.approx(-np.log(0.8 * 0.5) / 2)

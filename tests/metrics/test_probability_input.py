@@ -315,6 +315,7 @@ def test_sums_do_not_gather_partitions(partitioned, monkeypatch):
         assert_same(found, expected)
 
 
+@pytest.mark.slow
 def test_dask_workers_in_other_processes():
     true, proba = da.from_array(CODES, chunks=150), da.from_array(changed(0.9), chunks=150)
     with dask.config.set(scheduler="processes", num_workers=1), pytest.warns(DataWarning, match="1 rows"):
