@@ -37,6 +37,7 @@ def whole_table(name: str, X: pd.DataFrame, y: pd.Series) -> None:
     from lightgbm import LGBMRegressor
 
     encoder = TableEncoder()
+    encoder.fit_transform(X, y)  # With an empty cache, `auto` compiles only in the next call, which warms up.
     fit = measure(lambda: encoder.fit_transform(X, y))
     transform = measure(lambda: encoder.transform(X))
     row = X[:1].to_dict("records")[0]

@@ -124,7 +124,8 @@ class Scheme(Totals, ABC):
     def activity(self, key: Key, codes: Array, sums: KeySums) -> Activity:
         if not self.settings.activity_read:
             return Activity()
-        return Activity(self.backend.take(sums.counts, codes), self.batch.n_counted).of_other_rows()
+        by_code = Activity(sums.counts, self.batch.n_counted).of_other_rows()
+        return by_code._replace(count=self.backend.take(by_code.count, codes))
 
     def row_accumulators(self, target: TargetRows) -> tuple[Accumulator, ...]:
         """For a baseline by row. Noise is scaled by its spread, which is otherwise not worth its cost."""
