@@ -106,7 +106,9 @@ def _first_plan(params: dict[str, Any], parts: list[Any]) -> tuple[Plan, str]:
         with suppress(NoTargetError):
             plan, fitted_on = delayed(_read_plan)(part, opaque(params)).compute()
             if any(key.samples_rows for key in plan.schema.single_keys):
-                plan = Job([sample_parts(parts)], plan, params["backend"]).each(_calibrated)[0].compute()
+                job = Job([sample_parts(parts)], plan, params["backend"])
+                (schema,) = compute(*job.each(lambda rows: rows.schema.calibrated(rows.inputs.frame, rows.backend)))
+                plan = replace(plan, schema=schema)
             return plan, fitted_on
     raise NoTargetError(
         "X is empty, or no single partition has a weighted value of every target. Pass training rows, or repartition."
@@ -117,10 +119,6 @@ def _read_plan(part: Part, params: dict[str, Any]) -> tuple[Plan, str]:
     inputs = part.read()
     batch = Batch.first(params, inputs, task_backend(params["backend"], inputs.frame), warns=False)
     return replace(batch.plan, known_targets=batch.specs), batch.backend.name
-
-
-def _calibrated(sample: Batch) -> Plan:
-    return replace(sample.plan, schema=sample.schema.calibrated(sample.inputs.frame, sample.backend))
 
 
 def _fit_by_fold(job: Job, arguments: Mapping[str, Any], verbose: bool) -> _FirstPass:

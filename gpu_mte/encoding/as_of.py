@@ -208,9 +208,8 @@ class AsOf:
         formula.write_key(key, codes, activity)
         cells = steps.by_label.cells(codes, overall.n_usable)
         for track, (labels, strengths) in enumerate(zip(steps.labels, steps.strengths, strict=True)):
-            table = _scaled(labels.at(cells, overall.times.cutoff), overall.scales[track]).map(
-                lambda part: part[:, None]
-            )
+            sums = _scaled(labels.at(cells, overall.times.cutoff), overall.scales[track])
+            table = sums.map(lambda part: part[:, None])
             evidence = Evidence(table, None, overall.phases[track], overall.baselines[track], strengths)
             formula.write_target(key, track, evidence)
 

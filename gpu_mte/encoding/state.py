@@ -181,9 +181,8 @@ class State:
 
     def map_sums(self, function: Callable[[KeySums], KeySums]) -> "State":
         """Of each key, and of all rows."""
-        return replace(
-            self, sums={key: function(own) for key, own in self.sums.items()}, overall=function(self.overall)
-        )
+        sums = {key: function(own) for key, own in self.sums.items()}
+        return replace(self, sums=sums, overall=function(self.overall))
 
     def map_summaries(self, function: Callable[[Summary], Summary]) -> "State":
         return self.map_sums(lambda sums: replace(sums.unpacked(), summaries=tuple(map(function, sums.summaries))))

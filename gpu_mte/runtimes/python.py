@@ -269,7 +269,7 @@ def _hash_table(values: Any) -> Finder:
         buckets[start : start + 2**16] = np.fromiter(map(hash, objects), "int64", len(objects)) % size
     starts = _items(np.append(0, np.bincount(buckets, minlength=size).cumsum()).astype("int32"))
     by_bucket = _items((np.sort((buckets << 32) + np.arange(len(values))) & (2**32 - 1)).astype("int32"))
-    value_at = _items(values).__getitem__ if is_array else lambda position: values[position].as_py()
+    value_at = _items(values).__getitem__ if is_array else _string_reader(values)
 
     def find(value: Any) -> Any:
         bucket = hash(value) % size
@@ -279,3 +279,11 @@ def _hash_table(values: Any) -> Finder:
         return UNKNOWN
 
     return find
+
+
+def _string_reader(strings: Any) -> Callable[[int], str | bytes]:
+    """Straight from the buffers, since making an Arrow scalar takes several times as long."""
+    ends, data = memoryview(strings.buffers()[1]).cast("q")[strings.offset :], memoryview(strings.buffers()[2])
+    if strings.type == "large_binary":
+        return lambda at: bytes(data[ends[at] : ends[at + 1]])
+    return lambda at: str(data[ends[at] : ends[at + 1]], "utf-8")

@@ -192,3 +192,11 @@ def test_imdb_genres(backend, smooth, expected):
     assert_allclose(encoder.transform(movies)["Genre"][[0, 4]], expected, atol=5e-5)
     assert_allclose(encoder.target_mean_, 82.9564, atol=5e-5)
     assert len(encoder.categories_[0]) == 207
+
+
+@pytest.mark.parametrize("spell", [str, str.encode])
+def test_one_row_of_a_vocabulary_too_large_for_a_dictionary(monkeypatch, spell):
+    monkeypatch.setattr("gpu_mte.runtimes.python.MOST_IN_DICTIONARIES", 0)
+    keys = [spell(text) for text in ("", "a", "Åse", "東京", "a longer key")]
+    encoder = TargetEncoder(smooth=0).fit(keys, [0.0, 1.0, 2.0, 3.0, 9.0])
+    assert [encoder.transform_one({0: key})["x0"] for key in [*keys, spell("b")]] == [0, 1, 2, 3, 9, 3]

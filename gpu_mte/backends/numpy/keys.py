@@ -155,9 +155,8 @@ def _factorize_dense(values: Array, low: int, high: int) -> tuple[Array, Array]:
     origin = 0 if 0 <= low <= high // 2 else low  # Ids that start near 0 are their own positions.
 
     def positions(rows: slice) -> Array:
-        return (
-            np.subtract(values[rows], origin, dtype=np.int64) if origin else values[rows].astype(np.int64, copy=False)
-        )
+        ids = values[rows]
+        return np.subtract(ids, origin, dtype=np.int64) if origin else ids.astype(np.int64, copy=False)
 
     seen = np.zeros(high - origin + 1, dtype=bool)
     for rows in blocks(len(values)):

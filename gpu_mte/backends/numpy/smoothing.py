@@ -54,9 +54,8 @@ def smooth(backend: "Backend", request: Smoothing, out: Array) -> None:
     every_code = np.arange(size, dtype=np.int32).repeat(n_folds)
     every_fold = None if folds is None else np.tile(np.arange(n_folds, dtype=np.uint8), size)
     values = np.empty((width, size * n_folds), out.dtype)
-    each_range(
-        partial(backend.smooth_rows, request._replace(cells=every_code, folds=every_fold), values), size * n_folds
-    )
+    every_cell = request._replace(cells=every_code, folds=every_fold)
+    each_range(partial(backend.smooth_rows, every_cell, values), size * n_folds)
     each_range(partial(backend.gather_rows, values, codes, folds, n_folds, out), n_rows)
 
 

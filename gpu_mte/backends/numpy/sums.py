@@ -55,9 +55,8 @@ def group_minima(
     """Shape (size, n_folds): each cell's least float64 value, or infinity."""
     xp = backend.xp
     minima = xp.full(size * n_folds, float("inf"))
-    xp.minimum.at(
-        minima, cell_numbers(xp.zeros(len(values), "int32") if codes is None else codes, folds, n_folds), values
-    )
+    cells = cell_numbers(xp.zeros(len(values), "int32") if codes is None else codes, folds, n_folds)
+    xp.minimum.at(minima, cells, values)
     return minima.reshape(size, n_folds)
 
 
@@ -90,9 +89,8 @@ def size_profile(backend: "Backend", sums: Array, centre: Array) -> Array:
     Per bin: the number of cells, the total of n, and the totals of `(sum - n * centre)**2 / n`.
     `centre` is (n_folds, width).
     """
-    return add_up(
-        backend.threads.map(lambda codes: backend.size_profile_part(sums[codes], centre), _profile_parts(sums))
-    )
+    profiles = backend.threads.map(lambda codes: backend.size_profile_part(sums[codes], centre), _profile_parts(sums))
+    return add_up(profiles)
 
 
 def sum_others_and_profile(backend: "Backend", sums: Array, centre: Array) -> tuple[Array, Array]:
