@@ -11,6 +11,7 @@ from gpu_mte import TargetEncoder, load
 from gpu_mte.backends import BACKENDS
 from gpu_mte.batches.files import draft_of, open_parquet, require_apart, write_parquet
 from gpu_mte.batches.sources import Source
+from gpu_mte.data.column import as_number
 
 _ENCODE = """Write training features: the input's columns, then one feature for each key, statistic and class, such as
 user_mean. Each row is encoded from the other folds, so it never meets its own target. IN is read twice."""
@@ -100,7 +101,4 @@ def _names(text: str) -> list[str]:
 
 
 def _smooth(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text
+    return text if (number := as_number(text)) is None else number

@@ -74,9 +74,7 @@ def count_pairs(batch: Batch) -> Tally:
 def count_small_integers(batch: Batch) -> Tally | None:
     """The fast path: small integers, booleans and the codes of categoricals index the matrix directly."""
     numbers = [column.values if column.indices is None else column.indices for column in batch.columns]
-    if not all(
-        column.indices is not None or column.type.name in ("int64", "uint64", "bool") for column in batch.columns
-    ):
+    if any(own.indices is None and own.type.name not in ("int64", "uint64", "bool") for own in batch.columns):
         return None
     true, predicted = (batch.backend.asarray(labels) for labels in numbers)
     backend, most = batch.backend, longest_side(batch.n_rows)

@@ -29,6 +29,5 @@ def smooth(backend: Backend, request: Smoothing, out: Array) -> None:
     table = (packed(sums), None) if sums.dtype == "int32" else (None, packed(sums, "float64"))
     rows = (packed(request.cells, "int32"), packed(request.folds, "uint8"), n_rows)
     formula = (packed(request.strength, "float64"), packed(request.spread, "float64"), request.is_auto, request.is_std)
-    launch(
-        "smoothing.cu", "smooth", n_rows, *table, sums.shape[1], width, *rows, *toward, *formula, out, item=out.dtype
-    )
+    arguments = (*table, sums.shape[1], width, *rows, *toward, *formula, out)
+    launch("smoothing.cu", "smooth", n_rows, *arguments, item=out.dtype)

@@ -43,9 +43,8 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """`inline` where no argument may be None. It is compiled once however many places call it."""
-    return cast(
-        "Callable[..., Any]", numba.njit(_nrt=False, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
-    )
+    compiled = numba.njit(_nrt=False, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    return cast("Callable[..., Any]", compiled)
 
 
 def _cached(dispatcher: Any) -> Callable[..., Any]:

@@ -275,13 +275,14 @@ def _add(table: Array, cell: Any, epochs: Epochs, rows: Rows, row: Any, weight: 
     ahead, n_channels = _epochs_between(table[cell, _LATEST], rows.times[row], epochs), np.uint64(rows.n_channels)
     table[cell, _LATEST] = max(table[cell, _LATEST], rows.times[row])
     table[cell, _COUNT] += weight
-    for h in range(len(epochs.spans)):
-        at, grown = _SUMS + np.uint64(h) * n_channels, weight * rows.growth[h, row]
-        if ahead > 0:
-            root = _root_of_fade(ahead, h, epochs)
+    if ahead > 0:
+        for h in range(len(epochs.spans)):
+            at, root = _SUMS + np.uint64(h) * n_channels, _root_of_fade(ahead, h, epochs)
             for place in range(at, at + n_channels):
                 table[cell, place] = table[cell, place] * root * root
-        elif ahead < 0:
+    for h in range(len(epochs.spans)):
+        at, grown = _SUMS + np.uint64(h) * n_channels, weight * rows.growth[h, row]
+        if ahead < 0:
             root = _root_of_fade(-ahead, h, epochs)
             grown = grown * root * root
         n = table[cell, at]
@@ -294,8 +295,8 @@ def _add(table: Array, cell: Any, epochs: Epochs, rows: Rows, row: Any, weight: 
 
 
 @helper
-def _write_means(table: Array, epochs: Epochs, readers: Readers, row: Any, means: Means) -> None:
-    cell, overall, width = np.uint64(readers.codes[row]), np.uint64(len(table) - 1), np.uint64(means.strengths.shape[1])
+def _write_means(table: Array, epochs: Epochs, readers: Readers, row: Any, means: Means, width: Any) -> None:
+    cell, overall = np.uint64(readers.codes[row]), np.uint64(len(table) - 1)
     behind = _epochs_between(table[cell, _LATEST], readers.cutoffs[row], epochs)
     for h in range(len(epochs.spans)):
         at, root, grown = _SUMS + np.uint64(h) * (_1 + width), _root_of_fade(behind, h, epochs), readers.growth[h, row]
@@ -352,7 +353,10 @@ def sweep(
                 _fetch(table, rows.codes, n_added)
             weight = rows.weights[row] if len(rows.weights) else 1.0
             if weight > 0:
-                _add(table, overall, epochs, rows, row, weight)
+                if len(rows.values):
+                    _add(table, overall, epochs, rows, row, weight)
+                else:  # Counts need only the latest time of all rows.
+                    table[overall, _LATEST] = max(table[overall, _LATEST], rows.times[row])
                 if len(rows.codes):
                     _add(table, np.uint64(rows.codes[row]), epochs, rows, row, weight)
             n_added += 1
@@ -360,8 +364,10 @@ def sweep(
             return n_added, n_served
         if is_large and len(readers.usable):
             _fetch(table, readers.codes, n_served)
-        if len(means.out):
-            _write_means(table, epochs, readers, reader, means)
+        if means.strengths.shape[1] == 1:  # As a constant, the usual width compiles to a much shorter loop.
+            _write_means(table, epochs, readers, reader, means, _1)
+        elif len(means.out):
+            _write_means(table, epochs, readers, reader, means, np.uint64(means.strengths.shape[1]))
         else:
             _write_activity(table, epochs, readers, reader, activity)
         n_served += 1
