@@ -22,7 +22,7 @@ from gpu_mte.errors import MemoryLimitError
 from gpu_mte.metrics.probabilities import inputs
 from tests.containers import CONTAINERS
 from tests.doubles import recording
-from tests.metrics.parity import OF_PROBABILITIES, assert_same, noisy_scores, placed, reference_function
+from tests.metrics.parity import IS_OLD_SKLEARN, OF_PROBABILITIES, assert_same, noisy_scores, placed, reference_function
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -36,7 +36,7 @@ MULTICLASS = [
     ("roc_auc_score", {"multi_class": "ovo", "average": "weighted"}),
     ("average_precision_score", {"average": "samples"}),
     ("log_loss", {}),
-    ("brier_score_loss", {}),
+    *[("brier_score_loss", {})] * (not IS_OLD_SKLEARN),  # Older releases take only two classes.
     ("top_k_accuracy_score", {}),
 ]
 ON_GPU = pytest.mark.parametrize("backend", ["cupy", "cudf"], indirect=True)
