@@ -63,8 +63,9 @@ class Listing:
         return np.append(order, MISSING) if codebook.has_missing else order
 
     def _ranks(self, leaf: Key) -> Array:
-        order = self._order(leaf)
-        return np.bincount(order, np.arange(len(order)), self._state.codebooks[leaf].size)
+        order, ranks = self._order(leaf), np.zeros(self._state.codebooks[leaf].size, dtype=np.int64)
+        ranks[order] = np.arange(len(order))
+        return ranks
 
     def _categories(self, key: Key) -> Array:
         parts = []

@@ -24,8 +24,9 @@ from gpu_mte.errors import warn
 
 @allow_underflow
 def fit(batch: Batch, verbose: bool = False, totals: Totals | None = None) -> State:
-    if totals is None:
-        totals = (holding_back if batch.settings.as_of else Totals if batch.times is None else TimedTotals)(batch)
+    if totals is None and batch.settings.as_of:
+        totals = holding_back(batch)
+    totals = totals or (Totals(batch) if batch.times is None else TimedTotals(batch))
 
     def sum_key(key: Key, codes: Array, size: int) -> KeySums:
         return totals.key_sums(codes, [totals.total(target, codes, size) for target in totals.targets])

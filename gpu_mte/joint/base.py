@@ -75,7 +75,8 @@ class ModelEncoder(BaseEncoder, ABC):
     @property
     def _model(self) -> Any:
         """A `JointModel` or a `TableModel`. It names, computes and saves the output columns, and never changes."""
-        return self._fitted and self._served.model  # The first raises NotFittedError.
+        self._fitted  # noqa: B018  Raises NotFittedError.
+        return self._served.model
 
     @property
     def crosses_(self) -> list[tuple[Any, ...]]:
@@ -111,7 +112,8 @@ class ModelEncoder(BaseEncoder, ABC):
 
     def transform(self, X: TableLike) -> Table:
         """Encode new rows from all training rows. The rows that `fit` was just given raise a `LeakError`."""
-        return self._transform(self._fitted and self._served, X)
+        self._fitted  # noqa: B018  Raises NotFittedError.
+        return self._transform(self._served, X)
 
     def transform_one(self, row: Mapping[Any, object]) -> dict[str, float]:
         """Encode one row, a dict from column name to raw value. The first call builds the lookups."""

@@ -28,9 +28,8 @@ def effect_sums(backend: Backend, rows: JointRows, table: Array, intercepts: Arr
 
     def sweep(group: slice) -> None:
         sums = _aligned_zeros(n_slots)
-        _sweep(
-            *arrays, *(_interleave(part[group]) for part in (lanes, starts, is_used)), sums, _aligned_zeros(TILE_ROWS)
-        )
+        interleaved = [_interleave(part[group]) for part in (lanes, starts, is_used)]
+        _sweep(*arrays, *interleaved, sums, _aligned_zeros(TILE_ROWS))
         _part_lanes(sums, out[group])
 
     backend.threads.map(sweep, _lane_groups(len(lanes)))

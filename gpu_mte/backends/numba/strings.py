@@ -255,8 +255,9 @@ def read_strings(backend: Backend, objects: Array) -> Values | None:
     if len(objects) < _MANY_OBJECTS:
         return reference.read_strings(backend, objects)
     text, is_other = _read_objects(objects)
-    others = np.append(np.array([""], dtype=object), objects[is_other]) if text.null_count else None
-    return text if others is None or reference.read_strings(backend, others) is not None else None
+    if text.null_count and reference.read_strings(backend, np.insert(objects[is_other], 0, "")) is None:
+        return None
+    return text
 
 
 def _read_objects(objects: Array) -> tuple[pa.Array, Array]:
