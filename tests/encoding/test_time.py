@@ -138,7 +138,7 @@ def test_rows_from_before_as_of_are_refused_or_encoded_as_of_then():
         strict.transform_one({"k": 1, "t": 48.5})
     assert_array_equal(lenient.transform(rows), strict.transform(rows.assign(t=49)))
     assert lenient.transform_one({"k": 1, "t": 3}) == strict.transform_one({"k": 1, "t": 49})
-    with pytest.raises(ValueError, match=r"earlier must be one of .'error', 'latest'"):
+    with pytest.raises(ValueError, match=r"earlier must be one of \('error', 'latest'\)"):
         encoder(time="t", earlier="prior").fit(rows, "y")
 
 

@@ -36,7 +36,7 @@ MULTICLASS = [
     ("roc_auc_score", {"multi_class": "ovo", "average": "weighted"}),
     ("average_precision_score", {"average": "samples"}),
     ("log_loss", {}),
-    *[("brier_score_loss", {})] * (not IS_OLD_SKLEARN),  # Older releases take only two classes.
+    ("brier_score_loss", {}),
     ("top_k_accuracy_score", {}),
 ]
 ON_GPU = pytest.mark.parametrize("backend", ["cupy", "cudf"], indirect=True)
@@ -46,9 +46,20 @@ def binary_options(name):
     return {"k": 1} if name == "top_k_accuracy_score" else {}
 
 
+def naive_brier_score(true, proba):
+    true = np.asarray(true)
+    is_class = true if true.ndim == 2 else true[:, None] == np.unique(true)
+    return float(((is_class - np.asarray(proba)) ** 2).sum(axis=1).mean())
+
+
+def multiclass_reference(name):
+    """Older releases of scikit-learn have a Brier score for two classes only."""
+    return naive_brier_score if IS_OLD_SKLEARN and name == "brier_score_loss" else reference_function(name)
+
+
 def assert_multiclass(true, proba, plain_true=TRUE, plain_proba=PROBA):
     for name, options in MULTICLASS:
-        expected = reference_function(name)(plain_true, plain_proba, **options)
+        expected = multiclass_reference(name)(plain_true, plain_proba, **options)
         assert_same(getattr(metrics, name)(true, proba, **options), expected)
 
 
@@ -112,7 +123,7 @@ def test_names_tell_absent_classes_and_the_positive_one():
 def test_indicator_frames_are_matched_by_name():
     true, frame = pd.get_dummies(TRUE), pd.DataFrame(PROBA, columns=NAMES).iloc[:, [1, 2, 0]]
     for name, options in MULTICLASS[:-1]:
-        expected = reference_function(name)(true.to_numpy(int), PROBA, **options)
+        expected = multiclass_reference(name)(true.to_numpy(int), PROBA, **options)
         assert_same(getattr(metrics, name)(true, frame, **options), expected)
 
 
